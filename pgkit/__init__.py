@@ -1,0 +1,53 @@
+"""Explicit process groups for Megatron-Core.
+
+Importing this package loads neither torch nor Megatron. The names that need them load on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from pgkit._errors import (
+    ConfigError,
+    GlobalReadError,
+    GroupError,
+    LayoutError,
+    MissingGroupError,
+    PgkitError,
+)
+from pgkit.layout import Layout
+
+if TYPE_CHECKING:
+    from pgkit.collections import (
+        ProcessGroupCollection,
+        audit_globals,
+        get_pg_rank,
+        get_pg_size,
+        resolve_group,
+    )
+
+__all__ = [
+    "ConfigError",
+    "GlobalReadError",
+    "GroupError",
+    "Layout",
+    "LayoutError",
+    "MissingGroupError",
+    "PgkitError",
+    "ProcessGroupCollection",
+    "audit_globals",
+    "get_pg_rank",
+    "get_pg_size",
+    "resolve_group",
+]
+
+if not TYPE_CHECKING:  # a visible __getattr__ would hide typos from users' type checkers
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'pgkit' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module("pgkit.collections"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__

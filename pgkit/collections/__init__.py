@@ -1,0 +1,14 @@
+"""Live process groups: create, share, look up, activate, close."""
+
+from pgkit.collections._collection import ProcessGroupCollection
+from pgkit.collections._resolve import get_pg_rank, get_pg_size, resolve_group
+from pgkit.mcore.audit import GlobalRead, audit_globals
+
+__all__ = [
+    "GlobalRead",
+    "ProcessGroupCollection",
+    "audit_globals",
+    "get_pg_rank",
+    "get_pg_size",
+    "resolve_group",
+]

@@ -1,0 +1,128 @@
+"""Process groups that are made together by their members, and destroyed together."""
+
+import contextlib
+import math
+import uuid
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore, ProcessGroup
+
+from pgkit._errors import ConfigError, GroupError, LayoutError, did_you_mean
+from pgkit.collections._agreement import agree, describe_ranks, polls
+from pgkit.mcore import torch_private
+
+_CLOSE_WAIT_SECONDS = 2.0
+
+
+def require_distributed() -> None:
+    if not dist.is_initialized():
+        raise GroupError(
+            "torch.distributed is not initialised. Call torch.distributed.init_process_group() "
+            "first, or start the ranks with pgkit.testing.run_ranks."
+        )
+
+
+def device_for(backend: str) -> torch.device:
+    """This process's current GPU for NCCL, else the CPU. `backend` may list one per device."""
+    if "nccl" in backend and torch.cuda.is_available():
+        return torch.device("cuda", torch_private.current_cuda_index())
+    return torch.device("cpu")
+
+
+def as_timeout(timeout: timedelta | float | None, backend: str) -> timedelta:
+    if timeout is None:
+        return torch_private.default_timeout(backend)
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise ConfigError(f"timeout={timeout!r} is not a duration. Give seconds or a timedelta.")
+    if not 0 < seconds < math.inf:
+        raise ConfigError(f"timeout={timeout!r} is out of range. Give a finite time above zero.")
+    return timedelta(seconds=seconds)
+
+
+def _checked_backend(backend: str | None) -> str:
+    if backend is None:
+        return str(dist.get_backend())
+    available = [name for name in dist.Backend.backend_list if dist.is_backend_available(name)]
+    for part in str(backend).lower().split(","):
+        if (name := part.rpartition(":")[2]) not in available:
+            raise ConfigError(
+                f"backend={backend!r} is not available.{did_you_mean(name, available)} "
+                "Leave it out to use the default group's."
+            )
+    return backend.lower()
+
+
+class Communicators:
+    """Owns process groups among `members`. Only they call it, and all of them do.
+
+    Making one waits for the members and checks that they pass the same `terms` (JSON values).
+    """
+
+    def __init__(
+        self,
+        members: Sequence[int],
+        terms: Mapping[str, Any],
+        *,
+        backend: str | None = None,
+        timeout: timedelta | float | None = None,
+    ) -> None:
+        require_distributed()
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+        highest = max(members[0], members[-1]) if isinstance(members, range) else max(members)
+        if highest >= world_size:
+            raise LayoutError(
+                f"The layout uses rank {highest}, but the world has {world_size} ranks. "
+                f"Use ranks 0 to {world_size - 1}, or start {highest + 1} processes."
+            )
+        if rank not in members:
+            raise LayoutError(
+                f"Rank {rank} is not among the layout's ranks ({describe_ranks(members)}). Only "
+                f"members create it; to use every rank, set world_size={world_size}."
+            )
+        self.backend = _checked_backend(backend)
+        self.timeout = as_timeout(timeout, self.backend)
+        self._groups: list[ProcessGroup] = []
+        store = torch_private.default_store()
+        # torch's fake backend plays one rank of a large world, so nobody else will come.
+        self._peers = 1 if dist.get_backend() == "fake" else len(members)
+        if self._peers == 1:
+            token = uuid.uuid4().hex
+        else:
+            token = agree(store, rank, members, {**terms, "backend": self.backend}, self.timeout)
+        self._name = f"pgkit.{token}"
+        self._store: PrefixStore | None = PrefixStore(self._name, store)
+
+    def open(self, label: str, ranks: Sequence[int]) -> ProcessGroup:
+        """A new group of some members, who all make this call. Use a label once per group."""
+        name = f"{self._name}/{label}.{ranks[0]}"
+        group = torch_private.new_named_group(name, ranks, self.backend, self.timeout, label)
+        self._groups.append(group)
+        return group
+
+    def close(self, *, abort: bool = False) -> None:
+        """Destroy the groups. With `abort`, wait for nobody: a peer may be lost."""
+        store, self._store = self._store, None
+        if store is None:
+            return
+        with contextlib.suppress(dist.DistError):  # the store's host may have left already
+            self._leave(store, 0 if abort else _CLOSE_WAIT_SECONDS)
+        while self._groups:
+            torch_private.destroy_group(self._groups.pop(), abort=abort)
+
+    def _leave(self, store: PrefixStore, patience: float) -> None:
+        """The last member out deletes the keys. Others wait a moment for it.
+
+        Closing a gloo socket resets it, which would fail a peer that is still reading.
+        """
+        if store.add("closed", 1) == self._peers:
+            for key in sorted(store.list_keys(), key=lambda key: key == "closed"):
+                store.delete_key(key)
+            return
+        for _ in polls(patience):
+            if not store.check(["closed"]):
+                return

@@ -1,0 +1,91 @@
+"""What a collection holds beside its roles, and its lifetime."""
+
+import contextlib
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from pgkit.collections._agreement import spans
+from pgkit.collections._borrowing import ranks_by_role
+from pgkit.collections._communicators import Communicators
+from pgkit.layout import Layout
+from pgkit.layout._inference import infer_layout
+from pgkit.layout._sharing import plan_communicators
+from pgkit.mcore import parallel_state
+from pgkit.mcore.bindings import Bindings
+from pgkit.rng import RandomStreams
+
+
+def open_roles(
+    layout: Layout, backend: str | None, timeout: timedelta | float | None, given: dict[str, Any]
+) -> tuple[dict[str, Any], Communicators]:
+    """Create the groups of `layout` for all roles that are not `given`."""
+    terms = attrs.asdict(layout, recurse=False) | {"ranks": spans(layout.ranks)}
+    owner = Communicators(layout.ranks, terms, backend=backend, timeout=timeout)
+    roles: dict[str, Any] = {"embd": None, "pos_embd": None}
+    try:
+        for planned in plan_communicators(layout, dist.get_rank()):
+            known = [given[role] for role in planned.roles if role in given]
+            group = known[0] if known else owner.open(planned.roles[0], planned.ranks)
+            roles |= dict.fromkeys(planned.roles, group)
+    except BaseException:
+        owner.close(abort=True)
+        raise
+    return roles | given, owner
+
+
+@attrs.define(slots=False, eq=False)
+class State:
+    roles: dict[str, Any]
+    device: torch.device
+    known_layout: Layout | None
+    vpp: int | None
+    owner: Communicators | None = None
+    mpu_globals: dict[str, Any] | None = None
+    closed: bool = False
+    rank: int = attrs.Factory(dist.get_rank)
+    closers: list[Callable[[bool], None]] = attrs.Factory(list)
+    side_groups: dict[str, tuple[Communicators, ProcessGroup]] = attrs.Factory(dict)
+
+    def layout(self) -> Layout:
+        if self.known_layout is None:
+            self.known_layout = infer_layout(ranks_by_role(self.roles), self.rank, self.vpp)
+        return self.known_layout
+
+    @cached_property
+    def streams(self) -> RandomStreams:
+        return RandomStreams(self.layout, self.rank, self.device)
+
+    @cached_property
+    def bindings(self) -> Bindings:
+        state = self.mpu_globals or parallel_state.state_for(self.roles, self.vpp)
+        return parallel_state.bindings_for(state)
+
+    def side_group(self, label: str, backend: str | None) -> ProcessGroup:
+        if label not in self.side_groups:
+            ranks, timeout = self.layout().ranks, self.owner.timeout if self.owner else None
+            owner = Communicators(ranks, {"purpose": label}, backend=backend, timeout=timeout)
+            self.side_groups[label] = owner, owner.open(label, ranks)
+        return self.side_groups[label][1]
+
+    def close(self, abort: bool) -> None:
+        # The stack runs every step, last pushed first, even if one of them raises.
+        with contextlib.ExitStack() as steps:
+            steps.callback(self._release, abort)
+            while self.closers:
+                steps.callback(self.closers.pop(0), abort)
+
+    def _release(self, abort: bool) -> None:
+        self.closed = True
+        owners = [self.owner, *(owner for owner, _ in self.side_groups.values())]
+        for owner in filter(None, owners):
+            owner.close(abort=abort)
+        self.roles, self.side_groups, self.mpu_globals = {}, {}, None
+        vars(self).pop("bindings", None)
+        parallel_state.drop_cached_groups()

@@ -1,0 +1,1 @@
+"""Internal. One table of config fields and weight names per model family."""

@@ -1,0 +1,5 @@
+"""Pure arithmetic from parallel sizes to ranks."""
+
+from pgkit.layout._layout import Coords, Layout
+
+__all__ = ["Coords", "Layout"]

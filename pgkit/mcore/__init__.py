@@ -1,0 +1,1 @@
+"""Internal. The seam: every rebinding of Megatron, every version difference, running on a CPU."""

@@ -1,0 +1,74 @@
+"""Rebindings and version differences that building a model and its optimizer needs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.optimizer import DistributedOptimizer
+
+from pgkit.mcore.bindings import Bindings
+from pgkit.mcore.wrappers import inner_optimizers
+
+_SPLIT_AXIS = (
+    (tensor_parallel.ColumnParallelLinear, 0),
+    (tensor_parallel.VocabParallelEmbedding, 0),
+    (tensor_parallel.RowParallelLinear, 1),
+)
+
+
+def around_gpt_init(before: Callable[[Any], None], after: Callable[[Any], None]) -> Bindings:
+    """Call `before(config)` and `after(model)` for each `GPTModel` that is made.
+
+    Megatron has no hook between a model's initialisation and its provider's own changes to it.
+    """
+    stock = GPTModel.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        before(config)
+        stock(self, config, *args, **kwargs)
+        after(self)
+
+    return Bindings((GPTModel, {"__init__": init}))
+
+
+def set_tensor_parallel_attributes(chunk: torch.nn.Module) -> None:
+    """With `perform_initialization=False` split weights go unmarked, and out of the grad norm."""
+    for module in chunk.modules():
+        for kind, axis in _SPLIT_AXIS:
+            weight = getattr(module, "weight", None) if isinstance(module, kind) else None
+            if weight is not None and not hasattr(weight, "tensor_model_parallel"):
+                vars(weight).update(tensor_model_parallel=True, partition_dim=axis)
+    for parameter in chunk.parameters():
+        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+
+
+def wrap_in_ddp(chunk: Any, config: Any, ddp_config: Any, groups: Any, *, first: bool) -> Any:
+    # Later chunks and stages reduce while earlier ones compute, so only the first needs buckets.
+    options: dict[str, Any] = {"disable_bucketing": not first, "pg_collection": groups}
+    if ddp_config.use_distributed_optimizer and hasattr(
+        DistributedOptimizer, "compute_full_param_layout"
+    ):
+        bucketed = first and ddp_config.overlap_grad_reduce and groups.pp.rank() == 0
+        if bucketed and ddp_config.bucket_size is None:
+            return DistributedDataParallel(config, ddp_config, chunk, **options)  # it picks a size
+        options["full_param_layout"] = DistributedOptimizer.compute_full_param_layout(
+            [parameter for parameter in chunk.parameters() if parameter.requires_grad],
+            ddp_config.bucket_size if bucketed else None,
+            groups.intra_dp_cp.size(),
+            ddp_config,
+            expert_data_parallel_world_size=groups.intra_expt_dp.size(),
+        )
+    return DistributedDataParallel(config, ddp_config, chunk, **options)
+
+
+def count_experts_over_expert_tp(optimizer: Any, groups: Any) -> None:
+    """The gradient norm takes an unsplit parameter from TP rank 0 alone, even if it is an expert's
+    and the other TP ranks hold other experts."""
+    for inner in inner_optimizers(optimizer):
+        if any(group.get("is_expert_parallel") for group in inner.param_groups):
+            inner.tp_group = groups.expt_tp

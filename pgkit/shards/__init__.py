@@ -1,0 +1,1 @@
+"""Internal. Slice arithmetic over sharded tensors."""

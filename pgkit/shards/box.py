@@ -1,0 +1,41 @@
+"""A rectangular part of a tensor. Pure arithmetic."""
+
+import math
+
+import attrs
+
+
+@attrs.frozen(order=True)
+class Box:
+    """The elements from `offset` to `offset + shape` of a whole tensor."""
+
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def intersect(self, other: "Box") -> "Box | None":
+        """The elements in both, or `None` if there are none."""
+        offset, shape = [], []
+        for a, length_a, b, length_b in zip(
+            self.offset, self.shape, other.offset, other.shape, strict=True
+        ):
+            start, stop = max(a, b), min(a + length_a, b + length_b)
+            if start >= stop:
+                return None
+            offset.append(start)
+            shape.append(stop - start)
+        return Box(tuple(offset), tuple(shape))
+
+    def slices_in(self, outer: "Box") -> tuple[slice, ...]:
+        """The index of this box in a tensor that holds `outer`."""
+        return tuple(
+            slice(start - origin, start - origin + length)
+            for start, length, origin in zip(self.offset, self.shape, outer.offset, strict=True)
+        )

@@ -1,0 +1,30 @@
+"""The pytest plugin: `@pytest.mark.ranks(n)` runs a test's body on n ranks."""
+
+import functools
+import inspect
+
+import pytest
+
+from pgkit.testing._launch import RankError, run_ranks
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "ranks(world_size, **options): run the test on local ranks; the options are run_ranks'",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    marker = pyfuncitem.get_closest_marker("ranks")
+    if marker is None:
+        return None
+    wanted = inspect.signature(pyfuncitem.obj).parameters
+    fixtures = {name: value for name, value in pyfuncitem.funcargs.items() if name in wanted}
+    try:
+        run_ranks(functools.partial(pyfuncitem.obj, **fixtures), *marker.args, **marker.kwargs)
+    except RankError as error:
+        # The rank's traceback is the story; the launcher's is not.
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    return True

@@ -1,0 +1,12 @@
+"""Imported once by the forkserver, so that no rank pays for these imports."""
+
+import gc
+import warnings
+from importlib import import_module
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # Megatron warns at length that Transformer Engine is absent
+    for module in ("pgkit.training", "pgkit.checkpoint", "pgkit.testing._rank"):
+        import_module(module)
+
+gc.freeze()  # or each rank's collector would touch, and so copy, every page

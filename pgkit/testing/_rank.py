@@ -1,0 +1,54 @@
+"""What runs in each rank's process."""
+
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+
+import torch
+import torch.distributed as dist
+
+
+def serve(
+    call: bytes, environment: dict[str, str], backend: str | None, stack_file: str, pipe: Connection
+) -> None:
+    """Join the world, make the call, report, and wait to be ended."""
+    os.setsid()  # so that the processes this rank starts can be ended with it
+    os.environ.clear()
+    os.environ.update(environment)
+    orphaned = threading.Thread(target=_end_with_caller, daemon=True)
+    orphaned.start()
+    with open(stack_file, "w") as stacks:
+        faulthandler.register(signal.SIGUSR1, stacks)
+        try:
+            function, args = pickle.loads(call)
+            torch.set_num_threads(1)
+            if backend:
+                _join_world(backend)
+            report = pickle.dumps((True, function(*args)))
+        except BaseException:
+            report = pickle.dumps((False, traceback.format_exc()))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        pipe.send_bytes(report)
+        # Leaving would break peers' sockets, and their errors would hide the first one.
+        orphaned.join()
+
+
+def _join_world(backend: str) -> None:
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if "nccl" in backend:
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+
+
+def _end_with_caller() -> None:
+    if caller := multiprocessing.parent_process():
+        caller.join()
+        os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,34 @@
+"""Build, step and offload Megatron models. A `model` is a list of chunks, one per virtual stage."""
+
+from pgkit.training._build import get_model, unwrap_model, wrap_model
+from pgkit.training._configs import init_megatron_optim_config, init_model_parallel_config
+from pgkit.training._hooks import register_pre_decoder_hook
+from pgkit.training._layer_spec import gpt_layer_spec
+from pgkit.training._offload import (
+    load_megatron_optimizer,
+    load_megatron_param_and_grad,
+    offload_megatron_optimizer,
+    offload_megatron_param_and_grad,
+)
+from pgkit.training._optimizer import get_optimizer
+from pgkit.training._step import StepResult, compute_log_probs, train_step
+from pgkit.training._timers import FakeTimers
+
+__all__ = [
+    "FakeTimers",
+    "StepResult",
+    "compute_log_probs",
+    "get_model",
+    "get_optimizer",
+    "gpt_layer_spec",
+    "init_megatron_optim_config",
+    "init_model_parallel_config",
+    "load_megatron_optimizer",
+    "load_megatron_param_and_grad",
+    "offload_megatron_optimizer",
+    "offload_megatron_param_and_grad",
+    "register_pre_decoder_hook",
+    "train_step",
+    "unwrap_model",
+    "wrap_model",
+]

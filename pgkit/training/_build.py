@@ -1,0 +1,198 @@
+"""Build a model's chunks and wrap them for training."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import utils as megatron_utils
+from megatron.core.enums import ModelType
+from megatron.core.transformer.module import Float16Module
+
+from pgkit._errors import ConfigError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._resolve import remember_collection, resolve_collection
+from pgkit.layout import Layout
+from pgkit.mcore import building
+from pgkit.mcore.wrappers import Model, chunks_of, is_ddp, unwrap
+from pgkit.training._configs import ddp_config_from, parallel_sizes
+from pgkit.training._initial_weights import redraw_weights, seed_generators
+
+_log = logging.getLogger("pgkit.training")
+
+
+def get_model(
+    model_provider_func: Callable[..., torch.nn.Module],
+    model_type: Any = ModelType.encoder_or_decoder,
+    wrap_with_ddp: bool = True,
+    *,
+    ddp_config: Any = None,
+    pipeline_split_rank: int | None = None,
+    groups: ProcessGroupCollection | None = None,
+) -> list[Any]:
+    """Build this rank's chunks of a model, one per virtual stage. All members call it.
+
+    One seed gives a `GPTModel` the same full weights under every layout. The seed is that of
+    `groups.rng`, or else the first member's `torch.initial_seed()`.
+
+    Args:
+        model_provider_func: Makes one chunk. It gets `pre_process` and `post_process`, and
+            `vp_stage` and `pg_collection` if its signature takes them.
+        model_type: Set on each chunk, for Megatron's schedules.
+        wrap_with_ddp: Whether to finish with `wrap_model`. A model that is only run needs no DDP.
+        ddp_config: As in `wrap_model`.
+        pipeline_split_rank: Makes it an encoder-decoder model whose decoder starts on this stage.
+            The provider then also gets `add_encoder` and `add_decoder`.
+        groups: The collection to build on.
+    """
+    groups = resolve_collection(groups)
+    ddp_config = ddp_config_from(ddp_config)
+    calls = _provider_calls(model_provider_func, groups, pipeline_split_rank)
+    with groups.activate():
+        seed = _agreed_seed(groups)
+
+        def finish_gpt(model: Any) -> None:
+            redraw_weights(model, groups, seed)
+            seed_generators(groups, seed)  # for what the provider adds, such as a value head
+
+        streams = groups.rng.state_dict()
+        try:
+            with building.around_gpt_init(lambda config: _check_sizes(config, groups), finish_gpt):
+                seed_generators(groups, seed)
+                chunks = [model_provider_func(**arguments) for arguments in calls]
+        finally:
+            groups.rng.load_state_dict(streams)
+        chunks = [_prepare(chunk, model_type, groups) for chunk in chunks]
+        if groups.dp_cp.rank() == 0:
+            count = sum(p.numel() for chunk in chunks for p in chunk.parameters())
+            _log.info(
+                "%d parameters on tensor rank %d, pipeline rank %d",
+                *(count, groups.tp.rank(), groups.pp.rank()),
+            )
+        return wrap_model(chunks, ddp_config=ddp_config, groups=groups) if wrap_with_ddp else chunks
+
+
+def wrap_model(
+    model: Model, *, ddp_config: Any = None, groups: ProcessGroupCollection | None = None
+) -> list[Any]:
+    """Wrap each chunk in Megatron's DDP, and give all replicas the first one's parameters.
+
+    Args:
+        model: Chunks from `get_model(..., wrap_with_ddp=False)`.
+        ddp_config: A `DistributedDataParallelConfig`, or a dict or DictConfig of its fields, such
+            as `overlap_grad_reduce` and `overlap_param_gather`. Unless it says otherwise, a dict
+            has `use_distributed_optimizer` and `grad_reduce_in_fp32` on.
+        groups: The model's collection.
+    """
+    groups = resolve_collection(groups, model)
+    chunks, ddp_config = chunks_of(model), ddp_config_from(ddp_config)
+    if any(map(is_ddp, chunks)):
+        raise ConfigError("The model is in DDP already. Build it with wrap_with_ddp=False.")
+    wrapped = []
+    with groups.activate():
+        for chunk in chunks:
+            building.set_tensor_parallel_attributes(chunk)
+            remember_collection(unwrap(chunk), groups)
+            config = megatron_utils.get_model_config(chunk)
+            wrapped.append(
+                building.wrap_in_ddp(chunk, config, ddp_config, groups, first=not wrapped)
+            )
+            wrapped[-1].broadcast_params()
+    return wrapped
+
+
+def unwrap_model(model: Any, module_instances: type | tuple[type, ...] | None = None) -> Any:
+    """The module inside DDP and `Float16Module`, or a list of them for a list.
+
+    Args:
+        model: A chunk, or a list of chunks.
+        module_instances: The wrapper classes to take off instead.
+    """
+    listed = list(model) if isinstance(model, tuple | torch.nn.ModuleList) else model
+    return megatron_utils.unwrap_model(listed, module_instances)
+
+
+def _provider_calls(
+    provider: Callable[..., Any], groups: ProcessGroupCollection, split: int | None
+) -> list[Mapping[str, Any]]:
+    layout, stage = groups.layout, groups.pp.rank()
+    first, last = stage == 0, stage == layout.pp - 1
+    calls: list[dict[str, Any]]
+    if split is None:
+        calls = [
+            {"pre_process": first and chunk == 0, "post_process": last and chunk == count - 1}
+            for count in [layout.vpp or 1]
+            for chunk in range(count)
+        ]
+    else:
+        calls = [_encoder_decoder_call(layout, stage, split)]
+
+    parameters = inspect.signature(provider).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if layout.vpp and not (takes_any or "vp_stage" in parameters):
+        raise ConfigError(
+            f"With vpp={layout.vpp} the provider must take vp_stage, and pass it to "
+            "gpt_layer_spec and GPTModel. Add it to the provider's signature."
+        )
+    for chunk, call in enumerate(calls):
+        optional = {"vp_stage": chunk if layout.vpp else None, "pg_collection": groups}
+        call |= {name: value for name, value in optional.items() if takes_any or name in parameters}
+    return list(calls)
+
+
+def _encoder_decoder_call(layout: Layout, stage: int, split: int) -> dict[str, Any]:
+    if layout.vpp:
+        raise ConfigError(
+            f"An encoder-decoder model cannot be interleaved, and vpp={layout.vpp}. "
+            "Drop vpp or pipeline_split_rank."
+        )
+    if type(split) is not int or (layout.pp > 1 and not 0 < split < layout.pp):
+        raise ConfigError(
+            f"pipeline_split_rank={split!r} leaves no stage for the encoder or the decoder. "
+            f"With pp={layout.pp}, give an int from 1 to {max(layout.pp - 1, 1)}."
+        )
+    return {
+        "pre_process": stage in (0, split),
+        "post_process": stage in (split - 1, layout.pp - 1),
+        "add_encoder": layout.pp == 1 or stage < split,
+        "add_decoder": layout.pp == 1 or stage >= split,
+    }
+
+
+def _agreed_seed(groups: ProcessGroupCollection) -> int:
+    """The first member's seed. It also seeds the streams, if nothing has yet."""
+    seeds = [groups.rng.initial_seed]
+    dist.broadcast_object_list(seeds, group=groups._all_ranks(), group_src=0)
+    if not groups.rng.state_dict()["tracker"]:
+        groups.rng.seed(seeds[0])
+    return seeds[0]
+
+
+def _check_sizes(config: Any, groups: ProcessGroupCollection) -> None:
+    dense = not getattr(config, "num_moe_experts", None)
+    wrong = {
+        name: size
+        for name, size in parallel_sizes(groups.layout).items()
+        if getattr(config, name, size) != size and not (dense and name.startswith("expert"))
+    }
+    if wrong:
+        found = ", ".join(f"{name}={getattr(config, name)}" for name in wrong)
+        wanted = ", ".join(f"{name}={size}" for name, size in wrong.items())
+        raise ConfigError(f"The model's config has {found}. For {groups.layout!r}, set {wanted}.")
+
+
+def _prepare(chunk: Any, model_type: Any, groups: ProcessGroupCollection) -> Any:
+    if not isinstance(chunk, torch.nn.Module) or not hasattr(chunk, "config"):
+        raise ConfigError(
+            f"The provider returned a {type(chunk).__name__}. "
+            "Return a module with a .config, such as a GPTModel."
+        )
+    config: Any = chunk.config
+    _check_sizes(config, groups)
+    remember_collection(chunk, groups)
+    chunk.model_type = model_type
+    building.set_tensor_parallel_attributes(chunk)
+    chunk.to(groups.device)
+    return Float16Module(config, chunk) if config.fp16 or config.bf16 else chunk

@@ -1,0 +1,115 @@
+"""Megatron's optimizer, parallel and DDP configs from a dict or a DictConfig."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from megatron.core import ModelParallelConfig
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+
+from pgkit._errors import ConfigError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._resolve import find_collection
+from pgkit.layout import Layout
+from pgkit.training._settings import DTYPE_ALIASES, as_dict, build, read_fields, with_precision
+from pgkit.training._timers import FakeTimers
+
+_OPTIMIZER_ALIASES = DTYPE_ALIASES | {
+    "learning_rate": "lr",
+    "eps": "adam_eps",
+    "betas[0]": "adam_beta1",
+    "betas[1]": "adam_beta2",
+    "momentum": "sgd_momentum",
+    "max_grad_norm": "clip_grad",
+    "max_norm": "clip_grad",
+    "grad_clip": "clip_grad",
+}
+_NOT_NEGATIVE = ("lr", "min_lr", "weight_decay", "adam_eps", "clip_grad", "sgd_momentum")
+
+
+def parallel_sizes(layout: Layout) -> dict[str, int | None]:
+    """A layout's sizes under their names in Megatron's configs."""
+    return {
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "virtual_pipeline_model_parallel_size": layout.vpp,
+        "context_parallel_size": layout.cp,
+        "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": layout.expt_tp,
+    }
+
+
+def init_megatron_optim_config(optim_config: Mapping[str, Any]) -> OptimizerConfig:
+    """Megatron's `OptimizerConfig` from a dict or a DictConfig.
+
+    Keys are its field names, or `learning_rate`, `betas`, `eps`, `momentum`, `max_grad_norm` and
+    `dtype`. The defaults are Adam, weight decay 0.01, the distributed optimizer and bf16.
+
+    Raises:
+        ConfigError: A key is unknown, a value is invalid, or two settings contradict each other.
+    """
+    return optimizer_config(optim_config, torch.bfloat16, distributed=True)
+
+
+def optimizer_config(optim_config: object, dtype: torch.dtype, *, distributed: bool) -> Any:
+    settings = as_dict(optim_config, "The optimizer config")
+    if (betas := settings.pop("betas", None)) is not None:
+        pair = betas.strip("()[] ").split(",") if isinstance(betas, str) else betas
+        if not isinstance(pair, Sequence) or len(pair) != 2:
+            raise ConfigError(f"betas={betas!r} is not a pair. Give one like [0.9, 0.999].")
+        settings |= {"betas[0]": pair[0], "betas[1]": pair[1]}
+    fields = with_precision(read_fields(OptimizerConfig, settings, _OPTIMIZER_ALIASES), dtype)
+    for name in _NOT_NEGATIVE:
+        if fields.get(name, 0) < 0:
+            raise ConfigError(f"{name}={fields[name]} is negative. Give zero or more.")
+    for name in ("adam_beta1", "adam_beta2"):
+        if not 0 <= fields.get(name, 0) < 1:
+            raise ConfigError(f"{name}={fields[name]} is out of range. Give 0 to below 1.")
+    kind = str(fields.get("optimizer", "adam")).strip().lower()
+    fields["optimizer"] = "adam" if kind == "adamw" else kind  # Megatron's Adam is AdamW
+    defaults = {"weight_decay": 0.01, "use_distributed_optimizer": distributed}
+    return build(OptimizerConfig, defaults | fields)
+
+
+def init_model_parallel_config(
+    config: Mapping[str, Any], *, groups: ProcessGroupCollection | None = None
+) -> ModelParallelConfig:
+    """Megatron's `ModelParallelConfig` from a dict or a DictConfig.
+
+    Keys are its field names, or `dtype`. Absent sizes come from the collection, if there is one.
+    The defaults are bf16 and `FakeTimers`. Sequence parallelism is turned off when TP is 1.
+
+    Raises:
+        ConfigError: A key is unknown, a value is invalid, or two settings contradict each other.
+    """
+    aliases = DTYPE_ALIASES | {"sequence_parallel_enabled": "sequence_parallel"}
+    given = read_fields(ModelParallelConfig, as_dict(config, "The parallel config"), aliases)
+    for name in parallel_sizes(Layout()):
+        if given.get(name, 1) < 1:
+            raise ConfigError(f"{name}={given[name]} is out of range. Give 1 or more.")
+    found = find_collection(groups)
+    fields = (parallel_sizes(found.layout) if found else {}) | with_precision(given, torch.bfloat16)
+    if fields.get("tensor_model_parallel_size", 1) == 1:
+        fields["sequence_parallel"] = False
+    if fields.get("virtual_pipeline_model_parallel_size") == 1:
+        fields["virtual_pipeline_model_parallel_size"] = None
+    defaults = {"pipeline_dtype": fields["params_dtype"], "timers": FakeTimers()}
+    return build(ModelParallelConfig, defaults | fields)
+
+
+def ddp_config_from(ddp_config: object) -> Any:
+    """A fresh config, since DDP writes to the one that it is given."""
+    if isinstance(ddp_config, DistributedDataParallelConfig):
+        config = copy.copy(ddp_config)
+    else:
+        settings = {} if ddp_config is None else as_dict(ddp_config, "ddp_config")
+        defaults = {"use_distributed_optimizer": True, "grad_reduce_in_fp32": True}
+        fields = read_fields(DistributedDataParallelConfig, settings, {})
+        config = build(DistributedDataParallelConfig, defaults | fields)
+    if config.overlap_param_gather and not config.use_distributed_optimizer:
+        raise ConfigError(
+            "overlap_param_gather=True needs use_distributed_optimizer=True. Change one of them."
+        )
+    return config

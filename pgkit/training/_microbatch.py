@@ -1,0 +1,128 @@
+"""Check a user's microbatch and find its sequences. It needs no processes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from pgkit._errors import ConfigError
+
+IGNORED_LABEL = -100
+
+
+@attrs.frozen(eq=False)
+class Microbatch:
+    """A checked microbatch. Its own tensors are on the CPU and [batch, sequence].
+
+    Attributes:
+        given: The user's dict, untouched.
+        labels: 0 where there is no label.
+        positions: Each token's position in its sequence.
+        weights: How much each token counts in the loss.
+        kept: The flat indices of the tokens that are not padding.
+        lengths: The sequences in `kept`, or `None` if each whole row is one.
+    """
+
+    given: Mapping[str, Any]
+    input_ids: Tensor
+    labels: Tensor
+    has_label: Tensor
+    weights: Tensor
+    kept: Tensor
+    lengths: list[int] | None
+    positions: Tensor
+
+
+def read_microbatch(given: object, chunk: Any, *, needs_labels: bool) -> Microbatch:
+    """Raise now for whatever would fail later on one stage alone, and leave the others waiting."""
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"it is a {type(given).__name__}. Give a dict with input_ids and labels.")
+    input_ids = _per_token(given, "input_ids", None, whole_numbers=True)
+    if needs_labels or "labels" in given:
+        labels = _per_token(given, "labels", input_ids, whole_numbers=True)
+    else:
+        labels = torch.zeros_like(input_ids)
+
+    keep = torch.ones_like(input_ids, dtype=torch.bool)
+    if given.get("attention_mask") is not None:
+        keep = _per_token(given, "attention_mask", input_ids) != 0
+    has_label = keep & (labels != IGNORED_LABEL)
+    weights = has_label.float()
+    if given.get("loss_mask") is not None:
+        weights *= _per_token(given, "loss_mask", input_ids)
+        if not (weights.isfinite() & (weights >= 0)).all():
+            raise ConfigError("loss_mask holds a negative or non-finite weight. Give 0 or more.")
+    vocabulary = getattr(chunk, "vocab_size", None)
+    _check_range("input_ids", input_ids[keep], vocabulary, "the model's vocab_size")
+    _check_range("labels", labels[has_label], vocabulary, "the model's vocab_size")
+
+    kept = keep.flatten().nonzero().flatten()
+    starts = keep & (keep.cumsum(1) == 1)
+    given_positions = None
+    if given.get("position_ids") is not None:
+        given_positions = _per_token(given, "position_ids", input_ids, whole_numbers=True)
+        starts |= keep & (given_positions == 0)
+    sequence = starts.flatten().cumsum(0)
+    if given.get("cu_seqlens") is not None:
+        sequence += _sequence_numbers(given["cu_seqlens"], input_ids.numel())
+    lengths = sequence[kept].unique_consecutive(return_counts=True)[1]
+    offsets = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+    positions = torch.arange(len(kept)) - offsets
+
+    learned = getattr(chunk, "position_embedding_type", None) == "learned_absolute"
+    if given_positions is not None:
+        shifts = given_positions.flatten()[kept] - positions
+        if not learned and not shifts.equal(shifts[offsets]):
+            raise ConfigError(
+                "position_ids skip or repeat inside a sequence, which rotary embeddings would "
+                "ignore. Count up from 0 in each sequence, and mark padding in attention_mask."
+            )
+        positions = positions + shifts
+    if learned:
+        _check_range("positions", positions, chunk.max_sequence_length, "max_sequence_length")
+
+    rows = len(kept) == input_ids.numel() and len(lengths) == len(input_ids)
+    rows = rows and bool((lengths == input_ids.size(1)).all())
+    sequences = None if rows else lengths.tolist()
+    positions = torch.zeros_like(input_ids).masked_scatter(keep, positions)
+    return Microbatch(
+        given, input_ids, labels * has_label, has_label, weights, kept, sequences, positions
+    )
+
+
+def _per_token(
+    given: Mapping[str, Any], key: str, like: Tensor | None, *, whole_numbers: bool = False
+) -> Tensor:
+    if key not in given:
+        raise ConfigError(f"it has no {key!r}, only {list(given)}. Add it.")
+    value = given[key]
+    if not isinstance(value, Tensor) or value.dim() != 2 or value.numel() == 0:
+        found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise ConfigError(f"{key} is of {found}. Give a non-empty [batch, sequence] tensor.")
+    if like is not None and value.shape != like.shape:
+        raise ConfigError(
+            f"{key} has shape {list(value.shape)}. Give it that of input_ids, {list(like.shape)}."
+        )
+    if whole_numbers and (value.is_floating_point() or value.dtype == torch.bool):
+        raise ConfigError(f"{key} has dtype {value.dtype}. Give integers.")
+    return value.detach().cpu().long() if whole_numbers else value.detach().cpu()
+
+
+def _check_range(key: str, values: Tensor, limit: int | None, source: str) -> None:
+    if limit is not None and len(outside := values[(values < 0) | (values >= limit)]):
+        raise ConfigError(
+            f"{key} holds {int(outside[0])}, and {source} is {limit}. Give 0 to {limit - 1}."
+        )
+
+
+def _sequence_numbers(cu_seqlens: Any, tokens: int) -> Tensor:
+    bounds = torch.as_tensor(cu_seqlens).cpu()
+    valid = bounds.dim() == 1 and len(bounds) > 1 and not bounds.is_floating_point()
+    if not valid or bounds[0] != 0 or bounds[-1] != tokens or (bounds.diff() < 0).any():
+        raise ConfigError(
+            f"cu_seqlens is {bounds.tolist()}. Give integers that rise from 0 to {tokens}, "
+            "the number of tokens."
+        )
+    return torch.arange(len(bounds) - 1).repeat_interleave(bounds.diff())

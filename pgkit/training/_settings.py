@@ -1,0 +1,129 @@
+"""Read settings as users write them into the fields of one of Megatron's config classes."""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from pgkit._errors import ConfigError, did_you_mean
+
+_SHORT_DTYPES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "16": "float16",
+    "fp32": "float32",
+    "32": "float32",
+}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+DTYPE_ALIASES = dict.fromkeys(("dtype", "param_dtype", "torch_dtype"), "params_dtype")
+
+
+def as_dict(settings: object, what: str) -> dict[str, Any]:
+    if not isinstance(settings, Mapping):
+        raise ConfigError(f"{what} is a {type(settings).__name__}. Pass a dict or a DictConfig.")
+    return dict(settings)
+
+
+def read_fields(
+    config_class: type, settings: Mapping[str, Any], aliases: Mapping[str, str]
+) -> dict[str, Any]:
+    """`settings` under their field names, with their fields' types. `None` means absent."""
+    hints = {field.name: field.type for field in dataclasses.fields(config_class) if field.init}
+    fields: dict[str, Any] = {}
+    written_as: dict[str, str] = {}
+    for key, written in settings.items():
+        name = key if key in hints else aliases.get(key)
+        if name not in hints:
+            raise ConfigError(
+                f"{key!r} is not a setting of {config_class.__name__}."
+                f"{did_you_mean(key, [*hints, *aliases])} Rename it or leave it out."
+            )
+        value = convert(key, written, hints[name])
+        if value is None:
+            continue
+        if fields.setdefault(name, value) != value:
+            raise ConfigError(
+                f"{written_as[name]}={fields[name]!r} and {key}={value!r} set the same thing "
+                "differently. Keep one of them."
+            )
+        written_as[name] = key
+    return fields
+
+
+def convert(key: str, value: Any, hint: Any) -> Any:
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        kinds = [option for option in options if option is not types.NoneType]
+        if len(kinds) < len(options) and isinstance(value, str) and value in ("None", "null"):
+            return None
+        return convert(key, value, kinds[0] if len(kinds) == 1 else Any)
+    if value is None:
+        return None
+    if hint is bool:
+        return _boolean(key, value)
+    if hint in (int, float):
+        return _number(key, value, hint)
+    if hint is torch.dtype:
+        return as_dtype(key, value)
+    if origin is Literal and value not in options:
+        raise ConfigError(f"{key}={value!r} is not a choice. Give one of {options}.")
+    if isinstance(value, Sequence) and not isinstance(value, str | tuple):
+        return list(value)  # from a ListConfig
+    return value
+
+
+def as_dtype(key: str, value: object) -> torch.dtype:
+    name = str(value).strip().lower().removeprefix("torch.")
+    dtype = vars(torch).get(_SHORT_DTYPES.get(name, name))
+    if not isinstance(dtype, torch.dtype):
+        raise ConfigError(f"{key}={value!r} is not a dtype. Give 'bf16', 'fp16' or 'fp32'.")
+    return dtype
+
+
+def _boolean(key: str, value: object) -> bool:
+    truth = _TRUTH.get(str(value).strip().lower())
+    if truth is None:
+        raise ConfigError(f"{key}={value!r} is neither true nor false. Give one of those.")
+    return truth
+
+
+def _number(key: str, value: Any, kind: type) -> int | float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if math.isnan(number) or (kind is int and not number.is_integer()):
+        wanted = "a whole number" if kind is int else "a number, such as 1e-5"
+        raise ConfigError(f"{key}={value!r} is not valid. Give {wanted}.")
+    return int(number) if kind is int else number
+
+
+def with_precision(fields: dict[str, Any], default: torch.dtype) -> dict[str, Any]:
+    """Make `params_dtype`, `bf16` and `fp16` say the same thing."""
+    flags = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    dtype = fields.get("params_dtype")
+    if dtype is None:
+        turned_off = [flags[flag] for flag in flags if fields.get(flag) is False]
+        fallback = torch.float32 if default in turned_off else default
+        dtype = next((flags[flag] for flag in flags if fields.get(flag)), fallback)
+    if dtype not in (*flags.values(), torch.float32):
+        raise ConfigError(f"Megatron cannot train in {dtype}. Give 'bf16', 'fp16' or 'fp32'.")
+    settled = {flag: dtype == flags[flag] for flag in flags}
+    for flag, value in settled.items():
+        if fields.get(flag, value) != value:
+            raise ConfigError(
+                f"{flag}={fields[flag]} contradicts the dtype, {dtype}. Give the dtype alone."
+            )
+    return {**fields, **settled, "params_dtype": dtype}
+
+
+def build(config_class: type, fields: Mapping[str, Any]) -> Any:
+    try:
+        return config_class(**fields)
+    except (AssertionError, ValueError) as error:
+        raise ConfigError(f"Megatron refuses this {config_class.__name__}: {error}") from error

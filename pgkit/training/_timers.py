@@ -1,0 +1,48 @@
+"""Timers that measure nothing."""
+
+from typing import Any
+
+
+class _IdleTimer:
+    def start(self, barrier: bool = False) -> None:
+        return None
+
+    def stop(self, barrier: bool = False) -> None:
+        return None
+
+    def reset(self) -> None:
+        return None
+
+    def set_elapsed(self, value: float) -> None:
+        return None
+
+    def set_barrier_group(self, barrier_group: object) -> None:
+        return None
+
+    def elapsed(self, reset: bool = True, barrier: bool = False) -> float:
+        return 0.0
+
+    def active_time(self) -> float:
+        return 0.0
+
+
+class FakeTimers:
+    """Stands in for Megatron's `Timers`. It never waits at a barrier, and every time is zero."""
+
+    def __call__(self, name: str = "", log_level: int | None = None) -> _IdleTimer:
+        return _IdleTimer()
+
+    def get_all_timers_string(self, *args: Any, **kwargs: Any) -> str:
+        return ""
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def write(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FakeTimers)  # so that configs which hold them compare equal
+
+    def __hash__(self) -> int:
+        return hash(FakeTimers)

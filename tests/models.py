@@ -1,0 +1,105 @@
+"""Tiny real Megatron models and batches that tests share."""
+
+import torch
+import torch.distributed as dist
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+
+from pgkit.shards.box import Box
+from pgkit.shards.model import model_shards
+from pgkit.training import get_model, get_optimizer, gpt_layer_spec, train_step
+
+VOCAB = 64
+SIZES = (2, 4)  # the parallel sizes that the tiny model divides by, for layouts(sizes=...)
+MOE = {"num_moe_experts": 4, "moe_router_topk": 2, "moe_token_dispatcher_type": "alltoall"}
+DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
+BF16 = {"bf16": True, "params_dtype": torch.bfloat16, "pipeline_dtype": torch.bfloat16}
+OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 4000}
+
+
+def tiny_config(layout, **overrides):
+    """Four layers, so pp * vpp may be 1, 2 or 4. Sequence parallelism is on under TP."""
+    settings = {
+        "num_layers": 4,
+        "hidden_size": 32,
+        "num_attention_heads": 8,
+        "num_query_groups": 4,
+        "ffn_hidden_size": 48,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "init_method_std": 0.1,
+        "pipeline_dtype": torch.float32,
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "virtual_pipeline_model_parallel_size": layout.vpp,
+        "context_parallel_size": layout.cp,
+        "sequence_parallel": layout.tp > 1,
+    }
+    if overrides.get("num_moe_experts"):
+        settings["expert_model_parallel_size"] = layout.ep
+        settings["expert_tensor_parallel_size"] = layout.expt_tp
+    return TransformerConfig(**settings | overrides)
+
+
+def provider(config, *, tied=False, vocab=VOCAB, positions="rope"):
+    def provide(pre_process, post_process, vp_stage=None, pg_collection=None):
+        return GPTModel(
+            config,
+            gpt_layer_spec(config, vp_stage),
+            vocab_size=vocab,
+            max_sequence_length=64,
+            pre_process=pre_process,
+            post_process=post_process,
+            share_embeddings_and_output_weights=tied,
+            position_embedding_type=positions,
+            pg_collection=pg_collection,
+            vp_stage=vp_stage,
+        )
+
+    return provide
+
+
+def build(groups, *, seed=7, ddp=None, tied=False, vocab=VOCAB, positions="rope", **overrides):
+    """A seeded model and its optimizer. `overrides` are TransformerConfig fields."""
+    groups.rng.seed(seed)
+    config = tiny_config(groups.layout, **overrides)
+    provide = provider(config, tied=tied, vocab=vocab, positions=positions)
+    model = get_model(provide, ddp_config=ddp, groups=groups)
+    return model, get_optimizer(model, {"lr": 1e-3})
+
+
+def global_batch(step, shapes=((2, 16),) * 8):
+    """One step's microbatches, the same in every process."""
+    generator = torch.Generator().manual_seed(step)
+    rows = [torch.randint(VOCAB, (b, s + 1), generator=generator) for b, s in shapes]
+    return [{"input_ids": row[:, :-1], "labels": row[:, 1:]} for row in rows]
+
+
+def own_share(microbatches, groups):
+    return microbatches[groups.dp.rank() :: groups.dp.size()]
+
+
+def train(model, optimizer, groups, steps, batches=global_batch, **options):
+    """[(loss, grad_norm)] for each of `steps`."""
+    results = (
+        train_step(model, optimizer, own_share(batches(step), groups), **options) for step in steps
+    )
+    return [(result.loss, result.grad_norm) for result in results]
+
+
+def full_weights(model, groups):
+    """The whole model by checkpoint key, on every rank. It fails if replicas differ."""
+    own = [(s.key, s.global_shape, s.box, s.tensor.clone()) for s in model_shards(model, groups)]
+    everyone = [None] * groups.layout.world_size
+    dist.all_gather_object(everyone, own, groups.intra_dist_opt)
+    whole = {}
+    for key, shape, box, tensor in (shard for shards in everyone for shard in shards):
+        full = whole.setdefault(key, torch.full(shape, torch.nan, dtype=tensor.dtype))
+        part = full[box.slices_in(Box.whole(shape))]
+        assert part.isnan().all() or part.equal(tensor), f"replicas of {key} differ"
+        part.copy_(tensor)
+    assert not any(full.isnan().any() for full in whole.values())
+    return whole
