@@ -1,1 +1,1 @@
-"""."""
+"""pgkit.checkpoint"""

@@ -1,1 +1,41 @@
-"""."""
+"""The `pgkit` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from pgkit._errors import PgkitError
+
+__all__ = ["main"]
+
+# Each has a module `_<name>` with add_arguments(parser) and run(arguments), which returns the exit
+# status. Only the chosen one is imported, since some load torch and Megatron.
+_COMMANDS = {
+    "demo": "train, save and resume a Megatron MoE model on local ranks",
+    "layout": "draw a layout, or list those that a model can take",
+    "doctor": "check that a cluster can form a layout's groups",
+    "inspect": "list or verify the checkpoints in a directory",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="pgkit", description="Explicit process groups for Megatron-Core."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            import_module(f"pgkit.cli._{name}").add_arguments(command)
+    arguments = parser.parse_args(words)
+    try:
+        status: int = import_module(f"pgkit.cli._{arguments.command}").run(arguments)
+    except PgkitError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return status

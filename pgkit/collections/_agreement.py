@@ -107,7 +107,7 @@ def _reply(store: Store, requests: Mapping[int, _Request], reply: Mapping[str, s
     for rank in requests:
         store.delete_key(_request_key(rank))
     keys = [_reply_key(request) for request in requests.values()]
-    store.multi_set(keys, [json.dumps(reply)] * len(keys))
+    store.multi_set(keys, [json.dumps(reply)] * len(keys))  # type: ignore[attr-defined]
 
 
 def _chair(store: Store, members: Sequence[int], own: _Request) -> None:
@@ -134,7 +134,9 @@ def _chair(store: Store, members: Sequence[int], own: _Request) -> None:
 def _give_up(store: Store, members: Sequence[int], own: _Request, timeout: timedelta) -> None:
     """Tell all who are waiting which ranks did not come."""
     posted = _posted(store, members)
-    here = {rank: request for rank, request in posted.items() if request["members"] == own["members"]}
+    here = {
+        rank: request for rank, request in posted.items() if request["members"] == own["members"]
+    }
     if len(here) == len(members) or own["id"] not in [request["id"] for request in here.values()]:
         return  # all came just now, or another member gave up first: a reply is on its way
     absent = describe_ranks(rank for rank in members if rank not in here)
@@ -157,7 +159,9 @@ def _difference(requests: Mapping[int, _Request]) -> str | None:
         for rank, terms in wanted.items():
             holders[repr(terms.get(term))].append(rank)
         if len(holders) > 1:
-            sides = (f"{value} on ranks {describe_ranks(ranks)}" for value, ranks in holders.items())
+            sides = (
+                f"{value} on ranks {describe_ranks(ranks)}" for value, ranks in holders.items()
+            )
             clauses.append(f"{term} is {' but '.join(sides)}")
     if not clauses:
         return None

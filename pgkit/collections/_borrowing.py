@@ -53,10 +53,10 @@ def checked_roles(given: Mapping[str, Any], layout: Layout | None) -> dict[str, 
         roles[role] = group if group is None or many else checked_group(role, group)
     held = ranks_by_role(roles)
     check_consistent(held)
-    if layout and (role := first_mismatch(layout, held, dist.get_rank())):
+    if layout and (wrong := first_mismatch(layout, held, dist.get_rank())):
         raise GroupError(
-            f"{role} has ranks {held[role]}, but {layout!r} gives this rank "
-            f"{layout.group_of(role, dist.get_rank())}. Change the group or the layout."
+            f"{wrong} has ranks {held[wrong]}, but {layout!r} gives this rank "
+            f"{layout.group_of(wrong, dist.get_rank())}. Change the group or the layout."
         )
     return roles
 
@@ -72,7 +72,9 @@ def with_defaults(roles: Mapping[str, Any]) -> dict[str, Any]:
     return {**off, **roles, **twins}
 
 
-def checked_device(device: torch.device | str | int | None, group: ProcessGroup | None) -> torch.device:
+def checked_device(
+    device: torch.device | str | int | None, group: ProcessGroup | None
+) -> torch.device:
     if device is None:
         return device_for(dist.get_backend_config(group))
     try:

@@ -80,7 +80,9 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
     def _start(self, state: State) -> None:
         state.roles = _borrowing.with_defaults(state.roles)
         object.__setattr__(self, "_state", state)
-        vars(self).update({role: state.roles[role] for role in NATIVE_ROLES if role in state.roles})
+        self.__dict__.update(
+            {role: state.roles[role] for role in NATIVE_ROLES if role in state.roles}
+        )
         open_collections.add(self)
 
     @classmethod
@@ -123,7 +125,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         chosen = chosen or _borrowing.checked_device(None, roles["tp"])
         groups = cls.__new__(cls)
         groups._start(State(roles, chosen, layout, layout.vpp, owner))
-        return groups  # type: ignore[no-any-return]
+        return groups
 
     @classmethod
     def from_mpu(cls) -> "ProcessGroupCollection":
@@ -233,7 +235,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
             try:
                 self._state.close(abort)
             finally:
-                vars(self).clear()
+                self.__dict__.clear()
                 open_collections.discard(self)
 
     def _on_close(self, closer: Callable[[bool], None]) -> None:

@@ -21,8 +21,8 @@ def layout_of(mesh: DeviceMesh, ep: int | None, expt_tp: int | None, vpp: int | 
         if name not in grid:
             raise LayoutError(
                 f"The mesh dimension {name!r} is not one of {', '.join(grid)}."
-                f"{did_you_mean(name, grid)} A mesh describes dense layers ({', '.join(DENSE_AXES)})"
-                " or experts; give a dense mesh its experts with ep= and expt_tp=."
+                f"{did_you_mean(name, grid)} A mesh describes dense layers or experts, not both. "
+                "Give a dense mesh its experts with ep= and expt_tp=."
             )
     size = dict(zip(names, mesh.shape, strict=True))
     order = [name.removeprefix("expt_") for name in reversed(names)]

@@ -105,5 +105,7 @@ def _possible_members(held: RanksByRole, rank: int) -> Iterator[Sequence[int]]:
     for axes in (["tp", "pp", *replicas], EXPERT_AXES):
         members = {rank}
         for axis in axes:
-            members = {member + peer - rank for member in members for peer in held.get(axis, [rank])}
+            members = {
+                member + peer - rank for member in members for peer in held.get(axis, [rank])
+            }
         yield sorted(members)

@@ -108,7 +108,7 @@ class Layout:
         order = _checks.full_order(
             order, {"tp": max(tp, expt_tp), "pp": pp, "dp": replicas, "ep": ep, "cp": cp}
         )
-        self.__attrs_init__(  # type: ignore[attr-defined]
+        self.__attrs_init__(
             world_size, tp, pp, cp, ep, expt_tp, vpp, order, placed or range(world_size)
         )
         dense, expert = self._strides(DENSE_AXES)["pp"], self._strides(EXPERT_AXES)["pp"]

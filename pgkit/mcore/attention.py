@@ -104,7 +104,9 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
         forks = dropout > 0 and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else contextlib.nullcontext():
             context = scaled_dot_product_attention(
-                *(tensor.permute(1, 2, 0, 3) for tensor in (query, key, value)),
+                query.permute(1, 2, 0, 3),
+                key.permute(1, 2, 0, 3),
+                value.permute(1, 2, 0, 3),
                 attn_mask=visible,
                 dropout_p=dropout,
                 is_causal=plain and causal,

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
-from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
 from pgkit.mcore.bindings import Bindings
 from pgkit.mcore.torch_private import remember_tensor_factories
@@ -22,9 +23,12 @@ from pgkit.mcore.torch_private import remember_tensor_factories
 _CPU = torch.device("cpu")
 _FACTORIES = (
     *("empty", "zeros", "ones", "full", "tensor", "as_tensor", "arange"),
-    *("empty_like", "zeros_like", "ones_like", "rand", "randn", "randint"),
+    *("empty_like", "zeros_like", "ones_like", "full_like", "eye", "linspace"),
+    *("rand", "randn", "randint", "randperm"),
 )
+_METHOD_FACTORIES = ("new_empty", "new_zeros")
 _tensor_to, _tensor_type = torch.Tensor.to, torch.Tensor.type
+_even_all_gather = dist.all_gather
 
 
 def _names_cuda(device: object) -> bool:
@@ -82,6 +86,22 @@ class _Finished:
         return True
 
 
+def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    """The MoE dispatcher turns its split sizes into an array only as it moves them off a GPU."""
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+def _all_gather(parts: list[torch.Tensor], own: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Expert TP gathers a different number of tokens from each rank. NCCL can; gloo cannot."""
+    if all(part.shape == own.shape for part in parts):
+        return _even_all_gather(parts, own, *args, **kwargs)
+    group = args[0] if args else kwargs.get("group")
+    parts[dist.get_rank(group)].detach().copy_(own.detach())
+    for source, part in enumerate(parts):
+        dist.broadcast(part.detach(), group=group, group_src=source)
+    return _Finished()
+
+
 def _get_rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.default_generator.get_state()
 
@@ -98,7 +118,7 @@ def _not_about_cpu_draws(record: logging.LogRecord) -> bool:
 _STREAM = _Finished()
 
 CUDA_CALLS: dict[str, object] = {
-    "current_device": lambda: _CPU,
+    "current_device": lambda: 0,
     "synchronize": _nothing,
     "Stream": _Finished,
     "Event": _Finished,
@@ -116,13 +136,16 @@ remember_tensor_factories()
 _BINDINGS = Bindings(
     (torch, {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}),
     (torch.Tensor, {"cuda": _same, "pin_memory": _same, "to": _to, "type": _type}),
+    (torch.Tensor, {name: _on_cpu(getattr(torch.Tensor, name)) for name in _METHOD_FACTORIES}),
     (torch.Tensor, {"record_stream": _nothing}),
     (torch.cuda, CUDA_CALLS),
+    (dist, {"all_gather": _all_gather}),
+    (token_dispatcher, {"maybe_move_tensor_to_cpu": _to_host}),
     (megatron_random, {"_get_cuda_rng_state": _get_rng_state}),
     (megatron_random, {"_set_cuda_rng_state": _set_rng_state}),
     (logging.getLogger(megatron_random.__name__), {"filters": [_not_about_cpu_draws]}),
     # Megatron caches these on their classes, where a CUDA model would meet them later.
-    (MoEAlltoAllTokenDispatcher, {"cuda_dtoh_stream": _STREAM}),
+    (token_dispatcher.MoEAlltoAllTokenDispatcher, {"cuda_dtoh_stream": _STREAM}),
     (MoEAuxLossAutoScaler, {"main_loss_backward_scale": None}),
 )
 

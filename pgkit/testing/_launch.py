@@ -48,6 +48,7 @@ def run_ranks(
     *args: Any,
     timeout: float = 120.0,
     backend: str | None = "gloo",
+    cuda: bool = False,
     expendable: Collection[int] = (),
 ) -> list[T]:
     """Call `fn(*args)` on `world_size` new local ranks, and return each rank's result.
@@ -70,6 +71,7 @@ def run_ranks(
         *args: Pickled to each rank, as results are pickled back.
         timeout: Seconds from the ranks' start until they are ended.
         backend: For `init_process_group`. With `None`, `fn` makes that call itself.
+        cuda: Let the ranks see the GPUs, as NCCL ranks always do. They then start afresh, slowly.
         expendable: Ranks that a fault test may kill or freeze. They are not waited for, and their
             result is `None` unless they finish.
 
@@ -88,17 +90,19 @@ def run_ranks(
             f"{fn!r} or its arguments cannot be sent to the ranks: {error}. "
             "Define the function at the top level of a module, and pass plain data."
         ) from error
-    with _started(call, world_size, backend) as ranks:
+    with _started(call, world_size, backend, cuda or "nccl" in str(backend)) as ranks:
         return _gather(ranks, timeout, set(expendable))
 
 
 @contextlib.contextmanager
-def _started(call: bytes, world_size: int, backend: str | None) -> Iterator[list[_Rank]]:
+def _started(
+    call: bytes, world_size: int, backend: str | None, cuda: bool
+) -> Iterator[list[_Rank]]:
     from torch.distributed import TCPStore
 
     from pgkit.testing._rank import serve
 
-    context = multiprocessing.get_context("forkserver")
+    context: Any = multiprocessing.get_context("spawn" if cuda else "forkserver")
     # Every rank imports the caller's module, and under pytest that means these two.
     test_tools = [name for name in ("pytest", "hypothesis") if name in sys.modules]
     context.set_forkserver_preload([*test_tools, "pgkit.testing._preload"])
@@ -106,7 +110,9 @@ def _started(call: bytes, world_size: int, backend: str | None) -> Iterator[list
     # The caller hosts the store, as torchrun's agent does, so it outlives any rank.
     listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_RANKS)
     host, port = listener.getsockname()
-    store = TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    store = TCPStore(
+        host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
     shared = os.environ | {
         "MASTER_ADDR": host,
         "MASTER_PORT": str(port),
@@ -115,6 +121,8 @@ def _started(call: bytes, world_size: int, backend: str | None) -> Iterator[list
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "GLOO_SOCKET_IFNAME": _LOOPBACK,
     }
+    if not cuda:
+        shared["CUDA_VISIBLE_DEVICES"] = ""
     ranks: list[_Rank] = []
     with tempfile.TemporaryDirectory(prefix="pgkit-ranks-") as folder:
         try:

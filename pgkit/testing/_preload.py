@@ -1,8 +1,11 @@
 """Imported once by the forkserver, so that no rank pays for these imports."""
 
 import gc
+import os
 import warnings
 from importlib import import_module
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA does not survive a fork
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Megatron warns at length that Transformer Engine is absent

@@ -1,5 +1,6 @@
 """What runs in each rank's process."""
 
+import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -19,6 +20,10 @@ def serve(
 ) -> None:
     """Join the world, make the call, report, and wait to be ended."""
     os.setsid()  # so that the processes this rank starts can be ended with it
+    if sys.platform == "linux":
+        # With more ranks than cores, gloo's threads preempt each other at every message.
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.clear()
     os.environ.update(environment)
     orphaned = threading.Thread(target=_end_with_caller, daemon=True)

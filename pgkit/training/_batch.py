@@ -101,7 +101,9 @@ def raise_together(failure: Exception | None, groups: ProcessGroupCollection) ->
     if failure is not None:
         raise failure
     first = next(filter(None, messages))
-    ranks = [r for r, message in zip(groups.layout.ranks, messages, strict=True) if message == first]
+    ranks = [
+        r for r, message in zip(groups.layout.ranks, messages, strict=True) if message == first
+    ]
     raise ConfigError(f"The step was given up, because ranks {describe_ranks(ranks)} met {first}")
 
 
@@ -112,7 +114,9 @@ def _fingerprint(value: object) -> int:
 def _experts_need_equal_sizes(config: Any, groups: ProcessGroupCollection) -> bool:
     if not getattr(config, "num_moe_experts", None):
         return False
-    fixed = config.moe_token_dispatcher_type == "allgather" or config.moe_pad_expert_input_to_capacity
+    fixed = (
+        config.moe_token_dispatcher_type == "allgather" or config.moe_pad_expert_input_to_capacity
+    )
     peers = dist.get_process_group_ranks(groups.tp_ep)
     return bool(fixed) and len({groups.layout.coords(peer).dp for peer in peers}) > 1
 

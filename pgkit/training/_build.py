@@ -90,7 +90,7 @@ def wrap_model(
     chunks, ddp_config = chunks_of(model), ddp_config_from(ddp_config)
     if any(map(is_ddp, chunks)):
         raise ConfigError("The model is in DDP already. Build it with wrap_with_ddp=False.")
-    wrapped = []
+    wrapped: list[Any] = []
     with groups.activate():
         for chunk in chunks:
             building.set_tensor_parallel_attributes(chunk)

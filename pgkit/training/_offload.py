@@ -45,7 +45,7 @@ class _Away:
 
     def bring_back(self) -> None:
         for flat, host in self.emptied:
-            flat.untyped_storage().resize_(host.nbytes + flat.storage_offset() * flat.itemsize)
+            flat.untyped_storage().resize_(host.nbytes + int(flat.storage_offset()) * flat.itemsize)
             flat.detach().copy_(host)
         for tensor, view in self.views:
             tensor.data = view

@@ -88,7 +88,7 @@ class Placement:
         index = self.index.flatten().to(values.device) % (tokens + 1)  # padding goes to a spare row
         flat = values.flatten(0, 1)
         whole = flat.new_zeros(tokens + 1, *flat.shape[1:]).index_add(0, index, flat)
-        return whole[:tokens].unflatten(0, shape)
+        return whole[:tokens].view(*shape, *flat.shape[1:])
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -125,7 +125,9 @@ def _routers_skip_padding(
     The mask goes straight to the decoder, because `GPTModel` splits it on the first stage only.
     """
     has_tokens = item.microbatch is not None and len(item.microbatch.kept) > 0
-    if not (has_tokens and item.placement.padded and getattr(chunk.config, "num_moe_experts", 0)):
+    if not (
+        has_tokens and item.placement.padded and getattr(chunk.config, "num_moe_experts", None)
+    ):
         return contextlib.nullcontext()
     mask = item.placement.is_padding.to(groups.device)
     if chunk.config.sequence_parallel:

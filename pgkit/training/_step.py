@@ -199,7 +199,7 @@ def _check_trainable(batch: Batch, config: Any) -> None:
 
 @contextlib.contextmanager
 def _mode(chunks: list[Any], *, training: bool) -> Iterator[None]:
-    """A chunk that is in this mode already is left alone, with any parts that the user set apart."""
+    """A chunk already in this mode is left alone, with any parts that the user set apart."""
     switched = [chunk for chunk in chunks if unwrap(chunk).training != training]
     before = [(module, module.training) for chunk in switched for module in chunk.modules()]
     for chunk in switched:

@@ -1,0 +1,1 @@
+"""pgkit beside its peers, measured in one run. `python -m benchmarks` prints the table."""

@@ -1,0 +1,48 @@
+"""Run the Python in the README and the docs.
+
+A comment line before a block starts a program, and later blocks on the page continue it:
+`<!-- ranks: 4 -->` runs it on ranks with torch.distributed initialised, `<!-- script -->` as a
+script, and `<!-- pytest -->` as a test file. `<!-- not run: why -->` leaves out one block.
+"""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pgkit.testing import run_ranks
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^(?:<!-- ([^\n]*?) -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def programs():
+    for page in PAGES:
+        found = []
+        for how, code in BLOCK.findall(page.read_text()):
+            if how.startswith("not run: "):
+                continue
+            if how or not found:
+                found.append([how, ""])
+            found[-1][1] += code
+        for number, (how, code) in enumerate(found):
+            yield pytest.param(how, code, id=f"{page.relative_to(ROOT)}-{number}")
+
+
+def execute(code):
+    exec(compile(code, "example", "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize(("how", "code"), list(programs()))
+def test_example_runs(how, code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if how.startswith("ranks: "):
+        run_ranks(execute, int(how.removeprefix("ranks: ")), code, timeout=300)
+        return
+    assert how in ("script", "pytest"), "say how to run the page's first block"
+    Path("test_example.py").write_text(code)
+    runner = ["-m", "pytest"] if how == "pytest" else []
+    subprocess.run([sys.executable, *runner, "test_example.py"], check=True, timeout=300)
