@@ -1,0 +1,217 @@
+"""An optimizer's state in terms of the whole model, the same under every layout.
+
+`optimizer_shards` gives the tensors. `optimizer_settings` gives the rest as plain values: gather
+it from all ranks, `merge_settings`, and `load_optimizer_settings` on any layout. Each takes the
+model's shards, from `model_shards`. None communicates.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from pgkit._errors import ConfigError
+from pgkit.mcore.optimizers import Slot, grad_scalers, slots_by_optimizer
+from pgkit.shards.box import Box
+from pgkit.shards.flat import boxes_of_range
+from pgkit.shards.model import Shard
+
+PREFIX = "optimizer.state."
+MASTER_PREFIX = f"{PREFIX}fp32_param."
+
+# These follow from the layout or the machine, not from the run.
+_LOCAL_SETTINGS = {"params", "param_names", "step", "is_expert_parallel"}
+_LOCAL_SETTINGS |= {"foreach", "fused", "capturable", "differentiable"}
+_GROUP_KIND = ("wd_mult", "lr_mult", "is_decoupled_lr", "default_config")
+
+
+def optimizer_shards(
+    optimizer: Any, shards: Sequence[Shard], device: torch.device | None = None
+) -> list[Shard]:
+    """This rank's master weights and moments, as writable boxes of whole tensors.
+
+    Keys are `optimizer.state.<name>.<the weight's key>`, as Megatron's are, where the name is
+    `fp32_param` (16-bit weights only), `exp_avg`, `exp_avg_sq` or `momentum_buffer`. An optimizer
+    that has not stepped gets the zero state that its first step would start from, on `device` if
+    that is not where its weights now are.
+    """
+    owned = _by_owner(shards)
+    found: list[Shard] = []
+    for inner, slots in slots_by_optimizer(optimizer):
+        group_of = _groups_by_tensor(inner)
+        for slot in slots:
+            tensors = _moments(inner, group_of[slot.stepped], slot.stepped, device)
+            if slot.is_master:
+                tensors["fp32_param"] = slot.stepped
+            for shard in _shards_of(slot, owned):
+                for name, tensor in tensors.items():
+                    found += _cut(shard, slot, f"{PREFIX}{name}.{shard.key}", tensor)
+    return found
+
+
+def optimizer_settings(optimizer: Any, shards: Sequence[Shard]) -> dict[str, Any]:
+    """This rank's view of the step counts, parameter-group settings and loss scale."""
+    owned = _by_owner(shards)
+    groups = []
+    for inner, slots in slots_by_optimizer(optimizer):
+        for group, weights in _weights_by_group(inner, slots, owned):
+            states = (inner.state.get(stepped, {}) for stepped in group["params"])
+            step = next((s["step"] for s in states if "step" in s), group.get("step", 0))
+            settings = {name: v for name, v in group.items() if name not in _LOCAL_SETTINGS}
+            if weights:
+                groups.append({"settings": settings, "step": int(step), "weights": weights})
+    scalers = [
+        {name: v.item() if torch.is_tensor(v) else v for name, v in scaler.state_dict().items()}
+        for scaler in grad_scalers(optimizer)
+    ]
+    return {"groups": groups, "loss_scaler": scalers[0] if scalers else {}}
+
+
+def merge_settings(views: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """The whole model's settings, out of every rank's `optimizer_settings`."""
+    merged: list[dict[str, Any]] = []
+    scaler: dict[str, Any] = {}
+    for view in views:
+        scaler = scaler or view["loss_scaler"]
+        for group in view["groups"]:
+            terms = {"settings": group["settings"], "step": group["step"]}
+            same = next((g for g in merged if all(g[k] == v for k, v in terms.items())), None)
+            if same is None:
+                merged.append(same := {**terms, "weights": set()})
+            same["weights"].update(group["weights"])
+    groups = [group | {"weights": sorted(group["weights"])} for group in merged]
+    return {"groups": groups, "loss_scaler": scaler}
+
+
+def load_optimizer_settings(
+    optimizer: Any, shards: Sequence[Shard], settings: Mapping[str, Any]
+) -> None:
+    """Give each parameter group the settings and step that its weights had.
+
+    Call `optimizer_shards` first. Groups are matched by weight because they differ between
+    layouts: experts have their own only under expert parallelism.
+    """
+    owned = _by_owner(shards)
+    saved_for = {weight: group for group in settings["groups"] for weight in group["weights"]}
+    for inner, slots in slots_by_optimizer(optimizer):
+        for group, weights in _weights_by_group(inner, slots, owned):
+            matches = [saved_for[weight] for weight in weights if weight in saved_for]
+            # A group with no weights on this rank still reports a learning rate.
+            matches += [
+                saved
+                for saved in settings["groups"]
+                if all(saved["settings"].get(name) == group.get(name) for name in _GROUP_KIND)
+            ]
+            if not matches:
+                continue
+            group.update({k: v for k, v in matches[0]["settings"].items() if k in group})
+            if "betas" in group and not _counts_steps_by_tensor(inner):
+                group["step"] = matches[0]["step"]
+            for stepped in group["params"]:
+                if "step" in (state := inner.state.get(stepped, {})):
+                    state["step"] = torch.full_like(state["step"], matches[0]["step"])
+    for scaler in grad_scalers(optimizer):
+        if (saved := settings["loss_scaler"]) and scaler.state_dict():
+            own = scaler.state_dict()["scale"]
+            scaler.load_state_dict(saved | {"scale": torch.full_like(own, saved["scale"])})
+
+
+@torch.no_grad()
+def refresh_masters(slots: Iterable[Slot]) -> None:
+    """Copy weights to their fp32 masters, so that the next step starts from them."""
+    for slot in slots:
+        if slot.is_master:
+            run = slot.parameter.reshape(-1)[slot.start : slot.start + slot.stepped.numel()]
+            slot.stepped.copy_(run.view_as(slot.stepped))
+
+
+def _counts_steps_by_tensor(optimizer: Any) -> bool:
+    """torch's Adam does. Transformer Engine's and Apex's count by group."""
+    return isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
+
+
+def _moments(
+    optimizer: Any, group: dict[str, Any], stepped: torch.Tensor, device: torch.device | None
+) -> dict[str, torch.Tensor]:
+    kind = type(optimizer).__name__
+    if _counts_steps_by_tensor(optimizer) or kind == "FusedAdam":
+        names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group.get("amsgrad") else [])]
+    elif isinstance(optimizer, torch.optim.SGD) or kind == "FusedSGD":
+        names = ["momentum_buffer"] if group["momentum"] else []
+    else:
+        raise ConfigError(
+            f"pgkit cannot map the state of {kind}. Use Adam or SGD, or leave the optimizer out."
+        )
+    state = optimizer.state[stepped]
+    for name in names:
+        if state.get(name) is None:
+            state[name] = torch.zeros_like(stepped, device=device)
+    if _counts_steps_by_tensor(optimizer) and "step" not in state:
+        beside = group.get("fused") or group.get("capturable")
+        state["step"] = torch.zeros((), device=state["exp_avg"].device if beside else "cpu")
+    return {name: state[name] for name in names}
+
+
+def _cut(shard: Shard, slot: Slot, key: str, state: torch.Tensor) -> Iterator[Shard]:
+    """The parts of `state` that belong to the elements of `shard`."""
+    first = int(shard.tensor.storage_offset()) - int(slot.parameter.storage_offset())
+    if slot.instance is None:
+        view = state.detach().as_strided(
+            shard.tensor.shape, shard.tensor.stride(), int(state.storage_offset()) + first
+        )
+        yield attrs.evolve(shard, key=key, tensor=view, owner=state)
+        return
+    if not shard.tensor.is_contiguous():
+        raise ConfigError(
+            f"{shard.key} is saved as a strided part of its parameter, which the distributed "
+            "optimizer's flat shards cannot be mapped to. Set use_distributed_optimizer=False."
+        )
+    start = max(slot.start, first)
+    stop = min(slot.start + state.numel(), first + shard.box.numel)
+    # The last place counts data-parallel replicas, and these each hold a different part.
+    replica_id = (*shard.replica_id[:-1], slot.instance)
+    at = start - slot.start
+    for part in boxes_of_range(shard.box.shape, start - first, stop - first):
+        offset = tuple(a + b for a, b in zip(shard.box.offset, part.offset, strict=True))
+        view = state.detach()[at : at + part.numel].view(part.shape)
+        box = Box(offset, part.shape)
+        yield attrs.evolve(shard, key=key, box=box, tensor=view, owner=state, replica_id=replica_id)
+        at += part.numel
+
+
+def _by_owner(shards: Sequence[Shard]) -> dict[int, list[Shard]]:
+    owned = defaultdict(list)
+    for shard in shards:
+        owned[shard.owner.data_ptr()].append(shard)
+    return owned
+
+
+def _shards_of(slot: Slot, owned: Mapping[int, list[Shard]]) -> list[Shard]:
+    shards = owned.get(slot.parameter.data_ptr(), [])
+    if not shards and slot.parameter.numel():
+        raise ConfigError(
+            f"The optimizer trains a parameter of shape {tuple(slot.parameter.shape)} that is not "
+            "in the model's sharded state dict. Pass the optimizer with its own model."
+        )
+    return shards
+
+
+def _groups_by_tensor(optimizer: Any) -> dict[torch.Tensor, dict[str, Any]]:
+    return {stepped: group for group in optimizer.param_groups for stepped in group["params"]}
+
+
+def _weights_by_group(
+    optimizer: Any, slots: Sequence[Slot], owned: Mapping[int, list[Shard]]
+) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """Each parameter group, and its weights by key and by layer or expert."""
+    slot_of = {slot.stepped: slot for slot in slots}
+    for group in optimizer.param_groups:
+        names = {
+            f"{shard.key}{list(shard.box.offset[: shard.stacked_axes])}"
+            for stepped in group["params"]
+            if stepped in slot_of
+            for shard in _shards_of(slot_of[stepped], owned)
+        }
+        yield group, sorted(names)
