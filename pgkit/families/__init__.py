@@ -1,1 +1,1 @@
-"""Internal. One table of config fields and weight names per model family."""
+"""Internal. One table of config fields and weight names per model family. It needs no torch."""
