@@ -195,6 +195,12 @@ class Layout:
         fields = (f"{name}={value!r}" for name, value in shown.items() if value != usual.get(name))
         return f"Layout({', '.join(fields)})"
 
+    def _repr_svg_(self) -> str | None:
+        """What a notebook shows: the picture of `pgkit layout --svg`, with 8 GPUs to a node."""
+        from pgkit.layout._svg import for_notebook
+
+        return for_notebook(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_dict, (self.to_dict(),)
 
