@@ -1,7 +1,8 @@
 """Members check their microbatches together, and agree on the size of a step."""
 
+import weakref
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import attrs
@@ -13,6 +14,11 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._agreement import describe_ranks
 from pgkit.training._microbatch import Microbatch, read_microbatch
 from pgkit.training._placement import Placement, Split
+
+# For an unwrapped chunk, a higher room's own `check(microbatch, chunk)`, which raises if it is bad.
+input_checks: "weakref.WeakKeyDictionary[torch.nn.Module, Callable[[Microbatch, Any], None]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @attrs.frozen(eq=False)
@@ -49,7 +55,10 @@ def agree_on_batch(
         if isinstance(microbatches, Mapping):
             raise ConfigError("microbatches is a dict. Give a list of dicts.")
         for given in microbatches:
-            own.append(read_microbatch(given, chunk, needs_labels=needs_labels))
+            microbatch = read_microbatch(given, chunk, needs_labels=needs_labels)
+            if chunk in input_checks:
+                input_checks[chunk](microbatch, chunk)
+            own.append(microbatch)
     except Exception as error:
         failure = ConfigError(f"Microbatch {len(own)} cannot be used: {error}")
         failure.__cause__ = None if isinstance(error, ConfigError) else error

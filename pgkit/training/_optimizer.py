@@ -10,6 +10,7 @@ from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
 from pgkit.mcore import building
+from pgkit.mcore.bystanders import bystanders_of
 from pgkit.mcore.wrappers import Model, chunks_of, is_ddp, require_on_device
 from pgkit.training import _configs
 
@@ -54,7 +55,13 @@ def get_optimizer(
             config, chunks, use_gloo_process_groups=False, pg_collection=groups
         )
     building.count_experts_over_expert_tp(optimizer, groups)
+    show_to_bystanders(optimizer, chunks)
     return optimizer
+
+
+def show_to_bystanders(optimizer: Any, chunks: list[Any]) -> None:
+    for bystander in bystanders_of(chunks):
+        bystander.watch(optimizer)
 
 
 def require_trainable(model: Model) -> list[Any]:

@@ -22,7 +22,7 @@ from pgkit.mcore.wrappers import Model, chunks_of, require_on_device, unwrap
 from pgkit.training._batch import Batch, Item, agree_on_batch, raise_together
 from pgkit.training._microbatch import Microbatch
 from pgkit.training._offload import require_optimizer_on_device
-from pgkit.training._optimizer import require_trainable
+from pgkit.training._optimizer import require_trainable, show_to_bystanders
 from pgkit.training._schedule import OutputFn, run_schedule
 
 LossFn = Callable[[Tensor, Mapping[str, Any]], Tensor]
@@ -81,6 +81,7 @@ def train_step(
     groups = resolve_collection(groups, model)
     chunks = require_trainable(model)
     require_optimizer_on_device(optimizer)
+    show_to_bystanders(optimizer, chunks)
     config = chunks[0].config
     with groups.activate():
         batch = agree_on_batch(microbatches, unwrap(chunks[0]), groups, needs_labels=not output_fn)

@@ -1,0 +1,71 @@
+"""Check ids, and line them up with activations. It needs no processes."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from pgkit._errors import ConfigError
+from pgkit.mcore.attention import context_positions
+from pgkit.training._placement import Split
+
+NO_ID = -1
+
+
+def check_range(name: str, ids: Tensor, capacity: int) -> None:
+    if len(outside := ids[(ids < NO_ID) | (ids >= capacity)]):
+        raise ConfigError(
+            f"{name} holds {int(outside[0])}, and the witness's capacity is {capacity}. Give ids "
+            f"from allocate(), which are 0 to {capacity - 1}, or {NO_ID} for none."
+        )
+
+
+def check_tensor(ids: object) -> Tensor:
+    """`witness_ids` as a [batch, sequence] tensor of int64."""
+    if not isinstance(ids, Tensor) or ids.dim() != 2:
+        found = f"shape {list(ids.shape)}" if isinstance(ids, Tensor) else type(ids).__name__
+        raise ConfigError(
+            f"witness_ids is of {found}. Give a [batch, sequence] tensor. For one id a row, that "
+            "is torch.tensor(ids)[:, None].expand_as(input_ids)."
+        )
+    if ids.is_floating_point() or ids.dtype == torch.bool:
+        raise ConfigError(f"witness_ids has dtype {ids.dtype}. Give integers.")
+    return ids.long()
+
+
+def expected_mask(expected: Iterable[int] | Tensor, capacity: int) -> Tensor:
+    """Which of the `capacity` ids are among `expected`."""
+    try:
+        ids = expected if isinstance(expected, Tensor) else torch.tensor(list(expected))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"expected_ids cannot be read: {error}. Give a list of ints.") from None
+    if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
+        raise ConfigError(f"expected_ids has dtype {ids.dtype}. Give integers.")
+    ids = ids.cpu().long().flatten()
+    check_range("expected_ids", ids, capacity)
+    return torch.zeros(capacity, dtype=torch.bool).index_fill_(0, ids[ids != NO_ID], True)
+
+
+def like_activations(
+    ids: Tensor, shape: Sequence[int], split: Split, sp_rank: int, bounds: Tensor | None
+) -> Tensor:
+    """From [batch, sequence] to the [sequence, batch] that activations of `shape` have here.
+
+    The ids are this CP rank's, as `input_ids` are, or all of them. `bounds` are those of packed
+    sequences before the CP split.
+    """
+    slots, rows = shape[0] * split.sp_size, shape[1]
+    if split.cp_size > 1 and ids.shape == (rows, slots * split.cp_size):
+        edges = [0, ids.size(1)] if bounds is None else bounds.tolist()
+        own = [
+            start + context_positions(end - start, split.cp_size)[split.cp_rank]
+            for start, end in itertools.pairwise(edges)
+        ]
+        ids = ids[:, torch.cat(own).to(ids.device)]
+    if ids.shape != (rows, slots):
+        raise ConfigError(
+            f"witness_ids has shape {list(ids.shape)}. Give it that of input_ids, {[rows, slots]}, "
+            "which is [batch, sequence]."
+        )
+    return ids.T.chunk(split.sp_size)[sp_rank]

@@ -1,0 +1,55 @@
+"""A table of rows at one place in the computation graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pgkit.mcore.bystanders import Bystander, keep_out_of_grad_norm
+
+
+class _Join(torch.autograd.Function):
+    """Hands `hidden` on untouched. A row's gradient is 1 if any of its tokens has a gradient.
+
+    The gradient of `hidden + rows[ids]` would be a sum. That cancels through a LayerNorm, vanishes
+    in bf16, and can overflow in fp16 and so skip a step. Adding 0 would also turn -0.0 into 0.0.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, rows: Tensor, ids: Tensor | None) -> Tensor:
+        ctx.ids, ctx.capacity, ctx.dtype = ids, len(rows), rows.dtype
+        return hidden.detach()  # not a view, which the pipeline schedules refuse to free
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        # Without ids the rows get zeros, since overlapped DDP waits for every parameter.
+        reached = grad.new_zeros(ctx.capacity + 1, dtype=ctx.dtype)
+        if ctx.ids is not None:
+            live = (grad.amax(-1) != 0) | (grad.amin(-1) != 0)
+            reached[torch.where(live, ctx.ids, -1)] = 1  # the spare row takes -1, which is no id
+        return grad, reached[:-1], None
+
+
+class Probe(Bystander):
+    """One parameter, whose gradient takes the same way to the optimizer as every weight's.
+
+    Attributes:
+        place: Twice the number of chunks before this one in the model, plus 1 at the tail.
+    """
+
+    def __init__(self, place: int, rows: Tensor, *, sequence_parallel: bool) -> None:
+        super().__init__()
+        self.place = place
+        self.rows = torch.nn.Parameter(rows)
+        vars(self.rows)["sequence_parallel"] = sequence_parallel  # sum its gradient over TP
+        keep_out_of_grad_norm(self.rows)
+
+    def forward(self, hidden: Tensor, ids: Tensor | None) -> Tensor:
+        if not torch.is_grad_enabled():
+            return hidden
+        joined: Tensor = _Join.apply(hidden, self.rows, ids)
+        return joined
+
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Nothing: between steps, the rows and their optimizer state are zero."""
+        return {}

@@ -1,0 +1,67 @@
+"""Enter each optimizer step in the ledger."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pgkit.collections import ProcessGroupCollection
+from pgkit.mcore.bystanders import Bystander, around_update, reduced_part
+from pgkit.witness._ledger import Ledger
+from pgkit.witness._probe import Probe
+from pgkit.witness._together import by_place, on_any_rank
+
+
+class Recorder(Bystander):
+    """Takes the rows' gradients as the optimizer gets them, and records them once it has stepped.
+
+    The optimizer itself then sees zeros. So clipping, weight decay, Adam's eps and its momentum
+    cannot change what is recorded, and a row never has optimizer state to clear.
+
+    Members talk before the weights change, never after. Whenever a rank is lost, each survivor's
+    ledger therefore tells of just the steps that its own weights have had.
+    """
+
+    def __init__(self, ledger: Ledger, probes: list[Probe], groups: ProcessGroupCollection) -> None:
+        super().__init__()
+        self.ledger, self.probes, self.groups = ledger, probes, groups
+        self.watched: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._taken: tuple[Tensor, Tensor | None] | None = None
+
+    def watch(self, optimizer: Any) -> None:
+        if optimizer not in self.watched:
+            parts = [reduced_part(optimizer, probe.rows) for probe in self.probes]
+            around_update(optimizer, lambda: self._take(parts), self._record)
+            self.watched.add(optimizer)
+
+    def begin_pass(self) -> None:
+        """New gradients are on their way, so any that were taken and not applied never will be."""
+        self._taken = None
+
+    def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.ledger.sharded_state_dict(f"{prefix}ledger.")
+
+    def _take(self, parts: list[slice]) -> None:
+        if self._taken is not None:
+            return
+        capacity, device = len(self.ledger.steps), self.groups.device
+        seen = torch.zeros(capacity, dtype=torch.bool, device=device)
+        missed = torch.zeros(len(self.probes), capacity, dtype=torch.bool, device=device)
+        for probe, part, missed_here in zip(self.probes, parts, missed, strict=True):
+            grad = vars(probe.rows)["main_grad"]
+            arrived = grad[part].bool()
+            seen[part] |= arrived
+            missed_here[part] = ~arrived
+            grad.zero_()
+        seen, missed_somewhere = on_any_rank(torch.stack([seen, missed.amax(0)]), self.groups)
+        ids, where = seen.nonzero().flatten(), None
+        if missed_somewhere[ids].any():
+            own = {p.place: here[ids] for p, here in zip(self.probes, missed, strict=True)}
+            where = by_place(own, len(self.ledger.masks), self.groups)
+        self._taken = ids, where
+
+    def _record(self) -> None:
+        if self._taken is not None:
+            self.ledger.record(*self._taken)
+        self._taken = None
