@@ -1,6 +1,13 @@
 """One measurement beside its peer's."""
 
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+
 import attrs
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 
 @attrs.frozen
@@ -17,3 +24,43 @@ class Row:
     @property
     def ratio(self) -> float:
         return self.peer / self.pgkit if self.pgkit else float("inf")
+
+    @property
+    def verdict(self) -> str:
+        if self.goal is None:
+            return ""
+        return "met" if self.ratio >= self.goal else "MISSED"
+
+
+def rows_of(name: str) -> list[Row]:
+    """Run the benchmark in module `name`."""
+    return import_module(f"benchmarks.{name}").measure()
+
+
+def print_table(sections: Mapping[str, Sequence[Row]]) -> None:
+    """Print the rows of each benchmark, under its name, as one table."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, caption="ratio = peer / pgkit")
+    for heading in ("benchmark", "what", "pgkit", "peer", "peer's", "ratio", "goal", ""):
+        figure = heading in ("pgkit", "peer's", "ratio", "goal")
+        table.add_column(heading, justify="right" if figure else "left", overflow="fold")
+    for name, rows in sections.items():
+        for number, row in enumerate(rows):
+            table.add_row(
+                "" if number else name,
+                row.what,
+                f"{_figure(row.pgkit)} {row.unit}",
+                row.peer_name,
+                f"{_figure(row.peer)} {row.unit}",
+                f"{_figure(row.ratio)}x",
+                "" if row.goal is None else f"{_figure(row.goal)}x",
+                Text(row.verdict, "green" if row.verdict == "met" else "bold red"),
+                end_section=number == len(rows) - 1,
+            )
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200  # a log keeps each row on one line
+    console.print(table)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
