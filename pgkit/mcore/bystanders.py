@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer import DistributedOptimizer
 
 from pgkit.mcore.wrappers import inner_optimizers, unwrap
+
+KEY_PREFIX = "witness."
 
 
 class Bystander(torch.nn.Module):
@@ -19,6 +22,15 @@ class Bystander(torch.nn.Module):
 def bystanders_of(chunks: Sequence[torch.nn.Module]) -> Iterator[Bystander]:
     for chunk in chunks:
         yield from (child for child in unwrap(chunk).children() if isinstance(child, Bystander))
+
+
+def declare(name: str, tensor: torch.Tensor, replica: tuple[int, int, int]) -> Any:
+    """A bystander's entry in a sharded state dict. `replica` is (stage, TP rank, DP-CP rank)."""
+    return ShardedTensor.from_rank_offsets(KEY_PREFIX + name, tensor, replica_id=replica)
+
+
+def is_bystander_key(key: str) -> bool:
+    return key.startswith(KEY_PREFIX)
 
 
 def keep_out_of_grad_norm(parameter: torch.nn.Parameter) -> None:

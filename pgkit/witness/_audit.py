@@ -8,9 +8,8 @@ from torch import Tensor
 
 from pgkit.collections import ProcessGroupCollection
 from pgkit.witness._ledger import Ledger
+from pgkit.witness._probe import ENDS
 from pgkit.witness._together import by_place, on_any_rank
-
-_ENDS = ("head", "tail")
 
 
 @attrs.frozen
@@ -65,7 +64,7 @@ def run_audit(
     stages = by_place({p: flags[:, ids] for p, flags in own.items()}, len(ledger.masks), groups)
     missing, unexpected, repeated = (flags.nonzero().flatten().tolist() for flags in found)
     by_stage = {
-        (place // 2, _ENDS[place % 2]): StageAudit(ids[flags[0]].tolist(), ids[flags[1]].tolist())
+        (place // 2, ENDS[place % 2]): StageAudit(ids[flags[0]].tolist(), ids[flags[1]].tolist())
         for place, flags in enumerate(stages)
     }
     return Audit(missing, unexpected, repeated, by_stage)

@@ -55,15 +55,15 @@ def install_witness(
 
     chunks = [unwrap(chunk) for chunk in chunks_of(model)]
     config, pp, capacity = chunks[0].config, groups.pp, int(capacity)
-    replica = (pp.rank(), groups.tp.rank(), groups.dp_cp.rank())
-    ledger = Ledger(capacity, pp.size() * len(chunks), max_stages(config.num_layers), replica)
+    stages, peer = pp.size() * len(chunks), (groups.tp.rank(), groups.dp_cp.rank())
+    ledger = Ledger(capacity, stages, max_stages(config.num_layers), (pp.rank(), *peer))
     recorder = Recorder(ledger.to(groups.device), [], groups)
     for number, chunk in enumerate(chunks):
         stage = number * pp.size() + pp.rank()
         # In the weights' dtype, the rows share their buffer and need no collective of their own.
         rows = torch.zeros(capacity, dtype=config.params_dtype, device=groups.device)
         head, tail = (
-            Probe(2 * stage + end, rows.clone(), sequence_parallel=config.sequence_parallel)
+            Probe(2 * stage + end, rows.clone(), peer, sequence_parallel=config.sequence_parallel)
             for end in range(2)
         )
         recorder.probes += [head, tail]

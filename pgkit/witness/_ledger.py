@@ -3,13 +3,11 @@
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from torch import Tensor
 
-from pgkit.mcore.bystanders import Bystander
+from pgkit.mcore.bystanders import Bystander, declare
 
-# The stored format's version is in its keys.
-_KEY = "witness.v1.{}"
+FORMAT = "v1"  # part of every checkpoint key
 # The embedding, multi-token prediction and the loss may each have a stage without layers.
 _STAGES_WITHOUT_LAYERS = 3
 _BITS = 8
@@ -44,7 +42,9 @@ class Ledger(Bystander):
     allocated: Tensor
     masks: Tensor
 
-    def __init__(self, capacity: int, stages: int, depth: int, replica: tuple[int, ...]) -> None:
+    def __init__(
+        self, capacity: int, stages: int, depth: int, replica: tuple[int, int, int]
+    ) -> None:
         super().__init__()
         self.replica = replica
         masks = place_masks(stages, depth)
@@ -76,8 +76,6 @@ class Ledger(Bystander):
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {
-            prefix + name: ShardedTensor.from_rank_offsets(
-                _KEY.format(name), getattr(self, name), replica_id=self.replica
-            )
+            prefix + name: declare(f"{FORMAT}.{name}", getattr(self, name), self.replica)
             for name in ("steps", "reached", "allocated")
         }

@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pgkit.mcore.bystanders import Bystander, keep_out_of_grad_norm
+from pgkit.mcore.bystanders import Bystander, declare, keep_out_of_grad_norm
+from pgkit.witness._ledger import FORMAT
+
+ENDS = ("head", "tail")
 
 
 class _Join(torch.autograd.Function):
@@ -35,11 +38,14 @@ class Probe(Bystander):
 
     Attributes:
         place: Twice the number of chunks before this one in the model, plus 1 at the tail.
+        replica: This rank's place in the TP and the DP-CP group.
     """
 
-    def __init__(self, place: int, rows: Tensor, *, sequence_parallel: bool) -> None:
+    def __init__(
+        self, place: int, rows: Tensor, replica: tuple[int, int], *, sequence_parallel: bool
+    ) -> None:
         super().__init__()
-        self.place = place
+        self.place, self.replica = place, replica
         self.rows = torch.nn.Parameter(rows)
         vars(self.rows)["sequence_parallel"] = sequence_parallel  # sum its gradient over TP
         keep_out_of_grad_norm(self.rows)
@@ -50,6 +56,8 @@ class Probe(Bystander):
         joined: Tensor = _Join.apply(hidden, self.rows, ids)
         return joined
 
-    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Nothing: between steps, the rows and their optimizer state are zero."""
-        return {}
+    def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The rows and their optimizer state stay zero, so all stages' are replicas of one."""
+        stage, end = divmod(self.place, 2)
+        name = f"{FORMAT}.{ENDS[end]}"
+        return {f"{prefix}rows": declare(name, self.rows, (stage, *self.replica))}
