@@ -8,7 +8,8 @@ from pgkit.witness import install_witness
 from tests import models
 
 SHAPES = ((2, 16),) * 4
-SAMPLES = 8
+WHOLE_OPTIMIZER = {"use_distributed_optimizer": False}
+FP16 = {"fp16": True, "params_dtype": torch.float16, "pipeline_dtype": torch.float16}
 
 
 @attrs.frozen
@@ -50,3 +51,8 @@ def with_ids(batch, ids):
         microbatch | {"witness_ids": own[:, None].expand_as(microbatch["input_ids"])}
         for microbatch, own in zip(batch, rows, strict=True)
     ]
+
+
+def findings(audit):
+    """`by_stage` without the places that found nothing."""
+    return {place: at for place, at in audit.by_stage.items() if at.missing or at.unexpected}
