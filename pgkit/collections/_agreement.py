@@ -53,6 +53,12 @@ def agree(
     return str(reply["name"])
 
 
+def withdraw(store: Store, rank: int) -> None:
+    """Take back the open request of `rank`, if it has one. A thread that waits on it raises."""
+    if requests := _posted(store, [rank]):
+        _reply(store, requests, {"absence": f"Rank {rank} stopped waiting for the other members."})
+
+
 def polls(seconds: float) -> Iterator[None]:
     """Yield until `seconds` have passed: often at first, then sparing the store."""
     start = time.monotonic()
