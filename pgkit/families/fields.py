@@ -113,12 +113,11 @@ def read_fields(config: Any) -> Fields:
         )
     if missing := [name for name in REQUIRED if given.get(name) is None]:
         raise ConfigError(f"The config lacks {', '.join(missing)}. Pass a model's whole config.")
-    if "num_experts" in given:  # Qwen3-MoE's name for it in transformers 4
-        if given.setdefault("num_local_experts", given["num_experts"]) != given["num_experts"]:
-            raise Fields(given).refuse(
-                "num_experts",
-                f"and num_local_experts={given['num_local_experts']!r} differ. Keep one of them.",
-            )
+    experts = given.get("num_experts")  # Qwen3-MoE's name for it in transformers 4
+    if experts is not None and given.setdefault("num_local_experts", experts) != experts:
+        raise Fields(given).refuse(
+            "num_local_experts", f"and num_experts={experts!r} differ. Keep one of them."
+        )
     family = FAMILIES[model_type]
     unread = {name: value for name, value in UNREAD.items() if name not in family.defaults}
     return Fields({**family.defaults, **given, **unread, **family.fixed})

@@ -16,6 +16,10 @@ MODEL_NAMES: Names = {
 }
 
 
+# Transformer Engine's MoE layer has no linear to fuse its norm with, and keeps the norm's own key.
+KEY_ALIASES = {"pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight"}
+
+
 def _linear(key: str, *names: str) -> dict[str, tuple[str, ...]]:
     return {f"{key}.{kind}": tuple(f"{n}.{kind}" for n in names) for kind in ("weight", "bias")}
 
@@ -35,8 +39,6 @@ _DENSE_LAYER = {
 def _moe_layer(block: str, gate: str, up: str, down: str) -> Names:
     expert = f"{block}.experts.{{expert}}"
     return _DENSE_LAYER | {
-        # Transformer Engine's layers have no linear to fuse this norm with, and keep its own name.
-        "pre_mlp_layernorm.weight": ("post_attention_layernorm.weight",),
         "mlp.router.weight": (f"{block}.gate.weight",),
         "mlp.experts.experts.linear_fc1.weight": (
             f"{expert}.{gate}.weight",
@@ -44,6 +46,14 @@ def _moe_layer(block: str, gate: str, up: str, down: str) -> Names:
         ),
         "mlp.experts.experts.linear_fc2.weight": (f"{expert}.{down}.weight",),
     }
+
+
+# transformers 5 keeps a layer's experts in one tensor, and saves them so only if asked to.
+FUSED_MOE_NAMES = {
+    "mlp.router.weight": "mlp.gate.weight",
+    "mlp.experts.experts.linear_fc1.weight": "mlp.experts.gate_up_proj",
+    "mlp.experts.experts.linear_fc2.weight": "mlp.experts.down_proj",
+}
 
 
 @attrs.frozen(eq=False)

@@ -1,1 +1,8 @@
-"""pgkit.hf"""
+"""Hugging Face models in and out, under any layout."""
+
+from pgkit.hf._gather import iter_weights
+from pgkit.hf._load import from_pretrained
+from pgkit.hf._save import save_pretrained
+from pgkit.hf._together import PretrainedError
+
+__all__ = ["PretrainedError", "from_pretrained", "iter_weights", "save_pretrained"]

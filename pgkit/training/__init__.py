@@ -2,6 +2,7 @@
 
 from pgkit.training._build import get_model, unwrap_model, wrap_model
 from pgkit.training._configs import init_megatron_optim_config, init_model_parallel_config
+from pgkit.training._convert import convert_config, gpt_model_kwargs
 from pgkit.training._hooks import register_pre_decoder_hook
 from pgkit.training._layer_spec import gpt_layer_spec
 from pgkit.training._offload import (
@@ -18,9 +19,11 @@ __all__ = [
     "FakeTimers",
     "StepResult",
     "compute_log_probs",
+    "convert_config",
     "get_model",
     "get_optimizer",
     "gpt_layer_spec",
+    "gpt_model_kwargs",
     "init_megatron_optim_config",
     "init_model_parallel_config",
     "load_megatron_optimizer",

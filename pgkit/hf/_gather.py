@@ -1,0 +1,209 @@
+"""Put a sharded model's weights together under their Hugging Face names."""
+
+import fnmatch
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pgkit._errors import ConfigError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._resolve import resolve_collection
+from pgkit.families.architecture import read_architecture
+from pgkit.families.fields import config_dict
+from pgkit.families.weights import Weight, weights_of
+from pgkit.hf._pieces import cut
+from pgkit.hf._plan import Part, batches, senders
+from pgkit.hf._together import exchange, require_same, some_of, together
+from pgkit.mcore.wrappers import Model, chunks_of, require_on_device, sync_params, unwrap
+from pgkit.shards.box import Box
+from pgkit.shards.model import model_shards
+from pgkit.training._settings import as_dtype, convert
+
+BUCKET_BYTES = 256 * 2**20
+_DOING = "Exporting the model"
+
+
+def iter_weights(
+    model: Model,
+    *,
+    groups: ProcessGroupCollection | None = None,
+    dtype: torch.dtype | str | None = None,
+    bucket_bytes: int = BUCKET_BYTES,
+    hf_config: Any = None,
+    ignore: str | Iterable[str] = (),
+) -> Iterator[tuple[str, Tensor]]:
+    """Each weight, whole, under its Hugging Face name. All members call it and iterate to the end.
+
+    This is the form that vLLM's and SGLang's `load_weights` take. Every rank gets every tensor, as
+    a copy on its own device. The weights are those of the latest optimizer step. Experts come one
+    by one, the vocabulary has no padding, and a tied model has no `lm_head.weight`.
+
+    Args:
+        model: From `from_pretrained`, or built on a config from `convert_config`.
+        groups: The model's collection.
+        dtype: What to cast to. The default is the model's own.
+        bucket_bytes: How much is gathered at a time; a larger tensor goes alone. The extra memory
+            is two buckets, and whatever the caller keeps.
+        hf_config: The Hugging Face config, for a model that was built in another way.
+        ignore: Patterns of Megatron keys to leave out, such as `"value_head.*"`.
+
+    Raises:
+        ConfigError: On every member, if the model is offloaded or does not match its config.
+    """
+    groups = resolve_collection(groups, model)
+    export = Export.of(model, groups, dtype, hf_config, ignore, bucket_bytes=bucket_bytes)
+    return export.gather(export.weights, export.limits["bucket_bytes"])
+
+
+@attrs.define(eq=False)
+class Export:
+    """A model that is ready to be gathered. Each replica gathers within itself.
+
+    Attributes:
+        limits: The caller's sizes in bytes, as numbers of elements.
+        own: This rank's parts, as views of the model.
+        senders: For each weight and box, the sender's rank in the weight's group.
+    """
+
+    groups: ProcessGroupCollection
+    hf_config: dict[str, Any]
+    weights: list[Weight]
+    dtype: torch.dtype
+    limits: dict[str, int]
+    own: dict[Part, Tensor]
+    senders: dict[str, dict[Box, int]] = attrs.Factory(dict)
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        groups: ProcessGroupCollection,
+        dtype: object,
+        hf_config: Any,
+        ignore: str | Iterable[str],
+        **sizes: object,
+    ) -> Self:
+        """Collective."""
+
+        def prepare() -> Self:
+            require_on_device(model)
+            config = unwrap(chunks_of(model)[0]).config
+            described = _described(config, hf_config)
+            cast = _cast(config, dtype)
+            limits = {name: _elements(name, size, cast) for name, size in sizes.items()}
+            return cls(
+                groups, described, weights_of(read_architecture(described)), cast, limits, {}
+            )
+
+        export = together(groups, _DOING, prepare)
+        asked = exchange(groups, _DOING, lambda: (export.hf_config, export.dtype, export.limits))
+        require_same(groups, "the config, dtype or sizes of the export", asked)
+        with groups.activate():
+            sync_params(model)
+        together(groups, _DOING, lambda: export._find_own(model, ignore))
+        held = export._parts_held()
+        export.senders = together(groups, _DOING, lambda: export._choose_senders(held))
+        return export
+
+    def gather(
+        self, weights: Sequence[Weight], most: int, *, to: int | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """`most` elements at a time. Given `to`, only that rank's replica takes part."""
+        for bucket in batches(weights, most):
+            whole: dict[str, Tensor] = {}
+            for role, members in _by_role(bucket).items():
+                group = getattr(self.groups, role)
+                if to is None or to in dist.get_process_group_ranks(group):
+                    whole |= self._gather(members, group)
+            yield from ((w.name, whole.pop(w.name)) for w in bucket if w.name in whole)
+
+    def _gather(self, weights: list[Weight], group: dist.ProcessGroup) -> dict[str, Tensor]:
+        def empty(*shape: int) -> Tensor:
+            return torch.empty(shape, dtype=self.dtype, device=self.groups.device)
+
+        whole = {weight.name: empty(*weight.shape) for weight in weights}
+        by_sender: dict[int, list[Part]] = {}
+        for name in whole:
+            for box, sender in self.senders[name].items():
+                by_sender.setdefault(sender, []).append((name, box))
+        arriving = []
+        for sender, parts in sorted(by_sender.items()):
+            sizes = [box.numel for _, box in parts]
+            flat = empty(sum(sizes))
+            slots = dict(zip(parts, flat.split(sizes), strict=True))
+            if sender == group.rank():
+                for (name, box), slot in slots.items():
+                    slot.view(box.shape).copy_(self.own[name, box])
+            arriving.append(
+                (dist.broadcast(flat, group=group, group_src=sender, async_op=True), slots)
+            )
+        for work, slots in arriving:
+            work.wait()
+            for (name, box), slot in slots.items():
+                whole[name][box.slices_in(Box.whole(whole[name].shape))] = slot.view(box.shape)
+        return whole
+
+    def _find_own(self, model: Model, ignore: str | Iterable[str]) -> None:
+        pieces, others = cut(model_shards(model, self.groups), self.weights)
+        patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+        unknown = {
+            shard.key
+            for shard in others
+            if not any(fnmatch.fnmatchcase(shard.key, pattern) for pattern in patterns)
+            and not (shard.key.endswith(".bias") and not shard.tensor.any())
+        }
+        if unknown:
+            raise ConfigError(
+                f"The Hugging Face model has no place for {some_of(sorted(unknown))}. "
+                f"To export without it, pass a pattern, as in ignore=[{min(unknown)!r}]."
+            )
+        self.own = {(piece.weight.name, piece.box): piece.tensor for piece in pieces}
+
+    def _parts_held(self) -> dict[str, list[Any]]:
+        held: dict[str, list[Any]] = {}
+        for role, weights in _by_role(self.weights).items():
+            group, names = getattr(self.groups, role), {weight.name for weight in weights}
+            held[role] = [None] * group.size()
+            dist.all_gather_object(held[role], [p for p in self.own if p[0] in names], group)
+        return held
+
+    def _choose_senders(self, held: dict[str, list[Any]]) -> dict[str, dict[Box, int]]:
+        chosen: dict[str, dict[Box, int]] = {}
+        for role, weights in _by_role(self.weights).items():
+            chosen |= senders(weights, held[role])
+        return chosen
+
+
+def _by_role(weights: Iterable[Weight]) -> dict[str, list[Weight]]:
+    """The weights by the group that holds one whole copy of them."""
+    roles: dict[str, list[Weight]] = {}
+    for weight in weights:
+        roles.setdefault("mp" if weight.address.expert is None else "tp_ep_pp", []).append(weight)
+    return roles
+
+
+def _described(config: Any, hf_config: Any) -> dict[str, Any]:
+    if hf_config is None and not hasattr(config, "hf_config"):
+        raise ConfigError(
+            "The model's config did not come from convert_config, so its Hugging Face config is "
+            "not known. Pass it as hf_config=."
+        )
+    return config_dict(config.hf_config if hf_config is None else hf_config)
+
+
+def _cast(config: Any, dtype: object) -> torch.dtype:
+    cast: torch.dtype = config.params_dtype if dtype in (None, "auto") else as_dtype("dtype", dtype)
+    if not cast.is_floating_point or cast.itemsize < 2:
+        raise ConfigError(f"dtype={dtype!r} cannot hold weights. Give 'bf16', 'fp16' or 'fp32'.")
+    return cast
+
+
+def _elements(name: str, size: object, dtype: torch.dtype) -> int:
+    count: int = convert(name, size, int) or 0
+    if count < 1:
+        raise ConfigError(f"{name}={size!r} is out of range. Give a number of bytes above 0.")
+    return count // dtype.itemsize

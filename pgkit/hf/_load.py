@@ -1,0 +1,134 @@
+"""Build a Megatron model from Hugging Face files."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+
+from pgkit._errors import ConfigError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._resolve import resolve_collection
+from pgkit.families.architecture import read_architecture
+from pgkit.families.fields import config_dict, read_json
+from pgkit.families.weights import Weight, weights_of
+from pgkit.hf._files import Files, opened
+from pgkit.hf._pieces import Piece, cut
+from pgkit.hf._progress import progress_bar
+from pgkit.hf._source import CONFIG, GENERATION_CONFIG, Source
+from pgkit.hf._together import exchange, extra, is_first, require_same, some_of, together
+from pgkit.shards.model import Shard, model_shards
+from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs, wrap_model
+from pgkit.training._configs import ddp_config_from
+from pgkit.training._convert import declared_dtype, user_fields
+from pgkit.training._settings import as_dtype
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    *,
+    groups: ProcessGroupCollection | None = None,
+    dtype: torch.dtype | str | None = None,
+    wrap_with_ddp: bool = True,
+    ddp_config: Any = None,
+    megatron_config: Any = None,
+    hf_config: Any = None,
+    revision: str | None = None,
+    progress: bool = True,
+) -> list[Any]:
+    """Build a Hugging Face model as `GPTModel` chunks, and load its weights. All members call it.
+
+    Each rank reads only its own slices. One rank of each machine downloads.
+
+    Args:
+        name_or_path: A hub name, or a folder with a config.json and safetensors weights.
+        groups: The collection to build on.
+        dtype: `"bf16"`, `"fp16"`, `"fp32"` or a torch dtype. The default is the model's own.
+        wrap_with_ddp: Whether to finish with `wrap_model`. A model that is only run needs no DDP.
+        ddp_config: As in `wrap_model`.
+        megatron_config: As in `convert_config`, for settings such as sequence parallelism.
+        hf_config: A config to use in place of the model's config.json.
+        revision: A branch, tag or commit of a hub model.
+        progress: Whether the first member shows a progress bar on standard error.
+
+    Returns:
+        This rank's chunks, as `get_model` gives them.
+
+    Raises:
+        PretrainedError: On every member, if a file is missing or damaged on any, or if a tensor is
+            missing, unexpected or of the wrong shape.
+        ConfigError: As in `convert_config`.
+        LayoutError: The model cannot take the layout. No weights have been downloaded yet.
+    """
+    groups = resolve_collection(groups)
+    together(groups, "Importing", lambda: extra("safetensors"))
+    source = Source.find(name_or_path, revision, groups)
+    doing = f"Loading {source.name}"
+    config_source = source.required(CONFIG) if hf_config is None else hf_config
+
+    def read_request() -> tuple[dict[str, Any], dict[str, Any]]:
+        described, fields = config_dict(config_source), _megatron_fields(megatron_config, dtype)
+        ddp_config_from(ddp_config)
+        convert_config(described, fields, groups=groups)  # refuses before the weights are fetched
+        return described, fields
+
+    described, fields = together(groups, doing, read_request)
+    weights = weights_of(read_architecture(described))
+    generation, paths = source.file(GENERATION_CONFIG), source.weight_files()
+    files = together(groups, doing, lambda: Files.check(paths, weights, source.name))
+    stored = {"dtype": declared_dtype(described) or files.dtype(weights[0])}
+    config = together(
+        groups, doing, lambda: convert_config(described | stored, fields, groups=groups)
+    )
+    config.hf_generation_config = together(
+        groups, doing, lambda: generation and read_json(generation)
+    )
+    asked = exchange(groups, doing, lambda: (described, config.params_dtype))
+    require_same(groups, "the model's config or dtype", asked)
+
+    def provide(**chunk: Any) -> Any:
+        spec = gpt_layer_spec(config, chunk["vp_stage"])
+        return GPTModel(config, spec, **gpt_model_kwargs(described), **chunk)
+
+    model = get_model(provide, wrap_with_ddp=False, groups=groups)
+    show = progress and is_first(groups)
+    together(groups, doing, lambda: _fill(model_shards(model, groups), weights, files, doing, show))
+    return wrap_model(model, ddp_config=ddp_config, groups=groups) if wrap_with_ddp else model
+
+
+def _megatron_fields(megatron_config: Any, dtype: object) -> dict[str, Any]:
+    fields = {"perform_initialization": False} | user_fields(megatron_config)
+    if dtype in (None, "auto"):
+        return fields
+    wanted = as_dtype("dtype", dtype)
+    if fields.get("params_dtype", wanted) != wanted:
+        raise ConfigError(
+            f"dtype={dtype!r}, and megatron_config has {fields['params_dtype']}. Keep one of them."
+        )
+    return fields | {"params_dtype": wanted}
+
+
+def _fill(
+    shards: list[Shard], weights: Sequence[Weight], files: Files, label: str, show: bool
+) -> None:
+    pieces, others = cut(shards, weights)
+    # Frozen at zero are the biases that Megatron has and the model lacks.
+    if unknown := sorted({shard.key for shard in others if shard.owner.requires_grad}):
+        raise ConfigError(
+            f"megatron_config adds {some_of(unknown)}, which the Hugging Face model has no weights "
+            "for. Leave that setting out."
+        )
+    for shard in shards:
+        if shard.padded:
+            shard.tensor.zero_()
+    by_file: dict[Path, list[Piece]] = {}
+    for piece in pieces:
+        by_file.setdefault(files.entry(piece.weight).path, []).append(piece)
+    with progress_bar(label, sum(piece.tensor.nbytes for piece in pieces), show=show) as advance:
+        for path, in_file in by_file.items():
+            with opened(path) as file:
+                for piece in in_file:
+                    piece.tensor.copy_(files.read(file, piece.weight, piece.box))
+                    advance(piece.tensor.nbytes)

@@ -1,0 +1,38 @@
+"""Which weights travel together, and who sends each part. Pure."""
+
+from collections.abc import Iterable, Sequence
+
+from pgkit._errors import ConfigError
+from pgkit.families.weights import Weight
+from pgkit.hf._together import some_of
+from pgkit.shards.box import Box
+
+Part = tuple[str, Box]
+
+
+def batches(weights: Iterable[Weight], most: int) -> list[list[Weight]]:
+    """Runs of weights with at most `most` elements in all. A larger weight is alone in its run."""
+    runs: list[list[Weight]] = []
+    room = 0
+    for weight in weights:
+        if weight.numel > room:
+            runs.append([])
+            room = most
+        runs[-1].append(weight)
+        room -= weight.numel
+    return runs
+
+
+def senders(weights: Iterable[Weight], held: Sequence[Sequence[Part]]) -> dict[str, dict[Box, int]]:
+    """For each weight, its boxes and the first holder of each. `held` has each rank's parts."""
+    chosen: dict[str, dict[Box, int]] = {}
+    for rank, parts in enumerate(held):
+        for name, box in parts:
+            chosen.setdefault(name, {}).setdefault(box, rank)
+    covered = {name: sum(box.numel for box in boxes) for name, boxes in chosen.items()}
+    if lacking := [weight.name for weight in weights if covered.get(weight.name) != weight.numel]:
+        raise ConfigError(
+            f"The model does not hold all of {some_of(lacking)}. Pass all its chunks, and the "
+            "config that it was built from."
+        )
+    return chosen

@@ -1,0 +1,134 @@
+"""Write a Megatron model as a folder that transformers loads."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pgkit._errors import ConfigError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._resolve import resolve_collection
+from pgkit.families.table import FAMILIES
+from pgkit.families.weights import Weight
+from pgkit.hf._gather import BUCKET_BYTES, Export
+from pgkit.hf._plan import batches
+from pgkit.hf._progress import progress_bar
+from pgkit.hf._source import CONFIG, GENERATION_CONFIG, INDEX, SINGLE
+from pgkit.hf._together import extra, is_first, together
+from pgkit.mcore.wrappers import Model, chunks_of, unwrap
+
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def save_pretrained(
+    model: Model,
+    path: str | os.PathLike[str],
+    *,
+    groups: ProcessGroupCollection | None = None,
+    dtype: torch.dtype | str | None = None,
+    max_file_bytes: int = 2**30,
+    hf_config: Any = None,
+    ignore: str | Iterable[str] = (),
+    progress: bool = True,
+) -> None:
+    """Write the config, the generation config and safetensors weights. All members call it.
+
+    The first member writes, and holds one file's tensors at a time. An earlier model in the folder
+    is replaced only once the new one is complete. Other files, such as a tokenizer's, stay.
+
+    Args:
+        model: From `from_pretrained`, or built on a config from `convert_config`.
+        path: The folder. It is made if need be.
+        groups: The model's collection.
+        dtype: What to cast to. The default is the model's own.
+        max_file_bytes: The most that a file holds, unless one tensor is larger.
+        hf_config: As in `iter_weights`.
+        ignore: As in `iter_weights`.
+        progress: Whether the first member shows a progress bar on standard error.
+
+    Raises:
+        PretrainedError: On every member, if the folder cannot be written.
+        ConfigError: As in `iter_weights`.
+    """
+    groups = resolve_collection(groups, model)
+    doing, writes = f"Saving to {path}", is_first(groups)
+    save_file = together(groups, doing, lambda: extra("safetensors.torch").save_file)
+    export = Export.of(model, groups, dtype, hf_config, ignore, max_file_bytes=max_file_bytes)
+    files = _file_names(batches(export.weights, export.limits["max_file_bytes"]))
+    total = sum(weight.numel for weight in export.weights) * export.dtype.itemsize
+    documents = _documents(export, unwrap(chunks_of(model)[0]).config, files, total)
+
+    with contextlib.ExitStack() as stack:
+        staging = together(
+            groups, doing, lambda: _stage(path, documents, stack) if writes else None
+        )
+        advance = stack.enter_context(progress_bar(doing, total, show=progress and writes))
+
+        def write(name: str, tensors: dict[str, torch.Tensor]) -> None:
+            if staging:
+                save_file(tensors, staging / name, metadata={"format": "pt"})
+                shutil.copymode(staging / CONFIG, staging / name)  # safetensors ignores the umask
+                advance(sum(tensor.nbytes for tensor in tensors.values()))
+            tensors.clear()
+
+        bucket = BUCKET_BYTES // export.dtype.itemsize
+        for name, weights in files.items():
+            gathered = export.gather(weights, bucket, to=groups.layout.ranks[0])
+            tensors = {key: tensor.cpu() for key, tensor in gathered if writes}
+            together(groups, doing, functools.partial(write, name, tensors))
+        together(groups, doing, lambda: _publish(staging) if staging else None)
+
+
+def _file_names(runs: list[list[Weight]]) -> dict[str, list[Weight]]:
+    if len(runs) == 1:
+        return {SINGLE: runs[0]}
+    return {f"model-{n:05}-of-{len(runs):05}.safetensors": run for n, run in enumerate(runs, 1)}
+
+
+def _documents(
+    export: Export, config: Any, files: Mapping[str, list[Weight]], total: int
+) -> dict[str, Any]:
+    dtype = str(export.dtype).removeprefix("torch.")
+    described = export.hf_config | {
+        "architectures": [FAMILIES[export.hf_config["model_type"]].model_class],
+        "dtype": dtype,
+        "torch_dtype": dtype,  # for transformers before 4.56
+    }
+    documents: dict[str, Any] = {CONFIG: described}
+    if generation := getattr(config, "hf_generation_config", None):
+        documents[GENERATION_CONFIG] = generation
+    if SINGLE not in files:
+        weight_map = {weight.name: name for name, weights in files.items() for weight in weights}
+        documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    return documents
+
+
+def _stage(path: Any, documents: Mapping[str, Any], stack: contextlib.ExitStack) -> Path:
+    """A folder inside `path`, with the JSON files, that lasts as long as `stack`."""
+    if not isinstance(path, str | os.PathLike) or path == "":
+        raise ConfigError(f"path={path!r} is not a folder. Give a string or a Path.")
+    folder = Path(path).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    staging = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".saving-", dir=folder)))
+    for name, content in documents.items():
+        (staging / name).write_text(json.dumps(content, indent=2) + "\n")
+    return staging
+
+
+def _publish(staging: Path) -> None:
+    """The config goes first and comes last, so that a mix of two models never loads."""
+    folder = staging.parent
+    (folder / CONFIG).unlink(missing_ok=True)
+    for old in list(folder.iterdir()):
+        if _WEIGHT_FILE.fullmatch(old.name):
+            old.unlink()
+    for new in sorted(staging.iterdir(), key=lambda file: file.name == CONFIG):
+        new.replace(folder / new.name)

@@ -1,0 +1,79 @@
+"""Work that can fail on one rank, and must then fail on all."""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from pgkit._errors import ConfigError, LayoutError, PgkitError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._agreement import describe_ranks
+
+T = TypeVar("T")
+
+
+class PretrainedError(PgkitError, OSError):
+    """A model's files cannot be fetched, read or written, or do not hold what its config says."""
+
+
+class MissingExtraError(PgkitError, ImportError):
+    """A package of the `hf` extra is not installed."""
+
+
+def extra(module: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{module} is not installed. Install pgkit's hf extra, megatron-pgkit[hf], or run: "
+            "pip install transformers safetensors"
+        ) from error
+
+
+def exchange(groups: ProcessGroupCollection, doing: str, work: Callable[[], T]) -> list[T]:
+    """Every member's result of `work`. If it raises on any, it raises on all."""
+    result, failure = None, None
+    try:
+        result = work()
+    except (ConfigError, LayoutError, MissingExtraError, PretrainedError) as error:
+        failure = error
+    except Exception as error:
+        failure = PretrainedError(f"{doing} failed: {type(error).__name__}: {error}")
+        failure.__cause__ = error
+    outcomes: list[Any] = [None] * groups.layout.world_size
+    report = failure and (type(failure), str(failure))
+    # On gloo, since ranks wait here for downloads and disks.
+    dist.all_gather_object(outcomes, (result, report), groups._side_group("hf"))
+    if failure:
+        raise failure
+    if first := next((report for _, report in outcomes if report), None):
+        pairs = zip(groups.layout.ranks, outcomes, strict=True)
+        ranks = describe_ranks(rank for rank, (_, report) in pairs if report == first)
+        raise first[0](f"On ranks {ranks}: {first[1]}")
+    return [result for result, _ in outcomes]
+
+
+def together(groups: ProcessGroupCollection, doing: str, work: Callable[[], T]) -> T:
+    """This rank's result of `work`. If it raises on any member, it raises on all."""
+    own: list[T] = []
+    exchange(groups, doing, lambda: own.append(work()))
+    return own[0]
+
+
+def require_same(groups: ProcessGroupCollection, what: str, values: Sequence[object]) -> None:
+    """Refuse `values`, one from each member, unless they are equal."""
+    pairs = zip(groups.layout.ranks, values, strict=True)
+    if others := [rank for rank, value in pairs if value != values[0]]:
+        raise ConfigError(
+            f"Ranks {describe_ranks(others)} differ from rank {groups.layout.ranks[0]} in {what}. "
+            "Pass the same on every rank."
+        )
+
+
+def is_first(groups: ProcessGroupCollection) -> bool:
+    return dist.get_rank() == groups.layout.ranks[0]
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
