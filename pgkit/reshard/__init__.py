@@ -1,1 +1,24 @@
-"""pgkit.reshard"""
+"""Move a model's weights between layouts in memory, or plan the move on paper."""
+
+from typing import TYPE_CHECKING
+
+from pgkit.reshard._errors import ReshardError
+from pgkit.reshard._paper import RankCost, ReshardPlan, plan_reshard
+
+if TYPE_CHECKING:
+    from pgkit.reshard._resharder import Resharder
+
+__all__ = ["RankCost", "ReshardError", "ReshardPlan", "Resharder", "plan_reshard"]
+
+if not TYPE_CHECKING:  # planning on paper should not wait for torch and Megatron to load
+
+    def __getattr__(name: str) -> object:
+        if name != "Resharder":
+            raise AttributeError(f"module 'pgkit.reshard' has no attribute {name!r}")
+        from pgkit.reshard._resharder import Resharder
+
+        return Resharder
+
+
+def __dir__() -> list[str]:
+    return __all__

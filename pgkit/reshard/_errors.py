@@ -1,0 +1,7 @@
+"""This room's error."""
+
+from pgkit._errors import PgkitError
+
+
+class ReshardError(PgkitError, ValueError):
+    """The source cannot fill the target. Every rank raises it, before any weight is written."""

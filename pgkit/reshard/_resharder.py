@@ -1,0 +1,178 @@
+"""`Resharder`."""
+
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, Self
+
+import attrs
+import torch.distributed as dist
+
+from pgkit._errors import ConfigError, GroupError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._agreement import describe_ranks
+from pgkit.collections._communicators import Communicators
+from pgkit.layout import Layout
+from pgkit.mcore.optimizers import master_slots
+from pgkit.mcore.refit import refresh_caches
+from pgkit.mcore.wrappers import Model
+from pgkit.reshard._errors import ReshardError
+from pgkit.reshard._exchange import Exchange, failing_together, gather
+from pgkit.reshard._rounds import DEFAULT_BUCKET_BYTES, check_bucket
+from pgkit.reshard._side import Side
+from pgkit.shards.model import Shard
+from pgkit.shards.optimizer import refresh_masters
+
+_USUAL_VOCAB_MULTIPLE = 128  # Megatron pads a vocabulary to a multiple of this, times TP
+
+
+@attrs.frozen
+class _Open:
+    source: Side
+    target: Side
+    group: dist.ProcessGroup
+    exchange: Exchange
+
+
+class Resharder:
+    """Copies a model's weights into the same model under another layout, with no disk.
+
+    The two sides may be on the same ranks, on overlapping ranks or on separate ones. Every rank of
+    either side makes it and calls `run`; no other rank does. The plan is made once, here.
+
+    ```python
+    with Resharder(trainer, rollout, source=train_groups, target=rollout_groups) as resharder:
+        for microbatches in data:
+            train_step(trainer, optimizer, microbatches)
+            resharder.run()
+    ```
+
+    Args:
+        source_model: This rank's chunks of the model to read, or `None` if it has none.
+        target_model: This rank's chunks of the model to write, or `None` if it has none.
+        source: The source's collection, by default the model's own. A rank that is not on that side
+            passes its `Layout`.
+        target: The same for the target.
+        bucket_bytes: A run takes at most two of these in extra memory on each rank.
+        vocab_size: The vocabulary without its padding. Given this, the two sides may be padded to
+            any lengths. Without it, they must be within 128 rows for each TP rank of each other.
+        backend: For the transfers. The default is that of torch's default group.
+        timeout: Seconds or a `timedelta`, for the other ranks to come and for each transfer.
+
+    Attributes:
+        sent_bytes: What this rank sends in each run.
+        received_bytes: What this rank receives in each run.
+
+    Raises:
+        ReshardError: On every rank, if some element of the target would not be written exactly
+            once. The message names the parameter.
+    """
+
+    sent_bytes: int
+    received_bytes: int
+
+    def __init__(
+        self,
+        source_model: Model | None,
+        target_model: Model | None,
+        *,
+        source: ProcessGroupCollection | Layout | None = None,
+        target: ProcessGroupCollection | Layout | None = None,
+        bucket_bytes: int = DEFAULT_BUCKET_BYTES,
+        vocab_size: int | None = None,
+        backend: str | None = None,
+        timeout: timedelta | float | None = None,
+    ) -> None:
+        sides = Side.of("source", source_model, source), Side.of("target", target_model, target)
+        members = sorted({rank for side in sides for rank in side.layout.ranks})
+        terms = {f"the {side.name}": describe_ranks(sorted(side.layout.ranks)) for side in sides}
+        terms |= {"bucket_bytes": repr(bucket_bytes), "vocab_size": repr(vocab_size)}
+        self._communicators = Communicators(members, terms, backend=backend, timeout=timeout)
+        self._broken = False
+        try:
+            group = self._communicators.open("reshard", members)
+            exchange = _plan(*sides, group, bucket_bytes, vocab_size)
+        except BaseException:
+            self._communicators.close()
+            raise
+        self._open: _Open | None = _Open(*sides, group, exchange)
+        self.sent_bytes = exchange.plan.sent_bytes
+        self.received_bytes = exchange.plan.received_bytes
+
+    def run(self) -> None:
+        """Give the target the source's weights as of its latest optimizer step.
+
+        Either model may be offloaded. If the target has an optimizer, its fp32 master weights
+        follow.
+        """
+        if self._open is None or self._broken:
+            state = "is closed" if self._open is None else "failed in the middle of a run"
+            raise GroupError(f"This Resharder {state}. Make a new one.")
+        source, target = self._open.source, self._open.target
+        with failing_together(self._open.group):
+            tensors = source.tensors(), target.tensors()
+            masters = [] if target.model is None else master_slots(target.model)
+        self._broken = True  # messages that a failure leaves on their way would meet the next run's
+        source.finish_step()
+        target.finish_step()  # or a gather on its way would overwrite the new weights with old ones
+        self._open.exchange.run(*tensors)
+        self._broken = False
+        refresh_masters(masters)
+        if target.model is not None:
+            refresh_caches(target.model)
+
+    def close(self) -> None:
+        """Destroy its process group and let go of both models. A second call does nothing."""
+        self._open = None
+        self._communicators.close(abort=self._broken)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+
+def _plan(
+    source: Side, target: Side, group: dist.ProcessGroup, bucket_bytes: int, vocab_size: int | None
+) -> Exchange:
+    check_bucket(bucket_bytes)
+    with failing_together(group):
+        held, needed = source.shards(), target.shards()
+        target.check_declared(needed)
+        if vocab_size is not None:
+            _check_vocabulary([*held, *needed], vocab_size)
+    _check_settings(gather((source.settings(), target.settings()), group).values())
+    usual = _USUAL_VOCAB_MULTIPLE * max(source.layout.tp, target.layout.tp)
+    max_padding = usual if vocab_size is None else None
+    return Exchange(held, needed, group, bucket_bytes=bucket_bytes, max_padding=max_padding)
+
+
+def _check_vocabulary(shards: Iterable[Shard], vocab_size: int) -> None:
+    if type(vocab_size) is not int or vocab_size < 1:
+        raise ConfigError(f"vocab_size={vocab_size!r} is not a size. Give an int above zero.")
+    for shard in shards:
+        if shard.padded and shard.global_shape[0] < vocab_size:
+            raise ConfigError(
+                f"{shard.key} has {shard.global_shape[0]} rows, fewer than vocab_size="
+                f"{vocab_size}. Build both models with the whole vocabulary."
+            )
+
+
+def _check_settings(by_rank: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> None:
+    sources, targets = (
+        {setting for settings in side for setting in settings.items()}
+        for side in zip(*by_rank, strict=True)
+    )
+    for name, wanted in sorted(targets - sources, key=repr):
+        for held in (value for other, value in sources if other == name):
+            tied = " That decides whether output_layer.weight exists." * name.startswith("share")
+            raise ReshardError(
+                f"The source has {name}={held} and the target {name}={wanted}.{tied} "
+                "Build both from the same model config."
+            )
