@@ -5,6 +5,7 @@ Each fix says what upstream does. tests/mcore/test_fixes.py fails when upstream 
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from megatron.core.transformer.moe.router import TopKRouter
 
 from pgkit.mcore.bindings import Bindings
+from pgkit.mcore.padding import inert_padding
 from pgkit.mcore.versions import MEGATRON
 
 if MEGATRON >= (0, 21):
@@ -121,6 +123,20 @@ def expert_gradient_groups() -> list[Change]:
     return [(DistributedDataParallel, {"__init__": wrap})]
 
 
+def collectable_ddp() -> list[Change]:
+    """DDP's gradient hooks hold DDP, and an MoE layer keeps its last graph, which holds the hooks.
+
+    The collector cannot see through a graph, so such a model and its groups are never freed.
+    """
+    stock = DistributedDataParallel._make_backward_post_hook
+
+    def make_hook(self: Any, parameter: torch.nn.Parameter) -> Callable[..., None]:
+        ddp, hook = weakref.ref(self), stock(weakref.proxy(self), parameter)
+        return lambda *unused: None if ddp() is None else hook()
+
+    return [(DistributedDataParallel, {"_make_backward_post_hook": make_hook})]
+
+
 def expert_bias_with_padding() -> list[Change]:
     """Counting tokens for the expert bias lines a padding mask up with experts, not tokens."""
     if MEGATRON >= (0, 21):
@@ -146,6 +162,8 @@ def all_fixes(members: Callable[[], dist.ProcessGroup]) -> Bindings:
         *two_stage_message_order(),
         *optimizer_on_part_of_the_world(members),
         *expert_gradient_groups(),
+        *collectable_ddp(),
         *expert_bias_with_padding(),
         *copyable_groups(),
+        *inert_padding(),
     )
