@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
@@ -29,6 +30,7 @@ _FACTORIES = (
 _METHOD_FACTORIES = ("new_empty", "new_zeros")
 _tensor_to, _tensor_type = torch.Tensor.to, torch.Tensor.type
 _even_all_gather = dist.all_gather
+_yarn_init = YarnRotaryEmbedding.__init__
 
 
 def _names_cuda(device: object) -> bool:
@@ -115,6 +117,11 @@ def _not_about_cpu_draws(record: logging.LogRecord) -> bool:
     return "CPU RNG state changed" not in str(record.msg)
 
 
+def _init_yarn(self: Any, *args: Any, **kwargs: Any) -> None:
+    """YaRN enters `torch.device(0)`, and that class cannot be rebound."""
+    _yarn_init(self, *args, **kwargs | {"use_cpu_initialization": True})
+
+
 _STREAM = _Finished()
 
 CUDA_CALLS: dict[str, object] = {
@@ -140,6 +147,7 @@ _BINDINGS = Bindings(
     (torch.Tensor, {"record_stream": _nothing}),
     (torch.cuda, CUDA_CALLS),
     (dist, {"all_gather": _all_gather}),
+    (YarnRotaryEmbedding, {"__init__": _init_yarn}),
     (token_dispatcher, {"maybe_move_tensor_to_cpu": _to_host}),
     (megatron_random, {"_get_cuda_rng_state": _get_rng_state}),
     (megatron_random, {"_set_cuda_rng_state": _set_rng_state}),

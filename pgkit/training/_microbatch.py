@@ -55,6 +55,7 @@ def read_microbatch(given: object, chunk: Any, *, needs_labels: bool) -> Microba
         if not (weights.isfinite() & (weights >= 0)).all():
             raise ConfigError("loss_mask holds a negative or non-finite weight. Give 0 or more.")
     vocabulary = getattr(chunk, "vocab_size", None)
+    vocabulary = getattr(vocabulary, "unpadded", vocabulary)
     _check_range("input_ids", input_ids[keep], vocabulary, "the model's vocab_size")
     _check_range("labels", labels[has_label], vocabulary, "the model's vocab_size")
 
