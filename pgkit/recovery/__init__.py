@@ -1,1 +1,16 @@
-"""pgkit.recovery"""
+"""Go on training after a rank dies or stalls."""
+
+from pgkit.layout._shrinking import largest_layout
+from pgkit.recovery._errors import EvictedError, RankLostError, RecoveryError, StoreLostError
+from pgkit.recovery._run import Recovery
+from pgkit.recovery._trainer import ResilientTrainer
+
+__all__ = [
+    "EvictedError",
+    "RankLostError",
+    "Recovery",
+    "RecoveryError",
+    "ResilientTrainer",
+    "StoreLostError",
+    "largest_layout",
+]

@@ -1,0 +1,53 @@
+"""Start on a store that may hold the keys of processes that have ended."""
+
+import uuid
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore, Store
+
+from pgkit._errors import GroupError
+from pgkit.collections._agreement import describe_ranks, polls
+
+# Starting takes as long as torch allows, however short the timeout of a step is.
+START_TIMEOUT: timedelta = dist.default_pg_timeout
+
+
+def join_world(backend: str | None) -> None:
+    """`init_process_group` from the environment, under a prefix that no earlier attempt used.
+
+    `torchrun` keeps its store across restarts, where gloo would find the addresses of dead ranks.
+    Its restart count is no prefix, because nodes count separately.
+    """
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=START_TIMEOUT))
+    store = PrefixStore(fresh_name(store, rank, range(world_size)), store)
+    backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+
+
+def fresh_name(store: Store, rank: int, ranks: Sequence[int]) -> str:
+    """Wait for all `ranks`, and return a new name that they share, whatever is in `store`.
+
+    Each leaves a random word, and believes only an answer to that word.
+    """
+    word = f"pgkit/recovery/{uuid.uuid4().hex}"
+    store.set(_hello(rank), word)
+    for _ in polls(START_TIMEOUT.total_seconds()):
+        if rank == min(ranks) and store.check(hellos := [_hello(other) for other in ranks]):
+            for heard in store.multi_get(hellos):
+                store.set(heard.decode(), word)
+        if store.check([word]):
+            name = store.get(word).decode()
+            if store.check([f"{name}/{other}" for other in ranks]):
+                return name
+            store.set(f"{name}/{rank}", "")
+    raise GroupError(
+        f"Not all of ranks {describe_ranks(ranks)} came within {START_TIMEOUT}. "
+        "Each of the layout's ranks and each spare must make the trainer."
+    )
+
+
+def _hello(rank: int) -> str:
+    return f"pgkit/recovery/hello/{rank}"

@@ -1,0 +1,91 @@
+"""What the survivors' reports add up to. Pure, so every survivor reaches the same verdict."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+
+from pgkit.layout import Layout
+
+
+@attrs.frozen(order=True)
+class Version:
+    """The model after `iteration` steps, as the run's layout number `generation` cuts it."""
+
+    iteration: int
+    generation: int
+
+
+@attrs.frozen
+class Holding:
+    """A rank has its part of `version`, untouched by any later step.
+
+    Attributes:
+        replicated: False under the distributed optimizer, where no two ranks hold the same.
+        unsettled: The last step's result, if `after_step` and the save have yet to finish here.
+    """
+
+    version: Version
+    replicated: bool
+    unsettled: Mapping[str, Any] | None = None
+
+
+@attrs.frozen
+class Report:
+    """A rank's answer to the roll call.
+
+    Attributes:
+        iteration: How far it had come, whether or not it still holds that state.
+        error: What it raised, if anything.
+        own_fault: Whether that came from its own code, and not from waiting for others.
+    """
+
+    holdings: tuple[Holding, ...] = ()
+    iteration: int = 0
+    error: str | None = None
+    own_fault: bool = False
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        holdings = (Holding(**h | {"version": Version(**h["version"])}) for h in data["holdings"])
+        return cls(**{**data, "holdings": tuple(holdings)})
+
+
+@attrs.frozen
+class Source:
+    """Ranks that between them hold all of `version`."""
+
+    version: Version
+    ranks: tuple[int, ...]
+    unsettled: Mapping[str, Any] | None
+
+
+def choose_source(reports: Mapping[int, Report], layouts: Sequence[Layout]) -> Source | None:
+    """The latest version that is whole on the survivors.
+
+    So a step that only some ranks applied is either copied to all, or undone on all.
+    """
+    holders: dict[Version, dict[int, Holding]] = defaultdict(dict)
+    for rank, report in sorted(reports.items()):
+        for holding in report.holdings:
+            holders[holding.version][rank] = holding
+    for version in sorted(holders, reverse=True):
+        held = holders[version].values()
+        replicated = all(holding.replicated for holding in held)
+        if _is_whole(layouts[version.generation], holders[version], replicated):
+            unsettled = next((holding.unsettled for holding in held if holding.unsettled), None)
+            return Source(version, tuple(holders[version]), unsettled)
+    return None
+
+
+def _is_whole(layout: Layout, ranks: Collection[int], replicated: bool) -> bool:
+    if not replicated:
+        return len(ranks) == layout.world_size
+    places = [layout.coords(rank) for rank in ranks]
+    dense = {(at.tp, at.pp) for at in places}
+    experts = {(at.expt_tp, at.ep, at.pp) for at in places}
+    return (len(dense), len(experts)) == (
+        layout.tp * layout.pp,
+        layout.expt_tp * layout.ep * layout.pp,
+    )

@@ -1,0 +1,151 @@
+"""One rank's model and optimizer on one collection, and a copy that outlives them."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from pgkit._errors import ConfigError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._communicators import Communicators
+from pgkit.collections._resolve import resolve_collection
+from pgkit.mcore.optimizers import grad_scalers, slots_by_optimizer
+from pgkit.recovery._plan import Holding, Version
+from pgkit.reshard._exchange import gather, move_shards
+from pgkit.shards.model import Shard, model_shards
+from pgkit.shards.optimizer import (
+    load_optimizer_settings,
+    merge_settings,
+    optimizer_settings,
+    optimizer_shards,
+)
+from pgkit.training import StepResult, train_step
+from pgkit.training._optimizer import require_trainable
+
+Build = Callable[[ProcessGroupCollection], tuple[Any, ...]]
+Batches = Callable[[int], Sequence[Mapping[str, Any]]]
+
+
+@attrs.frozen(eq=False)
+class Snapshot:
+    """A rank's state in host memory, so that the next model has the GPU to itself."""
+
+    holding: Holding
+    shards: list[Shard]
+    settings: dict[str, Any]
+
+
+class Replica:
+    """Knows at every moment whether its state is that of a whole number of steps.
+
+    Attributes:
+        intact: False until the state is restored, and while the optimizer changes it.
+        unsettled: The last step's result, until `after_step` and the save have finished.
+    """
+
+    def __init__(self, groups: ProcessGroupCollection, build: Build, generation: int) -> None:
+        self.groups, self._generation = groups, generation
+        self.iteration, self.intact = 0, False
+        self.unsettled: StepResult | None = None
+        with groups.activate():
+            built = build(groups)
+        if not isinstance(built, tuple) or len(built) not in (2, 3):
+            raise ConfigError(
+                f"build returned a {type(built).__name__}. "
+                "Return (model, optimizer) or (model, optimizer, scheduler)."
+            )
+        self.model, self.optimizer, self.scheduler = (*built, None)[:3]
+        self._ddp_config = require_trainable(self.model)[0].ddp_config
+        resolve_collection(groups, self.model)
+        weights = model_shards(self.model, groups)
+        optimizer_shards(self.optimizer, weights)  # refuses now what could not be recovered later
+        self._buffers = [s.tensor for s in weights if not isinstance(s.owner, torch.nn.Parameter)]
+        self._before_step: tuple[list[torch.Tensor], list[Any]] | None = None
+        for inner, _ in slots_by_optimizer(self.optimizer):
+            inner.register_step_pre_hook(lambda *_: setattr(self, "intact", False))
+
+    def step(
+        self, batches: Batches, options: Mapping[str, Any], require_sound: Callable[[], None]
+    ) -> None:
+        # A step changes these before the weights: a router's bias, a witness's ids, the loss scale.
+        self._before_step = (
+            [buffer.clone() for buffer in self._buffers],
+            [copy.deepcopy(scaler.state_dict()) for scaler in grad_scalers(self.optimizer)],
+        )
+        batch = batches(self.iteration)
+        if isinstance(batch, Mapping) or not isinstance(batch, Sequence):
+            raise ConfigError(
+                f"batches({self.iteration}) returned a {type(batch).__name__}. Return a list of "
+                "the microbatches of all replicas, each a dict."
+            )
+        own = batch[self.groups.dp.rank() :: self.groups.dp.size()]
+        result = train_step(self.model, self.optimizer, own, groups=self.groups, **options)
+        require_sound()
+        if self.scheduler is not None and not result.skipped:
+            self.scheduler.step(increment=1)
+        self.iteration += 1
+        self.intact, self.unsettled, self._before_step = True, result, None
+
+    def holding(self) -> Holding | None:
+        # With overlap_param_gather, a rank's weights lag until it has heard from all its replicas.
+        if not self.intact or self._ddp_config.overlap_param_gather:
+            return None
+        return Holding(
+            Version(self.iteration, self._generation),
+            replicated=not self._ddp_config.use_distributed_optimizer,
+            unsettled=attrs.asdict(self.unsettled) if self.unsettled else None,
+        )
+
+    @torch.no_grad()
+    def snapshot(self, holding: Holding) -> Snapshot:
+        """It does not communicate. The replica is not used afterwards."""
+        if self._before_step:
+            buffers, scales = self._before_step
+            for buffer, before in zip(self._buffers, buffers, strict=True):
+                buffer.copy_(before)
+            for scaler, before in zip(grad_scalers(self.optimizer), scales, strict=True):
+                scaler.load_state_dict(before)
+        weights = model_shards(self.model, self.groups)
+        shards = [
+            attrs.evolve(shard, tensor=tensor, owner=tensor)
+            for shard in (*weights, *optimizer_shards(self.optimizer, weights))
+            for tensor in [shard.tensor.cpu()]
+        ]
+        streams = self.groups.rng.state_dict()
+        settings = {
+            "optimizer": optimizer_settings(self.optimizer, weights),
+            "scheduler": self.scheduler and self.scheduler.state_dict(),
+            "streams": {name: streams[name] for name in ("seed", "vary_across_replicas")},
+        }
+        return Snapshot(holding, shards, settings)
+
+
+def transfer(
+    source: Snapshot | None,
+    target: Replica | None,
+    ranks: Sequence[int],
+    iteration: int,
+    timeout: float,
+) -> None:
+    """Fill the new replicas from the survivors' snapshots. All `ranks` have one or both."""
+    weights = model_shards(target.model, target.groups) if target else []
+    needed = [*weights, *optimizer_shards(target.optimizer, weights)] if target else []
+    owner = Communicators(ranks, {"iteration": iteration}, backend="gloo", timeout=timeout)
+    try:
+        group = owner.open("recovery", ranks)
+        views = list(filter(None, gather(source and source.settings, group).values()))
+        move_shards(source.shards if source else [], needed, group)
+    except BaseException:
+        owner.close(abort=True)
+        raise
+    owner.close()
+    if target is None:
+        return
+    if target.scheduler is not None:
+        target.scheduler.load_state_dict(views[0]["scheduler"])
+    settings = merge_settings(view["optimizer"] for view in views)
+    load_optimizer_settings(target.optimizer, weights, settings)
+    target.groups.rng.seed(iteration=iteration, **views[0]["streams"])
+    target.iteration = iteration

@@ -1,0 +1,274 @@
+"""The loop: train through a round and, if it ends in an alarm, regroup for the next."""
+
+import gc
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from pgkit._errors import ConfigError, LayoutError
+from pgkit.checkpoint import NoCheckpointError, load_checkpoint, save_checkpoint
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._agreement import describe_ranks
+from pgkit.layout import Layout
+from pgkit.layout._shrinking import largest_layout
+from pgkit.recovery import _blame
+from pgkit.recovery._errors import RankLostError
+from pgkit.recovery._membership import Membership
+from pgkit.recovery._plan import Report, Source, choose_source
+from pgkit.recovery._replica import Batches, Build, Replica, Snapshot, transfer
+from pgkit.training import StepResult
+
+_log = logging.getLogger("pgkit.recovery")
+_Origin = Literal["replicas", "checkpoint", "start"]
+
+
+@attrs.frozen
+class Recovery:
+    """One recovery, as this rank saw it.
+
+    Attributes:
+        lost: The ranks lost since the one before. Empty if a slow rank answered in time.
+        layout: The layout that training went on with.
+        source: Where the state came from. `"start"` means that there was no checkpoint yet.
+        iteration: How many steps that state had had.
+        seconds: From the first error on this rank until it was ready to train.
+    """
+
+    lost: tuple[int, ...]
+    layout: Layout
+    source: _Origin
+    iteration: int
+    seconds: float
+
+
+@attrs.frozen
+class Settings:
+    layout: Layout
+    build: Build
+    checkpoints: str | os.PathLike[str] | None
+    save_every: int | None
+    keep: int | None
+    fits: Callable[[Layout], bool] | None
+    backend: str | None
+
+
+@attrs.frozen
+class Job:
+    """The arguments of one call of `train`."""
+
+    batches: Batches
+    until: int
+    after_step: Callable[[int, StepResult], object] | None
+    on_loss: Callable[[RankLostError], object] | None
+    step_options: Mapping[str, Any]
+
+
+class Run:
+    """One rank's side of a run. Every survivor has the same `layouts` and `_source`."""
+
+    def __init__(self, settings: Settings, membership: Membership) -> None:
+        self._settings, self._membership = settings, membership
+        self.layouts = [settings.layout]
+        self.replica: Replica | None = None
+        self.iteration, self.closed = 0, False
+        self.recoveries: list[Recovery] = []
+        self._groups: ProcessGroupCollection | None = None
+        self._snapshot: Snapshot | None = None
+        self._source: Source | None = None
+        self._must_form, self._healthy = True, True
+        self._left: Exception | None = None  # why this rank is out of the run
+        self._lost: list[int] = []
+        self._alarmed_at: float | None = None
+        self._attempts, self._furthest = 0, -1
+
+    def train(self, job: Job) -> None:
+        if self._left:
+            raise self._left
+        while not self._round(job):
+            pass
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.iteration = self.replica.iteration if self.replica else self.iteration
+            try:
+                self._dismantle()
+            finally:
+                self._snapshot = None
+                self._membership.close()
+
+    def _round(self, job: Job) -> bool:
+        """Whether the job is done."""
+        membership, error, reached = self._membership, None, None
+        self._healthy = False
+        with membership.watching(self._needed()):
+            try:
+                reached = self._work(job)
+            except Exception as caught:
+                error = caught
+            secondary = membership.interrupted or _blame.is_from_waiting(error)
+        try:
+            if (reached := membership.end_round(reached)) is not None:
+                self.iteration, self._healthy = reached, error is None
+                return True
+            self._alarmed_at = self._alarmed_at or time.monotonic()
+            membership.sever()
+            before = membership.alive
+            reports = self._roll_call(error, own_fault=error is not None and not secondary)
+            lost = tuple(rank for rank in before if rank not in reports)
+            self._plan(reports, lost)
+        except Exception as reason:
+            self._left = reason
+            raise
+        if lost:
+            # A bug that came with the loss will come again without one.
+            loss = RankLostError(f"Lost rank {describe_ranks(lost)}.", lost)
+            loss.__cause__ = error
+            if job.on_loss:
+                job.on_loss(loss)
+        elif fatal := _blame.fatal_error(reports, error, self._attempts):
+            self._attempts = 0
+            raise fatal
+        return False
+
+    def _needed(self) -> frozenset[int]:
+        holders = self._source.ranks if self._source and self._must_form else ()
+        return frozenset((*self.layouts[-1].ranks, *holders))
+
+    def _work(self, job: Job) -> int | None:
+        """The iteration that all members have reached. `None` on a spare."""
+        if self._must_form:
+            self._form()
+        if (replica := self.replica) is None:
+            self._membership.stand_by()
+            return None
+        _require_same_end(job.until, replica.groups)
+        self._settle(replica, job)
+        while replica.iteration < job.until:
+            replica.step(job.batches, job.step_options, self._membership.require_sound)
+            self._settle(replica, job)
+        self._wait_for_members(replica.groups)
+        return replica.iteration
+
+    def _settle(self, replica: Replica, job: Job) -> None:
+        """`after_step` comes first, so that a checkpoint proves it has run."""
+        if replica.unsettled is None:
+            return
+        directory, every = self._settings.checkpoints, self._settings.save_every
+        done = replica.iteration
+        if job.after_step:
+            job.after_step(done - 1, replica.unsettled)
+        if directory is not None and (done == job.until or (every and done % every == 0)):
+            state = (replica.model, replica.optimizer, replica.scheduler)
+            save_checkpoint(
+                directory, done, *state, keep=self._settings.keep, groups=replica.groups
+            )
+        replica.unsettled = None
+
+    def _form(self) -> None:
+        """Leave the old layout for the latest. The snapshot is kept until all have their state."""
+        membership, layout, source = self._membership, self.layouts[-1], self._source
+        self._keep(source)
+        self._dismantle()
+        gc.collect()  # the old model lives in reference cycles, and the new one needs its memory
+        membership.require_no_alarm()
+        if membership.rank in layout.ranks:
+            backend, timeout = self._settings.backend, membership.patience
+            self._groups = ProcessGroupCollection.create(layout, backend=backend, timeout=timeout)
+            self.replica = Replica(self._groups, self._settings.build, len(self.layouts) - 1)
+        ranks = sorted(self._needed())
+        if source and membership.rank in ranks:
+            iteration = source.version.iteration
+            transfer(self._snapshot, self.replica, ranks, iteration, membership.patience)
+        if replica := self.replica:
+            origin: _Origin = "replicas" if source else self._load(replica)
+            membership.require_sound()
+            replica.intact = True
+            if source and source.unsettled:
+                replica.unsettled = StepResult(**source.unsettled)
+            self._wait_for_members(replica.groups)
+            self._note_recovery(origin, replica.iteration)
+        self._snapshot, self._must_form, self._lost, self._alarmed_at = None, False, [], None
+        membership.needed = self._needed()
+
+    def _keep(self, source: Source | None) -> None:
+        """Have `_snapshot` be this rank's part of `source`."""
+        wanted = source and source.version
+        if self._snapshot and self._snapshot.holding.version != wanted:
+            self._snapshot = None
+        if self.replica and (held := self.replica.holding()) and held.version == wanted:
+            self._snapshot = self.replica.snapshot(held)
+
+    def _dismantle(self) -> None:
+        groups, self._groups, self.replica = self._groups, None, None
+        if groups is not None:
+            if not self._healthy:
+                self._membership.sever()
+            groups._close(abort=not self._healthy)
+
+    def _load(self, replica: Replica) -> _Origin:
+        if (directory := self._settings.checkpoints) is None:
+            return "start"
+        state = (replica.model, replica.optimizer, replica.scheduler)
+        try:
+            replica.iteration = load_checkpoint(directory, *state, groups=replica.groups).iteration
+        except NoCheckpointError:
+            return "start"
+        return "checkpoint"
+
+    def _wait_for_members(self, groups: ProcessGroupCollection) -> None:
+        dist.all_reduce(torch.zeros(1, device=groups.device), group=groups._all_ranks())
+        self._membership.require_sound()
+
+    def _roll_call(self, error: Exception | None, own_fault: bool) -> dict[int, Report]:
+        held = (self._snapshot and self._snapshot.holding, self.replica and self.replica.holding())
+        iteration = self.replica.iteration if self.replica else 0
+        own = Report(tuple(filter(None, held)), iteration, _blame.describe(error), own_fault)
+        answers = self._membership.roll_call(attrs.asdict(own))
+        return {rank: Report.from_dict(answer) for rank, answer in answers.items()}
+
+    def _plan(self, reports: Mapping[int, Report], lost: tuple[int, ...]) -> None:
+        self._lost += lost
+        self._source, self._must_form = choose_source(reports, self.layouts), True
+        furthest = max(report.iteration for report in reports.values())
+        if lost or furthest > self._furthest:
+            self._attempts, self._furthest = 0, furthest
+        self._attempts += not lost
+        layout = self.layouts[-1]
+        try:
+            if lost:
+                layout = largest_layout(self._settings.layout, reports, self._settings.fits)
+        except LayoutError as error:
+            raise RankLostError(
+                f"Lost rank {describe_ranks(lost)}, which leaves rank {describe_ranks(reports)}. "
+                f"{error} A new job resumes from the last checkpoint.",
+                lost,
+            ) from None
+        self.layouts.append(layout)
+
+    def _note_recovery(self, origin: _Origin, iteration: int) -> None:
+        if self._alarmed_at is None:
+            return
+        layout, seconds = self.layouts[-1], time.monotonic() - self._alarmed_at
+        self.recoveries.append(Recovery(tuple(self._lost), layout, origin, iteration, seconds))
+        if self._membership.rank == layout.ranks[0]:
+            _log.warning(
+                "Ranks lost: %s. Going on with %r from iteration %d (%s), after %.2f s.",
+                *(describe_ranks(sorted(self._lost)) or "none", layout, iteration, origin, seconds),
+            )
+
+
+def _require_same_end(until: int, groups: ProcessGroupCollection) -> None:
+    extremes = torch.tensor([until, -until], device=groups.device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, groups._all_ranks())
+    most, minus_least = extremes.tolist()
+    if most != -minus_least:
+        raise ConfigError(
+            f"until is {-minus_least} on some ranks and {most} on others. Pass the same on all."
+        )

@@ -1,0 +1,6 @@
+from examples import survive_a_lost_rank
+
+
+def test_the_example_survives_and_loses_no_sample(capsys):
+    survive_a_lost_rank.main()
+    assert "Audit(missing=[], unexpected=[], repeated=[])" in capsys.readouterr().out
