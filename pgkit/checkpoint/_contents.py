@@ -1,0 +1,148 @@
+"""What a model, or a user's sharded state dict, holds on this rank."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import attrs
+import torch
+from megatron.core.dist_checkpointing.mapping import (
+    LocalNonpersistentObject,
+    ShardedBase,
+    ShardedObject,
+    ShardedTensor,
+)
+from megatron.core.transformer.utils import sharded_state_dict_default
+
+from pgkit._errors import ConfigError
+from pgkit.checkpoint._metadata import MAX_DEPTH, metadata_with
+from pgkit.collections import ProcessGroupCollection
+from pgkit.mcore.wrappers import chunks_of, is_offloaded, sync_params, unwrap
+from pgkit.shards.model import Shard, shards_in
+
+OWN_PREFIX = "pgkit."
+
+
+def item_key(name: str) -> str:
+    """Megatron expects every object's key to end in its offset and shape."""
+    return f"{name}/shard_0_1"
+
+
+OPTIMIZER_ITEM = item_key("pgkit.optimizer")
+SCHEDULER_ITEM = item_key("pgkit.scheduler")
+MARK_ITEM = item_key("pgkit.record")  # tells a lost pgkit.json from Megatron's own checkpoint
+
+
+@attrs.frozen(eq=False)
+class Entry:
+    """A value that is not a sharded tensor, and how to put a loaded one in its place.
+
+    `path` is where an unsharded value lies in the dict; it is `None` for a `ShardedObject`.
+    """
+
+    key: str
+    value: Any
+    main: bool
+    path: tuple[Any, ...] | None
+    put: Callable[[Any], None]
+
+
+@attrs.frozen(eq=False)
+class Contents:
+    """`modules` has each chunk with its sharded state dict. It is empty for a user's own dict.
+
+    `device` is where new optimizer state belongs, if the model is away from there.
+    """
+
+    shards: list[Shard]
+    entries: list[Entry]
+    modules: list[tuple[torch.nn.Module, dict[str, Any]]]
+    device: torch.device | None
+
+    def hand_to_modules(self) -> None:
+        """Give modules what could not be loaded in place, such as `_extra_state`."""
+        for module, state in self.modules:
+            own = {_address(tensor) for tensor in (*module.parameters(), *module.buffers())}
+            values = {
+                name: entry.data if isinstance(entry, ShardedBase) else entry
+                for name, entry in state.items()
+            }
+            rest = {
+                name: value
+                for name, value in values.items()
+                if not (isinstance(value, torch.Tensor) and _address(value) in own)
+            }
+            if any(value is not None for value in rest.values()):
+                module.load_state_dict(rest, strict=False)
+
+
+def bring_up_to_date(model: Any, groups: ProcessGroupCollection) -> None:
+    """This is collective, so it comes before anything that one rank alone might refuse."""
+    if not isinstance(model, Mapping):
+        with groups.activate():
+            sync_params(model)
+
+
+def contents_of(
+    model: Any, groups: ProcessGroupCollection, metadata: Mapping[str, Any]
+) -> Contents:
+    modules = []
+    if not isinstance(model, Mapping):
+        with groups.activate():
+            for module in map(unwrap, chunks_of(model)):
+                # tp_group is only for a module that has no sharded_state_dict. The others use
+                # their own, which for experts is not this one.
+                state = sharded_state_dict_default(
+                    module, metadata=metadata_with(groups.dp_cp, metadata), tp_group=groups.tp
+                )
+                modules.append((module, state))
+    shards: list[Shard] = []
+    entries: list[Entry] = []
+    for state in [state for _, state in modules] or [model]:
+        for path, holder, value in _leaves(state, ()):
+            if isinstance(value, ShardedObject):
+                put = functools.partial(setattr, value, "data")
+                entries.append(Entry(value.unique_key, value.data, is_main(value), None, put))
+            elif isinstance(value, ShardedBase):
+                if isinstance(value, ShardedTensor) and value.data is None:
+                    raise ConfigError(f"{value.key} has no data. Call its init_data() first.")
+                shards += shards_in(value)
+            elif not isinstance(value, LocalNonpersistentObject):
+                key = item_key(f"pgkit.value.{list(path)!r}".replace("/", "%2F"))
+                entries.append(Entry(key, value, True, path, _putter(holder, path[-1])))
+    if taken := next((shard.key for shard in shards if shard.key.startswith(OWN_PREFIX)), None):
+        raise ConfigError(f"The key {taken} starts with 'pgkit.', which is reserved. Rename it.")
+    away = any(is_offloaded(module) for module, _ in modules)
+    return Contents(shards, entries, modules, groups.device if away else None)
+
+
+def is_main(sharded: Any) -> bool:
+    replica = sharded.replica_id
+    return not any(replica) if isinstance(replica, tuple | list) else not replica
+
+
+def _leaves(holder: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
+    """Each value with its path and container. A container with nothing sharded is one value."""
+    if len(path) >= MAX_DEPTH:
+        raise ConfigError(f"The state dict is cyclic or nested over {MAX_DEPTH} deep. Flatten it.")
+    for name, value in holder.items() if isinstance(holder, Mapping) else enumerate(holder):
+        nested = isinstance(value, Mapping | list | tuple)
+        inner = list(_leaves(value, (*path, name))) if nested else []
+        if any(isinstance(leaf, ShardedBase | LocalNonpersistentObject) for *_, leaf in inner):
+            yield from inner
+        else:
+            yield (*path, name), holder, value
+
+
+def _putter(holder: Any, name: Any) -> Callable[[Any], None]:
+    def put(value: Any) -> None:
+        if isinstance(holder[name], torch.Tensor):
+            holder[name].detach().copy_(value)
+        else:
+            holder[name] = value
+
+    return put
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

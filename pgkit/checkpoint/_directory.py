@@ -1,0 +1,252 @@
+"""A directory of checkpoints: which is the latest, and how a new one becomes visible.
+
+Every change is a rename, so a crash at any point leaves each checkpoint whole or absent.
+"""
+
+import contextlib
+import fcntl
+import logging
+import operator
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pgkit._errors import ConfigError
+from pgkit.checkpoint._errors import CheckpointError, NoCheckpointError, damaged, listed, reading
+from pgkit.checkpoint._record import RECORD_FILE, Record
+
+TRACKER_FILE = "latest_checkpointed_iteration.txt"
+CONFIG_FILE = "metadata.json"  # Megatron writes it last
+INDEX_FILE = ".metadata"
+_PARTIAL, _REPLACED, _TRASH = ".pgkit-partial-", ".pgkit-replaced-", ".pgkit-trash-"
+_FOLDER = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,})")
+_MAX_NUMBER = 2**63 - 1
+_log = logging.getLogger("pgkit.checkpoint")
+
+
+def as_directory(directory: Any) -> Path:
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise ConfigError(f"directory={directory!r} is not a path. Give a str or a Path.")
+    if "://" in str(directory):
+        raise ConfigError(f"directory={directory!r} is a URL. Give a path that all ranks share.")
+    return Path(directory).expanduser().absolute()
+
+
+def as_count(name: str, value: Any, least: int) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and least <= operator.index(value) <= _MAX_NUMBER:
+            return operator.index(value)
+    raise ConfigError(f"{name}={value!r} cannot be used. Give an int of {least} or more.")
+
+
+def folder_name(iteration: int) -> str:
+    return f"iter_{iteration:07d}"
+
+
+def iteration_in(name: str) -> int | None:
+    match = _FOLDER.fullmatch(name.removeprefix(_REPLACED))
+    return int(match[1]) if match else None
+
+
+def is_checkpoint(folder: Path) -> bool:
+    if (folder / RECORD_FILE).exists():
+        return True
+    return (folder / CONFIG_FILE).exists() and (
+        (folder / INDEX_FILE).exists() or iteration_in(folder.name) is not None
+    )
+
+
+def checkpoints_in(directory: Path) -> dict[int, Path]:
+    """By ascending iteration. One that a crash left set aside stands in for its replacement."""
+    names = sorted(os.listdir(directory)) if directory.exists() else []  # those set aside first
+    found = {iteration_in(name): directory / name for name in names}
+    numbers = sorted(number for number in found if number is not None)
+    return {number: found[number] for number in numbers if is_checkpoint(found[number])}
+
+
+def locate(directory: Path, iteration: int | None) -> Path:
+    """The folder to load. `directory` may itself be one."""
+    if directory.exists() and not directory.is_dir():
+        raise ConfigError(f"{directory} is a file. Give the directory that holds the checkpoints.")
+    if is_checkpoint(directory):
+        return directory
+    found, tracker = checkpoints_in(directory), directory / TRACKER_FILE
+    if not found and not tracker.exists():
+        raise NoCheckpointError(f"{directory} holds no checkpoint.")
+    choices = f"The iterations there are: {listed(list(reversed(found))) or 'none'}."
+    if iteration is not None:
+        if iteration not in found:
+            raise CheckpointError(f"{directory} has no whole {folder_name(iteration)}. {choices}")
+        return found[iteration]
+    if not tracker.exists():
+        return found[max(found)]
+    with reading(tracker):
+        latest = tracker.read_text().strip()
+        if latest == "release":
+            return directory / latest
+        if int(latest) in found:
+            return found[int(latest)]
+    raise damaged(directory / folder_name(int(latest)), f"is missing, though {tracker} names it")
+
+
+def write_synced(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class Staging:
+    """A hidden folder that all members write into. The leader makes, commits and closes it."""
+
+    def __init__(self, directory: Path, iteration: int) -> None:
+        self._directory, self._iteration = directory, iteration
+        self._target = directory / folder_name(iteration)
+        self.path = directory / f"{_PARTIAL}{self._target.name}-{uuid.uuid4().hex[:8]}"
+        _make_synced(directory)
+        _require_replaceable(self._target)
+        with _exclusive(directory):
+            _set_debris_aside(directory)
+            self.path.mkdir()
+            # Held until this process lets go or dies, which tells a live save from debris.
+            self._claim = (self.path / RECORD_FILE).open("wb")
+            _lock(self._claim.fileno(), wait=False)
+        _empty_trash(directory)
+
+    def commit(self, record: Record, keep: int | None) -> None:
+        directory, target = self._directory, self._target
+        replaced = directory / f"{_REPLACED}{target.name}"
+        tracker = directory / f"{_PARTIAL}{TRACKER_FILE}"
+        write_synced(self.path / RECORD_FILE, record.to_json())
+        _sync(self.path)
+        with _exclusive(directory):
+            write_synced(tracker, str(self._iteration).encode())
+            if os.path.lexists(target):
+                target.rename(replaced)
+            self.path.rename(target)
+            _sync(directory)
+            tracker.replace(directory / TRACKER_FILE)
+            _sync(directory)
+            if keep is not None:
+                _prune(directory, self._iteration, keep)
+
+    def close(self) -> None:
+        """Remove what the save no longer needs, whether it was committed or not."""
+        self._claim.close()
+        try:
+            with _exclusive(self._directory):
+                if self.path.exists():
+                    _discard(self.path)
+                _set_debris_aside(self._directory)
+            _empty_trash(self._directory)
+        except OSError as error:
+            _log.warning("Could not tidy %s; the next save will: %s", self._directory, error)
+
+
+def _require_replaceable(target: Path) -> None:
+    if not target.exists():
+        return
+    ours = (RECORD_FILE, CONFIG_FILE, INDEX_FILE, "common.pt", ".distcp")
+    names = os.listdir(target) if target.is_dir() else [target.name]
+    if names and not any(name.endswith(ours) for name in names):
+        raise CheckpointError(f"{target} exists and is not a checkpoint. Move it away first.")
+
+
+def _set_debris_aside(directory: Path) -> None:
+    for name in os.listdir(directory):
+        path = directory / name
+        if name.startswith(_PARTIAL) and not _is_claimed(path):
+            _discard(path)
+        elif name.startswith(_REPLACED):
+            original = directory / name.removeprefix(_REPLACED)
+            if original.exists():
+                _discard(path)
+            else:
+                path.rename(original)
+
+
+def _prune(directory: Path, latest: int, keep: int) -> None:
+    try:
+        earlier = [
+            folder
+            for iteration, folder in reversed(checkpoints_in(directory).items())
+            if iteration < latest and _written_by_pgkit(folder, iteration)
+        ]
+        for folder in earlier[keep - 1 :]:
+            _discard(folder)
+    except OSError as error:  # the new checkpoint is safe, so the run goes on
+        _log.warning("Could not prune old checkpoints in %s: %s", directory, error)
+
+
+def _written_by_pgkit(folder: Path, iteration: int) -> bool:
+    try:
+        return not folder.is_symlink() and Record.read(folder).iteration == iteration
+    except CheckpointError:
+        return False
+
+
+def _discard(path: Path) -> None:
+    """Hide it first, so that nobody meets it half deleted."""
+    path.rename(path.with_name(f"{_TRASH}{uuid.uuid4().hex[:8]}"))
+
+
+def _empty_trash(directory: Path) -> None:
+    for path in directory.glob(f"{_TRASH}*"):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _lock(descriptor: int, *, wait: bool) -> bool:
+    """False if another holds it. On a file system without locks, nobody does."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _is_claimed(staging: Path) -> bool:
+    try:
+        with (staging / RECORD_FILE).open("r+b") as claim:
+            return not _lock(claim.fileno(), wait=False)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+@contextlib.contextmanager
+def _opened(directory: Path) -> Iterator[int]:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _exclusive(directory: Path) -> Iterator[None]:
+    with _opened(directory) as descriptor:
+        _lock(descriptor, wait=True)
+        try:
+            yield
+        finally:
+            # A data loader forked meanwhile shares the lock, so closing would not release it.
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _sync(directory: Path) -> None:
+    with _opened(directory) as descriptor:
+        os.fsync(descriptor)
+
+
+def _make_synced(directory: Path) -> None:
+    if not directory.is_dir():
+        _make_synced(directory.parent)
+        directory.mkdir(exist_ok=True)
+        _sync(directory.parent)

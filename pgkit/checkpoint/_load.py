@@ -1,0 +1,132 @@
+"""`load_checkpoint`."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import attrs
+from torch.distributed import ProcessGroup
+
+from pgkit._errors import ConfigError
+from pgkit.checkpoint._background import finish_earlier_saves
+from pgkit.checkpoint._contents import (
+    bring_up_to_date,
+)
+from pgkit.checkpoint._directory import as_count, as_directory, locate
+from pgkit.checkpoint._errors import CheckpointError
+from pgkit.checkpoint._groups import resolve_members
+from pgkit.checkpoint._loading import Loading
+from pgkit.checkpoint._reader import CheckingReader
+from pgkit.checkpoint._team import Team
+from pgkit.collections import ProcessGroupCollection
+
+
+@attrs.frozen
+class LoadResult:
+    """What `load_checkpoint` found.
+
+    Attributes:
+        iteration: As it was saved.
+        extra: On the same layout, what this member saved; on another, or if it saved none, what
+            the first member did. For Megatron's own checkpoint, its unsharded values.
+        rng_restored: Whether the random streams go on exactly. On another layout they are derived
+            afresh from the saved seed and the iteration.
+        optimizer_restored: Whether an optimizer's state was loaded. If not, only its fp32 master
+            weights changed, to follow the model.
+        path: The checkpoint's folder.
+        missing_keys: With `strict=False`, what was left as it was.
+        unexpected_keys: With `strict=False`, the stored tensors that nothing took.
+    """
+
+    iteration: int
+    extra: Any
+    rng_restored: bool
+    optimizer_restored: bool
+    path: Path
+    missing_keys: tuple[str, ...] = ()
+    unexpected_keys: tuple[str, ...] = ()
+
+
+def load_checkpoint(
+    directory: str | os.PathLike[str],
+    model: Any,
+    optimizer: Any = None,
+    opt_param_scheduler: Any = None,
+    *,
+    iteration: int | None = None,
+    weights_only: bool = False,
+    strict: bool = True,
+    allow: Iterable[Any] = (),
+    groups: ProcessGroupCollection | None = None,
+    tp_group: ProcessGroup | None = None,
+    pp_group: ProcessGroup | None = None,
+    dp_cp_group: ProcessGroup | None = None,
+) -> LoadResult:
+    """Load in place, whatever layout it was saved on. All members call it.
+
+    Keys, shapes and checksums are checked on every member before anything is changed on any.
+
+    Args:
+        directory: As given to `save_checkpoint`, or one checkpoint's own folder.
+        model: A module, a list of chunks, or a sharded state dict of your own.
+        optimizer: Its state is loaded if the checkpoint has any.
+        opt_param_scheduler: Loaded along with the optimizer's state.
+        iteration: The default is the one saved last.
+        weights_only: Start a new run from these weights: leave the optimizer's moments, the
+            scheduler and the random streams as they are.
+        strict: Refuse missing and unexpected keys, and a vocabulary of another size.
+        allow: Classes and functions that unpickling may call, beside plain data and tensors.
+        groups: The collection.
+        tp_group: The tensor-parallel group, in place of the collection's.
+        pp_group: The pipeline-parallel group, likewise.
+        dp_cp_group: The data- and context-parallel group, likewise.
+
+    Raises:
+        NoCheckpointError: The directory is absent, or holds no checkpoint.
+        CheckpointError: On every member, naming the damaged file or the key that does not fit.
+    """
+    members = resolve_members(model, groups, tp_group, pp_group, dp_cp_group)
+    try:
+        bring_up_to_date(model, members.groups)
+        failure = finish_earlier_saves(members.groups, directory)
+        team = Team.of(members.groups)
+
+        def declare() -> dict[str, Any]:
+            if failure:
+                raise failure
+            return {
+                "directory": str(as_directory(directory)),
+                "iteration": None if iteration is None else as_count("iteration", iteration, 0),
+                "weights_only": weights_only,
+                "strict": strict,
+                "optimizer is None": optimizer is None,
+                "opt_param_scheduler is None": opt_param_scheduler is None,
+            }
+
+        def find(arguments: list[dict[str, Any]]) -> list[Path]:
+            team.require_same(arguments)
+            return [locate(as_directory(directory), arguments[0]["iteration"])] * len(arguments)
+
+        folder = team.step("find a checkpoint", declare, find)
+        with team.failing_in("match a checkpoint"):
+            reader = CheckingReader(folder, _as_allowed(allow))
+            job = Loading(
+                reader, members, model, optimizer, opt_param_scheduler, weights_only, strict
+            )
+            if iteration not in (None, job.iteration):
+                raise CheckpointError(f"{folder} holds iteration {job.iteration}, not {iteration}.")
+        missing, unexpected = team.step("match a checkpoint", job.keys, job.compare_keys)
+        team.step("check a checkpoint", job.check)
+        team.step("load a checkpoint", job.apply)
+    finally:
+        members.release()
+    restored = (job.rng_state is not None, job.settings is not None)
+    return LoadResult(job.iteration, job.extra, *restored, folder, missing, unexpected)
+
+
+def _as_allowed(allow: Any) -> list[Any]:
+    allowed = list(allow) if isinstance(allow, Iterable) and not callable(allow) else [allow]
+    if not all(map(callable, allowed)):
+        raise ConfigError(f"allow={allow!r} cannot be used. Give a list of classes, not of names.")
+    return allowed

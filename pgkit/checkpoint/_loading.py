@@ -1,0 +1,186 @@
+"""One rank's part in a load: match, then check, and only then change anything."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from pgkit.checkpoint._contents import (
+    OPTIMIZER_ITEM,
+    SCHEDULER_ITEM,
+    Entry,
+    contents_of,
+)
+from pgkit.checkpoint._errors import CheckpointError, listed
+from pgkit.checkpoint._groups import Members
+from pgkit.checkpoint._reader import CheckingReader
+from pgkit.checkpoint._rng import derive_rng, restore_rng, rng_item, same_places
+from pgkit.checkpoint._targets import ShardsPlanner
+from pgkit.mcore import dist_checkpoint
+from pgkit.mcore.optimizers import Slot, master_slots, slots_by_optimizer
+from pgkit.shards.optimizer import load_optimizer_settings, optimizer_shards, refresh_masters
+
+_ABSENT = object()
+_OPTIMIZER_KEYS = ("optimizer.", "chained_")  # pgkit's and Megatron's
+_NOT_EXTRA = ("content_metadata", "optimizer")
+
+
+class Keys(NamedTuple):
+    held: set[str]
+    missing: set[str]
+
+
+class Loading:
+    def __init__(
+        self,
+        reader: CheckingReader,
+        members: Members,
+        model: Any,
+        optimizer: Any,
+        scheduler: Any,
+        weights_only: bool,
+        strict: bool,
+    ) -> None:
+        self._reader, self._members, self._strict = reader, members, strict
+        self._optimizer, self._scheduler, self._resumes = optimizer, scheduler, not weights_only
+        groups = members.groups
+        self._place = groups.layout.ranks.index(dist.get_rank())
+        self._common = reader.read_common()
+        saved = reader.iteration()
+        self.iteration: int = self._common.get("iteration", 0) if saved is None else saved
+        self._contents = contents_of(model, groups, self._common.get("content_metadata") or {})
+        self.settings = self._optimizer_settings()
+        self.extra: Any = None
+        self.rng_state: Any = None
+        self._scheduler_state: Any = None
+        self._values: list[tuple[Entry, Any]] = []
+        self._stale_masters: list[Slot] = []
+
+        shards, is_model = self._contents.shards, bool(self._contents.modules)
+        self._planner = ShardsPlanner(reader, groups.layout.tp if strict and is_model else None)
+        self._planner.add_weights(shards, from_masters=self.settings is not None)
+        if self.settings is not None:
+            state = optimizer_shards(optimizer, shards, self._contents.device)
+            self._planner.add_optimizer_state(state)
+        elif optimizer is not None:
+            self._stale_masters = [s for _, slots in slots_by_optimizer(optimizer) for s in slots]
+        elif is_model:
+            self._stale_masters = master_slots(model)
+        self._plan = self._planner.create_local_plan()
+
+    def keys(self) -> Keys:
+        missing = set(self._planner.missing)
+        for entry in self._contents.entries:
+            # Layers with and without Transformer Engine differ in their empty `_extra_state`.
+            optional = "_extra_state" in entry.key and _is_empty(entry.value)
+            found = entry.key in self._reader.items or self._in_common(entry) is not _ABSENT
+            if not found and not optional:
+                missing.add(entry.key if entry.path is None else ".".join(map(str, entry.path)))
+        lacks_scheduler = self._scheduler is not None and SCHEDULER_ITEM not in self._reader.items
+        if lacks_scheduler and self.settings is not None:
+            missing.add("opt_param_scheduler")
+        return Keys({shard.key for shard in self._contents.shards}, missing)
+
+    def compare_keys(self, keys: list[Keys]) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+        """The missing and the unexpected keys, over all members."""
+        missing = sorted(set().union(*(member.missing for member in keys)))
+        untaken = self._reader.tensors.keys() - set().union(*(member.held for member in keys))
+        unexpected = sorted(key for key in untaken if not key.startswith(_OPTIMIZER_KEYS))
+        if self._strict and (missing or unexpected):
+            kinds = (("Missing from it", missing), ("Unexpected in it", unexpected))
+            problems = " ".join(f"{kind}: {listed(names)}." for kind, names in kinds if names)
+            raise CheckpointError(
+                f"{self._reader.folder} does not fit. {problems} To load the rest all the same, "
+                "pass strict=False."
+            )
+        return [(tuple(missing), tuple(unexpected))] * len(keys)
+
+    def check(self) -> None:
+        """Verify every byte that this rank will use, and decode the objects."""
+        reader, groups = self._reader, self._members.groups
+        for name, size in list(reader.file_sizes().items())[
+            self._place :: groups.layout.world_size
+        ]:
+            reader.check_size(name, size)
+        reader.check_items(item.storage_index for item in self._plan.items)
+        for entry in self._contents.entries:
+            stored = entry.key in reader.items
+            value = reader.read_object(entry.key) if stored else self._in_common(entry)
+            if value is not _ABSENT:
+                _require_fit(entry, value)
+                self._values.append((entry, value))
+        if self._resumes and self._scheduler is not None and SCHEDULER_ITEM in reader.items:
+            self._scheduler_state = reader.read_object(SCHEDULER_ITEM)
+            dist_checkpoint.check_scheduler_state(self._scheduler, self._scheduler_state)
+        if (record := reader.record) is None:
+            self.extra = {k: v for k, v in self._common.items() if k not in _NOT_EXTRA}
+            return
+        same_layout = same_places(record.layout, groups.layout)
+        own = record.extra[self._place] if same_layout else None
+        if key := own or next(filter(None, record.extra), None):
+            self.extra = reader.read_object(key)
+        if self._resumes and same_layout and record.rng["device"] == groups.device.type:
+            self.rng_state = reader.read_object(rng_item(groups))
+
+    def apply(self) -> None:
+        reader, groups = self._reader, self._members.groups
+        self._planner.zero_padding()
+        reader.read_data(self._plan, self._planner).wait()
+        for entry, value in self._values:
+            entry.put(value)
+        with groups.activate():
+            self._contents.hand_to_modules()
+        refresh_masters(self._stale_masters)
+        if self.settings is not None:
+            load_optimizer_settings(self._optimizer, self._contents.shards, self.settings)
+        if self._scheduler_state is not None:
+            dist_checkpoint.load_scheduler_state(self._scheduler, self._scheduler_state)
+        # Last, so that nothing draws from the streams afterwards.
+        if self.rng_state is not None:
+            restore_rng(self._members, self.rng_state)
+        elif self._resumes and reader.record:
+            derive_rng(self._members, reader.record.rng, self.iteration)
+
+    def _optimizer_settings(self) -> dict[str, Any] | None:
+        reader = self._reader
+        if self._optimizer is None or not self._resumes:
+            return None
+        if OPTIMIZER_ITEM in reader.items:
+            settings: dict[str, Any] = reader.read_object(OPTIMIZER_ITEM)
+            for group in settings["groups"]:
+                for name in dist_checkpoint.settings_kept_by(self._scheduler):
+                    group["settings"].pop(name, None)
+            return settings
+        if any(key.startswith(_OPTIMIZER_KEYS) for key in reader.items):
+            raise CheckpointError(
+                f"{reader.folder} holds optimizer state in Megatron's own form, which pgkit does "
+                "not read. To take its weights and start the optimizer afresh, pass "
+                "weights_only=True."
+            )
+        return None
+
+    def _in_common(self, entry: Entry) -> Any:
+        """Megatron keeps an unsharded value at its path in the common state."""
+        if entry.path is None or self._reader.record:
+            return _ABSENT
+        try:
+            return functools.reduce(operator.getitem, entry.path, self._common)
+        except (LookupError, TypeError):
+            return _ABSENT
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, torch.Tensor) and not value.numel())
+
+
+def _require_fit(entry: Entry, value: Any) -> None:
+    """An unsharded tensor is filled in place."""
+    if entry.path is not None and isinstance(entry.value, torch.Tensor):
+        shape = tuple(value.shape) if isinstance(value, torch.Tensor) else None
+        if shape != tuple(entry.value.shape):
+            raise CheckpointError(
+                f"{'.'.join(map(str, entry.path))} was saved with shape {shape}, but here it has "
+                f"{tuple(entry.value.shape)}. Make them agree."
+            )

@@ -1,0 +1,69 @@
+"""Objects to bytes, and back through an allow-list."""
+
+import collections
+import datetime
+import io
+import pathlib
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint import Metadata
+
+from pgkit.checkpoint._errors import CheckpointError, listed
+from pgkit.mcore.dist_checkpoint import METADATA_GLOBALS
+
+_PATHS = (pathlib.PosixPath, pathlib.PurePosixPath)
+
+# Data that `torch.load(weights_only=True)` does not take by itself.
+_PLAIN_DATA: tuple[Any, ...] = (
+    *(bytes, frozenset, *_PATHS),
+    *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
+    *(np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]),
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"},
+)
+
+_IN_METADATA = {
+    (known.__module__, known.__qualname__): known
+    for known in (*METADATA_GLOBALS, *_PATHS, collections.OrderedDict)
+}
+_IN_METADATA |= {("pathlib", path.__name__): path for path in _PATHS}  # as before Python 3.13
+_IN_METADATA |= {("pathlib._local", path.__name__): path for path in _PATHS}
+_IN_METADATA |= {("torch", k): v for k, v in vars(torch).items() if isinstance(v, torch.dtype)}
+
+
+def encode(value: Any) -> bytes:
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream.getvalue()
+
+
+def decode(data: bytes, what: str, allow: Sequence[Any] = ()) -> Any:
+    # On exit torch forgets what it was given, even if the user had allowed it for good.
+    already = torch.serialization.get_safe_globals()
+    widened = [known for known in (*_PLAIN_DATA, *allow) if known not in already]
+    with torch.serialization.safe_globals(widened):
+        try:
+            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)))
+            raise CheckpointError(
+                f"{what} holds {listed(names) or 'a type'}, which is not on the allow-list, as "
+                "it could run code. If you trust the checkpoint, pass the classes as allow=[...]."
+            ) from error
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _IN_METADATA:
+            raise pickle.UnpicklingError(f"{module}.{name} is not on the allow-list")
+        return _IN_METADATA[module, name]
+
+
+def decode_metadata(data: bytes) -> Metadata:
+    metadata = _MetadataUnpickler(io.BytesIO(data)).load()
+    if not isinstance(metadata, Metadata):
+        raise pickle.UnpicklingError(f"it holds a {type(metadata).__name__}")
+    return metadata

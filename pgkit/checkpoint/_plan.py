@@ -1,0 +1,107 @@
+"""Which rank writes what, and whether a stored shape fits. Pure."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pgkit.checkpoint._errors import CheckpointError
+from pgkit.shards.box import Box
+from pgkit.shards.coverage import tiling_fault
+
+_LARGEST_PADDING_UNIT = 1024
+_USUAL_PADDING_UNIT = 128  # Megatron's make_vocab_size_divisible_by
+
+
+class Offer(NamedTuple):
+    """A part of a tensor that a rank could write. An object is a tensor of no axes.
+
+    Attributes:
+        kind: A tensor's dtype. For an object, the checksum of its bytes if copies must be equal.
+        main: Whether the rank is the main replica.
+        exclusive: Whether a second main replica is a mistake.
+    """
+
+    key: str
+    shape: tuple[int, ...]
+    kind: str
+    box: Box
+    nbytes: int
+    main: bool
+    exclusive: bool
+
+
+def plan_writes(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
+    """For each rank, which of its offers to write. Replicas share the work, by bytes.
+
+    Raises:
+        CheckpointError: Unless the main replicas hold every element exactly once.
+    """
+    first: dict[str, Offer] = {}
+    holders: dict[tuple[str, Box], list[tuple[int, int]]] = defaultdict(list)
+    mains: dict[tuple[str, Box], Offer] = {}
+    for place, own in enumerate(offers):
+        for index, offer in enumerate(own):
+            _require_alike(first.setdefault(offer.key, offer), offer)
+            part = offer.key, offer.box
+            holders[part].append((place, index))
+            if offer.main and offer.exclusive and part in mains and offer.box.numel:
+                raise CheckpointError(
+                    f"Two ranks claim the part of {offer.key} at {offer.box.offset}. Give each its "
+                    "own offset or, if they hold equal copies, its own replica_id."
+                )
+            if offer.main and (offer.box.numel or not math.prod(offer.shape)):
+                mains[part] = offer
+
+    tiles: dict[str, list[Box]] = {key: [] for key in first}
+    for key, box in mains:
+        tiles[key].append(box)
+    for key, boxes in tiles.items():
+        if fault := tiling_fault(first[key].shape, boxes):
+            raise CheckpointError(
+                f"The shards of {key} do not make up one tensor of shape {first[key].shape}: "
+                f"{fault}. Check their offsets and replica_id, and that all ranks share the groups."
+            )
+
+    plan: list[list[int]] = [[] for _ in offers]
+    load = [0] * len(offers)
+    for part in sorted(mains, key=lambda part: (len(holders[part]), -mains[part].nbytes)):
+        place, index = min(holders[part], key=lambda holder: load[holder[0]])
+        plan[place].append(index)
+        load[place] += mains[part].nbytes
+    return [sorted(own) for own in plan]
+
+
+def _require_alike(one: Offer, other: Offer) -> None:
+    if (one.shape, one.kind) != (other.shape, other.kind):
+        raise CheckpointError(
+            f"Ranks disagree on {one.key}: {one.kind} of shape {one.shape}, or {other.kind} of "
+            f"shape {other.shape}. A value that differs by rank needs a ShardedTensor or "
+            "ShardedObject with an offset of its own."
+        )
+
+
+def split_box(box: Box, max_numel: int) -> list[Box]:
+    """`box` in runs of whole rows, each of at most `max_numel` elements or else one row."""
+    if box.numel <= max_numel:
+        return [box]
+    axis = next(axis for axis, length in enumerate(box.shape) if length > 1)
+    start, rows = box.offset[axis], box.shape[axis]
+    step = max(1, max_numel // (box.numel // rows))
+    return [
+        Box(
+            (*box.offset[:axis], start + row, *box.offset[axis + 1 :]),
+            (*box.shape[:axis], min(step, rows - row), *box.shape[axis + 1 :]),
+        )
+        for row in range(0, rows, step)
+    ]
+
+
+def is_padding(saved: tuple[int, int], present: tuple[int, int]) -> bool:
+    """Whether two (rows, TP size) can be one vocabulary, padded to a multiple of unit * TP."""
+    (few, few_tp), (many, many_tp) = sorted((saved, present))
+    if few_tp == many_tp:
+        return few == many
+    share = many // many_tp
+    common = min(math.gcd(share, few // few_tp), _LARGEST_PADDING_UNIT)
+    return many - few < many_tp * max(common, math.gcd(share, _USUAL_PADDING_UNIT))

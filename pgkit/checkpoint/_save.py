@@ -1,0 +1,212 @@
+"""`save_checkpoint`."""
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import attrs
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint import SavePlan
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+from torch.distributed.checkpoint.storage import WriteResult
+
+from pgkit.checkpoint._background import SaveHandle, finish_earlier_saves
+from pgkit.checkpoint._contents import OPTIMIZER_ITEM, bring_up_to_date
+from pgkit.checkpoint._directory import (
+    CONFIG_FILE,
+    INDEX_FILE,
+    Staging,
+    as_count,
+    as_directory,
+    folder_name,
+    write_synced,
+)
+from pgkit.checkpoint._groups import resolve_members
+from pgkit.checkpoint._pickles import encode
+from pgkit.checkpoint._plan import Offer, plan_writes
+from pgkit.checkpoint._record import Block, Record
+from pgkit.checkpoint._snapshot import Snapshot, take_snapshot
+from pgkit.checkpoint._team import Team
+from pgkit.checkpoint._writer import ChecksumWriter, PartsPlanner
+from pgkit.collections import ProcessGroupCollection
+from pgkit.layout import Layout
+from pgkit.mcore.dist_checkpoint import COMMON_FILE
+from pgkit.shards.optimizer import merge_settings
+
+_PLAN_STEP = "plan a save"
+_MEGATRON_CONFIG = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+
+
+def save_checkpoint(
+    directory: str | os.PathLike[str],
+    iteration: int,
+    model: Any,
+    optimizer: Any = None,
+    opt_param_scheduler: Any = None,
+    *,
+    extra: Any = None,
+    keep: int | None = None,
+    async_save: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    groups: ProcessGroupCollection | None = None,
+    tp_group: ProcessGroup | None = None,
+    pp_group: ProcessGroup | None = None,
+    dp_cp_group: ProcessGroup | None = None,
+) -> SaveHandle:
+    """Save to `directory/iter_0000100`, which appears only once it is whole. All members call it.
+
+    Args:
+        directory: On a file system that all members share. It is made if need be.
+        iteration: An earlier checkpoint of this iteration is replaced once the new one is whole.
+        model: A module, a list of chunks, or a sharded state dict of your own.
+        optimizer: Megatron's or torch's Adam or SGD. Leave it out to save weights only.
+        opt_param_scheduler: Anything with `state_dict` and `load_state_dict`.
+        extra: Your own data, such as a data loader's position. Process groups in it are dropped.
+        keep: Afterwards, delete all but this many of pgkit's checkpoints up to `iteration`.
+        async_save: Return once the state is copied to host memory, and write in the background.
+        metadata: Passed to the model's `sharded_state_dict`, now and when it is loaded.
+        groups: The collection.
+        tp_group: The tensor-parallel group, in place of the collection's.
+        pp_group: The pipeline-parallel group, likewise.
+        dp_cp_group: The data- and context-parallel group, likewise.
+
+    Returns:
+        A handle. Without `async_save`, it is done already.
+
+    Raises:
+        CheckpointError: On every member, if any could not write. Earlier checkpoints are intact.
+    """
+    members = resolve_members(model, groups, tp_group, pp_group, dp_cp_group)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(members.release)
+        groups = members.groups
+        bring_up_to_date(model, groups)
+        failure = finish_earlier_saves(groups, directory)
+        team = Team.of(groups)
+        with team.failing_in(_PLAN_STEP):
+            if failure:
+                raise failure
+            job = _Job(
+                team,
+                groups.layout,
+                as_directory(directory),
+                as_count("iteration", iteration, 0),
+                None if keep is None else as_count("keep", keep, 1),
+                opt_param_scheduler is not None,
+                take_snapshot(model, optimizer, opt_param_scheduler, extra, metadata, groups),
+            )
+            if async_save:
+                job.snapshot.move_to_host()
+        handle = SaveHandle(job.directory / folder_name(job.iteration))
+        if async_save:
+            handle._start(members, job.run)
+            cleanup.pop_all()
+        else:
+            job.run(threading.Event())
+        return handle
+
+
+class _Declared(NamedTuple):
+    arguments: dict[str, Any]
+    offers: list[Offer]
+    settings: dict[str, Any] | None
+    extra_key: str | None
+
+
+class _Written(NamedTuple):
+    plan: SavePlan
+    results: list[WriteResult]
+    file: str
+    blocks: list[Block]
+
+
+@attrs.define
+class _Job:
+    """One save. It may run on another thread, so it touches neither the model nor a collection.
+
+    Like Megatron, it drives torch's planner and writer itself.
+    """
+
+    team: Team
+    layout: Layout
+    directory: Path
+    iteration: int
+    keep: int | None
+    has_scheduler: bool
+    snapshot: Snapshot
+    # Only the leader has these.
+    _staging: Staging | None = None
+    _extra_keys: list[str | None] = attrs.Factory(list)
+    _merged_settings: list[tuple[str, bytes]] = attrs.Factory(list)
+
+    def run(self, cancelled: threading.Event) -> None:
+        try:
+            folder, chosen = self.team.step(_PLAN_STEP, self._declare, self._plan)
+            parts = [*(self.snapshot.parts[index] for index in chosen), *self._merged_settings]
+            # With the save's own mark in the name, a reader never mixes two saves of an iteration.
+            name = f"__{self.team.place}_{folder.name.rpartition('-')[2]}.distcp"
+            writer = ChecksumWriter(folder, name, cancelled)
+
+            def write() -> _Written:
+                planner = PartsPlanner(parts)
+                plan = planner.create_local_plan()
+                return _Written(plan, writer.write_data(plan, planner).wait(), name, writer.blocks)
+
+            self.team.step("write a checkpoint", write, lambda done: self._commit(writer, done))
+        finally:
+            self._close_staging()
+
+    def _declare(self) -> _Declared:
+        snapshot = self.snapshot
+        arguments = {
+            "directory": str(self.directory),
+            "iteration": self.iteration,
+            "keep": self.keep,
+            "optimizer is None": snapshot.settings is None,
+            "opt_param_scheduler is None": not self.has_scheduler,
+        }
+        return _Declared(arguments, snapshot.offers, snapshot.settings, snapshot.extra_key)
+
+    def _plan(self, declared: list[_Declared]) -> list[tuple[Path, list[int]]]:
+        self.team.require_same([member.arguments for member in declared])
+        chosen = plan_writes([member.offers for member in declared])
+        self._extra_keys = [member.extra_key for member in declared]
+        if views := [member.settings for member in declared if member.settings is not None]:
+            self._merged_settings = [(OPTIMIZER_ITEM, encode([merge_settings(views)]))]
+        self._staging = Staging(self.directory, self.iteration)
+        return [(self._staging.path, own) for own in chosen]
+
+    def _commit(self, writer: ChecksumWriter, written: list[_Written]) -> list[None]:
+        assert self._staging is not None
+        folder = self._staging.path
+        _, index = create_default_global_save_plan([member.plan for member in written])
+        writer.finish(index, [member.results for member in written])
+        common = {
+            "iteration": self.iteration,
+            "checkpoint_version": 3.0,
+            "content_metadata": self.snapshot.metadata,
+        }
+        write_synced(folder / COMMON_FILE, encode(common))
+        write_synced(folder / CONFIG_FILE, json.dumps(_MEGATRON_CONFIG).encode())
+        files = {member.file: member.blocks for member in written}
+        for name in (INDEX_FILE, COMMON_FILE, CONFIG_FILE):
+            files[name] = [Block.of((folder / name).read_bytes())]
+        origin = self.snapshot.rng_origin
+        record = Record(self.iteration, self.layout, origin, self._extra_keys, files)
+        self._staging.commit(record, self.keep)
+        self._close_staging()  # so that no member returns to a directory that is still changing
+        return [None] * len(written)
+
+    def _close_staging(self) -> None:
+        staging, self._staging = self._staging, None
+        if staging:
+            staging.close()

@@ -1,0 +1,123 @@
+"""Everything that one rank has to save, gathered before anything is written."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+
+from pgkit._errors import ConfigError
+from pgkit.checkpoint._contents import (
+    MARK_ITEM,
+    SCHEDULER_ITEM,
+    Entry,
+    contents_of,
+    is_main,
+    item_key,
+)
+from pgkit.checkpoint._metadata import cleaned
+from pgkit.checkpoint._pickles import encode
+from pgkit.checkpoint._plan import Offer
+from pgkit.checkpoint._record import FORMAT_VERSION, checksum
+from pgkit.checkpoint._rng import rng_item, rng_object
+from pgkit.checkpoint._writer import Part
+from pgkit.collections import ProcessGroupCollection
+from pgkit.shards.box import Box
+from pgkit.shards.model import Shard
+from pgkit.shards.optimizer import optimizer_settings, optimizer_shards
+
+_ALIGNMENT = 64
+_ORIGIN = ("seed", "seeded", "vary_across_replicas", "device")
+
+
+@attrs.define
+class Snapshot:
+    """`offers` describes `parts`, one for one. Objects are bytes already; tensors are live."""
+
+    metadata: dict[str, Any]
+    parts: list[Part] = attrs.Factory(list)
+    offers: list[Offer] = attrs.Factory(list)
+    settings: dict[str, Any] | None = None
+    rng_origin: dict[str, Any] = attrs.Factory(dict)
+    extra_key: str | None = None
+
+    def add_shard(self, shard: Shard, *, exclusive: bool) -> None:
+        tensor = shard.tensor
+        if tensor.is_meta:
+            raise ConfigError(f"{shard.key} is on the meta device. Give it values before saving.")
+        self.parts.append(shard)
+        described = (shard.key, shard.global_shape, str(tensor.dtype), shard.box, tensor.nbytes)
+        self.offers.append(Offer(*described, is_main(shard), exclusive))
+
+    def add_object(self, key: str, data: bytes, *, main: bool = True, same: bool = False) -> None:
+        """With `same`, every rank that has the key must have these bytes."""
+        kind = f"a value with checksum {checksum(data)}" if same else "an object"
+        self.parts.append((key, data))
+        self.offers.append(Offer(key, (), kind, Box((), ()), len(data), main, exclusive=False))
+
+    def move_to_host(self) -> None:
+        """Copy the tensors of which this rank is the main replica, and offer only those."""
+        kept = [index for index, offer in enumerate(self.offers) if offer.main]
+        self.parts, self.offers = [self.parts[i] for i in kept], [self.offers[i] for i in kept]
+        shards = {i: part for i, part in enumerate(self.parts) if isinstance(part, Shard)}
+        sizes = (-(-shard.tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for shard in shards.values())
+        starts = list(itertools.accumulate(sizes, initial=0))
+        # NumPy asks for huge pages, and page faults are most of the cost of a first copy.
+        memory = torch.from_numpy(np.empty(starts[-1] + _ALIGNMENT, np.uint8))
+        for (index, shard), start in zip(shards.items(), starts, strict=False):
+            live = shard.tensor
+            held = memory[start : start + live.nbytes].view(live.dtype).view(live.shape)
+            self.parts[index] = attrs.evolve(shard, tensor=held.copy_(live), owner=held)
+
+
+def take_snapshot(
+    model: Any,
+    optimizer: Any,
+    scheduler: Any,
+    extra: Any,
+    metadata: Any,
+    groups: ProcessGroupCollection,
+) -> Snapshot:
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise ConfigError(f"metadata is a {type(metadata).__name__}. Give a dict.")
+    snapshot = Snapshot(cleaned(metadata or {}, "metadata"))
+    contents = contents_of(model, groups, metadata or {})
+    for shard in contents.shards:
+        snapshot.add_shard(shard, exclusive=True)
+    for entry in contents.entries:
+        _add_entry(snapshot, entry)
+    if optimizer is not None:
+        for shard in optimizer_shards(optimizer, contents.shards, contents.device):
+            snapshot.add_shard(shard, exclusive=False)
+        snapshot.settings = copy.deepcopy(optimizer_settings(optimizer, contents.shards))
+    if scheduler is not None:
+        snapshot.add_object(SCHEDULER_ITEM, encode([scheduler.state_dict()]))
+    if extra is not None:
+        data = encode([cleaned(extra, "extra")])
+        snapshot.extra_key = item_key(f"pgkit.extra.{checksum(data)}")
+        snapshot.add_object(snapshot.extra_key, data)
+    rng = rng_object(groups)
+    snapshot.rng_origin = {name: rng.data["streams"][name] for name in _ORIGIN}
+    snapshot.add_object(rng_item(groups), encode([rng.data]))
+    snapshot.add_object(MARK_ITEM, encode([FORMAT_VERSION]))
+    return snapshot
+
+
+def _add_entry(snapshot: Snapshot, entry: Entry) -> None:
+    value = cleaned(entry.value, entry.key)
+    if isinstance(value, torch.Tensor):
+        value = value.detach().to("cpu", copy=True)  # a view would bring its whole storage
+    data = _nothing() if value is None else encode([value])
+    # Equal containers need not pickle to equal bytes, so only simple values can be compared.
+    same = entry.path is not None and isinstance(value, torch.Tensor | int | float | str)
+    snapshot.add_object(entry.key, data, main=entry.main, same=same)
+
+
+@functools.cache
+def _nothing() -> bytes:
+    """Most modules' `_extra_state`."""
+    return encode([None])

@@ -1,0 +1,58 @@
+"""What is private, or differs by version, in Megatron's and torch's checkpoint formats.
+
+tests/checkpoint/test_stock.py holds each of these to the real thing.
+"""
+
+import copy
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch.distributed.checkpoint import filesystem, metadata, planner
+
+# Where an item lies in the files. Every reader expects this class in `.metadata`.
+StorageInfo = filesystem._StorageInfo
+
+# Megatron 0.16 keeps unsharded values in a file, and 0.21 in an item. Both read the file.
+COMMON_FILE = "common.pt"
+COMMON_ITEM = "common_state/shard_0_1"
+
+# All that a pickled `.metadata` needs, beside dtypes and paths. They only hold data.
+METADATA_GLOBALS: tuple[Any, ...] = (
+    *(getattr(metadata, name) for name in metadata.__all__),
+    metadata._MEM_FORMAT_ENCODING,
+    StorageInfo,
+    planner.SavePlan,
+    planner.WriteItem,
+    planner.WriteItemType,
+    planner.TensorWriteData,
+    planner.BytesIOWriteData,
+    torch.Size,
+    torch.serialization._get_layout,
+)
+
+
+def check_scheduler_state(scheduler: Any, state: Mapping[str, Any]) -> None:
+    """Raise what loading would, and change nothing. Megatron's fails halfway on a mismatch."""
+    if isinstance(scheduler, OptimizerParamScheduler):
+        trial = copy.copy(scheduler)
+        trial.optimizer = SimpleNamespace(param_groups=[])
+        trial.load_state_dict(state)
+
+
+def load_scheduler_state(scheduler: Any, state: Mapping[str, Any]) -> None:
+    """Megatron's adds the saved steps to its own, and sets weight decay before it loads that."""
+    if not isinstance(scheduler, OptimizerParamScheduler):
+        scheduler.load_state_dict(state)
+        return
+    scheduler.num_steps = 0
+    scheduler.load_state_dict(state)
+    scheduler.step(0)
+
+
+def settings_kept_by(scheduler: Any) -> tuple[str, ...]:
+    """The parameter-group settings to leave as configured, as they outrank the scheduler's."""
+    overrides = getattr(scheduler, "override_opt_param_scheduler", False)
+    return ("max_lr", "min_lr") if overrides else ()
