@@ -11,27 +11,30 @@ class Bindings:
     """New values for attributes of some owners. As a context manager it may be nested."""
 
     def __init__(self, *changes: tuple[object, Mapping[str, object]]) -> None:
-        # activate() is on the path of every step, so a module's names are swapped in bulk.
+        # activate() is on the path of every step, so a module's many names are swapped in bulk.
         self._bulk: list[tuple[dict[str, Any], dict[str, object]]] = []
         self._single: list[tuple[object, str, object]] = []
-        self._saved: list[tuple[list[dict[str, Any]], list[object]]] = []
+        self._saved: list[tuple[list[Any], list[Any]]] = []
         for owner, values in changes:
-            if isinstance(owner, ModuleType) and values.keys() <= vars(owner).keys():
+            many = isinstance(owner, ModuleType) and len(values) > 1
+            if many and values.keys() <= vars(owner).keys():
                 self._bulk.append((vars(owner), dict(values)))
             else:
                 self._single += [(owner, name, value) for name, value in values.items()]
 
     def hidden(self) -> dict[str, Any]:
-        """What the outermost entry replaced in the first module."""
-        return self._saved[0][0][0]
+        """What the outermost entry replaced in the first module that has several new names."""
+        bulk, _ = self._saved[0]
+        values: dict[str, Any] = bulk[0][1]
+        return values
 
     def __enter__(self) -> None:
         bulk, single = [], []
         for namespace, values in self._bulk:
-            bulk.append({name: namespace[name] for name in values})
+            bulk.append((namespace, {name: namespace[name] for name in values}))
             namespace.update(values)
         for owner, name, value in self._single:
-            single.append(vars(owner).get(name, _ABSENT))
+            single.append((owner, name, owner.__dict__.get(name, _ABSENT)))
             setattr(owner, name, value)
         self._saved.append((bulk, single))
 
@@ -42,10 +45,10 @@ class Bindings:
         traceback: TracebackType | None = None,
     ) -> None:
         bulk, single = self._saved.pop()
-        for (namespace, _), values in zip(self._bulk, bulk, strict=True):
-            namespace.update(values)
-        for (owner, name, _), value in zip(self._single, single, strict=True):
+        for owner, name, value in reversed(single):  # two changes may rebind one name
             if value is _ABSENT:
                 delattr(owner, name)
             else:
                 setattr(owner, name, value)
+        for namespace, values in reversed(bulk):
+            namespace.update(values)
