@@ -18,6 +18,7 @@ from pgkit.families.weights import Weight, weights_of
 from pgkit.hf._pieces import cut
 from pgkit.hf._plan import Part, batches, senders
 from pgkit.hf._together import exchange, require_same, some_of, together
+from pgkit.mcore.bystanders import is_bystander_key
 from pgkit.mcore.wrappers import Model, chunks_of, require_on_device, sync_params, unwrap
 from pgkit.shards.box import Box
 from pgkit.shards.model import model_shards
@@ -153,8 +154,9 @@ class Export:
         unknown = {
             shard.key
             for shard in others
-            if not any(fnmatch.fnmatchcase(shard.key, pattern) for pattern in patterns)
-            and not (shard.key.endswith(".bias") and not shard.tensor.any())
+            if not is_bystander_key(shard.key)
+            and not any(fnmatch.fnmatchcase(shard.key, pattern) for pattern in patterns)
+            and not (shard.key.endswith(".bias") and not shard.tensor.any())  # as good as none
         }
         if unknown:
             raise ConfigError(

@@ -16,8 +16,8 @@ import torch
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
-from pgkit.families.table import FAMILIES
 from pgkit.families.weights import Weight
+from pgkit.families.writing import portable_config
 from pgkit.hf._gather import BUCKET_BYTES, Export
 from pgkit.hf._plan import batches
 from pgkit.hf._progress import progress_bar
@@ -97,12 +97,7 @@ def _documents(
     export: Export, config: Any, files: Mapping[str, list[Weight]], total: int
 ) -> dict[str, Any]:
     dtype = str(export.dtype).removeprefix("torch.")
-    described = export.hf_config | {
-        "architectures": [FAMILIES[export.hf_config["model_type"]].model_class],
-        "dtype": dtype,
-        "torch_dtype": dtype,  # for transformers before 4.56
-    }
-    documents: dict[str, Any] = {CONFIG: described}
+    documents: dict[str, Any] = {CONFIG: portable_config(export.hf_config, dtype)}
     if generation := getattr(config, "hf_generation_config", None):
         documents[GENERATION_CONFIG] = generation
     if SINGLE not in files:

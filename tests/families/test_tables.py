@@ -1,0 +1,103 @@
+"""The tables against the installed transformers."""
+
+import pytest
+
+from pgkit import ConfigError
+from pgkit.families.settings import read_settings
+from pgkit.families.table import FAMILIES, REQUIRED
+from pgkit.families.weights import Address, address_of, weights_of
+from pgkit.families.writing import portable_config
+from tests.hf import tiny
+
+pytestmark = pytest.mark.newest
+# They change no output, or are read under another name.
+ACCOUNTED_FOR = {
+    *("use_cache", "pretraining_tp", "pad_token_id", "bos_token_id", "eos_token_id"),
+    *("rope_scaling", "rope_parameters", "layer_types", "num_experts", "model_type"),
+}
+
+
+def described(settings):
+    return settings.architecture, settings.model, settings.training, settings.yarn, settings.gpt
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_field_of_transformers_is_unknown(family):
+    import transformers
+
+    own = transformers.AutoConfig.for_model(family).to_dict().keys()
+    common = transformers.PretrainedConfig().to_dict().keys()
+    assert not own - common - {*FAMILIES[family].defaults, *REQUIRED, *ACCOUNTED_FOR}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_dict_means_what_transformers_makes_of_it(family):
+    import transformers
+
+    sizes = dict.fromkeys(REQUIRED, 64) | {"model_type": family, "hidden_size": 128}
+    windows = {"use_sliding_window": True, "output_router_logits": True}
+    for written in (sizes, sizes | windows, tiny.config_of(family)):
+        expected = described(read_settings(written))
+        config = transformers.AutoConfig.for_model(**written)
+        assert described(read_settings(config)) == expected
+        assert described(read_settings(config.to_dict())) == expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_names_and_shapes_are_those_on_disk(family, tmp_path):
+    tiny.reference(family).save_pretrained(tmp_path)
+    weights = weights_of(read_settings(tmp_path).architecture)
+    on_disk = {name: tuple(tensor.shape) for name, tensor in tiny.stored(tmp_path).items()}
+    assert {weight.name: weight.shape for weight in weights} == on_disk
+
+
+def test_both_kinds_of_layer_and_both_kinds_of_key_have_one_address():
+    norm = Address("mlp.linear_fc1.layer_norm_weight", 3)
+    assert address_of("decoder.layers.mlp.linear_fc1.layer_norm_weight", (3,)) == norm
+    assert address_of("decoder.layers.pre_mlp_layernorm.weight", (3,)) == norm
+    assert address_of("decoder.layers.3.pre_mlp_layernorm.weight", ()) == norm
+
+
+@pytest.mark.parametrize("rope_type", ["default", "linear"])
+def test_a_config_of_transformers_5_is_written_for_both(rope_type):
+    import transformers
+
+    newer = tiny.config_of("qwen3_moe", num_local_experts=6, num_experts_per_tok=2)
+    del newer["rope_theta"], newer["num_experts"]
+    newer["rope_parameters"] = {"rope_type": rope_type, "rope_theta": 77.0, "factor": 2.0}
+    expected, written = described(read_settings(newer)), portable_config(newer, "float32")
+    assert described(read_settings(transformers.AutoConfig.for_model(**written))) == expected
+    del written["rope_parameters"], written["num_local_experts"]
+    assert described(read_settings(written)) == expected
+
+
+def rope(**settings):
+    return {"rope_scaling": settings}
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "named"),
+    [
+        ("llama", rope(type="dynamic", factor=2), "rope_scaling.rope_type='dynamic'"),
+        ("mistral", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type='longrope'"),
+        ("mistral", {"rope_parameters": {"full_attention": {}}}, "rope_parameters="),
+        ("llama", rope(**tiny.LLAMA3), "original_max_position_embeddings=16384"),
+        ("llama", rope(**tiny.LLAMA3 | {"low_freq_factor": 2}), "low_freq_factor=2"),
+        ("llama", rope(**tiny.LLAMA3 | {"high_freq_factor": 8}), "high_freq_factor=8"),
+        ("llama", rope(rope_type="linear"), "factor=None"),
+        ("qwen2", rope(type="yarn", factor=1, attention_factor=2), "attention_factor=2"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act='mish'"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config="),
+        ("llama", {"is_causal": False}, "is_causal=False"),
+        ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps='small'"),
+        ("mistral", {"layer_types": ["full_attention"] * 5}, "layer_types="),
+        ("qwen2", {"layer_types": ["linear_attention"] * 5}, "layer_types="),
+        ("qwen3", {"layer_types": ["sliding_attention"] * 5}, "layer_types="),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise=0.1"),
+        ("qwen3_moe", {"attention_bias": True}, "attention_bias=True"),
+    ],
+)
+def test_a_field_without_an_equivalent_is_refused_by_name(family, overrides, named):
+    with pytest.raises(ConfigError, match=named):
+        read_settings(tiny.config_of(family, **overrides))
