@@ -71,9 +71,9 @@ def draw_scenario(chance: random.Random, count: int) -> Scenario:
         Fault(
             rank,
             chance.randrange(faults.STEPS - 1),
-            chance.choice(MOMENTS),
+            moment := chance.choice(MOMENTS),
             chance.choice(["kill", "freeze"]),
-            chance.randrange(2),
+            chance.randint(0, faults.LONGEST_DELAY[moment]),
         )
         for rank in chance.sample(layout.ranks, count)
     )

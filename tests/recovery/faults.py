@@ -26,7 +26,7 @@ STEPS, SAVE_EVERY = 5, 2
 SHAPES = ((2, 16),) * 4
 SAMPLES = 8  # in a step
 MOMENTS = ("forward", "backward", "optimizer step", "save")
-_COLLECTIVES = ("all_reduce", "all_gather", "broadcast", "gather", "scatter", "barrier")
+LONGEST_DELAY = {"forward": 1, "backward": 1, "optimizer step": 1, "save": 3}
 
 
 @attrs.frozen
@@ -35,7 +35,7 @@ class Fault:
 
     Attributes:
         moment: One of `MOMENTS`; or "build" or "connect", in the first recovery.
-        delay: How many chances to let pass first: microbatches, hooks, or a save's collectives.
+        delay: How many chances to let pass first: microbatches, hooks, or a save's messages.
     """
 
     rank: int
@@ -121,7 +121,7 @@ def build(groups, *, moe=False, distributed_optimizer=False):
     model = get_model(models.provider(config), wrap_with_ddp=False, groups=groups)
     witness = install_witness(model, 2 * STEPS * SAMPLES)
     model = wrap_model(model, ddp_config={"use_distributed_optimizer": distributed_optimizer})
-    optimizer = get_optimizer(model, {"lr": 1e-3})
+    optimizer = get_optimizer(model, {"lr": 1e-3, "min_lr": 1e-4})
     scheduler = OptimizerParamScheduler(
         optimizer, 1e-3, 1e-3, 1e-4, 0, STEPS, "linear", 0.01, 0.01, STEPS, "constant"
     )
@@ -162,7 +162,7 @@ def survive(scenario, directory, after_recovery=None):
             after_recovery()
         if step == STEPS - 1:
             outcome.audit = witness.audit(range(STEPS * SAMPLES))
-        saboteur.watch_calls("save", _COLLECTIVES)
+        saboteur.watch_calls("save", ["_send", "_receive"])
 
     def on_loss(error):
         sys.setprofile(None)

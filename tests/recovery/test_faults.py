@@ -28,7 +28,8 @@ def test_a_drawn_fault_changes_nothing(moment, data):
         data.draw(st.sampled_from(layout.ranks)),
         data.draw(st.sampled_from(["kill", "freeze"])),
     )
-    fault = Fault(rank, data.draw(st.integers(0, 3)), moment, kind, data.draw(st.integers(0, 1)))
+    delay = data.draw(st.integers(0, faults.LONGEST_DELAY[moment]))
+    fault = Fault(rank, data.draw(st.integers(0, 3)), moment, kind, delay)
     scenario = Scenario(
         layout,
         (fault,),
@@ -96,7 +97,7 @@ def test_a_spare_notices_when_all_members_are_frozen(tmp_path):
 
 @pytest.mark.parametrize("moment", ["build", "connect"])
 def test_a_second_rank_is_lost_during_the_recovery(moment, tmp_path):
-    both = (Fault(0, 3, "forward"), Fault(2, 0, moment))
+    both = (Fault(0, 3, "forward"), Fault(2, 0, moment, delay=int(moment == "connect")))
     timeout = SHORT if moment == "connect" else 60  # nothing can cut gloo's connecting short
     outcomes = run_and_check(Scenario(Layout(4), both, timeout=timeout), tmp_path)
     assert struck(tmp_path).keys() == {0, 2}
@@ -111,7 +112,7 @@ def wake(directory):
 
 @pytest.mark.parametrize("moment", ["backward", "save"])
 def test_a_frozen_rank_that_wakes_is_told_and_does_no_harm(moment, tmp_path):
-    scenario = Scenario(Layout(2), (Fault(0, 1, moment, "freeze", delay=1),), timeout=SHORT)
+    scenario = Scenario(Layout(2), (Fault(0, 1, moment, "freeze", delay=2),), timeout=SHORT)
     outcomes = run_ranks(faults.survive, 2, scenario, tmp_path, functools.partial(wake, tmp_path))
     assert outcomes[0].evicted
     faults.check(outcomes)
