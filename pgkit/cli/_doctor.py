@@ -50,8 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise ConfigError(f"--{flag} is {value:g}. Give more than 0 and at most {most}.")
     if arguments.nproc and "TORCHELASTIC_RUN_ID" in os.environ:
         raise ConfigError("--nproc starts ranks of its own. Under torchrun, leave it out.")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # each rank's Megatron would list the libraries it lacks
+    with warnings.catch_warnings(action="ignore"):  # Megatron lists the libraries that it lacks
         import torch
 
         from pgkit.cli._doctor_exam import Request, examine

@@ -40,9 +40,7 @@ def check_members(group: ProcessGroup, expected: tuple[int, ...], device: torch.
     dist.all_gather(heard, torch.tensor([dist.get_rank()], device=device), group)
     found = tuple(torch.cat(heard).tolist())
     if found != expected:
-        raise GroupError(
-            f"The group holds ranks {abbreviate(found)}, and the layout says {abbreviate(expected)}."
-        )
+        raise GroupError(f"The group holds ranks {abbreviate(found)}, not {abbreviate(expected)}.")
 
 
 def measure(group: ProcessGroup, device: torch.device, size_in_bytes: int) -> dict[str, float]:

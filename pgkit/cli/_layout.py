@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import attrs
 from pgkit._errors import ConfigError, LayoutError
 from pgkit.cli._layout_drawing import print_layout
 from pgkit.cli._layout_flags import add_layout_flags, given_layout_flags
+from pgkit.cli._layout_model import print_survey, survey
 from pgkit.cli._terminal import new_console
 from pgkit.layout import Layout, _nodes, _svg
 from pgkit.layout._checks import whole_number
@@ -40,10 +42,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view.add_argument("--rank", type=int, metavar="N", help="show this rank's groups")
     view.add_argument("--json", action="store_true", help="print JSON instead")
     view.add_argument("--svg", type=Path, metavar="FILE", help="also write the picture there")
+    model = parser.add_argument_group("model", "List a model's layouts. Layout flags narrow them.")
+    model.add_argument("--model", metavar="CONFIG", help="a Hugging Face config.json or its folder")
+    model.add_argument("--dtype", default="bf16", help="of the weights (default: %(default)s)")
+    model.add_argument(
+        "--distributed-optimizer",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="whether replicas divide the optimizer's state among them",
+    )
+    model.add_argument(
+        "--limit", type=int, default=30, metavar="N", help="rows to print (default: %(default)s)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     gpus_per_node = whole_number("--gpus-per-node", arguments.gpus_per_node)
+    if arguments.model is None:
+        _draw(arguments, gpus_per_node)
+    else:
+        _list_layouts(arguments, gpus_per_node)
+    return 0
+
+
+def _draw(arguments: argparse.Namespace, gpus_per_node: int) -> None:
     layout, rank = Layout(**given_layout_flags(arguments)), arguments.rank
     _check_size(layout.world_size)
     roles = _checked_roles(arguments.role)
@@ -52,11 +74,33 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.svg:
         _write(arguments.svg, _svg.draw(layout, gpus_per_node, roles, rank))
     if arguments.json:
-        data = _as_data(layout, gpus_per_node, roles or _nodes.DISTINCT_ROLES, rank)
-        print(json.dumps({"version": _FORMAT_VERSION, **data}))
+        _print_json(_as_data(layout, gpus_per_node, roles or _nodes.DISTINCT_ROLES, rank))
     else:
         print_layout(new_console(), layout, gpus_per_node, roles, rank)
-    return 0
+
+
+def _list_layouts(arguments: argparse.Namespace, gpus_per_node: int) -> None:
+    if arguments.svg or arguments.role or arguments.rank is not None:
+        raise ConfigError(
+            "--model lists layouts, and --svg, --role and --rank show one. "
+            "Choose from the list, then give its sizes without --model."
+        )
+    fixed, limit = given_layout_flags(arguments), whole_number("--limit", arguments.limit)
+    tp, pp, cp, ep, expt_tp = (
+        whole_number(axis, fixed.get(axis, 1)) for axis in ("tp", "pp", "cp", "ep", "expt_tp")
+    )
+    whole_nodes = math.lcm(gpus_per_node, tp * cp * pp, expt_tp * ep * pp)
+    _check_size(whole_number("world_size", fixed.setdefault("world_size", whole_nodes)))
+    distributed = arguments.distributed_optimizer
+    found = survey(arguments.model, fixed, gpus_per_node, arguments.dtype, distributed)
+    if arguments.json:
+        _print_json(found)
+    else:
+        print_survey(new_console(), found, limit)
+
+
+def _print_json(data: dict[str, Any]) -> None:
+    print(json.dumps({"version": _FORMAT_VERSION, **data}))
 
 
 def _check_size(world_size: int) -> None:

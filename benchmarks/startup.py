@@ -1,0 +1,63 @@
+"""The wait before any work: starting test ranks, and importing."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+
+import torch.distributed as dist
+import torch.multiprocessing
+
+from benchmarks.table import Row, print_table
+from pgkit.testing import run_ranks
+
+RANKS = 8
+
+
+def use_megatron() -> None:
+    with warnings.catch_warnings(action="ignore"):
+        from megatron.core.utils import get_pg_size
+
+    dist.barrier()
+    assert get_pg_size(dist.group.WORLD) == RANKS
+
+
+def spawned(rank: int, folder: str) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    use_megatron()
+    dist.destroy_process_group()
+
+
+def seconds(call, *args) -> float:
+    start = time.perf_counter()
+    call(*args)
+    return time.perf_counter() - start
+
+
+def import_milliseconds(statement: str) -> float:
+    """In a new interpreter, whose own start is not counted."""
+    program = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    return float(subprocess.check_output([sys.executable, "-W", "ignore", "-c", program])) * 1e3
+
+
+def measure() -> list[Row]:
+    first, *warm = (seconds(run_ranks, use_megatron, RANKS) for _ in range(8))
+    with tempfile.TemporaryDirectory() as folder:
+        spawn = seconds(torch.multiprocessing.spawn, spawned, (folder,), RANKS)
+    statements = ("import pgkit; pgkit.Layout(64, tp=8, pp=2)", "import megatron.core")
+    runs = [[import_milliseconds(statement) for statement in statements] for _ in range(2)]
+    ours, theirs = map(min, zip(*runs, strict=True))
+    peer = "torch.multiprocessing.spawn"
+    return [
+        Row(f"start {RANKS} ranks, warm", "s", statistics.median(warm), peer, spawn, 50),
+        Row(f"start {RANKS} ranks, first time", "s", first, peer, spawn),
+        Row("import pgkit and a Layout", "ms", ours, "import megatron.core", theirs, 30),
+    ]
+
+
+if __name__ == "__main__":
+    print_table({"startup": measure()})
