@@ -15,6 +15,7 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.pipeline_parallel import p2p_communication
 from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from megatron.core.transformer.moe.router import TopKRouter
 
@@ -123,6 +124,20 @@ def expert_gradient_groups() -> list[Change]:
     return [(DistributedDataParallel, {"__init__": wrap})]
 
 
+def lone_expert_bias() -> list[Change]:
+    """With EP and expert TP both 1, an expert adds its bias in place to a view, which autograd
+    refuses. The view comes from a reduction over one rank, which this skips."""
+    stock = SequentialMLP.__init__
+
+    @functools.wraps(stock)
+    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        for expert in self.local_experts:
+            expert.linear_fc2.explicit_expert_comm = True
+
+    return [(SequentialMLP, {"__init__": build})]
+
+
 def collectable_ddp() -> list[Change]:
     """DDP's gradient hooks hold DDP, and an MoE layer keeps its last graph, which holds the hooks.
 
@@ -162,6 +177,7 @@ def all_fixes(members: Callable[[], dist.ProcessGroup]) -> Bindings:
         *two_stage_message_order(),
         *optimizer_on_part_of_the_world(members),
         *expert_gradient_groups(),
+        *lone_expert_bias(),
         *collectable_ddp(),
         *expert_bias_with_padding(),
         *copyable_groups(),

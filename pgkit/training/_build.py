@@ -181,6 +181,13 @@ def _check_sizes(config: Any, groups: ProcessGroupCollection) -> None:
         found = ", ".join(f"{name}={getattr(config, name)}" for name in wrong)
         wanted = ", ".join(f"{name}={size}" for name, size in wrong.items())
         raise ConfigError(f"The model's config has {found}. For {groups.layout!r}, set {wanted}.")
+    layout = groups.layout
+    axes = layout.order.split("-")
+    if not dense and min(layout.ep, layout.expt_tp) > 1 and axes.index("ep") < axes.index("tp"):
+        raise ConfigError(
+            f"order={layout.order!r} has 'ep' before 'tp', and Megatron's MoE layers would send "
+            "tokens to the wrong ranks. Put 'tp' before 'ep', or set expt_tp=1."
+        )
 
 
 def _prepare(chunk: Any, model_type: Any, groups: ProcessGroupCollection) -> Any:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor
 
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.mcore.bindings import Bindings
+from pgkit.mcore.pipeline import KnownShapes
 from pgkit.mcore.wrappers import unwrap
 from pgkit.training._batch import Batch, Item
 from pgkit.training._microbatch import Microbatch
@@ -73,8 +73,10 @@ def run_schedule(
 
     config, layout = unwrap(chunks[0]).config, groups.layout
     rows, slots = batch.items[0].placement.index.shape
-    shapes_vary = any(item.placement.index.shape != (rows, slots) for item in batch.items)
-    with Bindings((config, {"variable_seq_lengths": shapes_vary or config.variable_seq_lengths})):
+    parts = layout.tp if config.sequence_parallel else 1
+    indexes = [item.placement.index for item in batch.items]
+    shapes = [(index.size(1) // parts, index.size(0)) for index in indexes]
+    with Bindings((config, {"variable_seq_lengths": len(set(shapes)) > 1})):
         get_forward_backward_func(pp_size=layout.pp, vp_size=layout.vpp)(
             forward_step_func=forward,
             data_iterator=[iter(batch.items) for _ in chunks],
@@ -83,7 +85,7 @@ def run_schedule(
             seq_length=slots * layout.cp,
             micro_batch_size=rows,
             forward_only=before_backward is None,
-            p2p_communicator=P2PCommunicator(groups.pp, config),
+            p2p_communicator=KnownShapes(groups.pp, config, shapes),
             pg_collection=groups,
         )
     return failures[0] if failures else None
@@ -122,7 +124,8 @@ def _routers_skip_padding(
 ) -> contextlib.AbstractContextManager[object]:
     """Keep padding out of the routers' statistics, which would otherwise depend on the layout.
 
-    The mask goes straight to the decoder, because `GPTModel` splits it on the first stage only.
+    The mask goes straight to the decoder and its layers, because `GPTModel` splits it on the first
+    stage only, and block recompute forgets it for the layers that it does not recompute.
     """
     has_tokens = item.microbatch is not None and len(item.microbatch.kept) > 0
     if not (
@@ -132,10 +135,14 @@ def _routers_skip_padding(
     mask = item.placement.is_padding.to(groups.device)
     if chunk.config.sequence_parallel:
         mask = mask.chunk(groups.tp.size(), dim=1)[groups.tp.rank()]
-    handle: contextlib.AbstractContextManager[object] = chunk.decoder.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, kwargs | {"padding_mask": mask}), with_kwargs=True
-    )
-    return handle
+    hooks = contextlib.ExitStack()
+    for module in (chunk.decoder, *chunk.decoder.layers):
+        hooks.enter_context(
+            module.register_forward_pre_hook(
+                lambda _, args, kwargs: (args, kwargs | {"padding_mask": mask}), with_kwargs=True
+            )
+        )
+    return hooks
 
 
 def _whole(

@@ -1,0 +1,45 @@
+"""Pipeline messages whose shapes every stage knows beforehand."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.pipeline_parallel.schedules import get_schedule_table
+from torch.distributed import ProcessGroup
+
+
+class KnownShapes(P2PCommunicator):  # type: ignore[misc]
+    """Receives microbatches of different lengths without asking the sender for their shapes.
+
+    Megatron's `variable_seq_lengths` sends each shape first. That costs a round trip, and two
+    interleaved stages deadlock in it when one sends a shape while the other sends a tensor.
+
+    Args:
+        shapes: Each microbatch's [sequence, batch] as it passes between stages.
+    """
+
+    def __init__(self, group: ProcessGroup, config: Any, shapes: Sequence[tuple[int, int]]) -> None:
+        super().__init__(group, config)
+        chunks = config.virtual_pipeline_model_parallel_size or 1
+        order = get_schedule_table(len(shapes), chunks, config.microbatch_group_size_per_vp_stage)
+
+        def arriving(at_the_end: bool) -> list[tuple[int, int]]:
+            # Backward visits chunks in reverse, so either way the first one visited has no input.
+            return [shapes[index] for index, chunk in order if chunk or not at_the_end]
+
+        self._activations = iter(arriving(group.rank() == 0))
+        self._gradients = iter(arriving(group.rank() == group.size() - 1))
+        self._width = config.hidden_size
+
+    def _communicate(self, **options: Any) -> Any:
+        if options["tensor_shape"]:
+            self._width = options["tensor_shape"][-1]
+        return super()._communicate(**options)
+
+    def _communicate_shapes(
+        self, send_next: object, send_prev: object, recv_prev: bool, recv_next: bool
+    ) -> tuple[Any, Any]:
+        return (
+            (*next(self._activations), self._width) if recv_prev else None,
+            (*next(self._gradients), self._width) if recv_next else None,
+        )
