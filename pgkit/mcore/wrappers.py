@@ -1,5 +1,6 @@
 """Megatron's model wrappers, `Float16Module` and DDP, and what is private in them."""
 
+import inspect
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -58,10 +59,18 @@ def sync_params(model: Model) -> None:
 
     With `overlap_param_gather`, a step updates only this rank's shard until the next forward pass.
     """
-    for chunk in chunks_of(model):
+    for chunk in map(_gathering_ddp, chunks_of(model)):
         # A chunk is brought up to date as it is offloaded.
         if is_ddp(chunk) and chunk.ddp_config.overlap_param_gather and not is_offloaded(chunk):
             chunk.start_param_sync(force_sync=True)
+
+
+def _gathering_ddp(chunk: torch.nn.Module) -> Any:
+    """For an unwrapped chunk, the DDP that gathers for it: only its forward hook leads there."""
+    for hook in filter(inspect.isfunction, chunk._forward_pre_hooks.values()):
+        if hook.__module__ == DistributedDataParallel.__module__:
+            return inspect.getclosurevars(hook).nonlocals["self"]
+    return chunk
 
 
 def restore_grad_hooks(chunk: Any) -> None:
