@@ -12,7 +12,7 @@ from pgkit.shards.box import Box
 Ranks = tuple[int, ...]
 
 
-@attrs.frozen(order=True, cache_hash=True)
+@attrs.frozen(cache_hash=True)
 class Block:
     """A `Shard` without its data. Replicas hold equal blocks."""
 
@@ -27,16 +27,23 @@ class Block:
     def nbytes(self) -> int:
         return self.box.numel * self.itemsize
 
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """Its fields as plain values, which sort and serialise."""
+        box = self.box
+        whole = self.global_shape
+        return self.key, whole, box.offset, box.shape, self.dtype, self.itemsize, self.padded
+
 
 def encode(blocks: Iterable[Block]) -> bytes:
     """The same bytes on every rank that holds the same blocks."""
-    return json.dumps([attrs.astuple(block) for block in sorted(set(blocks))]).encode()
+    return json.dumps(sorted({block.place for block in blocks})).encode()
 
 
 def decode(data: bytes) -> list[Block]:
     return [
         Block(key, tuple(global_shape), Box(tuple(offset), tuple(shape)), *rest)
-        for key, global_shape, (offset, shape), *rest in json.loads(data)
+        for key, global_shape, offset, shape, *rest in json.loads(data)
     ]
 
 

@@ -91,15 +91,20 @@ def _ends(model: Architecture, layout: Layout, stage: int) -> Iterator[_Weight]:
         yield _Weight("output_layer.weight", table, axis=0, padded=True)
 
 
+def _all_biases(model: Architecture) -> bool:
+    """Megatron has one switch for them. Those that the model lacks are there, as zeros."""
+    return model.proj_bias or model.mlp_bias
+
+
 def _attention_and_norms(model: Architecture) -> Iterator[_Weight]:
     hidden, queries = model.hidden, model.heads * model.head_size
     yield _Weight("self_attention.linear_qkv.layer_norm_weight", (hidden,))
     yield _Weight("self_attention.linear_qkv.weight", (model.qkv_rows, hidden), axis=0)
     yield _Weight("self_attention.linear_proj.weight", (hidden, queries), axis=1)
     yield _Weight("mlp.linear_fc1.layer_norm_weight", (hidden,))
-    if model.qkv_bias:
+    if model.qkv_bias or _all_biases(model):
         yield _Weight("self_attention.linear_qkv.bias", (model.qkv_rows,), axis=0)
-    if model.proj_bias:
+    if _all_biases(model):
         yield _Weight("self_attention.linear_proj.bias", (hidden,))
     if model.qk_norm:
         yield _Weight("self_attention.q_layernorm.weight", (model.head_size,))
@@ -109,7 +114,7 @@ def _attention_and_norms(model: Architecture) -> Iterator[_Weight]:
 def _mlp(model: Architecture, width: int) -> Iterator[_Weight]:
     yield _Weight("linear_fc1.weight", (2 * width, model.hidden), axis=0, gated=True)
     yield _Weight("linear_fc2.weight", (model.hidden, width), axis=1)
-    if model.mlp_bias:
+    if _all_biases(model):
         yield _Weight("linear_fc1.bias", (2 * width,), axis=0, gated=True)
         yield _Weight("linear_fc2.bias", (model.hidden,))
 

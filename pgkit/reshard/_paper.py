@@ -15,7 +15,7 @@ from pgkit.reshard._planner import pieces_of, routes
 from pgkit.reshard._rounds import BUCKETS, DEFAULT_BUCKET_BYTES, check_bucket
 
 MAX_RANKS = 2**16
-MAX_EXPERTS = 2**17  # over all layers
+MAX_BLOCKS = 2**21  # on one side, with replicas counted once
 
 _Inventories = list[tuple[list[int], list[Block]]]
 
@@ -90,8 +90,6 @@ def plan_reshard(
     """
     check_bucket(bucket_bytes)
     model = read_architecture(config)
-    if (experts := model.experts * len(model.moe_layers)) > MAX_EXPERTS:
-        raise ConfigError(f"The model has {experts} experts in all. Plan at most {MAX_EXPERTS}.")
     held = _inventories("source", model, source, dtype_name(dtype))
     needed = _inventories("target", model, target, dtype_name(target_dtype or dtype))
     holding, needing = Holdings(held), Holdings(needed)
@@ -127,6 +125,13 @@ def _inventories(name: str, model: Architecture, layout: Layout, dtype: str) -> 
     for rank in layout.ranks:
         at = layout.coords(rank)
         replicas[at.pp, at.tp, (at.ep, at.expt_tp) if model.experts else None].append(rank)
+    # A layer has about eight blocks on a rank, and an expert three.
+    blocks = len(replicas) * model.layers // layout.pp * (8 + 3 * model.experts // layout.ep)
+    if blocks > MAX_BLOCKS:
+        raise ConfigError(
+            f"The {name} has about {blocks} different shards, and the limit is {MAX_BLOCKS}. "
+            "Plan the model with fewer layers, and scale the result."
+        )
     return [(ranks, rank_blocks(model, layout, ranks[0], dtype)) for ranks in replicas.values()]
 
 

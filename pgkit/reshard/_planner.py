@@ -118,7 +118,8 @@ def routes(pieces: Iterable[Piece], source: Holdings, target: Holdings) -> Itera
         senders, needers = source.replica_sets[holding], target.replica_sets[needing]
         keepers = frozenset(senders).intersection(needers)
         receivers = tuple(rank for rank in needers if rank not in keepers)
-        stream = Stream.of(Segment(piece, 0, piece.box.numel) for piece in sorted(shared))
+        shared.sort(key=lambda piece: (piece.target.place, piece.source.place))
+        stream = Stream.of(Segment(piece, 0, piece.box.numel) for piece in shared)
         yield Route(senders, receivers, keepers, stream)
 
 
@@ -133,6 +134,8 @@ def pieces_of(block: Block, source: Holdings, max_padding: int | None = None) ->
     boxes = [piece.box for piece in pieces]
     if padding := _padding(block, source):
         boxes.append(padding)
+    if boxes == [block.box]:
+        return pieces
     if fault := tiling_fault(block.box.shape, (_within(box, block.box) for box in boxes)):
         raise ReshardError(
             f"The source does not hold {block.key} exactly once. Counting from {block.box.offset}, "

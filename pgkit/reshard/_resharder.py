@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 import attrs
 import torch.distributed as dist
@@ -19,7 +19,7 @@ from pgkit.mcore.wrappers import Model
 from pgkit.reshard._errors import ReshardError
 from pgkit.reshard._exchange import Exchange, failing_together, gather
 from pgkit.reshard._rounds import DEFAULT_BUCKET_BYTES, check_bucket
-from pgkit.reshard._side import Side
+from pgkit.reshard._side import TIED, Side
 from pgkit.shards.model import Shard
 from pgkit.shards.optimizer import refresh_masters
 
@@ -32,6 +32,18 @@ class _Open:
     target: Side
     group: dist.ProcessGroup
     exchange: Exchange
+
+    def run(self) -> None:
+        source, target = self.source, self.target
+        with failing_together(self.group):
+            tensors = source.tensors(), target.tensors()
+            masters = [] if target.model is None else master_slots(target.model)
+        source.finish_step()
+        target.finish_step()  # or a gather on its way would overwrite the new weights with old ones
+        self.exchange.run(*tensors)
+        refresh_masters(masters)
+        if target.model is not None:
+            refresh_caches(target.model)
 
 
 class Resharder:
@@ -104,22 +116,26 @@ class Resharder:
 
         Either model may be offloaded. If the target has an optimizer, its fp32 master weights
         follow.
+
+        Raises:
+            ReshardError: On every rank, if a model has changed since the plan was made.
+            GroupError: A rank was lost or came too late.
         """
         if self._open is None or self._broken:
             state = "is closed" if self._open is None else "failed in the middle of a run"
             raise GroupError(f"This Resharder {state}. Make a new one.")
-        source, target = self._open.source, self._open.target
-        with failing_together(self._open.group):
-            tensors = source.tensors(), target.tensors()
-            masters = [] if target.model is None else master_slots(target.model)
-        self._broken = True  # messages that a failure leaves on their way would meet the next run's
-        source.finish_step()
-        target.finish_step()  # or a gather on its way would overwrite the new weights with old ones
-        self._open.exchange.run(*tensors)
-        self._broken = False
-        refresh_masters(masters)
-        if target.model is not None:
-            refresh_caches(target.model)
+        try:
+            self._open.run()
+        except ReshardError:
+            raise  # on every rank, with nothing sent
+        except BaseException as error:
+            self._broken = True  # messages that are left on their way would meet the next run's
+            if not isinstance(error, RuntimeError):
+                raise
+            raise GroupError(
+                f"Resharding failed, and the target may be half written: {error} "
+                "Make a new Resharder once all its ranks are there."
+            ) from error
 
     def close(self) -> None:
         """Destroy its process group and let go of both models. A second call does nothing."""
@@ -164,14 +180,14 @@ def _check_vocabulary(shards: Iterable[Shard], vocab_size: int) -> None:
             )
 
 
-def _check_settings(by_rank: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> None:
+def _check_settings(by_rank: Iterable[tuple[Mapping[str, str], Mapping[str, str]]]) -> None:
     sources, targets = (
         {setting for settings in side for setting in settings.items()}
         for side in zip(*by_rank, strict=True)
     )
-    for name, wanted in sorted(targets - sources, key=repr):
+    for name, wanted in sorted(targets - sources):
         for held in (value for other, value in sources if other == name):
-            tied = " That decides whether output_layer.weight exists." * name.startswith("share")
+            tied = " That decides whether output_layer.weight exists." if name == TIED else ""
             raise ReshardError(
                 f"The source has {name}={held} and the target {name}={wanted}.{tied} "
                 "Build both from the same model config."

@@ -14,9 +14,11 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._agreement import describe_ranks
 from pgkit.collections._resolve import resolve_collection
 from pgkit.layout import Layout
+from pgkit.mcore.bystanders import bystanders_of, is_bystander_key
 from pgkit.mcore.wrappers import Model, chunks_of, sync_params, unwrap
 from pgkit.shards.model import Shard, model_shards
 
+TIED = "share_embeddings_and_output_weights"
 # Two models that differ in these may have weights of the same names and shapes, and other meanings.
 _SETTINGS = (
     "num_layers",
@@ -92,7 +94,7 @@ class Side:
                 f"{self.name}={self.layout!r}, but the model is on {self.groups.layout!r}. "
                 "Pass the model's own collection."
             )
-        shards = model_shards(self.model, self.groups)
+        shards = [s for s in model_shards(self.model, self.groups) if not is_bystander_key(s.key)]
         homes = {id(tensor): (module, name) for module, name, tensor in self._own_tensors()}
         self._places = [_place(shard, homes) for shard in shards]
         return shards
@@ -102,26 +104,25 @@ class Side:
         declared: Counter[int] = Counter()
         for owner, _, box in {(id(shard.owner), shard.key, shard.box) for shard in shards}:
             declared[owner] += box.numel
+        no_weights = {p for module in bystanders_of(self._chunks()) for p in module.parameters()}
         for chunk in self._chunks():
             for name, parameter in chunk.named_parameters():
-                if declared[id(parameter)] < parameter.numel():
+                if declared[id(parameter)] < parameter.numel() and parameter not in no_weights:
                     raise ConfigError(
                         f"The {self.name}'s sharded_state_dict() leaves out {name}, so nothing "
                         "says where it lies in the whole model. Declare it there."
                     )
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, str]:
         """What must be the same on both sides, though the shards do not show it."""
-        return {
-            name: getattr(holder, name)
-            for chunk in self._chunks()[:1]
-            for holder, names in (
-                (chunk, ("share_embeddings_and_output_weights",)),
-                (getattr(chunk, "config", None), _SETTINGS),
-            )
-            for name in names
-            if hasattr(holder, name)
-        }
+        if self.model is None:
+            return {}
+        chunk = self._chunks()[0]
+        config = getattr(chunk, "config", None)
+        settings = {name: getattr(config, name, None) for name in _SETTINGS}
+        settings[TIED] = getattr(chunk, TIED, None)
+        settings["vocab_size"] = getattr(config, "hf_config", {}).get("vocab_size")  # unpadded
+        return {name: str(value) for name, value in settings.items() if value is not None}
 
     def tensors(self) -> list[Tensor]:
         """Each shard's tensor, where it is now."""

@@ -12,7 +12,7 @@ from pgkit.shards.box import Box
 ALIGNMENT = 16  # bytes: a whole number of elements of any dtype, and what NCCL copies fastest
 
 
-@attrs.frozen(order=True)
+@attrs.frozen
 class Piece:
     """The elements that a source block and a target block share."""
 

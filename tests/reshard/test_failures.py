@@ -1,0 +1,153 @@
+"""Bad input fails on every rank, and a `Resharder` leaves nothing behind."""
+
+import gc
+import os
+import weakref
+
+import pytest
+import torch.distributed as dist
+
+from pgkit import ConfigError, GroupError, Layout, LayoutError
+from pgkit.mcore.torch_private import default_store
+from pgkit.reshard import Resharder, ReshardError
+from pgkit.training import unwrap_model
+from tests import models
+from tests.reshard.sides import Built, assert_same, bare, resharder, side, weights
+
+LEFT, RIGHT = Layout(ranks=[0]), Layout(pp=2, ranks=[1, 2])
+
+
+def rebuilt(built, **options):
+    return (
+        built if built.model is None else Built(built.groups, bare(built.groups, seed=3, **options))
+    )
+
+
+@pytest.mark.newest
+@pytest.mark.ranks(3)
+def test_different_models_are_refused_on_every_rank():
+    with side(LEFT, seed=1) as a, side(RIGHT, seed=2) as b:
+        for held, wanted, message in (
+            ({}, {"qk_layernorm": True}, r"target has .*self_attention\.[qk]_layernorm"),
+            ({}, {"ffn_hidden_size": 64}, r"linear_fc1\.weight has shape \(4, 96, 32\).*\(4, 128"),
+            ({"tied": True}, {}, r"weights=True and the target .*=False.*output_layer\.weight"),
+            ({}, {"tied": True}, r"weights=False and the target .*=True.*output_layer\.weight"),
+            ({}, {"vocab": 1000}, r"word_embeddings\.weight has shape \(64, 32\).*vocab_size="),
+            ({}, {"num_attention_heads": 4, "num_query_groups": 2}, "num_attention_heads=8"),
+        ):
+            with pytest.raises(ReshardError, match=message):
+                resharder(rebuilt(a, **held), rebuilt(b, **wanted))
+
+
+@pytest.mark.ranks(3)
+def test_one_ranks_mistake_is_raised_on_all():
+    rank = dist.get_rank()
+    with side(LEFT, seed=1) as a, side(RIGHT, seed=2) as b:
+        with pytest.raises(ReshardError, match=r"target is on ranks 1-2.*Found on rank 2"):
+            resharder(a, Built(RIGHT) if rank == 2 else b)
+        with pytest.raises(ReshardError, match="The model holds str"):
+            resharder(a, Built(b.groups, "model") if rank == 1 else b)
+        with pytest.raises(LayoutError, match="bucket_bytes is '4096' on ranks 0-1"):
+            resharder(a, b, bucket_bytes=4096 * (1 + rank // 2))
+        with pytest.raises(ConfigError, match="bucket_bytes=0"):
+            resharder(a, b, bucket_bytes=0)
+        with pytest.raises(ReshardError, match="64 rows, fewer than vocab_size=65"):
+            resharder(a, b, vocab_size=65)
+        with pytest.raises(ConfigError, match="passes that side's Layout as source="):
+            Resharder(None, b.model, target=RIGHT)
+
+        with resharder(a, b) as moving:
+            before = weights(b)
+            if rank == 2:
+                b.model[0].double()
+            with pytest.raises(ReshardError, match=r"float64.*Make a new Resharder.*rank 2"):
+                moving.run()
+            if rank == 2:
+                b.model[0].float()
+            assert_same(weights(b), before)
+            moving.run()
+            assert_same(weights(b), weights(a))
+
+        if rank == 1:
+            b.model[0].sharded_state_dict = lambda **_: {}
+        with pytest.raises(ReshardError, match=r"leaves out embedding\.word_embeddings\.weight"):
+            resharder(a, b)
+
+
+@pytest.mark.ranks(2)
+def test_a_missing_chunk_or_wrapper_is_refused():
+    options = {"tied": True}  # so that the optimizer's cut falls inside a parameter
+    with (
+        side(Layout(pp=2, vpp=2), seed=1, **options) as a,
+        side(Layout(2), seed=2, trainable=True, **options, **models.BF16) as b,
+    ):
+        with pytest.raises(ReshardError, match=r"decoder\.(final_layernorm|layers)"):
+            Resharder(a.model[:1], b.model)
+        with (
+            Resharder(a.model, unwrap_model(b.model)) as moving,
+            pytest.raises(ReshardError, match="in its DDP wrapper"),
+        ):
+            moving.run()
+
+
+@pytest.mark.newest
+@pytest.mark.ranks(2)
+def test_an_unwrapped_source_with_a_gather_pending_is_not_sent_stale():
+    with (
+        side(Layout(2), seed=1, trainable=True, ddp=models.OVERLAP) as a,
+        side(Layout(tp=2), seed=2) as b,
+        Resharder(unwrap_model(a.model), b.model) as moving,
+    ):
+        models.train(a.model, a.optimizer, a.groups, [0])
+        moving.run()
+        a.model[0].start_param_sync(force_sync=True)
+        assert_same(weights(b), weights(a))
+
+
+@pytest.mark.ranks(2)
+def test_closing_leaves_nothing():
+    def in_use():
+        gc.collect()
+        dist.barrier()
+        counts = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+        counts.append(default_store().num_keys())
+        dist.barrier()
+        return counts
+
+    with side(Layout(tp=2), seed=1) as a, side(Layout(pp=2), seed=2) as b:
+        before, closed = in_use(), []
+        for _ in range(5):
+            with resharder(a, b) as moving:
+                moving.run()
+            moving.close()
+            closed.append(moving)
+        assert in_use() == before
+        with pytest.raises(GroupError, match="is closed"):
+            moving.run()
+
+        other = rebuilt(b)
+        weight = weakref.ref(next(other.model[0].parameters()))
+        moving = resharder(a, other)
+        moving.close()
+        del other
+        gc.collect()
+        assert weight() is None
+        outliving = resharder(a, b)
+    with outliving, pytest.raises(ReshardError, match="collection is closed"):
+        outliving.run()
+
+
+@pytest.mark.ranks(2, expendable=[1])
+def test_a_lost_peer_is_an_error_not_a_hang():
+    with (
+        side(Layout(ranks=[1]), seed=1) as a,
+        side(Layout(ranks=[0]), seed=2) as b,
+        resharder(a, b, timeout=60) as moving,
+    ):
+        moving.run()
+        dist.barrier()
+        if dist.get_rank() == 1:
+            os._exit(0)
+        for message in ("Resharding failed", "failed in the middle of a run"):
+            with pytest.raises(GroupError, match=message):
+                moving.run()
