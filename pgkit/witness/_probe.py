@@ -53,7 +53,7 @@ class Probe(Bystander):
     def forward(self, hidden: Tensor, ids: Tensor | None) -> Tensor:
         if not torch.is_grad_enabled():
             return hidden
-        joined: Tensor = _Join.apply(hidden, self.rows, ids)
+        joined: Tensor = _Join.apply(hidden, self.rows, ids)  # type: ignore[no-untyped-call]
         return joined
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
