@@ -9,6 +9,7 @@ from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from pgkit import Layout, ProcessGroupCollection
+from pgkit.mcore.wrappers import sync_params
 from pgkit.testing import layouts, run_ranks
 from pgkit.training import compute_log_probs
 from tests.models import (
@@ -61,7 +62,10 @@ def three_steps(layout, model, tied, ddp, batches, extra):
     with ProcessGroupCollection.create(layout, timeout=60) as groups:
         built = build(groups, tied=tied, ddp=DDP[ddp], **MODELS[model] | extra)
         weights = full_weights(built[0], groups)
-        return weights if dist.get_rank() == 0 else None, train(*built, groups, range(3), batches)
+        steps = train(*built, groups, range(3), batches)
+        sync_params(built[0])
+        full_weights(built[0], groups)  # replicas must still be equal
+        return weights if dist.get_rank() == 0 else None, steps
 
 
 @functools.cache

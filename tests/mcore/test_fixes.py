@@ -1,0 +1,156 @@
+"""Each test shows that stock Megatron still needs a fix. When one fails, drop that fix."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+
+from pgkit import Layout, ProcessGroupCollection
+from pgkit.collections import _activation
+from pgkit.mcore import building, fixes
+from pgkit.mcore.versions import MEGATRON
+from pgkit.training import _layer_spec, _schedule, get_model, get_optimizer
+from tests.models import MOE, build, full_weights, global_batch, provider, tiny_config, train
+from tests.training.test_parity import AUX, MODELS, ragged
+
+pytestmark = pytest.mark.newest
+before_0_21 = pytest.mark.skipif(MEGATRON >= (0, 21), reason="upstream has fixed it")
+create = ProcessGroupCollection.create
+
+
+def leave_out(name):
+    """Only this rank's process is affected."""
+    assert callable(getattr(fixes, name))
+    setattr(fixes, name, lambda *args: [])
+    _activation._FIXES = fixes.all_fixes(_activation._active_members)
+
+
+def step(layout, batches=ragged, **options):
+    with create(layout, timeout=20) as groups:
+        return train(*build(groups, **options), groups, [0], batches)[0]
+
+
+def alone():
+    return Layout(ranks=[dist.get_rank()])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("fix", "layout", "options", "error", "message"),
+    [
+        pytest.param(
+            "router_without_transformer_engine",
+            Layout(2),
+            MOE,
+            NameError,
+            "te_general_gemm",
+            marks=before_0_21,
+        ),
+        ("sequence_parallel_norm", Layout(tp=2), {}, AssertionError, "sequence parallel"),
+        ("lone_expert_bias", Layout(2), MODELS["moe with biases"], RuntimeError, "inplace"),
+        pytest.param(
+            "expert_bias_with_padding",
+            Layout(tp=2),
+            MODELS["moe with expert bias"],
+            RuntimeError,
+            "must match the size",
+            marks=before_0_21,
+        ),
+    ],
+)
+def test_a_step_fails_without(fix, layout, options, error, message):
+    leave_out(fix)
+    with pytest.raises(error, match=message):
+        step(layout, **options)
+
+
+@before_0_21
+@pytest.mark.ranks(2)
+def test_expert_replicas_drift_apart_without_expert_gradient_groups():
+    leave_out("expert_gradient_groups")
+    with create(Layout(tp=2, expt_tp=1)) as groups:
+        model, optimizer = build(groups, **MOE)
+        train(model, optimizer, groups, [0], ragged)
+        with pytest.raises(AssertionError, match=r"replicas of .*experts"):
+            full_weights(model, groups)
+
+
+@before_0_21
+@pytest.mark.ranks(2)
+def test_the_norm_misses_expert_biases_unless_it_counts_over_expert_tp():
+    options = MODELS["moe with biases"]
+    _, expected = step(alone(), **options)
+    building.count_experts_over_expert_tp = lambda *args: None
+    assert step(Layout(tp=2, ep=2, expt_tp=1), **options)[1] < expected * (1 - 1e-4)
+
+
+@pytest.mark.ranks(2)
+def test_two_stages_swap_activations_and_gradients_without_the_fix():
+    def exchange(variable_seq_lengths):
+        with create(Layout(pp=2, vpp=2)) as groups, groups.activate():
+            config = tiny_config(groups.layout)
+            config.variable_seq_lengths = variable_seq_lengths
+            activation, gradient = torch.ones(1, 1, 1), -torch.ones(1 + variable_seq_lengths, 1, 1)
+            link = P2PCommunicator(groups.pp, config)
+            received = link.send_forward_backward_recv_forward_backward(
+                activation, gradient, True, True, [1, 1, 1]
+            )
+            return [tensor.flatten().tolist() for tensor in received]
+
+    assert exchange(True) == [[1], [-1, -1]]
+    leave_out("two_stage_message_order")
+    assert exchange(False) == ([[1], [-1]] if MEGATRON >= (0, 21) else [[-1], [1]])
+
+
+@pytest.mark.ranks(2)
+def test_megatrons_own_shape_exchange_deadlocks_on_two_interleaved_stages():
+    _schedule.KnownShapes = lambda group, config, shapes: P2PCommunicator(group, config)
+    with create(Layout(pp=2, vpp=2), timeout=3) as groups:
+        built = build(groups)
+        with pytest.raises(RuntimeError, match=r"(?i)timed out|timeout|closed|reset"):
+            train(*built, groups, [0], lambda n: global_batch(n, ((1, 8), (1, 5))))
+
+
+@pytest.mark.ranks(2)
+def test_building_an_optimizer_gathers_over_the_world_without_the_fix():
+    sizes, gather = [], dist.all_gather_object
+    dist.all_gather_object = lambda out, *a, **kw: (sizes.append(len(out)), gather(out, *a, **kw))
+    with create(alone()) as groups:
+        model, _ = build(groups)
+        assert set(sizes) == {1}
+        leave_out("optimizer_on_part_of_the_world")
+        get_optimizer(model, {"lr": 1})
+        assert set(sizes) == {1, 2}
+
+
+@pytest.mark.ranks(1)
+def test_a_trained_moe_model_is_never_freed_without_the_fix():
+    def survives():
+        with create(Layout()) as groups:
+            model, optimizer = build(groups, **AUX)
+            train(model, optimizer, groups, [0], ragged)
+        reference = weakref.ref(model[0])
+        del model, optimizer
+        gc.collect()
+        return reference() is not None
+
+    assert not survives()
+    leave_out("collectable_ddp")
+    assert survives()
+
+
+@pytest.mark.ranks(1)
+def test_a_group_cannot_be_copied_outside_activate():
+    with pytest.raises(TypeError, match="ProcessGroup"):
+        copy.deepcopy(dist.group.WORLD)
+
+
+@pytest.mark.ranks(2)
+def test_stock_attention_refuses_context_parallelism():
+    _layer_spec.TorchAttention = _layer_spec.TorchAttention.__base__
+    with create(Layout(cp=2)) as groups, pytest.raises(AssertionError, match="Context parallelism"):
+        get_model(provider(tiny_config(groups.layout)), groups=groups)
