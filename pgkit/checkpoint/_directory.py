@@ -90,7 +90,9 @@ def locate(directory: Path, iteration: int | None) -> Path:
             return directory / latest
         if int(latest) in found:
             return found[int(latest)]
-    raise damaged(directory / folder_name(int(latest)), f"is missing, though {tracker} names it")
+    folder = directory / folder_name(int(latest))
+    lost = folder / CONFIG_FILE if folder.exists() else folder
+    raise damaged(lost, f"is missing, though {tracker} names that iteration")
 
 
 def write_synced(path: Path, data: bytes) -> None:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from pgkit.checkpoint._contents import (
     OPTIMIZER_ITEM,
+    OWN_PREFIX,
     SCHEDULER_ITEM,
     Entry,
     contents_of,
@@ -100,10 +102,12 @@ class Loading:
     def check(self) -> None:
         """Verify every byte that this rank will use, and decode the objects."""
         reader, groups = self._reader, self._members.groups
-        for name, size in list(reader.file_sizes().items())[
-            self._place :: groups.layout.world_size
-        ]:
+        share = slice(self._place, None, groups.layout.world_size)
+        for name, size in list(reader.file_sizes().items())[share]:
             reader.check_size(name, size)
+        # These are small, so they are checked even where this load has no use for them.
+        own_items = [key for key in reader.items if key.startswith(OWN_PREFIX)]
+        reader.check_items(map(MetadataIndex, own_items[share]))
         reader.check_items(item.storage_index for item in self._plan.items)
         for entry in self._contents.entries:
             stored = entry.key in reader.items

@@ -82,19 +82,20 @@ def _require_alike(one: Offer, other: Offer) -> None:
 
 
 def split_box(box: Box, max_numel: int) -> list[Box]:
-    """`box` in runs of whole rows, each of at most `max_numel` elements or else one row."""
+    """`box` in row-major runs of at most `max_numel` elements."""
     if box.numel <= max_numel:
         return [box]
     axis = next(axis for axis, length in enumerate(box.shape) if length > 1)
     start, rows = box.offset[axis], box.shape[axis]
     step = max(1, max_numel // (box.numel // rows))
-    return [
+    runs = (
         Box(
             (*box.offset[:axis], start + row, *box.offset[axis + 1 :]),
             (*box.shape[:axis], min(step, rows - row), *box.shape[axis + 1 :]),
         )
         for row in range(0, rows, step)
-    ]
+    )
+    return [chunk for run in runs for chunk in split_box(run, max_numel)]
 
 
 def is_padding(saved: tuple[int, int], present: tuple[int, int]) -> bool:

@@ -66,10 +66,12 @@ class CheckingReader(FileSystemReader):
             return dict(self.read_object(COMMON_ITEM))
         path = self.folder / COMMON_FILE
         with reading(path):
-            data = self._whole_file(COMMON_FILE)
-            if self.record is None:
-                _check_crc(data, path, "its contents")
-            return dict(decode(data, str(path), self._allow))
+            return dict(decode(self._common_bytes(), str(path), self._allow))
+
+    def check_common(self) -> None:
+        if self.record or COMMON_ITEM not in self.items:
+            with reading(self.folder / COMMON_FILE):
+                self._common_bytes()
 
     def read_object(self, key: str) -> Any:
         index = MetadataIndex(key)
@@ -157,6 +159,12 @@ class CheckingReader(FileSystemReader):
             self._require_checksum(checksum(data), at.relative_path, at.offset, index.fqn)
         else:
             _check_crc(data, Path(file.name), index.fqn)
+        return data
+
+    def _common_bytes(self) -> bytes:
+        data = self._whole_file(COMMON_FILE)
+        if self.record is None:
+            _check_crc(data, self.folder / COMMON_FILE, "its contents")
         return data
 
     def _whole_file(self, name: str) -> bytes:

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint import (
     SavePlanner,
     WriteItem,
 )
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
@@ -80,6 +80,10 @@ class ChecksumWriter(FileSystemWriter):
         super().__init__(folder)
         self.name, self.blocks = name, list[Block]()
         self._cancelled = cancelled
+
+    def storage_meta(self) -> StorageMeta:
+        """torch's would record the path of the hidden folder."""
+        return StorageMeta(save_id=self.save_id)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         path = Path(self.path) / self.name

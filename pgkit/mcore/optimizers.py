@@ -13,6 +13,7 @@ import torch
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
 
 from pgkit._errors import ConfigError
+from pgkit.mcore import cpu
 from pgkit.mcore.wrappers import Model, chunks_of, flat_buffers, inner_optimizers
 
 _OPAQUE_STATE = ("use_precision_aware_optimizer", "optimizer_cpu_offload")
@@ -52,6 +53,15 @@ def grad_scalers(optimizer: Any) -> list[Any]:
         return [scaler for link in links for scaler in grad_scalers(link)]
     scaler = getattr(optimizer, "grad_scaler", None)
     return [] if scaler is None else [scaler]
+
+
+def load_scaler(scaler: Any, state: dict[str, Any]) -> None:
+    """`state` has the scale as a float. Megatron moves it to a GPU, wherever the scaler is."""
+    was_on = cpu.switch(scaler.scale.is_cpu)
+    try:
+        scaler.load_state_dict(state | {"scale": torch.full_like(scaler.scale, state["scale"])})
+    finally:
+        cpu.switch(was_on)
 
 
 def master_slots(model: Model) -> list[Slot]:

@@ -13,7 +13,7 @@ import attrs
 import torch
 
 from pgkit._errors import ConfigError
-from pgkit.mcore.optimizers import Slot, grad_scalers, slots_by_optimizer
+from pgkit.mcore.optimizers import Slot, grad_scalers, load_scaler, slots_by_optimizer
 from pgkit.shards.box import Box
 from pgkit.shards.flat import boxes_of_range
 from pgkit.shards.model import Shard
@@ -112,10 +112,9 @@ def load_optimizer_settings(
             for stepped in group["params"]:
                 if "step" in (state := inner.state.get(stepped, {})):
                     state["step"] = torch.full_like(state["step"], matches[0]["step"])
-    for scaler in grad_scalers(optimizer):
-        if (saved := settings["loss_scaler"]) and scaler.state_dict():
-            own = scaler.state_dict()["scale"]
-            scaler.load_state_dict(saved | {"scale": torch.full_like(own, saved["scale"])})
+    if settings["loss_scaler"]:
+        for scaler in grad_scalers(optimizer):
+            load_scaler(scaler, settings["loss_scaler"])
 
 
 @torch.no_grad()

@@ -1,0 +1,84 @@
+"""`pgkit inspect`."""
+
+import argparse
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+from rich.text import Text
+
+from pgkit.layout import Layout
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", help="a directory of checkpoints, or one checkpoint's folder")
+    parser.add_argument("--iteration", type=int, help="only this one")
+    parser.add_argument("--verify", action="store_true", help="read all bytes and check checksums")
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Megatron warns at length about absent GPU libraries
+        from pgkit.checkpoint._survey import survey
+
+    found = survey(arguments.directory, iteration=arguments.iteration, verify=arguments.verify)
+    if arguments.json:
+        print(json.dumps(found, indent=2))
+    else:
+        _show(found["checkpoints"])
+        for problem in found["problems"]:
+            print(_printable(problem), file=sys.stderr)
+    return 1 if found["problems"] else 0
+
+
+def _show(checkpoints: list[dict[str, Any]]) -> None:
+    # In a pipe, rows stay whole for grep.
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    rows = [
+        (
+            "" if each["iteration"] is None else each["iteration"],
+            Path(each["path"]).name + (" (latest)" if each["latest"] else ""),
+            each["written_by"] or "",
+            Layout.from_dict(each["layout"]) if each["layout"] else "",
+            "" if each["bytes"] is None else decimal(each["bytes"]),
+            "DAMAGED" if each["problems"] else "verified" if each["verified"] else "not verified",
+        )
+        for each in checkpoints
+    ]
+    console.print(_table(("iteration", "folder", "written by", "layout", "size", "state"), rows))
+    readable = [each for each in checkpoints if each["tensors"]]
+    if not readable:
+        return
+    chosen = next((each for each in readable if each["latest"]), readable[-1])
+    tensors = [
+        (tensor["key"], tuple(tensor["shape"]), tensor["dtype"], decimal(tensor["bytes"]))
+        for tensor in chosen["tensors"]
+    ]
+    console.print()
+    console.print(
+        _table((f"key in {Path(chosen['path']).name}", "shape", "dtype", "size"), tensors)
+    )
+
+
+def _table(headers: tuple[str, ...], rows: list[Any]) -> Table:
+    columns = (
+        Column(
+            Text(_printable(name)), overflow="fold", justify="right" if name == "size" else "left"
+        )
+        for name in headers
+    )
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(_printable(str(cell))) for cell in row))
+    return table
+
+
+def _printable(text: str) -> str:
+    """A checkpoint's keys must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -1,0 +1,52 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pgkit.checkpoint._plan import Offer, is_padding, plan_writes, split_box
+from pgkit.shards.box import Box
+from pgkit.shards.coverage import tiling_fault
+
+
+@settings(max_examples=50)
+@given(st.integers(1, 4), st.integers(1, 4), st.lists(st.integers(1, 9), min_size=1, max_size=9))
+def test_each_element_gets_one_writer_and_replicas_share_the_work(tp, dp, widths):
+    offers = [
+        [
+            Offer(f"w{i}", (tp, width), "f", Box((part, 0), (1, width)), width, not replica, True)
+            for i, width in enumerate(widths)
+        ]
+        for replica in range(dp)
+        for part in range(tp)
+    ]
+    plan = plan_writes(offers)
+    chosen = [[own[index] for index in indexes] for own, indexes in zip(offers, plan, strict=True)]
+    writers = {f"w{i}": torch.zeros(tp, width) for i, width in enumerate(widths)}
+    for offer in (offer for own in chosen for offer in own):
+        writers[offer.key][offer.box.slices_in(Box.whole(offer.shape))] += 1
+    assert all((counts == 1).all() for counts in writers.values())
+    loads = [sum(offer.nbytes for offer in own) for own in chosen]
+    assert max(loads) - min(loads) <= max(widths)
+
+
+@settings(max_examples=50)
+@given(st.lists(st.integers(1, 9), max_size=3).map(tuple), st.integers(1, 30))
+def test_chunks_tile_their_box_and_are_small(shape, limit):
+    chunks = split_box(Box.whole(shape), limit)
+    assert tiling_fault(shape, chunks) is None
+    assert all(chunk.numel <= limit for chunk in chunks)
+
+
+@settings(max_examples=200)
+@given(st.integers(1, 200_000), st.sampled_from([1, 8, 100, 128, 512]), st.data())
+def test_padding_as_megatron_does_it_is_recognised(vocab, unit, data):
+    sizes = [data.draw(st.sampled_from([1, 2, 3, 4, 8])) for _ in range(2)]
+    assert is_padding(*((-(-vocab // (unit * tp)) * unit * tp, tp) for tp in sizes))
+
+
+@pytest.mark.parametrize(
+    ("saved", "present", "padding"),
+    [((50257, 1), (50432, 2), True), ((32000, 1), (64000, 2), False), ((64, 2), (128, 2), False)],
+)
+def test_another_vocabulary_is_not_padding(saved, present, padding):
+    assert is_padding(saved, present) == padding
