@@ -32,22 +32,22 @@ def fresh_name(store: Store, rank: int, ranks: Sequence[int]) -> str:
 
     Each leaves a random word, and believes only an answer to that word.
     """
-    word = f"pgkit/recovery/{uuid.uuid4().hex}"
-    store.set(_hello(rank), word)
+    word = uuid.uuid4().hex
+    store.set(_key("hello", rank), word)
     for _ in polls(START_TIMEOUT.total_seconds()):
-        if rank == min(ranks) and store.check(hellos := [_hello(other) for other in ranks]):
+        if rank == min(ranks) and store.check(hellos := [_key("hello", each) for each in ranks]):
             for heard in store.multi_get(hellos):
-                store.set(heard.decode(), word)
-        if store.check([word]):
-            name = store.get(word).decode()
-            if store.check([f"{name}/{other}" for other in ranks]):
-                return name
-            store.set(f"{name}/{rank}", "")
+                store.set(_key("answer", heard.decode()), word)
+        if store.check([_key("answer", word)]):
+            name = store.get(_key("answer", word)).decode()
+            store.set(_key("knows", name, rank), "")
+            if store.check([_key("knows", name, each) for each in ranks]):
+                return f"pgkit.recovery.{name}"
     raise GroupError(
         f"Not all of ranks {describe_ranks(ranks)} came within {START_TIMEOUT}. "
         "Each of the layout's ranks and each spare must make the trainer."
     )
 
 
-def _hello(rank: int) -> str:
-    return f"pgkit/recovery/hello/{rank}"
+def _key(*parts: object) -> str:
+    return "/".join(["pgkit/recovery", *map(str, parts)])

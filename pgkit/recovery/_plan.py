@@ -23,12 +23,14 @@ class Holding:
 
     Attributes:
         replicated: False under the distributed optimizer, where no two ranks hold the same.
-        unsettled: The last step's result, if `after_step` and the save have yet to finish here.
+        result: Of the last step. `None` if the state was built or loaded.
+        settled: Whether that step's `after_step` and save have finished here.
     """
 
     version: Version
     replicated: bool
-    unsettled: Mapping[str, Any] | None = None
+    result: Mapping[str, Any] | None = None
+    settled: bool = True
 
 
 @attrs.frozen
@@ -36,13 +38,13 @@ class Report:
     """A rank's answer to the roll call.
 
     Attributes:
-        iteration: How far it had come, whether or not it still holds that state.
+        iteration: How far it had come, whether or not it still holds that state. `None` on a spare.
         error: What it raised, if anything.
         own_fault: Whether that came from its own code, and not from waiting for others.
     """
 
     holdings: tuple[Holding, ...] = ()
-    iteration: int = 0
+    iteration: int | None = None
     error: str | None = None
     own_fault: bool = False
 
@@ -58,7 +60,8 @@ class Source:
 
     version: Version
     ranks: tuple[int, ...]
-    unsettled: Mapping[str, Any] | None
+    result: Mapping[str, Any] | None
+    settled: bool
 
 
 def choose_source(reports: Mapping[int, Report], layouts: Sequence[Layout]) -> Source | None:
@@ -74,8 +77,10 @@ def choose_source(reports: Mapping[int, Report], layouts: Sequence[Layout]) -> S
         held = holders[version].values()
         replicated = all(holding.replicated for holding in held)
         if _is_whole(layouts[version.generation], holders[version], replicated):
-            unsettled = next((holding.unsettled for holding in held if holding.unsettled), None)
-            return Source(version, tuple(holders[version]), unsettled)
+            reached = (report.iteration for report in reports.values())
+            behind = any(at is not None and at < version.iteration for at in reached)
+            settled = not behind and all(holding.settled for holding in held)
+            return Source(version, tuple(holders[version]), next(iter(held)).result, settled)
     return None
 
 

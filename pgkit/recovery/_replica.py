@@ -42,13 +42,14 @@ class Replica:
 
     Attributes:
         intact: False until the state is restored, and while the optimizer changes it.
-        unsettled: The last step's result, until `after_step` and the save have finished.
+        result: Of the last step.
+        settled: Whether that step's `after_step` and save have finished.
     """
 
     def __init__(self, groups: ProcessGroupCollection, build: Build, generation: int) -> None:
         self.groups, self._generation = groups, generation
-        self.iteration, self.intact = 0, False
-        self.unsettled: StepResult | None = None
+        self.iteration, self.intact, self.settled = 0, False, True
+        self.result: StepResult | None = None
         with groups.activate():
             built = build(groups)
         if not isinstance(built, tuple) or len(built) not in (2, 3):
@@ -86,7 +87,8 @@ class Replica:
         if self.scheduler is not None and not result.skipped:
             self.scheduler.step(increment=1)
         self.iteration += 1
-        self.intact, self.unsettled, self._before_step = True, result, None
+        self.result, self._before_step = result, None
+        self.intact, self.settled = True, False
 
     def holding(self) -> Holding | None:
         # With overlap_param_gather, a rank's weights lag until it has heard from all its replicas.
@@ -95,7 +97,8 @@ class Replica:
         return Holding(
             Version(self.iteration, self._generation),
             replicated=not self._ddp_config.use_distributed_optimizer,
-            unsettled=attrs.asdict(self.unsettled) if self.unsettled else None,
+            result=attrs.asdict(self.result) if self.result else None,
+            settled=self.settled,
         )
 
     @torch.no_grad()
@@ -105,8 +108,9 @@ class Replica:
             buffers, scales = self._before_step
             for buffer, before in zip(self._buffers, buffers, strict=True):
                 buffer.copy_(before)
-            for scaler, before in zip(grad_scalers(self.optimizer), scales, strict=True):
-                scaler.load_state_dict(before)
+            with self.groups.activate():
+                for scaler, before in zip(grad_scalers(self.optimizer), scales, strict=True):
+                    scaler.load_state_dict(before)
         weights = model_shards(self.model, self.groups)
         shards = [
             attrs.evolve(shard, tensor=tensor, owner=tensor)
@@ -143,9 +147,10 @@ def transfer(
     owner.close()
     if target is None:
         return
-    if target.scheduler is not None:
-        target.scheduler.load_state_dict(views[0]["scheduler"])
     settings = merge_settings(view["optimizer"] for view in views)
-    load_optimizer_settings(target.optimizer, weights, settings)
+    with target.groups.activate():
+        if target.scheduler is not None:
+            target.scheduler.load_state_dict(views[0]["scheduler"])
+        load_optimizer_settings(target.optimizer, weights, settings)
     target.groups.rng.seed(iteration=iteration, **views[0]["streams"])
     target.iteration = iteration

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -130,6 +131,7 @@ class Run:
             # A bug that came with the loss will come again without one.
             loss = RankLostError(f"Lost rank {describe_ranks(lost)}.", lost)
             loss.__cause__ = error
+            traceback.clear_frames(error.__traceback__ if error else None)  # they hold the model
             if job.on_loss:
                 job.on_loss(loss)
         elif fatal := _blame.fatal_error(reports, error, self._attempts):
@@ -158,18 +160,18 @@ class Run:
 
     def _settle(self, replica: Replica, job: Job) -> None:
         """`after_step` comes first, so that a checkpoint proves it has run."""
-        if replica.unsettled is None:
+        if replica.settled or replica.result is None:
             return
         directory, every = self._settings.checkpoints, self._settings.save_every
         done = replica.iteration
         if job.after_step:
-            job.after_step(done - 1, replica.unsettled)
+            job.after_step(done - 1, replica.result)
         if directory is not None and (done == job.until or (every and done % every == 0)):
             state = (replica.model, replica.optimizer, replica.scheduler)
             save_checkpoint(
                 directory, done, *state, keep=self._settings.keep, groups=replica.groups
             )
-        replica.unsettled = None
+        replica.settled = True
 
     def _form(self) -> None:
         """Leave the old layout for the latest. The snapshot is kept until all have their state."""
@@ -190,8 +192,8 @@ class Run:
             origin: _Origin = "replicas" if source else self._load(replica)
             membership.require_sound()
             replica.intact = True
-            if source and source.unsettled:
-                replica.unsettled = StepResult(**source.unsettled)
+            if source and source.result:
+                replica.result, replica.settled = StepResult(**source.result), source.settled
             self._wait_for_members(replica.groups)
             self._note_recovery(origin, replica.iteration)
         self._snapshot, self._must_form, self._lost, self._alarmed_at = None, False, [], None
@@ -228,7 +230,7 @@ class Run:
 
     def _roll_call(self, error: Exception | None, own_fault: bool) -> dict[int, Report]:
         held = (self._snapshot and self._snapshot.holding, self.replica and self.replica.holding())
-        iteration = self.replica.iteration if self.replica else 0
+        iteration = self.replica.iteration if self.replica else None
         own = Report(tuple(filter(None, held)), iteration, _blame.describe(error), own_fault)
         answers = self._membership.roll_call(attrs.asdict(own))
         return {rank: Report.from_dict(answer) for rank, answer in answers.items()}
@@ -236,7 +238,7 @@ class Run:
     def _plan(self, reports: Mapping[int, Report], lost: tuple[int, ...]) -> None:
         self._lost += lost
         self._source, self._must_form = choose_source(reports, self.layouts), True
-        furthest = max(report.iteration for report in reports.values())
+        furthest = max(report.iteration or 0 for report in reports.values())
         if lost or furthest > self._furthest:
             self._attempts, self._furthest = 0, furthest
         self._attempts += not lost

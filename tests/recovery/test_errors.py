@@ -134,6 +134,18 @@ def test_a_rank_whose_code_hangs_is_evicted_though_its_process_lives(tmp_path, e
             (tmp_path / "done").touch()
 
 
+@pytest.mark.ranks(2)
+def test_collectives_that_fail_again_and_again_end_the_run():
+    def fail():
+        raise dist.DistBackendError("link down")
+
+    with (
+        ResilientTrainer(Layout(2), build) as trainer,
+        pytest.raises(RecoveryError, match=r"3 times in a row, though none was lost"),
+    ):
+        trainer.train(striking(0, 1, fail), 3)
+
+
 def lose_the_host(strike):
     """Rank 0 hosts the store, as it does under Slurm with torch's defaults."""
     rank = int(os.environ["RANK"])
@@ -164,8 +176,8 @@ def test_keys_that_an_earlier_attempt_left_do_no_harm():
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
     store.set(f"pgkit/request/{rank}", '{"id": "old", "members": [[0, 1]], "terms": {}}')
     store.set(f"pgkit/recovery/hello/{rank}", f"word{rank}")
-    store.set(f"word{rank}", "word0")
-    store.set(f"word0/{rank}", "")
+    store.set(f"pgkit/recovery/answer/word{rank}", "word0")
+    store.set(f"pgkit/recovery/knows/word0/{rank}", "")
     dist.barrier()
     time.sleep(0.3 * rank)  # so that rank 0 meets the old keys first
     with ResilientTrainer(Layout(2), build) as trainer:

@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from pgkit import Layout
@@ -16,33 +16,38 @@ from tests.recovery import faults
 from tests.recovery.faults import MOMENTS, Fault, Scenario, run_and_check, struck
 
 LAYOUTS = [Layout(3), Layout(4, tp=2), Layout(4, pp=2), Layout(4, tp=2, pp=2), Layout(4, ep=2)]
-SHORT = 5.0  # a frozen rank costs this long
+SHORT = 4.0  # a frozen rank costs this long
 
 
-@pytest.mark.parametrize("moment", MOMENTS)
-@settings(max_examples=3, phases=[Phase.generate])
-@given(data=st.data())
-def test_a_drawn_fault_changes_nothing(moment, data):
-    layout = data.draw(st.sampled_from(LAYOUTS))
-    rank, kind = (
-        data.draw(st.sampled_from(layout.ranks)),
-        data.draw(st.sampled_from(["kill", "freeze"])),
+@st.composite
+def scenarios(draw):
+    layout, moment = draw(st.sampled_from(LAYOUTS)), draw(st.sampled_from(MOMENTS))
+    fault = Fault(
+        rank=draw(st.sampled_from(layout.ranks)),
+        step=draw(st.integers(0, 3)),
+        moment=moment,
+        kind=draw(st.sampled_from(["kill", "freeze"])),
+        delay=draw(st.integers(0, faults.LONGEST_DELAY[moment])),
     )
-    delay = data.draw(st.integers(0, faults.LONGEST_DELAY[moment]))
-    fault = Fault(rank, data.draw(st.integers(0, 3)), moment, kind, delay)
-    scenario = Scenario(
+    return Scenario(
         layout,
         (fault,),
-        distributed_optimizer=data.draw(st.booleans()),
+        distributed_optimizer=draw(st.booleans()),
         moe=layout.ep > 1,
-        use_every_rank=data.draw(st.booleans()),
-        timeout=SHORT if kind == "freeze" else 60,
+        use_every_rank=draw(st.booleans()),
+        timeout=SHORT if fault.kind == "freeze" else 60,
     )
+
+
+@settings(max_examples=7, phases=[Phase.explicit, Phase.generate])
+@given(scenarios())
+@example(Scenario(Layout(4, pp=2), (Fault(0, 3, "save", delay=3),), distributed_optimizer=True))
+def test_a_drawn_fault_changes_nothing(scenario):
     with tempfile.TemporaryDirectory() as directory:
         outcomes = run_and_check(scenario, directory)
     for outcome in outcomes:
         if outcome and not outcome.evicted:
-            assert any(rank in ranks for ranks in outcome.lost)
+            assert any(scenario.faults[0].rank in ranks for ranks in outcome.lost)
 
 
 def summary(outcome):

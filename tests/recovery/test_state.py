@@ -1,0 +1,74 @@
+"""On an unchanged layout, a recovery gives the weights of an undisturbed run bit for bit."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from pgkit import Layout, ProcessGroupCollection
+from pgkit.mcore.wrappers import sync_params
+from pgkit.recovery import ResilientTrainer
+from tests import models
+
+REPLICATED = {"ddp": {"use_distributed_optimizer": False}}
+BIASED = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+FP16 = {"fp16": True, "params_dtype": torch.float16, "pipeline_dtype": torch.float16}
+
+
+def batches(step):
+    return models.global_batch(step, ((2, 8),) * 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "failing", "expected"),
+    [
+        pytest.param(
+            REPLICATED | models.BF16 | models.MOE | BIASED,
+            [0, 1],
+            ("replicas", 1),
+            id="a router's bias is put back",
+            marks=pytest.mark.newest,
+        ),
+        pytest.param(REPLICATED | FP16, [0, 1], ("replicas", 1), id="a loss scale is put back"),
+        pytest.param(REPLICATED | models.BF16, [1], ("replicas", 2), id="one replica applied it"),
+        pytest.param(models.BF16, [0, 1], ("replicas", 1), id="all of a distributed optimizer"),
+        pytest.param({"ddp": models.OVERLAP}, [0, 1], ("start", 0), id="overlapped gathers"),
+    ],
+)
+@pytest.mark.ranks(2)
+def test_a_link_fails_just_before_the_update(options, failing, expected):
+    layout, fuse = Layout(2), [dist.get_rank() in failing]
+
+    def build(groups):
+        model, optimizer = models.build(groups, **options)
+        prepare = optimizer.prepare_grads
+
+        def prepare_and_fail():
+            overflowed = prepare()
+            if trainer.iteration == 1 and fuse and fuse.pop():
+                dist.barrier() if len(failing) == 2 else dist.recv(torch.zeros(1), 0)
+                raise dist.DistBackendError("link down")
+            return overflowed
+
+        optimizer.prepare_grads = prepare_and_fail
+        return model, optimizer
+
+    def after_step(step, result):
+        steps.append(step)
+        if failing == [1] and steps == [0, 1] and dist.get_rank() == 0:
+            dist.send(torch.zeros(1), 1)  # rank 1 fails only once this rank has applied the step
+
+    steps = []
+    with ResilientTrainer(layout, build) as trainer:
+        trainer.train(batches, 3, after_step=after_step)
+        assert [(each.source, each.iteration) for each in trainer.recoveries] == [expected]
+        with trainer.groups.activate():
+            sync_params(trainer.model)
+        recovered = models.full_weights(trainer.model, trainer.groups)
+        scale = trainer.optimizer.get_loss_scale()
+    with ProcessGroupCollection.create(layout) as groups, groups.activate():
+        model, optimizer = models.build(groups, **options)
+        models.train(model, optimizer, groups, range(3), batches)
+        sync_params(model)
+        torch.testing.assert_close(recovered, models.full_weights(model, groups), rtol=0, atol=0)
+        assert scale == optimizer.get_loss_scale()
+    assert set(steps) == {0, 1, 2}
