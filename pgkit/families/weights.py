@@ -72,7 +72,7 @@ def address_of(key: str, stacked: tuple[int, ...]) -> Address:
 
 def weights_of(model: Architecture) -> list[Weight]:
     """Every weight, in the model's order. A tied output layer has none."""
-    table = [(model.vocab, model.hidden)]
+    table: list[Shape] = [(model.vocab, model.hidden)]
     weights = list(_weights(model, Address(EMBEDDING), table))
     for layer in range(model.layers):
         sparse = layer in model.moe_layers

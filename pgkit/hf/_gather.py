@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import attrs
 import torch
@@ -87,10 +87,10 @@ class Export:
         hf_config: Any,
         ignore: str | Iterable[str],
         **sizes: object,
-    ) -> Self:
+    ) -> "Export":
         """Collective."""
 
-        def prepare() -> Self:
+        def prepare() -> "Export":
             require_on_device(model)
             config = unwrap(chunks_of(model)[0]).config
             described = _described(config, hf_config)

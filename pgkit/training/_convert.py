@@ -87,7 +87,9 @@ def convert_config(
                     "Leave it out."
                 )
     defaults = {"pipeline_dtype": given["params_dtype"], "sequence_parallel": bool(model.experts)}
-    fields = settings.training | defaults | given | of_model | parallel_sizes(layout)
+    fields: dict[str, Any] = (
+        settings.training | defaults | given | of_model | parallel_sizes(layout)
+    )
     fields["sequence_parallel"] &= layout.tp > 1
     if not any(given.get(name) for name in _OWN_SPLIT):
         fields["pipeline_model_parallel_layout"] = _uneven_split(model, layout)

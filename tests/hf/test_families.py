@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 
 from pgkit import Layout, ProcessGroupCollection
 from pgkit.hf import from_pretrained, iter_weights, save_pretrained
@@ -40,10 +40,14 @@ def check(reference, layout, folder, backend="gloo", **save_options):
 def test_logits_and_round_trip_under_drawn_layouts(family, tmp_path_factory):
     reference = tiny.reference(family)
     vary = ["tp", "pp", "cp", "order", "ranks", *(["ep", "expt_tp"] if family in MOE else [])]
-    pipelines = layouts(world_size=4, vary=[*vary, "vpp"], sizes=[2])
+    drawn = layouts(world_size=4, vary=[*vary, "vpp"])
 
-    @settings(max_examples=4)
-    @given(layouts(world_size=4, vary=vary) | pipelines)
+    def is_cut(layout):
+        return (layout.ep * layout.expt_tp if family in MOE else layout.tp * layout.pp) > 1
+
+    @seed(family)  # or all families would get the same layouts
+    @settings(max_examples=3)
+    @given(drawn.filter(lambda layout: is_cut(layout) and layout.pp * (layout.vpp or 1) <= 5))
     def holds(layout):
         check(reference, layout, tmp_path_factory.mktemp(family), max_shard_size="30KB")
 

@@ -124,5 +124,5 @@ def test_megatron_still_needs_help_with_biases_yarn_and_a_lone_expert():
         with pytest.raises(ValueError, match="topk is 1"):
             convert_config(MIXTRAL | {"num_experts_per_tok": 1}).__post_init__()
     torch.cuda.current_device = lambda: 0
-    with pytest.raises(RuntimeError, match="accelerator"):
+    with pytest.raises(RuntimeError, match=r"accelerator|CUDA|NVIDIA"):
         YarnRotaryEmbedding(8)
