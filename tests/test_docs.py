@@ -1,8 +1,9 @@
 """Run the Python in the README and the docs.
 
 A comment line before a block starts a program, and later blocks on the page continue it:
-`<!-- ranks: 4 -->` runs it on ranks with torch.distributed initialised, `<!-- script -->` as a
-script, and `<!-- pytest -->` as a test file. `<!-- not run: why -->` leaves out one block.
+`<!-- ranks: 4 -->` runs it on ranks with torch.distributed initialised, `<!-- torchrun: 4 -->` on
+ranks that initialise it themselves, `<!-- script -->` as a script, and `<!-- pytest -->` as a test
+file. `<!-- not run: why -->` leaves out one block.
 """
 
 import re
@@ -29,7 +30,8 @@ def programs():
                 found.append([how, ""])
             found[-1][1] += code
         for number, (how, code) in enumerate(found):
-            yield pytest.param(how, code, id=f"{page.relative_to(ROOT)}-{number}")
+            marks = [pytest.mark.hub] if "HuggingFaceTB/" in code else []
+            yield pytest.param(how, code, marks=marks, id=f"{page.relative_to(ROOT)}-{number}")
 
 
 def execute(code):
@@ -39,8 +41,10 @@ def execute(code):
 @pytest.mark.parametrize(("how", "code"), list(programs()))
 def test_example_runs(how, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if how.startswith("ranks: "):
-        run_ranks(execute, int(how.removeprefix("ranks: ")), code, timeout=300)
+    launcher, _, size = how.partition(": ")
+    if launcher in ("ranks", "torchrun"):
+        backend = "gloo" if launcher == "ranks" else None
+        run_ranks(execute, int(size), code, timeout=300, backend=backend)
         return
     assert how in ("script", "pytest"), "say how to run the page's first block"
     Path("test_example.py").write_text(code)

@@ -85,4 +85,6 @@ def checked_device(
         return torch.device("cpu")
     if kind != "cuda" or not torch.cuda.is_available():
         raise ConfigError(f"device={device!r} is not available. Give 'cpu', or a GPU that exists.")
-    return device_for("nccl") if torch.device(device).index is None else torch.device(device)
+    if torch.device(device).index is not None:
+        torch.cuda.set_device(device)  # Megatron allocates on the current one
+    return device_for("nccl")

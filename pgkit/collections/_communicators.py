@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -28,9 +29,13 @@ def require_distributed() -> None:
 
 def device_for(backend: str) -> torch.device:
     """This process's current GPU for NCCL, else the CPU. `backend` may list one per device."""
-    if "nccl" in backend and torch.cuda.is_available():
-        return torch.device("cuda", torch_private.current_cuda_index())
-    return torch.device("cpu")
+    if "nccl" not in backend or not torch.cuda.is_available():
+        return torch.device("cpu")
+    # As DeviceMesh does: a script that has not touched CUDA has not chosen a GPU either.
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    if not torch.cuda.is_initialized() and local_rank < torch.cuda.device_count():
+        torch.cuda.set_device(local_rank)
+    return torch.device("cuda", torch_private.current_cuda_index())
 
 
 def as_timeout(timeout: timedelta | float | None, backend: str) -> timedelta:
@@ -74,11 +79,6 @@ class Communicators:
         require_distributed()
         rank, world_size = dist.get_rank(), dist.get_world_size()
         highest = max(members[0], members[-1]) if isinstance(members, range) else max(members)
-        if highest >= world_size:
-            raise LayoutError(
-                f"The layout uses rank {highest}, but the world has {world_size} ranks. "
-                f"Use ranks 0 to {world_size - 1}, or start {highest + 1} processes."
-            )
         if rank not in members:
             raise LayoutError(
                 f"Rank {rank} is not among the layout's ranks ({describe_ranks(members)}). Only "
@@ -89,11 +89,19 @@ class Communicators:
         self._groups: list[ProcessGroup] = []
         store = torch_private.default_store()
         # torch's fake backend plays one rank of a large world, so nobody else will come.
-        self._peers = 1 if dist.get_backend() == "fake" else len(members)
+        present = (
+            members if highest < world_size else [r for r in range(world_size) if r in members]
+        )
+        self._peers = 1 if dist.get_backend() == "fake" else len(present)
         if self._peers == 1:
             token = uuid.uuid4().hex
         else:
-            token = agree(store, rank, members, {**terms, "backend": self.backend}, self.timeout)
+            token = agree(store, rank, present, {**terms, "backend": self.backend}, self.timeout)
+        if highest >= world_size:  # only now, so that members with a smaller layout hear of it
+            raise LayoutError(
+                f"The layout uses rank {highest}, but the world has {world_size} ranks. "
+                f"Use ranks 0 to {world_size - 1}, or start {highest + 1} processes."
+            )
         self._name = f"pgkit.{token}"
         self._store: PrefixStore | None = PrefixStore(self._name, store)
 

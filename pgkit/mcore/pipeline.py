@@ -8,14 +8,18 @@ from megatron.core.pipeline_parallel.schedules import get_schedule_table
 from torch.distributed import ProcessGroup
 
 
-class KnownShapes(P2PCommunicator):  # type: ignore[misc]
+def communicator_for(group: ProcessGroup, config: Any, shapes: Sequence[tuple[int, int]]) -> Any:
+    """`shapes` has each microbatch's [sequence, batch] as it passes between stages."""
+    if config.mtp_standalone:  # such a stage sends several sequences in one tensor
+        return P2PCommunicator(group, config)
+    return _KnownShapes(group, config, shapes)
+
+
+class _KnownShapes(P2PCommunicator):  # type: ignore[misc]
     """Receives microbatches of different lengths without asking the sender for their shapes.
 
     Megatron's `variable_seq_lengths` sends each shape first. That costs a round trip, and two
     interleaved stages deadlock in it when one sends a shape while the other sends a tensor.
-
-    Args:
-        shapes: Each microbatch's [sequence, batch] as it passes between stages.
     """
 
     def __init__(self, group: ProcessGroup, config: Any, shapes: Sequence[tuple[int, int]]) -> None:

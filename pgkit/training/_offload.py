@@ -55,6 +55,7 @@ class _Away:
 
 @attrs.define
 class _AwayChunk:
+    device: torch.device
     params: _Away | None = None
     grads: _Away | None = None
 
@@ -74,20 +75,20 @@ def offload_megatron_param_and_grad(
             the parameters that were views of them at the copies.
     """
     chunks = chunks_of(module_list)
-    if hybrid_engine is not None:
-        _move_engine(hybrid_engine, chunks, _HOST, offload_grad)
-    else:
-        wrappers.sync_params(chunks)
-        for chunk in chunks:
-            away = wrappers.offloaded.setdefault(unwrap(chunk), _AwayChunk())
-            flats = flat_buffers(chunk)
-            if away.params is None:
-                away.params = _Away(next(chunk.parameters(), torch.empty(0)).device)
+    wrappers.sync_params(chunks)
+    for chunk in chunks:
+        away = wrappers.offloaded.setdefault(unwrap(chunk), _AwayChunk(_device_of(chunk)))
+        flats = flat_buffers(chunk)
+        if away.params is None:
+            away.params = _Away(away.device)
+            if hybrid_engine is None:
                 data = [flat.param_data for flat in flats if flat.param_data is not None]
                 away.params.take(data, chunk.parameters())
-            if offload_grad and away.grads is None:
-                away.grads = _Away(away.params.device)
-                away.grads.take([flat.grad_data for flat in flats], _gradients(chunk))
+        if offload_grad and away.grads is None:
+            away.grads = _Away(away.device)
+            away.grads.take([flat.grad_data for flat in flats], _gradients(chunk))
+    if hybrid_engine is not None:
+        _move_engine(hybrid_engine, chunks, _HOST)
     torch.cuda.empty_cache()
 
 
@@ -108,16 +109,15 @@ def load_megatron_param_and_grad(
     chunks = chunks_of(module_list)
     device = _device(device_id, chunks)
     if hybrid_engine is not None:
-        _move_engine(hybrid_engine, chunks, device, load_grad)
-        return
+        _move_engine(hybrid_engine, chunks, device)
     for chunk in chunks:
         away = wrappers.offloaded.get(unwrap(chunk))
         if away is None:
             continue
         if away.params:
-            if away.params.device != device:
+            if away.device != device:
                 raise ConfigError(
-                    f"device_id={device_id!r}, but the model came from {away.params.device}, "
+                    f"device_id={device_id!r}, but the model came from {away.device}, "
                     "where its groups and buffers are. Load it there."
                 )
             away.params.bring_back()
@@ -165,6 +165,11 @@ def _gradients(chunk: Any) -> list[Tensor]:
     return [gradient for gradient in held if gradient is not None]
 
 
+def _device_of(chunk: Any) -> torch.device:
+    device: torch.device = next(chunk.parameters(), torch.empty(0)).device
+    return device
+
+
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -186,7 +191,7 @@ def _device(device_id: torch.device | str | int, chunks: Sequence[Any]) -> torch
     return torch.empty(0, device=device_id).device  # fills in the index of a bare "cuda"
 
 
-def _move_engine(engine: Any, chunks: list[Any], device: torch.device, with_grads: bool) -> None:
+def _move_engine(engine: Any, chunks: list[Any], device: torch.device) -> None:
     stage = resolve_group("pp", groups=find_collection(None, chunks)).rank()
     tensors = [p for chunk in chunks for p in chunk.parameters()]
     for buffer in engine.memory_buffers[stage].values():
@@ -196,8 +201,3 @@ def _move_engine(engine: Any, chunks: list[Any], device: torch.device, with_grad
             if _address(tensor) == _address(flat):
                 tensor.data = _same_place(tensor, flat, moved)
         buffer.data = moved
-    for chunk in chunks:
-        for gradient in _gradients(chunk) if with_grads else []:
-            if gradient._base is None:  # DDP's gradients are views, and its buffer holds the memory
-                gradient.data = gradient.data.to(device)
-        wrappers.restore_grad_hooks(chunk)

@@ -14,7 +14,7 @@ from torch import Tensor
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.mcore.bindings import Bindings
-from pgkit.mcore.pipeline import KnownShapes
+from pgkit.mcore.pipeline import communicator_for
 from pgkit.mcore.wrappers import unwrap
 from pgkit.training._batch import Batch, Item
 from pgkit.training._microbatch import Microbatch
@@ -85,7 +85,7 @@ def run_schedule(
             seq_length=slots * layout.cp,
             micro_batch_size=rows,
             forward_only=before_backward is None,
-            p2p_communicator=KnownShapes(groups.pp, config, shapes),
+            p2p_communicator=communicator_for(groups.pp, config, shapes),
             pg_collection=groups,
         )
     return failures[0] if failures else None

@@ -83,6 +83,7 @@ def test_plain_new_group_still_works_after_some_ranks_made_a_collection():
         (3, Layout(4, tp=4), "tp is 2 on ranks 0-2 but 4 on ranks 3"),
         (0, Layout(4, tp=2, order="dp-tp"), "order is 'dp-tp-pp-ep-cp' on ranks 0 but"),
         (3, Layout(tp=2, ranks=[2, 3]), "world_size is 4 on ranks 0-2 but 2 on ranks 3"),
+        (1, Layout(8, tp=2), "world_size is 4 on ranks 0, 2-3 but 8 on ranks 1"),
         (0, Layout(2, tp=2), "world_size is 2 on ranks 0 but 4 on ranks 1-3"),
     ],
 )

@@ -108,7 +108,7 @@ def test_two_stages_swap_activations_and_gradients_without_the_fix():
 
 @pytest.mark.ranks(2)
 def test_megatrons_own_shape_exchange_deadlocks_on_two_interleaved_stages():
-    _schedule.KnownShapes = lambda group, config, shapes: P2PCommunicator(group, config)
+    _schedule.communicator_for = lambda group, config, shapes: P2PCommunicator(group, config)
     with create(Layout(pp=2, vpp=2), timeout=3) as groups:
         built = build(groups)
         with pytest.raises(RuntimeError, match=r"(?i)timed out|timeout|closed|reset"):
