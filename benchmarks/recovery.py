@@ -15,7 +15,7 @@ from pgkit import Layout
 from tests.recovery import faults
 from tests.recovery.faults import MOMENTS, Fault, Scenario
 
-FREEZE_TIMEOUT = 3.0
+FREEZE_TIMEOUT = 4.0
 LAYOUTS = [
     Layout(4),
     Layout(4, tp=2),

@@ -12,6 +12,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._communicators import Communicators
 from pgkit.collections._resolve import resolve_collection
 from pgkit.mcore.optimizers import grad_scalers, slots_by_optimizer
+from pgkit.mcore.refit import refresh_caches
 from pgkit.recovery._plan import Holding, Version
 from pgkit.reshard._exchange import gather, move_shards
 from pgkit.shards.model import Shard, model_shards
@@ -57,7 +58,8 @@ class Replica:
                 f"build returned a {type(built).__name__}. "
                 "Return (model, optimizer) or (model, optimizer, scheduler)."
             )
-        self.model, self.optimizer, self.scheduler = (*built, None)[:3]
+        self.model, self.optimizer = built[:2]
+        self.scheduler = built[2] if len(built) == 3 else None
         self._ddp_config = require_trainable(self.model)[0].ddp_config
         resolve_collection(groups, self.model)
         weights = model_shards(self.model, groups)
@@ -152,5 +154,6 @@ def transfer(
         if target.scheduler is not None:
             target.scheduler.load_state_dict(views[0]["scheduler"])
         load_optimizer_settings(target.optimizer, weights, settings)
+        refresh_caches(target.model)
     target.groups.rng.seed(iteration=iteration, **views[0]["streams"])
     target.iteration = iteration

@@ -229,7 +229,8 @@ class Run:
         self._membership.require_sound()
 
     def _roll_call(self, error: Exception | None, own_fault: bool) -> dict[int, Report]:
-        held = (self._snapshot and self._snapshot.holding, self.replica and self.replica.holding())
+        kept = self._snapshot.holding if self._snapshot else None
+        held = (kept, self.replica.holding() if self.replica else None)
         iteration = self.replica.iteration if self.replica else None
         own = Report(tuple(filter(None, held)), iteration, _blame.describe(error), own_fault)
         answers = self._membership.roll_call(attrs.asdict(own))
