@@ -15,13 +15,13 @@ from pgkit.testing import run_ranks
 from pgkit.training import get_model, get_optimizer, gpt_layer_spec, train_step, wrap_model
 from pgkit.witness import install_witness
 
-CAPACITY = 2**16
+CAPACITY = 4096
 VOCAB, SEQUENCE, MICROBATCHES = 1024, 256, 4
 WARM_UP, PAIRS = 2, 20
 LAYOUTS = {"DP 2": Layout(2), "PP 2": Layout(2, pp=2), "TP 2": Layout(2, tp=2)}
 GOAL = 1 / 1.02
-# glibc must reuse freed memory, as a GPU's caching allocator does. Otherwise whichever model has the
-# larger buffer, by however little, pays for fresh pages in each of gloo's reductions.
+# glibc must reuse freed memory, as a GPU's caching allocator does. Otherwise whichever model has
+# the larger buffer, by however little, pays for fresh pages in each of gloo's reductions.
 REUSE_MEMORY = (
     "trim_threshold=1073741824",
     "mmap_max=0",
@@ -84,16 +84,16 @@ def time_steps(layout):
             order = (plain, witnessed) if turn % 2 else (witnessed, plain)
             pairs.append({step: milliseconds(step) for step in order})
         assert witness.audit().ok
-    without = statistics.median(pair[plain] for pair in pairs[WARM_UP:])
-    added = statistics.median(pair[witnessed] - pair[plain] for pair in pairs[WARM_UP:])
-    return without + added, without
+    return [(pair[witnessed], pair[plain]) for pair in pairs[WARM_UP:]]
 
 
 def measure() -> list[Row]:
     os.environ["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{item}" for item in REUSE_MEMORY)
     rows = []
     for name, layout in LAYOUTS.items():
-        witnessed, plain = run_ranks(time_steps, layout.world_size, layout)[0]
+        pairs = run_ranks(time_steps, layout.world_size, layout)[0]
+        plain = statistics.median(without for _, without in pairs)
+        witnessed = plain + statistics.median(with_it - without for with_it, without in pairs)
         rows.append(Row(f"step with a witness, {name}", "ms", witnessed, "no witness", plain, GOAL))
     return rows
 
