@@ -143,6 +143,8 @@ def collectable_ddp() -> list[Change]:
 
     The collector cannot see through a graph, so such a model and its groups are never freed.
     """
+    if MEGATRON >= (0, 21):
+        return []
     stock = DistributedDataParallel._make_backward_post_hook
 
     def make_hook(self: Any, parameter: torch.nn.Parameter) -> Callable[..., None]:

@@ -140,7 +140,7 @@ def test_a_trained_moe_model_is_never_freed_without_the_fix():
 
     assert not survives()
     leave_out("collectable_ddp")
-    assert survives()
+    assert survives() == (MEGATRON < (0, 21))
 
 
 @pytest.mark.ranks(1)
