@@ -1,6 +1,7 @@
 """`Resharder` beside gather-then-slice and Megatron's own resharding, on four gloo ranks."""
 
 import itertools
+import os
 import statistics
 import time
 from collections import defaultdict
@@ -42,8 +43,8 @@ MIB = 2**20
 
 
 def build(groups: ProcessGroupCollection) -> list:
-    settings = {"param_dtype": "bf16", "perform_initialization": False}
-    config = convert_config(LLAMA, settings, groups=groups)
+    # Initialisation stays on: Megatron 0.16 marks a gated weight's stride only as it initialises.
+    config = convert_config(LLAMA, {"param_dtype": "bf16"}, groups=groups)
 
     def provide(**chunk):
         return GPTModel(config, gpt_layer_spec(config), **gpt_model_kwargs(LLAMA), **chunk)
@@ -119,6 +120,7 @@ def written_bytes() -> int:
 
 def peak_bytes(run: Callable[[], None]) -> int:
     """The most memory that torch's allocator has handed out at one time during `run`."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         run()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
@@ -153,7 +155,7 @@ def on_rank(source_layout: Layout, target_layout: Layout) -> dict:
                 for shard in needed:
                     shard.tensor.zero_()
                 run()  # Megatron plans in its first call
-                found[name, "right"] = all(shard.tensor.equal(pattern(shard)) for shard in needed)
+                assert all(shard.tensor.equal(pattern(shard)) for shard in needed), name
                 dist.barrier()
                 before = written_bytes()
                 found[name, "peak"] = peak_bytes(run)
@@ -167,11 +169,6 @@ def rows_for(move: str, ranks: list[dict]) -> list[Row]:
     def over_ranks(combine, name: str, what: str) -> float:
         return combine(rank[name, what] for rank in ranks)
 
-    assert over_ranks(all, PGKIT, "right")
-    assert over_ranks(all, GATHER, "right")
-    label = {GATHER: GATHER, MEGATRON: MEGATRON}
-    if not over_ranks(all, MEGATRON, "right"):
-        label[MEGATRON] += " (wrong weights)"
     rows = []
     for what, field, unit, scale, combine, goals, bound in (
         ("time", "ms", "ms", 1, max, (3, 1), None),
@@ -179,9 +176,9 @@ def rows_for(move: str, ranks: list[dict]) -> list[Row]:
         ("extra memory", "peak", "MiB", MIB, max, (None, None), 2 * BUCKET_BYTES),
     ):
         ours = over_ranks(combine, PGKIT, field) / scale
-        for peer, goal in zip(label, goals, strict=True):
+        for peer, goal in zip((GATHER, MEGATRON), goals, strict=True):
             theirs = over_ranks(combine, peer, field) / scale
-            rows.append(Row(f"{move}: {what}", unit, ours, label[peer], theirs, goal))
+            rows.append(Row(f"{move}: {what}", unit, ours, peer, theirs, goal))
         if bound is not None:
             # The kernel also counts gloo's headers and the barriers, hence the 0.99.
             name, goal = ("the minimum", 0.99) if field == "sent" else ("two buckets", 1)

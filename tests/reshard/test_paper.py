@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch.distributed as dist
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from megatron.core.models.gpt import GPTModel
 
@@ -80,7 +80,7 @@ def check_against_real_models(config, source_layout, target_layout):
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-@settings(max_examples=3)
+@settings(max_examples=3, phases=[Phase.generate])  # shrinking would start ranks for minutes
 @given(data=st.data())
 def test_the_plan_is_that_of_real_models(family, data):
     experts = ["ep", "expt_tp"] if "num_local_experts" in CONFIGS[family] else []

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from megatron.core import parallel_state
 
@@ -38,17 +38,21 @@ def check_move(source_layout, target_layout, options):
         assert_same(weights(a), expected)
 
 
+def fits(layout):
+    return layout.pp * (layout.vpp or 1) <= 4 and (layout.dp < 4 or layout.ep > 1)
+
+
 @st.composite
 def placed(draw, experts):
     vary = ["tp", "pp", "cp", "vpp", "order", *(["ep", "expt_tp"] if experts else [])]
     size = draw(st.sampled_from([4, 2]))
-    layout = draw(layouts(world_size=size, vary=vary).filter(lambda layout: layout.dp < 4))
+    layout = draw(layouts(world_size=size, vary=vary).filter(fits))
     ranks = draw(st.permutations(range(4)))[:size]
     return Layout.from_dict(layout.to_dict() | {"ranks": ranks})
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=4)
+@settings(max_examples=4, phases=[Phase.generate])  # shrinking would start ranks for minutes
 @given(data=st.data())
 def test_drawn_layouts(kind, data):
     drawn = placed("num_moe_experts" in KINDS[kind])
