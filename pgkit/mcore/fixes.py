@@ -103,12 +103,10 @@ def optimizer_on_part_of_the_world(members: Callable[[], dist.ProcessGroup]) -> 
 
 
 def expert_gradient_groups() -> list[Change]:
-    """With EP 1, experts are reduced as dense weights even if expert TP differs from TP.
+    """An expert's output bias is summed over TP, whose ranks may hold different experts.
 
-    And an expert's output bias is summed over TP, whose ranks may hold different experts.
+    And in 0.16 with EP 1, experts are reduced as dense weights even if expert TP differs from TP.
     """
-    if MEGATRON >= (0, 21):
-        return []
     stock = DistributedDataParallel.__init__
 
     @functools.wraps(stock)

@@ -68,6 +68,14 @@ def test_a_step_fails_without(fix, layout, options, error, message):
         step(layout, **options)
 
 
+@pytest.mark.ranks(2)
+def test_expert_biases_get_other_experts_gradients_without_expert_gradient_groups():
+    options = MODELS["moe with biases"]
+    _, expected = step(alone(), **options)
+    leave_out("expert_gradient_groups")
+    assert step(Layout(tp=2, ep=2, expt_tp=1), **options)[1] > expected * 1.01
+
+
 @before_0_21
 @pytest.mark.ranks(2)
 def test_expert_replicas_drift_apart_without_expert_gradient_groups():

@@ -282,9 +282,8 @@ def test_a_pre_decoder_hook_acts_on_every_stage_until_it_is_removed():
         plain = train_step(*build(groups), batch)
         model, optimizer = build(groups)
         for layer in unwrap_model(model[0]).decoder.layers:  # each is a chunk's first below
-            layer.register_forward_pre_hook(
-                lambda _, args, kw: (args, kw | {"hidden_states": add_one(kw["hidden_states"])}),
-                with_kwargs=True,
+            layer.forward = lambda hidden_states, stock=layer.forward, **rest: stock(
+                add_one(hidden_states), **rest
             )
         expected = train_step(model, optimizer, batch)
     with create(Layout(pp=2, vpp=2)) as groups:
