@@ -40,7 +40,7 @@ class Request:
                 f"--world-size is {asked}, but the job has {world_size} ranks. "
                 f"Start {asked} ranks, or leave the flag out."
             )
-        return Layout(**self.layout_flags | {"world_size": world_size})
+        return Layout.from_dict(self.layout_flags | {"world_size": world_size})
 
 
 def examine(request: Request, show: Callable[[Note, bool], None] | None = None) -> Note:
@@ -131,7 +131,7 @@ class _Exam:
             patience = timedelta(seconds=3 * self._request.timeout + 60)
             dist.init_process_group(
                 self._backend,
-                store=dist.PrefixStore("world", self._meetings.store.clone()),
+                store=self._meetings.store_for_groups(),
                 rank=self._seat.rank,
                 world_size=self._seat.world_size,
                 timeout=patience,

@@ -102,7 +102,7 @@ class Meetings:
 
     def __init__(self, seat: Seat, timeout: float) -> None:
         self._seat, self._timeout = seat, timeout
-        self.store = dist.PrefixStore(
+        self._store = dist.PrefixStore(
             f"pgkit/doctor/{seat.attempt}", within(timeout, self._connect)
         )
 
@@ -111,9 +111,13 @@ class Meetings:
             self._seat.address,
             self._seat.port,
             is_master=self._seat.hosts_store,
-            timeout=timedelta(seconds=self._timeout),
+            timeout=timedelta(seconds=3 * self._timeout),  # at its own, torch logs a C++ stack
             wait_for_workers=False,
         )
+
+    def store_for_groups(self) -> dist.Store:
+        """On a connection of its own, so that a rank stuck in it can still come to a meeting."""
+        return dist.PrefixStore("world", self._store.clone())  # type: ignore[attr-defined]
 
     def meet(
         self, topic: str, note: Note, judge: Callable[[list[Note]], Note], deadline: float
@@ -126,7 +130,7 @@ class Meetings:
     def _meet(
         self, topic: str, note: Note, judge: Callable[[list[Note]], Note], seconds: float
     ) -> Note | None:
-        store = dist.PrefixStore(topic, self.store)
+        store = dist.PrefixStore(topic, self._store)
 
         def notes() -> list[Note]:
             return sorted(map(json.loads, store.get("notes").splitlines()), key=lambda n: n["rank"])
@@ -144,12 +148,12 @@ class Meetings:
         """Wait for the others: torchrun ends them when one fails, and rank 0 may hold the store."""
 
         def wait_for(step: str) -> None:
-            any(self.store.add(step, 0) >= present for _ in polls(_FAREWELL_SECONDS))
+            any(self._store.add(step, 0) >= present for _ in polls(_FAREWELL_SECONDS))
 
         def leave() -> None:
-            self.store.add("printed", 1)
+            self._store.add("printed", 1)
             wait_for("printed")
-            self.store.add("left", 1)
+            self._store.add("left", 1)
             if self._seat.hosts_store:
                 wait_for("left")
 

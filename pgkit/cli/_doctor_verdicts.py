@@ -15,8 +15,8 @@ def judge_roll_call(notes: list[Note], timeout: float) -> Note:
         problems.append(_problem("missing", absent, f"did not start within {timeout:g} s."))
     for rank, count in Counter(note["rank"] for note in notes).items():
         if count > 1:
-            hosts = ", ".join(sorted({note["host"] for note in notes if note["rank"] == rank}))
-            what = f"was claimed by {count} processes, on {hosts}. Give each its own RANK."
+            where = ", ".join(sorted({note["host"] for note in notes if note["rank"] == rank}))
+            what = f"was claimed by {count} processes, on {where}. Give each its own RANK."
             problems.append(_problem("duplicate", [rank], what))
     problems += _failures(notes, "could not begin")
     problems += _dissent(notes, lambda note: {"WORLD_SIZE": note["world_size"]})
