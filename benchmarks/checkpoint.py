@@ -15,7 +15,7 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
 
-from benchmarks.table import Row
+from benchmarks.table import Row, print_table
 from pgkit import Layout, ProcessGroupCollection
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.testing import run_ranks
@@ -117,7 +117,7 @@ def measure() -> list[Row]:
         return Row(what, "s", time_of(ours), peer_name, time_of(peer), goal)
 
     def peak(what, name):
-        extra = max(memory[name] for _, memory in results) / MIB
+        extra = max(1, round(max(memory[name] for _, memory in results) / MIB))  # whole MiB
         return Row(
             what, "MiB", extra, "the rank's shard", TENSORS * SHAPE[0] * SHAPE[1] * 4 / MIB, 1
         )
@@ -136,7 +136,4 @@ def measure() -> list[Row]:
 
 
 if __name__ == "__main__":
-    for row in measure():
-        print(
-            f"{row.what}: {row.pgkit:.3g} {row.unit}; {row.peer_name} {row.peer:.3g}; {row.ratio:.2f}x"
-        )
+    print_table({"checkpoint": measure()})

@@ -83,8 +83,8 @@ def test_the_leader_dies_at_every_stage_and_nothing_is_lost(two_saved, tmp_path,
     for number in itertools.count():
         directories.append(shutil.copytree(two_saved, tmp_path / str(number)))
         arguments = (directories[-1], iteration, 0, number)
-        victim, survivor = run_ranks(save_while_one_dies, 2, *arguments, expendable=[0])
-        if victim == "":
+        _, survivor = run_ranks(save_while_one_dies, 2, *arguments, expendable=[0])
+        if survivor == "":
             break
         assert "Rank 0 died" in survivor
     assert len(directories) > 12

@@ -64,7 +64,7 @@ def test_groups_that_the_user_made_on_part_of_the_world(tmp_path):
 
 
 def draws():
-    """From the process's generator and Megatron's global tracker, as a script that uses mpu does."""
+    """From the process's generator and Megatron's global tracker, as mpu scripts draw."""
     states = tensor_parallel.get_cuda_rng_tracker().get_states()
     generator = torch.Generator().set_state(states["model-parallel-rng"])
     return torch.rand(1).item(), torch.rand(1, generator=generator).item()
