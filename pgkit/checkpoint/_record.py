@@ -5,13 +5,17 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import attrs
-from xxhash import xxh3_64_hexdigest as checksum
+from xxhash import xxh3_64_hexdigest
 
 from pgkit.checkpoint._errors import CheckpointError, damaged, reading
 from pgkit.layout import Layout
 
 RECORD_FILE = "pgkit.json"
 FORMAT_VERSION = 1
+
+
+def checksum(data: bytes) -> str:
+    return xxh3_64_hexdigest(data)
 
 
 class Block(NamedTuple):

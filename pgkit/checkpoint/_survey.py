@@ -31,7 +31,7 @@ def survey(given: str, *, iteration: int | None, verify: bool) -> dict[str, Any]
     else:
         folders = list(checkpoints_in(directory).values())
         folders += [latest] if latest and latest not in folders else []
-    checkpoints = [_describe(folder, verify) | {"latest": folder == latest} for folder in folders]
+    checkpoints = [_describe(folder, folder == latest, verify) for folder in folders]
     return {
         "version": _FORMAT_VERSION,
         "directory": str(directory),
@@ -40,7 +40,7 @@ def survey(given: str, *, iteration: int | None, verify: bool) -> dict[str, Any]
     }
 
 
-def _describe(folder: Path, verify: bool) -> dict[str, Any]:
+def _describe(folder: Path, latest: bool, verify: bool) -> dict[str, Any]:
     problems: list[str] = []
     found: dict[str, Any] = {"path": str(folder), "iteration": iteration_in(folder.name)}
     found |= {"written_by": None, "layout": None, "bytes": None, "tensors": [], "objects": []}
@@ -73,7 +73,7 @@ def _describe(folder: Path, verify: bool) -> dict[str, Any]:
                     reader.check_items(in_file[name])
         if verify and not any(COMMON_FILE in problem for problem in problems):
             reader.check_common()
-    return found | {"verified": verify and not problems, "problems": problems}
+    return found | {"latest": latest, "verified": verify and not problems, "problems": problems}
 
 
 @contextlib.contextmanager

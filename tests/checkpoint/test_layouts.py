@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 import torch.distributed as dist
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from pgkit import Layout, ProcessGroupCollection
@@ -69,10 +69,16 @@ def move(source, target, saved_with, loaded_with):
     return saved[0][1], loaded[0][1], loaded[0][2]
 
 
-drawn = layouts(4, sizes=SIZES).filter(lambda layout: layout.pp * (layout.vpp or 1) <= 4)
+def fits_the_model(layout):
+    """It has four layers, and Megatron's experts need `tp` before `ep`."""
+    routed = 1 in (layout.ep, layout.expt_tp) or layout.order.index("tp") < layout.order.index("ep")
+    return routed and layout.pp * (layout.vpp or 1) <= 4
 
 
-@settings(max_examples=6)
+drawn = layouts(4, sizes=SIZES).filter(fits_the_model)
+
+
+@settings(max_examples=6, phases=[Phase.explicit, Phase.generate])  # shrinking takes minutes
 @given(drawn, drawn, st.sampled_from([None, PLAIN, OVERLAP]), st.sampled_from([None, PLAIN]))
 @example(Layout(4, tp=2, pp=2, ep=2, expt_tp=1), Layout(4, cp=2, expt_tp=2, ep=2), None, None)
 @example(Layout(4, pp=2, vpp=2), Layout(2, tp=2), OVERLAP, None)
