@@ -99,14 +99,15 @@ def _members_of(request: _Request) -> set[int]:
 
 
 def _read(store: Store, ranks: Sequence[int]) -> dict[int, _Request]:
+    """A request that another chair deletes meanwhile reads as empty, and is left out."""
     values = store.multi_get([_request_key(rank) for rank in ranks])
-    return {rank: json.loads(value) for rank, value in zip(ranks, values, strict=True)}
+    return {rank: json.loads(value) for rank, value in zip(ranks, values, strict=True) if value}
 
 
 def _posted(store: Store, ranks: Iterable[int]) -> dict[int, _Request]:
     """The requests that are there now. Unlike `get`, `compare_set` does not wait for a key."""
     values = {rank: store.compare_set(_request_key(rank), "absent", "") for rank in ranks}
-    return {rank: json.loads(value) for rank, value in values.items() if value != b"absent"}
+    return {rank: json.loads(value) for rank, value in values.items() if value.startswith(b"{")}
 
 
 def _reply(store: Store, requests: Mapping[int, _Request], reply: Mapping[str, str]) -> None:
