@@ -48,7 +48,7 @@ def rank_blocks(
     """
     dtype, at = dtype_name(dtype), layout.coords(rank)
     dense, expert = (at.tp, layout.tp), (at.expt_tp, layout.expt_tp)
-    blocks = []
+    blocks: list[Block] = []
     for weight in _ends(model, layout, at.pp):
         blocks += _blocks(weight, "", (), dense, dtype)
     local_experts = model.experts // layout.ep
