@@ -9,6 +9,7 @@ import torch.distributed as dist
 from pgkit._errors import ConfigError, LayoutError, PgkitError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._agreement import describe_ranks
+from pgkit.collections._together import first_failure, gather
 
 T = TypeVar("T")
 
@@ -41,17 +42,16 @@ def exchange(groups: ProcessGroupCollection, doing: str, work: Callable[[], T]) 
     except Exception as error:
         failure = PretrainedError(f"{doing} failed: {type(error).__name__}: {error}")
         failure.__cause__ = error
-    outcomes: list[Any] = [None] * groups.layout.world_size
-    report = failure and (type(failure), str(failure))
+    report = None if failure is None else (type(failure), str(failure))
     # On gloo, since ranks wait here for downloads and disks.
-    dist.all_gather_object(outcomes, (result, report), groups._side_group("hf"))
+    outcomes: dict[int, Any] = gather((result, report), groups._side_group("hf"))
     if failure:
         raise failure
-    if first := next((report for _, report in outcomes if report), None):
-        pairs = zip(groups.layout.ranks, outcomes, strict=True)
-        ranks = describe_ranks(rank for rank, (_, report) in pairs if report == first)
-        raise first[0](f"On ranks {ranks}: {first[1]}")
-    return [result for result, _ in outcomes]
+    reports = {rank: report for rank, (_, report) in outcomes.items()}
+    if any(reports.values()):
+        ranks, (kind, message) = first_failure(reports)
+        raise kind(f"On ranks {ranks}: {message}")
+    return [result for result, _ in outcomes.values()]
 
 
 def together(groups: ProcessGroupCollection, doing: str, work: Callable[[], T]) -> T:

@@ -11,10 +11,11 @@ from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._communicators import Communicators
 from pgkit.collections._resolve import resolve_collection
+from pgkit.collections._together import gather
 from pgkit.mcore.optimizers import grad_scalers, slots_by_optimizer
 from pgkit.mcore.refit import refresh_caches
 from pgkit.recovery._plan import Holding, Version
-from pgkit.reshard._exchange import gather, move_shards
+from pgkit.reshard._exchange import move_shards
 from pgkit.shards.model import Shard, model_shards
 from pgkit.shards.optimizer import (
     load_optimizer_settings,

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pgkit._errors import PgkitError
-from pgkit.collections._agreement import describe_ranks
 from pgkit.collections._communicators import device_for
+from pgkit.collections._together import first_failure, gather
 from pgkit.reshard._errors import ReshardError
 from pgkit.reshard._executor import Executor
 from pgkit.reshard._holdings import Block, Holdings, decode, encode
@@ -88,17 +88,8 @@ def failing_together(group: dist.ProcessGroup) -> Iterator[None]:
     if not _most([failure is not None], group)[0]:
         return
     text = str(failure) if isinstance(failure, PgkitError) else repr(failure)
-    texts = gather(text if failure else None, group)
-    first = next(text for text in texts.values() if text is not None)
-    ranks = describe_ranks(sorted(rank for rank, text in texts.items() if text == first))
+    ranks, first = first_failure(gather(text if failure else None, group))
     raise ReshardError(f"{first} (Found on rank {ranks}.)") from failure
-
-
-def gather(own: Any, group: dist.ProcessGroup) -> dict[int, Any]:
-    """Every rank's value, by global rank."""
-    values = [None] * group.size()
-    dist.all_gather_object(values, own, group)
-    return dict(zip(dist.get_process_group_ranks(group), values, strict=True))
 
 
 def _device(group: dist.ProcessGroup) -> torch.device:

@@ -12,12 +12,13 @@ from pgkit._errors import ConfigError, GroupError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._agreement import describe_ranks
 from pgkit.collections._communicators import Communicators
+from pgkit.collections._together import gather
 from pgkit.layout import Layout
 from pgkit.mcore.optimizers import master_slots
 from pgkit.mcore.refit import refresh_caches
 from pgkit.mcore.wrappers import Model
 from pgkit.reshard._errors import ReshardError
-from pgkit.reshard._exchange import Exchange, failing_together, gather
+from pgkit.reshard._exchange import Exchange, failing_together
 from pgkit.reshard._rounds import DEFAULT_BUCKET_BYTES, check_bucket
 from pgkit.reshard._side import TIED, Side
 from pgkit.shards.model import Shard

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._agreement import describe_ranks
+from pgkit.collections._together import first_failure, gather
 from pgkit.training._microbatch import Microbatch, read_microbatch
 from pgkit.training._placement import Placement, Split
 
@@ -104,16 +104,9 @@ def agree_on_batch(
 
 def raise_together(failure: Exception | None, groups: ProcessGroupCollection) -> NoReturn:
     """Raise this rank's own `failure`, or else one that tells of the others'. All members call."""
-    messages: list[str | None] = [None] * groups.layout.world_size
     own = None if failure is None else f"{type(failure).__name__}: {failure}"
-    dist.all_gather_object(messages, own, groups._all_ranks())
-    if failure is not None:
-        raise failure
-    first = next(filter(None, messages))
-    ranks = [
-        r for r, message in zip(groups.layout.ranks, messages, strict=True) if message == first
-    ]
-    raise ConfigError(f"The step was given up, because ranks {describe_ranks(ranks)} met {first}")
+    ranks, first = first_failure(gather(own, groups._all_ranks()))
+    raise failure or ConfigError(f"The step was given up, because ranks {ranks} met {first}")
 
 
 def _fingerprint(value: object) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._agreement import describe_ranks
+from pgkit.collections._together import first_failure, gather
 
 
 def on_any_rank(flags: Tensor, groups: ProcessGroupCollection) -> Tensor:
@@ -35,11 +35,8 @@ def agree(
     dist.all_reduce(extremes, dist.ReduceOp.MAX, groups._all_ranks())
     failed, most, minus_least = extremes.tolist()
     if failed:
-        messages: list[str | None] = [None] * groups.layout.world_size
-        dist.all_gather_object(messages, failure and str(failure), groups._all_ranks())
-        first = next(filter(None, messages))
-        ranks = [r for r, own in zip(groups.layout.ranks, messages, strict=True) if own == first]
-        raise failure or ConfigError(f"On ranks {describe_ranks(ranks)}: {first}")
+        ranks, first = first_failure(gather(failure and str(failure), groups._all_ranks()))
+        raise failure or ConfigError(f"On ranks {ranks}: {first}")
     if most != -minus_least:
         raise ConfigError(
             f"{what} is {-minus_least} on some ranks and {most} on others. "

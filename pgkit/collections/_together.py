@@ -1,0 +1,23 @@
+"""Let every rank of a group learn of a failure that only some of them met."""
+
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from pgkit.collections._agreement import describe_ranks
+
+T = TypeVar("T")
+
+
+def gather(own: T, group: ProcessGroup) -> dict[int, T]:
+    """Every rank's value, by global rank."""
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, own, group)
+    return dict(zip(dist.get_process_group_ranks(group), values, strict=True))
+
+
+def first_failure(reports: dict[int, T | None]) -> tuple[str, T]:
+    """The ranks, in words, that made the first report that is not `None`, and that report."""
+    first = next(report for report in reports.values() if report is not None)
+    return describe_ranks(sorted(r for r, report in reports.items() if report == first)), first
