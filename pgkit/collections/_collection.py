@@ -254,6 +254,11 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
             return group
         return state.side_group("members", None)
 
+    def _require(self, *roles: str) -> None:
+        """Name a missing role now. Megatron would later, and advise passing `None`, the world."""
+        for role in roles:
+            getattr(self, role)
+
     def _open_state(self) -> State:
         if self._state.closed:
             raise GroupError(

@@ -38,11 +38,15 @@ def around_gpt_init(before: Callable[[Any], None], after: Callable[[Any], None])
 
 def set_tensor_parallel_attributes(chunk: torch.nn.Module) -> None:
     """With `perform_initialization=False` split weights go unmarked, and out of the grad norm."""
-    for module in chunk.modules():
+    gated = getattr(getattr(chunk, "config", None), "gated_linear_unit", False)
+    for name, module in chunk.named_modules():
+        stride = 2 if gated and name.endswith("linear_fc1") else 1  # gate and up are split apart
         for kind, axis in _SPLIT_AXIS:
             weight = getattr(module, "weight", None) if isinstance(module, kind) else None
             if weight is not None and not hasattr(weight, "tensor_model_parallel"):
-                vars(weight).update(tensor_model_parallel=True, partition_dim=axis)
+                vars(weight).update(
+                    tensor_model_parallel=True, partition_dim=axis, partition_stride=stride
+                )
     for parameter in chunk.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
 
@@ -64,6 +68,13 @@ def wrap_in_ddp(chunk: Any, config: Any, ddp_config: Any, groups: Any, *, first:
             expert_data_parallel_world_size=groups.intra_expt_dp.size(),
         )
     return DistributedDataParallel(config, ddp_config, chunk, **options)
+
+
+def leave_min_lr_to_the_scheduler(optimizer: Any) -> None:
+    """A group's `min_lr` outranks the scheduler's even when it is `None`, which then fails."""
+    for group in optimizer.param_groups:
+        if group.get("min_lr", 0) is None:
+            del group["min_lr"]
 
 
 def count_experts_over_expert_tp(optimizer: Any, groups: Any) -> None:

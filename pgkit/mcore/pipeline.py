@@ -38,6 +38,9 @@ class _KnownShapes(P2PCommunicator):  # type: ignore[misc]
     def _communicate(self, **options: Any) -> Any:
         if options["tensor_shape"]:
             self._width = options["tensor_shape"][-1]
+        if options["tensor_send_next"] is not None:
+            # 0.16 swaps out an output's data while an overlapped send still reads it.
+            options["tensor_send_next"] = options["tensor_send_next"].detach()
         return super()._communicate(**options)
 
     def _communicate_shapes(

@@ -39,6 +39,7 @@ class RandomStreams:
         self._parked: Parked | None = None
         self._seed = 0
         self._vary_across_replicas = False
+        self._adopted: int | None = None
 
     @property
     def seeded(self) -> bool:
@@ -71,6 +72,7 @@ class RandomStreams:
         states = {name: start(name, gen.device) for name, gen in self._generators().items()}
         tracked = {key: start(name, self._device) for name, key in TRACKER_NAMES.items()}
         self._own(seed, vary_across_replicas, states, tracked)
+        self._adopted = None
 
     @contextlib.contextmanager
     def fork(self, name: str = "tensor-parallel") -> Iterator[None]:
@@ -139,6 +141,18 @@ class RandomStreams:
             if tracked:
                 rng_tracker.load_live_tracker(tracked)
 
+    def _seed_of_weights(self, of_first_member: Callable[[int], int]) -> int:
+        """The seed for a new model. Streams that nobody has seeded follow `torch.manual_seed`."""
+        if self._adopted is None and self.state_dict()["tracker"]:
+            return of_first_member(self.initial_seed)
+        previous = use(None)
+        own = generator_of(self._device).initial_seed()
+        use(previous)
+        if (seed := of_first_member(own)) != self._adopted:
+            self.seed(seed)
+            self._adopted = seed
+        return self._seed
+
     def _generators(self) -> dict[str, torch.Generator]:
         generators = {"default": generator_of(self._device)}
         if self._device.type != "cpu":
@@ -152,7 +166,8 @@ class RandomStreams:
         states: Mapping[str, torch.Tensor],
         tracked: dict[str, torch.Tensor],
     ) -> None:
-        tracker = rng_tracker.new_tracker()
+        # One tracker for good: Transformer Engine's attention keeps the one that it was built with.
+        tracker = self._parked.tracker if self._parked else rng_tracker.new_tracker()
         tracker.set_states(tracked)
         self._seed, self._vary_across_replicas = seed, vary_across_replicas
         self._parked = Parked({g: states[name] for name, g in self._generators().items()}, tracker)

@@ -12,7 +12,7 @@ from megatron.core.enums import ModelType
 from megatron.core.transformer.module import Float16Module
 
 from pgkit._errors import ConfigError
-from pgkit.collections import ProcessGroupCollection
+from pgkit.collections import ProcessGroupCollection, get_pg_size
 from pgkit.collections._resolve import remember_collection, resolve_collection
 from pgkit.layout import Layout
 from pgkit.mcore import building
@@ -48,10 +48,11 @@ def get_model(
         groups: The collection to build on.
     """
     groups = resolve_collection(groups)
+    groups._require("tp", "pp", "cp", "dp_cp", "embd")
     ddp_config = ddp_config_from(ddp_config)
     calls = _provider_calls(model_provider_func, groups, pipeline_split_rank)
     with groups.activate():
-        seed = _agreed_seed(groups)
+        seed = groups.rng._seed_of_weights(lambda own: _of_first_member(own, groups))
 
         def finish_gpt(model: Any) -> None:
             redraw_weights(model, groups, seed)
@@ -90,6 +91,8 @@ def wrap_model(
     chunks, ddp_config = chunks_of(model), ddp_config_from(ddp_config)
     if any(map(is_ddp, chunks)):
         raise ConfigError("The model is in DDP already. Build it with wrap_with_ddp=False.")
+    groups._require("tp", "pp", "cp", "ep", "dp", "dp_cp", "expt_dp", "embd", "pos_embd")
+    _freeze_tied_weights_together(chunks, groups)
     wrapped: list[Any] = []
     with groups.activate():
         for chunk in chunks:
@@ -161,13 +164,20 @@ def _encoder_decoder_call(layout: Layout, stage: int, split: int) -> dict[str, A
     }
 
 
-def _agreed_seed(groups: ProcessGroupCollection) -> int:
-    """The first member's seed. It also seeds the streams, if nothing has yet."""
-    seeds = [groups.rng.initial_seed]
-    dist.broadcast_object_list(seeds, group=groups._all_ranks(), group_src=0)
-    if not groups.rng.state_dict()["tracker"]:
-        groups.rng.seed(seeds[0])
-    return seeds[0]
+def _of_first_member(value: int, groups: ProcessGroupCollection) -> int:
+    values = [value]
+    dist.broadcast_object_list(values, group=groups._all_ranks(), group_src=0)
+    return values[0]
+
+
+def _freeze_tied_weights_together(chunks: list[Any], groups: ProcessGroupCollection) -> None:
+    """They are one weight, and a trainable copy would wait for the frozen one's gradient."""
+    end = unwrap(chunks[0 if groups.pp.rank() == 0 else -1])
+    if get_pg_size(groups.embd) > 1 and getattr(end, "share_embeddings_and_output_weights", False):
+        weight = end.shared_embedding_or_output_weight()
+        trainable = torch.tensor(int(weight.requires_grad), device=groups.device)
+        dist.all_reduce(trainable, dist.ReduceOp.MIN, groups.embd)
+        weight.requires_grad_(bool(trainable))
 
 
 def _check_sizes(config: Any, groups: ProcessGroupCollection) -> None:

@@ -28,6 +28,7 @@ def get_optimizer(
         groups: The model's collection.
     """
     groups = resolve_collection(groups, model)
+    groups._require("mp", "tp_ep_pp", "intra_dist_opt", "tp_cp")
     chunks = require_trainable(model)
     trained, ddp = chunks[0].config, chunks[0].ddp_config
     dtype = torch.float16 if trained.fp16 else torch.bfloat16 if trained.bf16 else torch.float32
@@ -55,6 +56,7 @@ def get_optimizer(
             config, chunks, use_gloo_process_groups=False, pg_collection=groups
         )
     building.count_experts_over_expert_tp(optimizer, groups)
+    building.leave_min_lr_to_the_scheduler(optimizer)
     show_to_bystanders(optimizer, chunks)
     return optimizer
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
@@ -26,6 +27,10 @@ OutputFn = Callable[[Tensor, Tensor], Tensor]
 extra_inputs: "weakref.WeakKeyDictionary[torch.nn.Module, Callable[[Item], Mapping[str, Any]]]" = (
     weakref.WeakKeyDictionary()
 )
+
+
+class _PeerFailedError(Exception):
+    pass
 
 
 def run_schedule(
@@ -61,8 +66,10 @@ def run_schedule(
             value = None
             if item.microbatch is not None:
                 try:
-                    values = -output if output_fn is None else output_fn(output, labels)
+                    values = _values_of(output_fn, output, labels, groups) if output_fn else -output
                     value = finish(item.microbatch, _whole(values, item, item.microbatch, groups))
+                except _PeerFailedError:
+                    pass  # the peer reports it
                 except Exception as error:
                     failures.append(error)
             if value is None or not value.requires_grad:
@@ -145,17 +152,33 @@ def _routers_skip_padding(
     return hooks
 
 
+def _values_of(
+    output_fn: OutputFn, output: Tensor, labels: Tensor, groups: ProcessGroupCollection
+) -> Tensor:
+    """If this raises on one CP rank it raises on its peers, who would wait for its values."""
+    failed = torch.ones((), device=groups.device)
+    try:
+        values = output_fn(output, labels)
+        if not isinstance(values, Tensor) or values.shape[:2] != labels.shape:
+            found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+            raise ConfigError(
+                f"output_fn returned {found}. Return one value per token: a tensor whose shape "
+                f"starts like that of labels, {list(labels.shape)}. Under sequence parallelism, "
+                "a head of your own must gather the sequence first."
+            )
+        failed.zero_()
+    finally:
+        if groups.cp.size() > 1:
+            dist.all_reduce(failed, group=groups.cp)
+    if groups.cp.size() > 1 and failed:
+        raise _PeerFailedError
+    return values
+
+
 def _whole(
     values: Tensor, item: Item, microbatch: Microbatch, groups: ProcessGroupCollection
 ) -> Tensor:
     """This rank's per-token values joined with its CP peers', in the user's shape."""
-    expected = item.placement.index.shape
-    if not isinstance(values, Tensor) or values.shape[:2] != expected:
-        found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
-        raise ConfigError(
-            f"output_fn returned {found}. Return one value per token: "
-            f"a tensor whose shape starts like that of labels, {list(expected)}."
-        )
     own = item.placement.put_back(values, microbatch.input_ids.shape)
     # This sum passes gradients straight back, so each rank differentiates its own tokens.
     whole: Tensor = reduce_from_tensor_model_parallel_region(own.clone(), group=groups.cp)

@@ -18,8 +18,15 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
 from pgkit.mcore.bindings import Bindings
 from pgkit.mcore.parallel_state import clear_aux_loss_log
-from pgkit.mcore.wrappers import Model, chunks_of, require_on_device, unwrap
+from pgkit.mcore.wrappers import (
+    Model,
+    chunks_of,
+    require_on_device,
+    skipping_non_finite_steps,
+    unwrap,
+)
 from pgkit.training._batch import Batch, Item, agree_on_batch, raise_together
+from pgkit.training._hooks import register_pre_decoder_hook
 from pgkit.training._microbatch import Microbatch
 from pgkit.training._offload import require_optimizer_on_device
 from pgkit.training._optimizer import require_trainable, show_to_bystanders
@@ -34,9 +41,9 @@ class StepResult:
 
     Attributes:
         loss: The mean over the counted tokens of all replicas, without auxiliary losses.
-        grad_norm: Before clipping. NaN if the step was skipped.
+        grad_norm: Before clipping. Not finite if the step was skipped.
         tokens: How many tokens were counted: the sum of their weights.
-        skipped: Whether fp16 gradients overflowed, so that the weights did not change.
+        skipped: Whether the gradients overflowed or held a NaN, so that no weight changed.
     """
 
     loss: float
@@ -103,14 +110,22 @@ def train_step(
             chunk.zero_grad_buffer()
         optimizer.zero_grad()
         clear_aux_loss_log()
-        with _mode(chunks, training=True), _training_settings(chunks, optimizer):
+        biases = [(bias, bias.clone()) for bias in _expert_biases(chunks)]
+        with (
+            _mode(chunks, training=True),
+            _training_settings(chunks, optimizer),
+            _recompute_reaches_every_layer(chunks),
+        ):
             failure = run_schedule(chunks, batch, groups, output_fn, finish, weigh_auxiliary_losses)
         outcome[1] = failure is not None
         dist.all_reduce(outcome, group=groups._all_ranks())
         loss, failed = outcome.tolist()
         if failed:
+            for bias, before in biases:  # Megatron moves these as it finishes the gradients
+                bias.copy_(before)
             raise_together(failure, groups)
-        applied, grad_norm, _ = optimizer.step()
+        with skipping_non_finite_steps(optimizer):
+            applied, grad_norm, _ = optimizer.step()
     grad_norm = math.nan if grad_norm is None else float(grad_norm)
     return StepResult(loss, grad_norm, batch.loss_tokens, skipped=not applied)
 
@@ -142,7 +157,9 @@ def compute_log_probs(
     def keep(microbatch: Microbatch, values: Tensor) -> None:
         results.append(values if output_fn else values * microbatch.has_label.to(values.device))
 
-    with groups.activate(), torch.no_grad(), _mode(chunks, training=False):
+    # Megatron keeps scratch buffers, and training cannot reuse one made in inference mode.
+    reusable = torch.inference_mode(False)
+    with groups.activate(), reusable, torch.no_grad(), _mode(chunks, training=False):
         batch = agree_on_batch(microbatches, unwrap(chunks[0]), groups, needs_labels=not output_fn)
         if not batch.items:
             return []
@@ -172,6 +189,9 @@ def _loss_sum(microbatch: Microbatch, values: Tensor, loss_fn: LossFn | None) ->
             key: value.to(values.device) if isinstance(value, Tensor) else value
             for key, value in microbatch.given.items()
         }
+        if values.requires_grad:
+            uncounted = (weights == 0).view(*weights.shape, *(1 for _ in values.shape[2:]))
+            values.register_hook(lambda grad: grad.masked_fill(uncounted & ~grad.isfinite(), 0))
         loss = loss_fn(values, on_device)
     if not isinstance(loss, Tensor) or loss.shape not in (weights.shape, ()):
         found = list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
@@ -179,7 +199,7 @@ def _loss_sum(microbatch: Microbatch, values: Tensor, loss_fn: LossFn | None) ->
             f"The loss is {found}. Have loss_fn return a loss per token, {list(weights.shape)}, "
             "or a scalar tensor: the microbatch's mean."
         )
-    # `where`, because a loss may well be NaN on a token that does not count.
+    # A loss, like its gradient above, may well be NaN on a token that does not count.
     return (torch.where(weights > 0, loss, 0) * weights).sum()
 
 
@@ -196,6 +216,21 @@ def _check_trainable(batch: Batch, config: Any) -> None:
             "With an expert bias or global_aux_loss, routers count every token, so no rank can "
             f"idle through a microbatch. Pass {len(batch.items)} microbatches on every rank."
         )
+
+
+def _expert_biases(chunks: list[Any]) -> list[Tensor]:
+    if not getattr(chunks[0].config, "moe_router_enable_expert_bias", False):
+        return []
+    return [m.expert_bias for chunk in chunks for m in chunk.modules() if isinstance(m, Router)]
+
+
+def _recompute_reaches_every_layer(chunks: list[Any]) -> contextlib.AbstractContextManager[object]:
+    """Recomputed layers get no gradient if their input needs none, as a frozen embedding's."""
+    if not getattr(chunks[0].config, "recompute_granularity", None):
+        return contextlib.nullcontext()
+    return register_pre_decoder_hook(
+        chunks, lambda _, hidden: None if hidden.requires_grad else hidden.detach().requires_grad_()
+    )
 
 
 @contextlib.contextmanager

@@ -120,6 +120,16 @@ def test_an_unseeded_collection_stands_for_megatrons_own_tracker():
 
 
 @pytest.mark.ranks(1)
+def test_a_layer_that_keeps_the_tracker_still_sees_later_seeds_and_loads():
+    with create(Layout()) as groups, groups.activate():
+        groups.rng.seed(1)
+        kept = tensor_parallel.get_cuda_rng_tracker()  # as Transformer Engine's attention does
+        groups.rng.seed(2)
+        groups.rng.load_state_dict(groups.rng.state_dict())
+        assert tensor_parallel.get_cuda_rng_tracker() is kept
+
+
+@pytest.mark.ranks(1)
 def test_bad_input():
     rng = create(Layout()).rng
     with pytest.raises(ConfigError, match="not seeded"):

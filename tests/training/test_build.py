@@ -1,3 +1,4 @@
+import copy
 import functools
 import logging
 
@@ -7,6 +8,7 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer.module import Float16Module, MegatronModule
 from omegaconf import OmegaConf
 
@@ -100,9 +102,9 @@ def test_mistakes_are_named():
             get_model(lambda pre_process, post_process: None)
         with pytest.raises(ConfigError, match="returned a NoneType"):
             get_model(lambda **_: None)
-    with create(Layout(tp=2, ep=2, order="ep-tp-dp")) as groups:
-        with pytest.raises(ConfigError, match="Put 'tp' before 'ep'"):
-            build(groups, **MOE)
+    turned = Layout(tp=2, ep=2, order="ep-tp-dp")
+    with create(turned) as groups, pytest.raises(ConfigError, match="Put 'tp' before 'ep'"):
+        build(groups, **MOE)
     with create(Layout(4)) as groups, groups.activate():
         with pytest.raises(ConfigError, match="Did you mean 'overlap_grad_reduce'"):
             get_model(provide, ddp_config={"overlap_grad_reduction": True})
@@ -120,6 +122,39 @@ def test_mistakes_are_named():
         sgd = get_optimizer(model, {"optimizer": "SGD", "lr": 0.1})
         first, second = (train_step(model, sgd, global_batch(0)[:1]).loss for _ in range(2))
         assert second < first
+
+
+@pytest.mark.ranks(1)
+def test_without_a_seed_of_its_own_a_collection_follows_torchs():
+    with create(Layout()) as groups:
+        models = []
+        for seed in (1, 2, 1):
+            torch.manual_seed(seed)
+            models += get_model(provider(tiny_config(Layout())), wrap_with_ddp=False, groups=groups)
+        first, second, third = (model.output_layer.weight for model in models)
+        assert (first.equal(second), first.equal(third)) == (False, True)
+
+
+@pytest.mark.newest
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("role", ["embd", "pos_embd", "expt_dp", "intra_dist_opt"])
+def test_a_role_that_training_needs_is_named(role):
+    with create(Layout()) as groups:
+        roles = {name: group for name, group in vars(copy.copy(groups)).items() if name != role}
+        with pytest.raises(MissingGroupError, match=f"no {role} group"):
+            build(ProcessGroupCollection(**roles))
+
+
+@pytest.mark.newest
+@pytest.mark.ranks(1)
+def test_megatrons_scheduler_decays_to_its_own_min_lr():
+    with create(Layout()) as groups:
+        _, optimizer = build(groups, **MOE)
+        scheduler = OptimizerParamScheduler(
+            optimizer, 0, 1e-3, 1e-5, 1, 4, "linear", 0, 0, 4, "constant"
+        )
+        scheduler.step(4)
+        assert {group["lr"] for group in optimizer.param_groups} == {1e-5}
 
 
 def initial(layout, seed, options):
@@ -165,4 +200,9 @@ def test_a_model_built_without_initialisation_has_the_right_gradient_norm():
         model, optimizer = build(groups)
         blank, blank_optimizer = build(groups, perform_initialization=False)
         blank[0].load_state_dict(model[0].state_dict())
+        marks = [
+            [(p.tensor_model_parallel, p.partition_dim, p.partition_stride) for p in m.parameters()]
+            for m in (blank[0], model[0])
+        ]
+        assert marks[0] == marks[1]
         assert train(blank, blank_optimizer, groups, [0]) == train(model, optimizer, groups, [0])

@@ -41,6 +41,7 @@ MODELS = {
 }
 DDP = {"plain": None, "overlap": OVERLAP, "replicated": {"use_distributed_optimizer": False}}
 DDP["replicated overlap"] = DDP["replicated"] | {"overlap_grad_reduce": True, "bucket_size": 4000}
+OVERLAP_P2P = {"overlap_p2p_comm": True, "batch_p2p_comm": False}
 LENGTHS = ((1, 5), (2, 3), (1, 9), (1, 2), (3, 4), (1, 7), (1, 1))
 newest = functools.partial(pytest.param, marks=pytest.mark.newest)
 
@@ -91,7 +92,8 @@ def assert_parity(layout, model, tied=False, ddp="plain", batches=ragged, **extr
         (Layout(pp=4), "dense", {"tied": True}),
         newest(Layout(pp=2, vpp=2), "dense", {"tied": True}),
         (Layout(pp=2, vpp=2), "dense", {"batches": even, "ddp": "overlap"}),
-        (Layout(pp=2, vpp=2), "dense", {"overlap_p2p_comm": True, "batch_p2p_comm": False}),
+        (Layout(pp=2, vpp=2), "dense", OVERLAP_P2P),
+        (Layout(pp=2, vpp=2), "dense", OVERLAP_P2P | {"deallocate_pipeline_outputs": True}),
         (Layout(pp=2), "dense", {"deallocate_pipeline_outputs": True}),
         (Layout(cp=2), "dense", {}),
         (Layout(cp=3), "dense", {}),
