@@ -172,6 +172,15 @@ def _rotary(fields: Fields) -> tuple[dict[str, Any], dict[str, Any]]:
         raise rope.refuse("partial_rotary_factor", "is not part of this family. Leave it out.")
 
     gpt = {"position_embedding_type": "rope", "rotary_base": rope.number("rope_theta")}
+    # rope_scaling hides all of rope_parameters, which is where transformers 5 keeps the base.
+    if isinstance(newer := fields.get("rope_parameters"), dict):
+        hidden = Fields(newer, prefix="rope_parameters.")
+        if hidden.number("rope_theta", rope.number("rope_theta")) != gpt["rotary_base"]:
+            raise hidden.refuse(
+                "rope_theta",
+                f"is hidden by rope_scaling, which makes it {gpt['rotary_base']:g}. "
+                "Move the scaling into rope_parameters.",
+            )
     match rope.get("rope_type"):
         case "default":
             return gpt, {}

@@ -86,6 +86,7 @@ def rope(**settings):
         ("llama", rope(**tiny.LLAMA3 | {"high_freq_factor": 8}), "high_freq_factor=8"),
         ("llama", rope(rope_type="linear"), "factor=None"),
         ("qwen2", rope(type="yarn", factor=1, attention_factor=2), "attention_factor=2"),
+        ("qwen2", {"rope_parameters": {"rope_theta": 1e6}}, "rope_theta=1000000.0 is hidden"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("llama", {"hidden_act": "mish"}, "hidden_act='mish'"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config="),
