@@ -19,6 +19,17 @@ _REFUSED: tuple[tuple[str, tuple[Any, ...], str], ...] = (
 )
 # Megatron builds these three into its llama3 scaling.
 _LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+# Megatron's ways to compute something else from the same weights. An export would lose them.
+_OFF = {
+    "softmax_scale": None,
+    "apply_residual_connection_post_layernorm": False,
+    "glu_linear_offset": 0.0,
+    "activation_func_clamp_value": None,
+    "qk_l2_norm": False,
+    "no_rope_freq": None,
+    "moe_router_group_topk": None,
+    "moe_router_topk_scaling_factor": None,
+}
 
 
 @attrs.frozen(eq=False)
@@ -67,6 +78,7 @@ def read_settings(config: Any) -> Settings:
         "qk_layernorm": shape.qk_norm,
         "num_moe_experts": shape.experts or None,
         **_window(fields, shape.layers),
+        **_OFF,
     }
     training = {
         "hidden_dropout": 0.0,
@@ -77,6 +89,8 @@ def read_settings(config: Any) -> Settings:
         model |= _routing(fields, shape)
         training |= _router_training(fields, shape)
     rotary, yarn = _rotary(fields)
+    if yarn:
+        model["apply_rope_fusion"] = False  # on packed sequences it drops YaRN's attention scale
     gpt = {
         "max_sequence_length": fields.count("max_position_embeddings"),
         "share_embeddings_and_output_weights": shape.tied,

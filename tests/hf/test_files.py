@@ -154,6 +154,16 @@ def test_bad_requests_raise_on_every_rank(source):
             load(source, groups)
 
 
+@pytest.mark.newest
+@pytest.mark.ranks(1)
+def test_settings_that_would_make_it_another_model_are_refused():
+    settings = {"softmax_scale": 0.5, "glu_linear_offset": 1.0, "apply_rope_fusion": True}
+    with ProcessGroupCollection.create(Layout()) as groups:
+        for name, value in settings.items():
+            with pytest.raises(ConfigError, match=f"{name}={value} contradicts the model"):
+                convert_config(tiny.config_of("qwen2"), {name: value}, groups=groups)
+
+
 @pytest.mark.ranks(1)
 def test_dtype_is_that_asked_for_else_declared_else_stored(source, tmp_path):
     half = {name: tensor.half() for name, tensor in tiny.stored(source).items()}
