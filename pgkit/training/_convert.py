@@ -135,6 +135,11 @@ def user_fields(megatron_config: Any) -> dict[str, Any]:
     """What the user set, under the field names of `TransformerConfig`."""
     if megatron_config is None:
         return {}
+    if isinstance(megatron_config, TransformerConfig):  # a ModelParallelConfig, but with more
+        raise ConfigError(
+            "megatron_config is a TransformerConfig, which describes a model of its own. "
+            "Pass a dict of the fields to set."
+        )
     if isinstance(megatron_config, ModelParallelConfig):
         held = vars(megatron_config)
         fields = dataclasses.fields(ModelParallelConfig)

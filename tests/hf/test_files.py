@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
 from safetensors.torch import save_file
 
 from pgkit import ConfigError, Layout, LayoutError, PgkitError, ProcessGroupCollection
@@ -141,6 +142,11 @@ def test_bad_requests_raise_on_every_rank(source):
         },
         "'fp7' is not a dtype": {"dtype": "fp7" if dist.get_rank() == 2 else None},
         "Keep one of them": {"dtype": "bf16", "megatron_config": {"param_dtype": "fp16"}},
+        "is a TransformerConfig": {
+            "megatron_config": TransformerConfig(
+                num_layers=5, hidden_size=32, num_attention_heads=8
+            )
+        },
         "adds .*softmax_offset": {"megatron_config": {"softmax_type": "learnable"}},
     }
     with ProcessGroupCollection.create(Layout(pp=3)) as groups:
