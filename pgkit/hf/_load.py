@@ -92,14 +92,17 @@ def from_pretrained(
         spec = gpt_layer_spec(config, chunk["vp_stage"])
         return GPTModel(config, spec, **gpt_model_kwargs(described), **chunk)
 
+    # The files give every weight. But a layer that the user adds later needs its initialisation.
+    initializes, config.perform_initialization = config.perform_initialization, False
     model = get_model(provide, wrap_with_ddp=False, groups=groups)
+    config.perform_initialization = initializes
     show = progress and is_first(groups)
     together(groups, doing, lambda: _fill(model_shards(model, groups), weights, files, doing, show))
     return wrap_model(model, ddp_config=ddp_config, groups=groups) if wrap_with_ddp else model
 
 
 def _megatron_fields(megatron_config: Any, dtype: object) -> dict[str, Any]:
-    fields = {"perform_initialization": False} | user_fields(megatron_config)
+    fields = user_fields(megatron_config)
     if dtype in (None, "auto"):
         return fields
     wanted = as_dtype("dtype", dtype)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import TransformerConfig
 from safetensors.torch import save_file
 
@@ -184,6 +185,14 @@ def test_dtype_is_that_asked_for_else_declared_else_stored(source, tmp_path):
         ]:
             expected = {name: tensor.to(dtype) for name, tensor in half.items()}
             tiny.assert_same_bits(dict(iter_weights(model)), expected)
+
+
+@pytest.mark.ranks(1)
+def test_a_layer_added_on_the_models_config_is_initialised(source):
+    with ProcessGroupCollection.create(Layout()) as groups, groups.activate():
+        config = load(source, groups)[0].config
+        head = ColumnParallelLinear(32, 1, config=config, init_method=torch.nn.init.ones_)
+    assert head.weight.equal(torch.ones(1, 32))
 
 
 def save_twice_on_part_of_the_world(source, folder):
