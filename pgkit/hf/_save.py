@@ -22,7 +22,7 @@ from pgkit.hf._gather import BUCKET_BYTES, Export
 from pgkit.hf._plan import batches
 from pgkit.hf._progress import progress_bar
 from pgkit.hf._source import CONFIG, GENERATION_CONFIG, INDEX, SINGLE
-from pgkit.hf._together import extra, is_first, together
+from pgkit.hf._together import PretrainedError, extra, is_first, together
 from pgkit.mcore.wrappers import Model, chunks_of, unwrap
 
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -121,9 +121,17 @@ def _stage(path: Any, documents: Mapping[str, Any], stack: contextlib.ExitStack)
 def _publish(staging: Path) -> None:
     """The config goes first and comes last, so that a mix of two models never loads."""
     folder = staging.parent
-    (folder / CONFIG).unlink(missing_ok=True)
-    for old in list(folder.iterdir()):
-        if _WEIGHT_FILE.fullmatch(old.name):
-            old.unlink()
-    for new in sorted(staging.iterdir(), key=lambda file: file.name == CONFIG):
-        new.replace(folder / new.name)
+    # Out of the clean-up's reach: from here on it may be the only model there is.
+    saved = staging.rename(folder / staging.name.replace(".saving-", "saved-"))
+    try:
+        (folder / CONFIG).unlink(missing_ok=True)
+        for old in list(folder.iterdir()):
+            if _WEIGHT_FILE.fullmatch(old.name):
+                old.unlink()
+        for new in sorted(saved.iterdir(), key=lambda file: file.name == CONFIG):
+            new.replace(folder / new.name)
+    except OSError as error:
+        raise PretrainedError(
+            f"Cannot replace the model in {folder}: {error}. Move the files of {saved} there."
+        ) from error
+    saved.rmdir()
