@@ -124,15 +124,15 @@ class Staging:
         replaced = directory / f"{_REPLACED}{target.name}"
         tracker = directory / f"{_PARTIAL}{TRACKER_FILE}"
         write_synced(self.path / RECORD_FILE, record.to_json())
-        _sync(self.path)
+        sync(self.path)
         with _exclusive(directory):
             write_synced(tracker, str(self._iteration).encode())
             if os.path.lexists(target):
                 target.rename(replaced)
             self.path.rename(target)
-            _sync(directory)
+            sync(directory)
             tracker.replace(directory / TRACKER_FILE)
-            _sync(directory)
+            sync(directory)
             if keep is not None:
                 _prune(directory, self._iteration, keep)
 
@@ -222,8 +222,8 @@ def _is_claimed(staging: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(directory: Path) -> Iterator[int]:
-    descriptor = os.open(directory, os.O_RDONLY)
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         yield descriptor
     finally:
@@ -242,8 +242,8 @@ def _exclusive(directory: Path) -> Iterator[None]:
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
-def _sync(directory: Path) -> None:
-    with _opened(directory) as descriptor:
+def sync(path: Path) -> None:
+    with _opened(path) as descriptor:
         os.fsync(descriptor)
 
 
@@ -251,4 +251,4 @@ def _make_synced(directory: Path) -> None:
     if not directory.is_dir():
         _make_synced(directory.parent)
         directory.mkdir(exist_ok=True)
-        _sync(directory.parent)
+        sync(directory.parent)

@@ -23,6 +23,7 @@ from pgkit.checkpoint._directory import (
     as_count,
     as_directory,
     folder_name,
+    sync,
     write_synced,
 )
 from pgkit.checkpoint._groups import resolve_members
@@ -198,6 +199,7 @@ class _Job:
         write_synced(folder / COMMON_FILE, encode(common))
         write_synced(folder / CONFIG_FILE, json.dumps(_MEGATRON_CONFIG).encode())
         files = {member.file: member.blocks for member in written}
+        sync(folder / INDEX_FILE)  # torch syncs it while its end is still in Python's buffer
         for name in (INDEX_FILE, COMMON_FILE, CONFIG_FILE):
             files[name] = [Block.of((folder / name).read_bytes())]
         origin = self.snapshot.rng_origin

@@ -103,6 +103,22 @@ def test_another_rank_dies_and_every_survivor_names_it(two_saved, tmp_path, asyn
     assert run_ranks(recover, 1, [directory]) == [[(2, 2)]]
 
 
+@pytest.mark.ranks(1)
+def test_every_byte_is_synced_before_the_checkpoint_is_visible(tmp_path):
+    synced, fsync = {}, os.fsync
+
+    def note_size(descriptor):
+        if not (tmp_path / "iter_0000001").exists():
+            synced[os.fstat(descriptor).st_ino] = os.fstat(descriptor).st_size
+        fsync(descriptor)
+
+    os.fsync = note_size  # this process ends with the test
+    with ProcessGroupCollection.create(Layout(1)) as groups:
+        folder = save_checkpoint(tmp_path, 1, rows_of(groups, 1), groups=groups).path
+    for path in (folder, *folder.iterdir(), tmp_path / TRACKER):
+        assert synced.get(path.stat().st_ino) == path.stat().st_size, path.name
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("full_on", "room"), [(1, 500), (0, 500), (0, 0)])
 def test_a_full_disk_fails_everyone_and_loses_nothing(tmp_path, full_on, room):
