@@ -5,6 +5,7 @@ import datetime
 import io
 import pathlib
 import pickle
+import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import Metadata
 
+from pgkit._errors import ConfigError
 from pgkit.checkpoint._errors import CheckpointError, listed
 from pgkit.mcore.dist_checkpoint import METADATA_GLOBALS
 
@@ -38,6 +40,21 @@ def encode(value: Any) -> bytes:
     stream = io.BytesIO()
     torch.save(value, stream)
     return stream.getvalue()
+
+
+def encode_loadable(value: Any, what: str) -> bytes:
+    """Refuse now what no `allow=` could load later: torch's unpickler builds only some things."""
+    data = encode(value)
+    names = []
+    try:
+        names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)))
+        decode(data, what, [pkgutil.resolve_name(name) for name in names])
+    except Exception as error:  # an object's own __setstate__ may raise anything
+        raise ConfigError(
+            f"{what} could be saved but never loaded, as torch.load(weights_only=True) cannot "
+            f"rebuild it. It holds {listed(names) or 'an unusual value'}. Use lists and dicts."
+        ) from error
+    return data
 
 
 def decode(data: bytes, what: str, allow: Sequence[Any] = ()) -> Any:

@@ -20,7 +20,7 @@ from pgkit.checkpoint._contents import (
     item_key,
 )
 from pgkit.checkpoint._metadata import cleaned
-from pgkit.checkpoint._pickles import encode
+from pgkit.checkpoint._pickles import encode, encode_loadable
 from pgkit.checkpoint._plan import Offer
 from pgkit.checkpoint._record import FORMAT_VERSION, checksum
 from pgkit.checkpoint._rng import rng_item, rng_object
@@ -85,6 +85,7 @@ def take_snapshot(
     if metadata is not None and not isinstance(metadata, Mapping):
         raise ConfigError(f"metadata is a {type(metadata).__name__}. Give a dict.")
     snapshot = Snapshot(cleaned(metadata or {}, "metadata"))
+    encode_loadable(snapshot.metadata, "metadata")
     contents = contents_of(model, groups, metadata or {})
     for shard in contents.shards:
         snapshot.add_shard(shard, exclusive=True)
@@ -95,9 +96,10 @@ def take_snapshot(
             snapshot.add_shard(shard, exclusive=False)
         snapshot.settings = copy.deepcopy(optimizer_settings(optimizer, contents.shards))
     if scheduler is not None:
-        snapshot.add_object(SCHEDULER_ITEM, encode([scheduler.state_dict()]))
+        data = encode_loadable([scheduler.state_dict()], "The scheduler's state")
+        snapshot.add_object(SCHEDULER_ITEM, data)
     if extra is not None:
-        data = encode([cleaned(extra, "extra")])
+        data = encode_loadable([cleaned(extra, "extra")], "extra")
         snapshot.extra_key = item_key(f"pgkit.extra.{checksum(data)}")
         snapshot.add_object(snapshot.extra_key, data)
     rng = rng_object(groups)
@@ -111,7 +113,7 @@ def _add_entry(snapshot: Snapshot, entry: Entry) -> None:
     value = cleaned(entry.value, entry.key)
     if isinstance(value, torch.Tensor):
         value = value.detach().to("cpu", copy=True)  # a view would bring its whole storage
-    data = _nothing() if value is None else encode([value])
+    data = _nothing() if value is None else encode_loadable([value], entry.key)
     # Equal containers need not pickle to equal bytes, so only simple values can be compared.
     same = entry.path is not None and isinstance(value, torch.Tensor | int | float | str)
     snapshot.add_object(entry.key, data, main=entry.main, same=same)
