@@ -5,7 +5,12 @@
 It starts three ranks on the CPU, and needs about 5 GiB of memory.
 """
 
+# ruff: noqa: E402
 import argparse
+import warnings
+
+# Before the imports, where Megatron lists the GPU libraries that it lacks. The ranks run it too.
+warnings.filterwarnings("ignore", module=r"(megatron|torch)\.")
 
 import torch
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -83,7 +84,9 @@ def test_example_learns_rolls_out_and_exports(tmp_path):
     import transformers
 
     command = [sys.executable, EXAMPLE, tmp_path]
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=900)
+    printed = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert printed.returncode == 0, printed.stderr
+    assert not re.search(r"(megatron|torch)/.*Warning", printed.stderr)
     answer = "pgkit moves weights between layouts."
     assert printed.stdout.count(answer) == 1
     assert printed.stdout.splitlines()[-1] == f"After: {answer}"
