@@ -129,3 +129,12 @@ def test_the_command_loads_neither_torch_nor_megatron():
         "assert not {'torch', 'megatron'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_a_reader_that_stops_early_causes_no_traceback():
+    program = f"from pgkit.cli import main; main(['layout', '--json', *{LARGE.split()}])"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as command:
+        assert command.stdout.read(1) == b"{"
+        command.stdout.close()
+        assert not command.stderr.read()
