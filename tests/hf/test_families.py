@@ -1,5 +1,7 @@
 """Every family against transformers, and there and back."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, seed, settings
@@ -11,6 +13,7 @@ from pgkit.training import compute_log_probs
 from tests.hf import tiny
 
 MOE = ("mixtral", "qwen3_moe")
+newest = functools.partial(pytest.param, marks=pytest.mark.newest)
 
 
 def load_run_and_export(layout, source, target):
@@ -54,16 +57,15 @@ def test_logits_and_round_trip_under_drawn_layouts(family, tmp_path_factory):
     holds()
 
 
-@pytest.mark.newest
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("llama", Layout(tp=2, pp=2, vpp=2)),
+        newest("llama", Layout(tp=2, pp=2, vpp=2)),
         ("mistral", Layout(tp=2, cp=2)),
-        ("qwen2", Layout(tp=4)),  # more ranks than key-value heads
+        newest("qwen2", Layout(tp=4)),  # more ranks than key-value heads
         ("qwen3", Layout(pp=3)),
-        ("mixtral", Layout(tp=4, ep=4, expt_tp=1)),
-        ("qwen3_moe", Layout(4, pp=2, vpp=2, expt_tp=2)),
+        newest("mixtral", Layout(tp=4, ep=4, expt_tp=1)),
+        newest("qwen3_moe", Layout(4, pp=2, vpp=2, expt_tp=2)),
         ("qwen3_moe", Layout(tp=4, ep=2, expt_tp=2)),
     ],
     ids=str,
