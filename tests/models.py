@@ -92,7 +92,9 @@ def train(model, optimizer, groups, steps, batches=global_batch, **options):
 
 def full_weights(model, groups):
     """The whole model by checkpoint key, on every rank. It fails if replicas differ."""
-    own = [(s.key, s.global_shape, s.box, s.tensor.cpu().clone()) for s in model_shards(model, groups)]
+    own = [
+        (s.key, s.global_shape, s.box, s.tensor.cpu().clone()) for s in model_shards(model, groups)
+    ]
     everyone = [None] * groups.layout.world_size
     dist.all_gather_object(everyone, own, groups.intra_dist_opt)
     whole = {}

@@ -41,11 +41,13 @@ class _Away:
                 tensor.data = _host_copy(tensor)
         for flat, host in hosts.values():
             self.emptied.append((flat, host))
-            flat.untyped_storage().resize_(0)
+            if flat.untyped_storage().resizable():  # one on a CPU is not, once NumPy has seen it
+                flat.untyped_storage().resize_(0)
 
     def bring_back(self) -> None:
         for flat, host in self.emptied:
-            flat.untyped_storage().resize_(host.nbytes + int(flat.storage_offset()) * flat.itemsize)
+            if (storage := flat.untyped_storage()).resizable():
+                storage.resize_(host.nbytes + int(flat.storage_offset()) * flat.itemsize)
             flat.detach().copy_(host)
         for tensor, view in self.views:
             tensor.data = view

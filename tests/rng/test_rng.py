@@ -134,7 +134,7 @@ def test_bad_input():
     rng = create(Layout()).rng
     with pytest.raises(ConfigError, match="not seeded"):
         rng.fork().__enter__()
-    with pytest.raises(ConfigError, match="seed=1.5"):
+    with pytest.raises(ConfigError, match=r"seed=1\.5"):
         rng.seed(1.5)
     rng.seed(1)
     with pytest.raises(ConfigError, match="Did you mean 'tensor-parallel'"):
