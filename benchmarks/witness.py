@@ -1,5 +1,6 @@
 """The time of a training step with a witness, beside the same step without one."""
 
+import itertools
 import os
 import statistics
 import time
@@ -15,7 +16,7 @@ from pgkit.testing import run_ranks
 from pgkit.training import get_model, get_optimizer, gpt_layer_spec, train_step, wrap_model
 from pgkit.witness import install_witness
 
-CAPACITY = 4096
+CAPACITIES = (4096, 65536)
 VOCAB, SEQUENCE, MICROBATCHES = 1024, 256, 4
 WARM_UP, PAIRS = 2, 20
 LAYOUTS = {"DP 2": Layout(2), "PP 2": Layout(2, pp=2), "TP 2": Layout(2, tp=2)}
@@ -31,7 +32,7 @@ REUSE_MEMORY = (
 )
 
 
-def make_step(groups, *, witnessed):
+def make_step(groups, capacity):
     layout = groups.layout
     config = TransformerConfig(
         num_layers=4,
@@ -49,7 +50,7 @@ def make_step(groups, *, witnessed):
         return GPTModel(config, gpt_layer_spec(config), VOCAB, SEQUENCE, **stage)
 
     chunks = get_model(provide, wrap_with_ddp=False, groups=groups)
-    witness = install_witness(chunks, CAPACITY) if witnessed else None
+    witness = install_witness(chunks, capacity) if capacity else None
     model = wrap_model(chunks)
     optimizer = get_optimizer(model, {"lr": 1e-4})
     generator = torch.Generator().manual_seed(0)
@@ -74,11 +75,11 @@ def milliseconds(action):
     return 1000 * (time.perf_counter() - start)
 
 
-def time_steps(layout):
+def time_steps(layout, capacity):
     """The two models take turns, and turns at going first, so that drift hits both alike."""
     with ProcessGroupCollection.create(layout) as groups:
-        plain, _ = make_step(groups, witnessed=False)
-        witnessed, witness = make_step(groups, witnessed=True)
+        plain, _ = make_step(groups, None)
+        witnessed, witness = make_step(groups, capacity)
         pairs = []
         for turn in range(WARM_UP + PAIRS):
             order = (plain, witnessed) if turn % 2 else (witnessed, plain)
@@ -90,11 +91,12 @@ def time_steps(layout):
 def measure() -> list[Row]:
     os.environ["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{item}" for item in REUSE_MEMORY)
     rows = []
-    for name, layout in LAYOUTS.items():
-        pairs = run_ranks(time_steps, layout.world_size, layout)[0]
+    for capacity, (name, layout) in itertools.product(CAPACITIES, LAYOUTS.items()):
+        pairs = run_ranks(time_steps, layout.world_size, layout, capacity)[0]
         plain = statistics.median(without for _, without in pairs)
         witnessed = plain + statistics.median(with_it - without for with_it, without in pairs)
-        rows.append(Row(f"step with a witness, {name}", "ms", witnessed, "no witness", plain, GOAL))
+        what = f"step with a witness of {capacity:,}, {name}"
+        rows.append(Row(what, "ms", witnessed, "no witness", plain, GOAL))
     return rows
 
 
