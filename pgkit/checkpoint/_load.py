@@ -74,7 +74,7 @@ def load_checkpoint(
         opt_param_scheduler: Loaded along with the optimizer's state.
         iteration: The default is the one saved last.
         weights_only: Start a new run from these weights: leave the optimizer's moments, the
-            scheduler and the random streams as they are.
+            scheduler, the random streams and a witness as they are.
         strict: Refuse missing and unexpected keys, and a vocabulary of another size.
         allow: Classes and functions that unpickling may call, beside plain data and tensors.
         groups: The collection.

@@ -21,6 +21,7 @@ from pgkit.checkpoint._reader import CheckingReader
 from pgkit.checkpoint._rng import derive_rng, restore_rng, rng_item, same_places
 from pgkit.checkpoint._targets import ShardsPlanner
 from pgkit.mcore import dist_checkpoint
+from pgkit.mcore.bystanders import is_bystander_key
 from pgkit.mcore.optimizers import Slot, master_slots, slots_by_optimizer
 from pgkit.shards.optimizer import load_optimizer_settings, optimizer_shards, refresh_masters
 
@@ -62,7 +63,8 @@ class Loading:
 
         shards, is_model = self._contents.shards, bool(self._contents.modules)
         self._planner = ShardsPlanner(reader, groups.layout.tp if strict and is_model else None)
-        self._planner.add_weights(shards, from_masters=self.settings is not None)
+        weights = [shard for shard in shards if not self._passes_over(shard.key)]
+        self._planner.add_weights(weights, from_masters=self.settings is not None)
         if self.settings is not None:
             state = optimizer_shards(optimizer, shards, self._contents.device)
             self._planner.add_optimizer_state(state)
@@ -89,7 +91,11 @@ class Loading:
         """The missing and the unexpected keys, over all members."""
         missing = sorted(set().union(*(member.missing for member in keys)))
         untaken = self._reader.tensors.keys() - set().union(*(member.held for member in keys))
-        unexpected = sorted(key for key in untaken if not key.startswith(_OPTIMIZER_KEYS))
+        unexpected = sorted(
+            key
+            for key in untaken
+            if not (key.startswith(_OPTIMIZER_KEYS) or self._passes_over(key))
+        )
         if self._strict and (missing or unexpected):
             kinds = (("Missing from it", missing), ("Unexpected in it", unexpected))
             problems = " ".join(f"{kind}: {listed(names)}." for kind, names in kinds if names)
@@ -146,6 +152,10 @@ class Loading:
             restore_rng(self._members, self.rng_state)
         elif self._resumes and reader.record:
             derive_rng(self._members, reader.record.rng, self.iteration)
+
+    def _passes_over(self, key: str) -> bool:
+        """What a witness knows is about the saved run, not about its weights."""
+        return not self._resumes and bool(self._contents.modules) and is_bystander_key(key)
 
     def _optimizer_settings(self) -> dict[str, Any] | None:
         reader = self._reader

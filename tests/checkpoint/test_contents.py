@@ -25,6 +25,7 @@ from pgkit.training import (
 )
 from tests.checkpoint.helpers import assert_identical, full_state, scheduler_for
 from tests.models import BF16, MOE, build, full_weights, global_batch, provider, tiny_config, train
+from tests.witness.runs import SHAPES, start
 
 
 def step(model, optimizer, groups, number):
@@ -62,7 +63,7 @@ def test_every_element_has_one_writer_under_expert_tp_2(tmp_path):
     assert on_disk == sum(at.length for at in index.storage_data.values())
 
 
-class Witness(MegatronModule):
+class Annex(MegatronModule):
     """A parameter, a buffer and extra state, declared by the default `sharded_state_dict`."""
 
     def __init__(self, config, tp_group, value):
@@ -78,33 +79,47 @@ class Witness(MegatronModule):
         self.notes = state
 
 
-def build_with_witness(groups, value):
+def build_with_annex(groups, value):
     groups.rng.seed(int(value))
     config = tiny_config(groups.layout)
 
     def provide(pre_process, post_process, vp_stage=None, pg_collection=None):
         module = provider(config)(pre_process, post_process, vp_stage, pg_collection)
-        module.witness = Witness(config, groups.tp, value)
+        module.annex = Annex(config, groups.tp, value)
         module.embedding.requires_grad_(False)
         return module
 
     model = get_model(provide, groups=groups)
-    return model, get_optimizer(model, {"lr": 1e-3}), model[0].module.witness
+    return model, get_optimizer(model, {"lr": 1e-3}), model[0].module.annex
 
 
 @pytest.mark.newest
 @pytest.mark.ranks(2)
 def test_frozen_parameters_buffers_and_extra_state(tmp_path):
     with ProcessGroupCollection.create(Layout(2, tp=2)) as groups:
-        model, optimizer, _ = build_with_witness(groups, 3.0)
+        model, optimizer, _ = build_with_annex(groups, 3.0)
         step(model, optimizer, groups, 0)
         save_checkpoint(tmp_path, 1, model, optimizer)
         went_on = step(model, optimizer, groups, 1)
     with ProcessGroupCollection.create(Layout(2)) as groups:
-        model, optimizer, witness = build_with_witness(groups, 4.0)
+        model, optimizer, annex = build_with_annex(groups, 4.0)
         load_checkpoint(tmp_path, model, optimizer)
-        assert (witness.scale.tolist(), witness.count, witness.notes) == ([3] * 3, 3, {"value": 3})
+        assert (annex.scale.tolist(), annex.count, annex.notes) == ([3] * 3, 3, {"value": 3})
         assert step(model, optimizer, groups, 1)[0] == pytest.approx(went_on[0], abs=1e-5)
+
+
+@pytest.mark.ranks(1)
+def test_weights_only_neither_needs_nor_touches_a_witness(tmp_path):
+    with ProcessGroupCollection.create(Layout(1)) as groups:
+        saved, plain, same, larger = (start(groups, capacity=size) for size in (8, None, 8, 9))
+        saved.step(saved.batch(0, SHAPES[:1])[1])
+        save_checkpoint(tmp_path, 1, saved.model, saved.optimizer)
+        load_checkpoint(tmp_path, plain.model, plain.optimizer, weights_only=True)
+        save_checkpoint(tmp_path, 2, plain.model)
+        assert_identical(*(run.model[0].module.output_layer.weight for run in (plain, saved)))
+        for run, iteration in ((same, 1), (larger, 1), (same, 2)):
+            load_checkpoint(tmp_path, run.model, iteration=iteration, weights_only=True)
+            assert run.witness.allocated == 0
 
 
 @pytest.mark.ranks(2)
