@@ -54,14 +54,16 @@ def optimizer_shards(
 def optimizer_settings(optimizer: Any, shards: Sequence[Shard]) -> dict[str, Any]:
     """This rank's view of the step counts, parameter-group settings and loss scale."""
     owned = _by_owner(shards)
-    groups = []
+    groups: list[dict[str, Any]] = []
     for inner, slots in slots_by_optimizer(optimizer):
-        for group, weights in _weights_by_group(inner, slots, owned):
-            states = (inner.state.get(stepped, {}) for stepped in group["params"])
-            step = next((s["step"] for s in states if "step" in s), group.get("step", 0))
+        for group, weights_of in _weights_by_group(inner, slots, owned):
             settings = {name: v for name, v in group.items() if name not in _LOCAL_SETTINGS}
-            if weights:
-                groups.append({"settings": settings, "step": int(step), "weights": weights})
+            # torch's Adam does not count a step in which a parameter had no gradient.
+            by_step: dict[int, list[str]] = defaultdict(list)
+            for stepped, weights in weights_of.items():
+                step = inner.state.get(stepped, {}).get("step", group.get("step", 0))
+                by_step[int(step)] += weights
+            groups += [{"settings": settings, "step": s, "weights": w} for s, w in by_step.items()]
     scalers = [
         {name: v.item() if torch.is_tensor(v) else v for name, v in scaler.state_dict().items()}
         for scaler in grad_scalers(optimizer)
@@ -96,8 +98,14 @@ def load_optimizer_settings(
     owned = _by_owner(shards)
     saved_for = {weight: group for group in settings["groups"] for weight in group["weights"]}
     for inner, slots in slots_by_optimizer(optimizer):
-        for group, weights in _weights_by_group(inner, slots, owned):
-            matches = [saved_for[weight] for weight in weights if weight in saved_for]
+        for group, weights_of in _weights_by_group(inner, slots, owned):
+            match_of = {
+                stepped: saved_for[weight]
+                for stepped, weights in weights_of.items()
+                for weight in weights
+                if weight in saved_for
+            }
+            matches = list(match_of.values())
             # A group with no weights on this rank still reports a learning rate.
             matches += [
                 saved
@@ -111,7 +119,8 @@ def load_optimizer_settings(
                 group["step"] = matches[0]["step"]
             for stepped in group["params"]:
                 if "step" in (state := inner.state.get(stepped, {})):
-                    state["step"] = torch.full_like(state["step"], matches[0]["step"])
+                    step = match_of.get(stepped, matches[0])["step"]
+                    state["step"] = torch.full_like(state["step"], step)
     if settings["loss_scaler"]:
         for scaler in grad_scalers(optimizer):
             load_scaler(scaler, settings["loss_scaler"])
@@ -203,14 +212,14 @@ def _groups_by_tensor(optimizer: Any) -> dict[torch.Tensor, dict[str, Any]]:
 
 def _weights_by_group(
     optimizer: Any, slots: Sequence[Slot], owned: Mapping[int, list[Shard]]
-) -> Iterator[tuple[dict[str, Any], list[str]]]:
-    """Each parameter group, and its weights by key and by layer or expert."""
-    slot_of = {slot.stepped: slot for slot in slots}
-    for group in optimizer.param_groups:
-        names = {
+) -> Iterator[tuple[dict[str, Any], dict[torch.Tensor, list[str]]]]:
+    """Each parameter group, and the weights of each of its tensors, by key and layer or expert."""
+    weights_of = {
+        slot.stepped: [
             f"{shard.key}{list(shard.box.offset[: shard.stacked_axes])}"
-            for stepped in group["params"]
-            if stepped in slot_of
-            for shard in _shards_of(slot_of[stepped], owned)
-        }
-        yield group, sorted(names)
+            for shard in _shards_of(slot, owned)
+        ]
+        for slot in slots
+    }
+    for group in optimizer.param_groups:
+        yield group, {each: weights_of[each] for each in group["params"] if weights_of.get(each)}

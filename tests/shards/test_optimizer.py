@@ -1,12 +1,13 @@
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core.dist_checkpointing import ShardedTensor
 
 from pgkit import Layout, ProcessGroupCollection
 from pgkit.mcore.optimizers import master_slots, slots_by_optimizer
 from pgkit.shards.box import Box
 from pgkit.shards.coverage import tiling_fault
-from pgkit.shards.model import model_shards
+from pgkit.shards.model import model_shards, shards_in
 from pgkit.shards.optimizer import (
     MASTER_PREFIX,
     load_optimizer_settings,
@@ -80,3 +81,20 @@ def test_a_fresh_optimizer_filled_from_another_takes_the_same_step():
         torch.testing.assert_close(
             full_weights(twin, groups), full_weights(model, groups), rtol=0, atol=0
         )
+
+
+def test_parameters_of_one_group_keep_their_own_step_counts():
+    def make():
+        weights = {name: torch.nn.Parameter(torch.ones(2)) for name in ("unused", "late", "always")}
+        shards = list(shards_in([ShardedTensor.from_rank_offsets(*w) for w in weights.items()]))
+        return weights, torch.optim.Adam(weights.values()), shards
+
+    weights, optimizer, shards = make()
+    for name in ("always", "always", "late"):
+        weights[name].grad = torch.ones(2)
+        optimizer.step()
+    settings = merge_settings([optimizer_settings(optimizer, shards)])
+    weights, fresh, shards = make()
+    optimizer_shards(fresh, shards)
+    load_optimizer_settings(fresh, shards, settings)
+    assert [fresh.state[weight]["step"] for weight in weights.values()] == [0, 1, 3]
