@@ -24,6 +24,7 @@ CONFIG_FILE = "metadata.json"  # Megatron writes it last
 INDEX_FILE = ".metadata"
 _PARTIAL, _REPLACED, _TRASH = ".pgkit-partial-", ".pgkit-replaced-", ".pgkit-trash-"
 _FOLDER = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,})")
+_OWN_DATA_FILE = re.compile(r"__[0-9]+_[0-9a-f]{8}\.distcp")  # Megatron's end in a small number
 _MAX_NUMBER = 2**63 - 1
 _log = logging.getLogger("pgkit.checkpoint")
 
@@ -52,8 +53,14 @@ def iteration_in(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def _has_own_files(folder: Path) -> bool:
+    """Whether pgkit wrote it, however much of it is lost."""
+    names = (path.name for path in folder.glob("__*"))
+    return (folder / RECORD_FILE).exists() or any(map(_OWN_DATA_FILE.fullmatch, names))
+
+
 def is_checkpoint(folder: Path) -> bool:
-    if (folder / RECORD_FILE).exists():
+    if _has_own_files(folder):
         return True
     return (folder / CONFIG_FILE).exists() and (
         (folder / INDEX_FILE).exists() or iteration_in(folder.name) is not None
@@ -150,12 +157,9 @@ class Staging:
 
 
 def _require_replaceable(target: Path) -> None:
-    if not target.exists():
-        return
-    ours = (RECORD_FILE, CONFIG_FILE, INDEX_FILE, "common.pt", ".distcp")
-    names = os.listdir(target) if target.is_dir() else [target.name]
-    if names and not any(name.endswith(ours) for name in names):
-        raise CheckpointError(f"{target} exists and is not a checkpoint. Move it away first.")
+    """Megatron's own checkpoint is not, as it holds state that pgkit neither reads nor writes."""
+    if target.exists() and not _has_own_files(target) and (target.is_file() or os.listdir(target)):
+        raise CheckpointError(f"{target} exists, and pgkit did not write it. Move it away first.")
 
 
 def _set_debris_aside(directory: Path) -> None:

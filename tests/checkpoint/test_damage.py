@@ -63,9 +63,14 @@ def test_only_an_empty_directory_means_start_afresh(tmp_path):
         record = json.loads((folder / "pgkit.json").read_text()) | {"version": 2}
         on_first_rank(lambda: (folder / "pgkit.json").write_text(json.dumps(record)))
         refused(tmp_path, groups, "format version 2")
+        tracker = tmp_path / "latest_checkpointed_iteration.txt"
+        for lost in (tracker, folder / "pgkit.json", folder / "metadata.json"):  # a broken-off copy
+            on_first_rank(lost.unlink)
+        for directory in (tmp_path, folder):
+            refused(directory, groups, "metadata.json is missing")
+        save_checkpoint(tmp_path, 2, state, groups=groups)
         on_first_rank(lambda: shutil.rmtree(folder))
         refused(tmp_path, groups, "iter_0000002 is missing")
-        tracker = tmp_path / "latest_checkpointed_iteration.txt"
         on_first_rank(lambda: tracker.write_text("soon"))
         refused(tmp_path, groups, tracker.name)
         on_first_rank(tracker.unlink)

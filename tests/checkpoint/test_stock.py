@@ -67,6 +67,8 @@ def test_pgkit_reads_megatrons_checkpoint(tmp_path):
             load_checkpoint(tmp_path, model, optimizer)
         loaded = load_checkpoint(tmp_path, model, optimizer, weights_only=True)
         assert (loaded.iteration, loaded.extra) == (100, {"samples": 3})
+        with pytest.raises(CheckpointError, match="pgkit did not write it"):
+            save_checkpoint(tmp_path, 100, model, optimizer)
         assert not loaded.rng_restored
         assert not loaded.optimizer_restored
         for key in ("embedding.word_embeddings.weight", "output_layer.weight"):
