@@ -18,21 +18,32 @@ from pgkit.checkpoint._errors import CheckpointError, listed
 from pgkit.mcore.dist_checkpoint import METADATA_GLOBALS
 
 _PATHS = (pathlib.PosixPath, pathlib.PurePosixPath)
+_ARRAY_MAKERS: tuple[Any, ...] = (np.empty(0).__reduce__()[0], np.float64().__reduce__()[0])
+
+# Python 3.13 and NumPy 2 moved these, and a checkpoint outlives the versions that wrote it.
+_MOVED = {
+    (module, known.__name__): known
+    for modules, moved in (
+        (("pathlib", "pathlib._local"), _PATHS),
+        (("numpy.core.multiarray", "numpy._core.multiarray"), _ARRAY_MAKERS),
+    )
+    for module in modules
+    for known in moved
+}
 
 # Data that `torch.load(weights_only=True)` does not take by itself.
 _PLAIN_DATA: tuple[Any, ...] = (
-    *(bytes, frozenset, *_PATHS),
+    *((known, ".".join(name)) for name, known in _MOVED.items()),
+    *(bytes, frozenset, np.ndarray, np.dtype),
     *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
-    *(np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]),
     *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"},
 )
 
 _IN_METADATA = {
     (known.__module__, known.__qualname__): known
-    for known in (*METADATA_GLOBALS, *_PATHS, collections.OrderedDict)
+    for known in (*METADATA_GLOBALS, collections.OrderedDict)
 }
-_IN_METADATA |= {("pathlib", path.__name__): path for path in _PATHS}  # as before Python 3.13
-_IN_METADATA |= {("pathlib._local", path.__name__): path for path in _PATHS}
+_IN_METADATA |= {name: known for name, known in _MOVED.items() if known in _PATHS}
 _IN_METADATA |= {("torch", k): v for k, v in vars(torch).items() if isinstance(v, torch.dtype)}
 
 

@@ -1,7 +1,11 @@
 """`version_1/` was written by pgkit 0.1, with `write` below. Every later release must read it."""
 
+import io
+import re
+import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +13,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 
 from pgkit import Layout, ProcessGroupCollection
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
+from pgkit.checkpoint._pickles import decode, encode
 from pgkit.testing import run_ranks
 from tests.checkpoint.helpers import whole
 
@@ -50,3 +55,18 @@ def read():
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_it_still_loads(world_size):
     assert run_ranks(read, world_size) == [world_size == 2] * world_size
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("numpy", "pathlib"), [(b"numpy.core", b"pathlib"), (b"numpy._core", b"pathlib._local")]
+)
+def test_values_load_whichever_numpy_and_python_wrote_them(numpy, pathlib):
+    """Every checkpoint has an array, in NumPy's random state."""
+    written, renamed = encode([np.arange(2), np.float64(3), Path("a")]), io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(written)) as old, zipfile.ZipFile(renamed, "w") as new:
+        for name in old.namelist():
+            data = re.sub(rb"numpy\._?core", numpy, old.read(name))
+            new.writestr(name, re.sub(rb"pathlib(\._local)?", pathlib, data))
+    array, scalar, path = decode(renamed.getvalue(), "extra")
+    assert (array.tolist(), scalar, path) == ([0, 1], 3, Path("a"))
