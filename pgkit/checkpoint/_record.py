@@ -14,7 +14,7 @@ RECORD_FILE = "pgkit.json"
 FORMAT_VERSION = 1
 
 
-def checksum(data: bytes) -> str:
+def checksum(data: bytes | memoryview) -> str:
     return xxh3_64_hexdigest(data)
 
 

@@ -24,7 +24,7 @@ from pgkit.checkpoint._pickles import encode, encode_loadable
 from pgkit.checkpoint._plan import Offer
 from pgkit.checkpoint._record import FORMAT_VERSION, checksum
 from pgkit.checkpoint._rng import rng_item, rng_object
-from pgkit.checkpoint._writer import Part
+from pgkit.checkpoint._writer import Part, bytes_of
 from pgkit.collections import ProcessGroupCollection
 from pgkit.shards.box import Box
 from pgkit.shards.model import Shard
@@ -53,9 +53,10 @@ class Snapshot:
         described = (shard.key, shard.global_shape, str(tensor.dtype), shard.box, tensor.nbytes)
         self.offers.append(Offer(*described, is_main(shard), exclusive))
 
-    def add_object(self, key: str, data: bytes, *, main: bool = True, same: bool = False) -> None:
-        """With `same`, every rank that has the key must have these bytes."""
-        kind = f"a value with checksum {checksum(data)}" if same else "an object"
+    def add_object(
+        self, key: str, data: bytes, *, main: bool = True, kind: str = "an object"
+    ) -> None:
+        """Every rank that has the key must give the same `kind`."""
         self.parts.append((key, data))
         self.offers.append(Offer(key, (), kind, Box((), ()), len(data), main, exclusive=False))
 
@@ -114,9 +115,26 @@ def _add_entry(snapshot: Snapshot, entry: Entry) -> None:
     if isinstance(value, torch.Tensor):
         value = value.detach().to("cpu", copy=True)  # a view would bring its whole storage
     data = _nothing() if value is None else encode_loadable([value], entry.key)
-    # Equal containers need not pickle to equal bytes, so only simple values can be compared.
-    same = entry.path is not None and isinstance(value, torch.Tensor | int | float | str)
-    snapshot.add_object(entry.key, data, main=entry.main, same=same)
+    kind = "an object" if entry.path is None else f"a value with checksum {_fingerprint(value)}"
+    snapshot.add_object(entry.key, data, main=entry.main, kind=kind)
+
+
+def _fingerprint(value: Any) -> str:
+    """Equal for equal values, which need not pickle to equal bytes. Other classes pass unseen."""
+    if isinstance(value, torch.Tensor):
+        elements = bytes_of(value.detach().contiguous().cpu())
+        return f"{tuple(value.shape)}{checksum(elements)}"
+    if isinstance(value, np.ndarray | np.generic):
+        return _fingerprint(value.tolist())
+    if isinstance(value, Mapping):
+        value = sorted(map(_fingerprint, value.items()))
+    elif isinstance(value, set | frozenset):
+        value = sorted(map(_fingerprint, value))
+    elif isinstance(value, list | tuple):
+        value = list(map(_fingerprint, value))
+    elif not isinstance(value, int | float | str | bytes | None):
+        value = type(value)
+    return checksum(repr(value).encode())
 
 
 @functools.cache

@@ -4,10 +4,13 @@ import collections
 import os
 import types
 
+import numpy as np
 import pytest
+import torch
+import torch.distributed as dist
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit.checkpoint import save_checkpoint
+from pgkit.checkpoint import CheckpointError, save_checkpoint
 from tests.checkpoint.helpers import rows_of
 
 
@@ -29,3 +32,14 @@ def test_what_could_never_be_loaded_is_refused_when_it_is_saved(tmp_path):
             with pytest.raises(ConfigError, match=rf"{name}.* never loaded.* collections\.deque"):
                 save_checkpoint(tmp_path, 1, **good | bad)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.ranks(2)
+def test_an_unsharded_container_that_differs_by_rank_is_refused(tmp_path):
+    rank = dist.get_rank()
+    with ProcessGroupCollection.create(Layout(2)) as groups:
+        for own in (rank, torch.tensor([rank]), np.array([rank]), {rank}):
+            with pytest.raises(CheckpointError, match=r"Ranks disagree on .*'loader'"):
+                save_checkpoint(tmp_path, 1, {"loader": {"position": [own]}}, groups=groups)
+        pairs = [("a", torch.ones(2)), ("b", {"x", "y", None}), ("c", torch.ones(0))]
+        save_checkpoint(tmp_path, 1, {"loader": dict(pairs[:: -1 if rank else 1])}, groups=groups)
