@@ -17,7 +17,7 @@ class Offer(NamedTuple):
     """A part of a tensor that a rank could write. An object is a tensor of no axes.
 
     Attributes:
-        kind: A tensor's dtype. For an object, the checksum of its bytes if copies must be equal.
+        kind: A tensor's dtype. For an object, the checksum of its value if copies must be equal.
         main: Whether the rank is the main replica.
         exclusive: Whether a second main replica is a mistake.
     """

@@ -54,11 +54,17 @@ class Snapshot:
         self.offers.append(Offer(*described, is_main(shard), exclusive))
 
     def add_object(
-        self, key: str, data: bytes, *, main: bool = True, kind: str = "an object"
+        self,
+        key: str,
+        data: bytes,
+        *,
+        kind: str = "an object",
+        main: bool = True,
+        exclusive: bool = False,
     ) -> None:
-        """Every rank that has the key must give the same `kind`."""
+        """The options are those of an `Offer`."""
         self.parts.append((key, data))
-        self.offers.append(Offer(key, (), kind, Box((), ()), len(data), main, exclusive=False))
+        self.offers.append(Offer(key, (), kind, Box((), ()), len(data), main, exclusive))
 
     def move_to_host(self) -> None:
         """Copy the tensors of which this rank is the main replica, and offer only those."""
@@ -115,8 +121,10 @@ def _add_entry(snapshot: Snapshot, entry: Entry) -> None:
     if isinstance(value, torch.Tensor):
         value = value.detach().to("cpu", copy=True)  # a view would bring its whole storage
     data = _nothing() if value is None else encode_loadable([value], entry.key)
-    kind = "an object" if entry.path is None else f"a value with checksum {_fingerprint(value)}"
-    snapshot.add_object(entry.key, data, main=entry.main, kind=kind)
+    if entry.path is None:
+        snapshot.add_object(entry.key, data, main=entry.main, exclusive=value is not None)
+    else:
+        snapshot.add_object(entry.key, data, kind=f"a value with checksum {_fingerprint(value)}")
 
 
 def _fingerprint(value: Any) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing import ShardedObject, ShardedTensor
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.checkpoint import CheckpointError, NoCheckpointError, load_checkpoint, save_checkpoint
@@ -160,6 +160,7 @@ def test_bad_arguments_on_one_rank_are_refused_on_all(tmp_path):
         for state, message in [
             (ShardedTensor.from_rank_offsets("w", rows), "Two ranks claim the part of w"),
             (ShardedTensor.from_rank_offsets("w", rows, (0, rank, 3)), r"\(4, 0\) is in no part"),
+            (ShardedObject("w", rank, (1,), (0,)), "Two ranks claim the part of w"),
             (rows * rank, r"Ranks disagree on .*'w'"),
         ]:
             with pytest.raises(CheckpointError, match=message):
