@@ -135,6 +135,8 @@ class Staging:
         with _exclusive(directory):
             write_synced(tracker, str(self._iteration).encode())
             if os.path.lexists(target):
+                if os.path.lexists(replaced):  # by a save of this iteration that began meanwhile
+                    _discard(replaced)
                 target.rename(replaced)
             self.path.rename(target)
             sync(directory)
