@@ -18,6 +18,7 @@ from tests.checkpoint.helpers import holds, on_first_rank, rows_of
 
 TRACKER = "latest_checkpointed_iteration.txt"
 DISK_CALLS = {"mkdir", "fsync", "rename", "replace", "rmdir"}
+MEMBER_STAGES = {"_send", "_receive", "_pieces"}  # each message, and each item that is written
 # Longer than run_ranks waits, so a survivor that sat out the timeout would fail the test.
 TIMEOUT = 600
 
@@ -27,7 +28,9 @@ def die_before_call(number):
 
     def watch(frame, event, function):
         is_disk_call = event == "c_call" and function.__module__ == "posix"
-        if is_disk_call and function.__name__ in DISK_CALLS and next(calls) == number:
+        is_disk_call = is_disk_call and function.__name__ in DISK_CALLS
+        is_stage = event == "call" and frame.f_code.co_name in MEMBER_STAGES and dist.get_rank()
+        if (is_disk_call or is_stage) and next(calls) == number:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.setprofile(watch)
@@ -52,7 +55,7 @@ def save_while_one_dies(directory, iteration, victim, number, async_save=False):
     except CheckpointError as error:
         groups._close(abort=True)
         return str(error)
-    groups.close()
+    groups._close(abort=True)
     return ""
 
 
@@ -93,11 +96,23 @@ def test_the_leader_dies_at_every_stage_and_nothing_is_lost(two_saved, tmp_path,
     assert [state for state, _ in itertools.groupby(found)] == [(2, 2), (iteration, 9)]
 
 
+def test_a_member_dies_at_every_stage_and_nothing_is_lost(two_saved, tmp_path):
+    directories, error = [], None
+    while error != "":  # only the member that has reported its file as synced is not missed
+        directories.append(shutil.copytree(two_saved, tmp_path / str(len(directories))))
+        arguments = (directories[-1], 2, 1, len(directories) - 1)
+        error, _ = run_ranks(save_while_one_dies, 2, *arguments, expendable=[1])
+        assert error == "" or "Rank 1 died" in error
+    assert len(directories) > 6
+    (found,) = run_ranks(recover, 1, directories)
+    assert found == [(2, 2)] * (len(directories) - 1) + [(2, 9)]
+
+
 @pytest.mark.newest
 @pytest.mark.parametrize("async_save", [False, True])
 def test_another_rank_dies_and_every_survivor_names_it(two_saved, tmp_path, async_save):
     directory = shutil.copytree(two_saved, tmp_path / "run")
-    errors = run_ranks(save_while_one_dies, 4, directory, 2, 2, 0, async_save, expendable=[2])
+    errors = run_ranks(save_while_one_dies, 4, directory, 2, 2, 2, async_save, expendable=[2])
     assert all("Rank 2 died" in errors[rank] for rank in (0, 1, 3))
     assert sorted(os.listdir(directory)) == ["iter_0000001", "iter_0000002", TRACKER]
     assert run_ranks(recover, 1, [directory]) == [[(2, 2)]]
