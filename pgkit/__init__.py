@@ -11,14 +11,17 @@ from pgkit._errors import (
     GlobalReadError,
     GroupError,
     LayoutError,
+    MissingExtraError,
     MissingGroupError,
     PgkitError,
 )
-from pgkit.layout import Layout
+from pgkit.layout import Coords, Layout
 
 if TYPE_CHECKING:
     from pgkit.collections import (
+        GlobalRead,
         ProcessGroupCollection,
+        RandomStreams,
         audit_globals,
         get_pg_rank,
         get_pg_size,
@@ -27,13 +30,17 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ConfigError",
+    "Coords",
+    "GlobalRead",
     "GlobalReadError",
     "GroupError",
     "Layout",
     "LayoutError",
+    "MissingExtraError",
     "MissingGroupError",
     "PgkitError",
     "ProcessGroupCollection",
+    "RandomStreams",
     "audit_globals",
     "get_pg_rank",
     "get_pg_size",

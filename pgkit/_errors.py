@@ -30,6 +30,10 @@ class GlobalReadError(PgkitError, RuntimeError):
     """Code read Megatron's global parallel state under `audit_globals(strict=True)`."""
 
 
+class MissingExtraError(PgkitError, ImportError):
+    """A package of the `hf` or `test` extra is not installed."""
+
+
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the nearest choice; empty if none is near."""
     import difflib  # only an error pays for this import

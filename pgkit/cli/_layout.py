@@ -3,8 +3,6 @@
 import argparse
 import json
 import math
-import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -102,10 +100,7 @@ def _list_layouts(arguments: argparse.Namespace, gpus_per_node: int) -> None:
 
 
 def _print_json(data: dict[str, Any]) -> None:
-    try:
-        print(json.dumps({"version": _FORMAT_VERSION, **data}), flush=True)
-    except BrokenPipeError:  # as under `head`; Python flushes again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    print(json.dumps({"version": _FORMAT_VERSION, **data}))
 
 
 def _check_size(world_size: int) -> None:

@@ -14,6 +14,7 @@ from pgkit._errors import LayoutError
 from pgkit.families.architecture import Architecture, check_layout, layers_per_chunk
 from pgkit.families.table import EMBEDDING
 from pgkit.layout import Layout
+from pgkit.layout._checks import divisors
 from pgkit.reshard._model_blocks import rank_blocks
 
 _FP32 = 4
@@ -41,10 +42,9 @@ def possible_layouts(model: Architecture, fixed: Mapping[str, Any]) -> list[Layo
         LayoutError: There is none. The message says what is wrong with the fixed sizes.
     """
     world_size = fixed["world_size"]
-    divisors = [size for size in range(1, world_size + 1) if world_size % size == 0]
 
     def fitting(axis: str) -> Iterator[int]:
-        for size in divisors:
+        for size in divisors(world_size):
             alone: dict[str, Any] = {"expt_tp": 1, axis: size}
             with contextlib.suppress(LayoutError):
                 check_layout(model, Layout(**alone))

@@ -1,6 +1,5 @@
 """A model's sizes, and the layouts that they allow. Pure arithmetic."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import attrs
 from pgkit._errors import LayoutError
 from pgkit.families.fields import Fields, read_fields
 from pgkit.layout import Layout
+from pgkit.layout._checks import divisors
 
 MAX_LAYERS = 10_000
 
@@ -65,7 +65,7 @@ def read_architecture(config: Any) -> Architecture:
     if heads % kv_heads:
         raise fields.refuse(
             "num_key_value_heads",
-            f"does not divide num_attention_heads={heads}. Give {_one_of(_divisors(heads))}.",
+            f"does not divide num_attention_heads={heads}. Give {_one_of(divisors(heads))}.",
         )
     return Architecture(
         family=fields.get("model_type"),
@@ -109,7 +109,7 @@ def check_layout(architecture: Architecture, layout: Layout) -> None:
 
 def _problems(model: Architecture, layout: Layout) -> Iterator[str]:
     if reason := _against_tp(model, layout.tp):
-        fits = [tp for tp in _divisors(model.heads) if not _against_tp(model, tp)]
+        fits = [tp for tp in divisors(model.heads) if not _against_tp(model, tp)]
         yield f"tp={layout.tp} does not fit {reason}. Set tp to {_one_of(fits)}."
     if layout.pp * (layout.vpp or 1) > model.layers:
         asked = f"pp*vpp = {layout.pp}*{layout.vpp}" if layout.vpp else f"pp={layout.pp}"
@@ -122,12 +122,12 @@ def _problems(model: Architecture, layout: Layout) -> Iterator[str]:
     elif model.experts % layout.ep:
         yield (
             f"ep={layout.ep} does not divide the model's {model.experts} experts. "
-            f"Set ep to {_one_of(_divisors(model.experts))}."
+            f"Set ep to {_one_of(divisors(model.experts))}."
         )
     if model.expert_ffn % layout.expt_tp:
         yield (
             f"expt_tp={layout.expt_tp} does not divide the experts' width, {model.expert_ffn}. "
-            f"Set expt_tp to {_one_of(_divisors(model.expert_ffn))}."
+            f"Set expt_tp to {_one_of(divisors(model.expert_ffn))}."
         )
 
 
@@ -156,11 +156,6 @@ def layers_per_chunk(architecture: Architecture, layout: Layout) -> tuple[int, .
 def padded_vocab(architecture: Architecture, tp: int) -> int:
     """The least vocabulary that holds the real one and divides by `tp`."""
     return -(-architecture.vocab // tp) * tp
-
-
-def _divisors(number: int) -> list[int]:
-    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)})
 
 
 def _one_of(sizes: list[int]) -> str:

@@ -11,11 +11,11 @@ from typing import Any
 import attrs
 
 from pgkit._errors import ConfigError, did_you_mean
+from pgkit._spellings import TRUTH
 from pgkit.families.table import FAMILIES, REQUIRED, UNREAD
 
 MAX_JSON_BYTES = 2**26
 MAX_NESTING = 16
-_TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Fields:
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = default if self.get(name) is None else self.get(name)
-        if (truth := _TRUTH.get(str(value).strip().lower())) is None:
+        if (truth := TRUTH.get(str(value).strip().lower())) is None:
             raise self.refuse(name, "is neither true nor false. Give one of those.")
         return truth
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
+from pgkit.collections._together import gather
 from pgkit.families.architecture import read_architecture
 from pgkit.families.fields import config_dict
 from pgkit.families.weights import Weight, weights_of
@@ -169,8 +170,7 @@ class Export:
         held: dict[str, list[Any]] = {}
         for role, weights in _by_role(self.weights).items():
             group, names = getattr(self.groups, role), {weight.name for weight in weights}
-            held[role] = [None] * group.size()
-            dist.all_gather_object(held[role], [p for p in self.own if p[0] in names], group)
+            held[role] = list(gather([p for p in self.own if p[0] in names], group).values())
         return held
 
     def _choose_senders(self, held: dict[str, list[Any]]) -> dict[str, dict[Box, int]]:

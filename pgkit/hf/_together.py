@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from pgkit._errors import ConfigError, LayoutError, PgkitError
+from pgkit._errors import ConfigError, LayoutError, MissingExtraError, PgkitError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._agreement import describe_ranks
 from pgkit.collections._together import first_failure, gather
@@ -16,10 +16,6 @@ T = TypeVar("T")
 
 class PretrainedError(PgkitError, OSError):
     """A model's files cannot be fetched, read or written, or do not hold what its config says."""
-
-
-class MissingExtraError(PgkitError, ImportError):
-    """A package of the `hf` extra is not installed."""
 
 
 def extra(module: str) -> Any:

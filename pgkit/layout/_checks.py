@@ -25,6 +25,11 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return number
 
 
+def divisors(number: int) -> list[int]:
+    small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
+    return sorted({*small, *(number // size for size in small)})
+
+
 def placement(ranks: Iterable[int]) -> Sequence[int]:
     if isinstance(ranks, str | bytes | Set | Mapping) or not isinstance(ranks, Iterable):
         raise LayoutError(

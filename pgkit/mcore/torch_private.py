@@ -1,4 +1,7 @@
-"""Every private torch call that pgkit makes."""
+"""The private torch calls that the core makes.
+
+Those that only recovery needs are in severing.py, and only checkpoints in dist_checkpoint.py.
+"""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -66,6 +69,10 @@ def destroy_group(group: ProcessGroup, *, abort: bool = False) -> None:
 def remember_tensor_factories() -> None:
     """Have `with torch.device(...)` cache the real factories before any is rebound."""
     _device._device_constructors()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
 
 
 def current_cuda_index() -> int:

@@ -1,7 +1,6 @@
 """Megatron's model wrappers, `Float16Module` and DDP, and what is private in them."""
 
 import inspect
-import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,6 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.utils import unwrap_model
 
 from pgkit._errors import ConfigError
-from pgkit.mcore.bindings import Bindings
 
 Model = torch.nn.Module | Sequence[torch.nn.Module]
 
@@ -92,22 +90,6 @@ def restore_grad_hooks(chunk: Any) -> None:
         if accumulator not in hooked:
             accumulator.register_hook(chunk._make_backward_post_hook(parameter))
         chunk.grad_accs.append(accumulator)
-
-
-def skipping_non_finite_steps(optimizer: Any) -> Bindings:
-    """Without a loss scaler Megatron applies NaN gradients, and the weights are lost."""
-    measure, apply = optimizer.get_grad_norm, optimizer.step_with_ready_grads
-    norms: list[Any] = []
-
-    def get_grad_norm() -> Any:
-        norms.append(measure())
-        return norms[-1]
-
-    def step_with_ready_grads() -> Any:
-        return all(map(math.isfinite, norms)) and apply()
-
-    changes = {"get_grad_norm": get_grad_norm, "step_with_ready_grads": step_with_ready_grads}
-    return Bindings((optimizer, changes))
 
 
 def inner_optimizers(optimizer: Any) -> list[Any]:

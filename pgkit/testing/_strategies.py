@@ -1,13 +1,12 @@
 """Hypothesis strategies."""
 
 import contextlib
-import math
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from pgkit._errors import ConfigError, LayoutError, did_you_mean
+from pgkit._errors import ConfigError, LayoutError, MissingExtraError, did_you_mean
 from pgkit.layout import Layout
-from pgkit.layout._checks import DEFAULT_ORDER, whole_number
+from pgkit.layout._checks import DEFAULT_ORDER, divisors, whole_number
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -40,7 +39,7 @@ def layouts(
     try:
         from hypothesis import strategies as st
     except ImportError as error:
-        raise ImportError("layouts() needs hypothesis: pip install hypothesis") from error
+        raise MissingExtraError("layouts() needs hypothesis: pip install hypothesis") from error
     for name in vary:
         if name not in _FEATURES:
             raise ConfigError(
@@ -52,9 +51,7 @@ def layouts(
     @st.composite
     def draw_layout(draw: st.DrawFn) -> Layout:
         def factor(name: str, of: int) -> int:
-            small = [size for size in range(1, math.isqrt(of) + 1) if of % size == 0]
-            divisors = sorted({*small, *(of // size for size in small)})
-            allowed = [size for size in divisors if size == 1 or sizes is None or size in sizes]
+            allowed = [size for size in divisors(of) if size == 1 or sizes is None or size in sizes]
             return draw(st.sampled_from(allowed)) if name in vary else 1
 
         world = whole_number("world_size", draw(worlds))

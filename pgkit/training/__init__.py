@@ -3,7 +3,7 @@
 from pgkit.training._build import get_model, unwrap_model, wrap_model
 from pgkit.training._configs import init_megatron_optim_config, init_model_parallel_config
 from pgkit.training._convert import convert_config, gpt_model_kwargs
-from pgkit.training._hooks import register_pre_decoder_hook
+from pgkit.training._hooks import HookHandle, register_pre_decoder_hook
 from pgkit.training._layer_spec import gpt_layer_spec
 from pgkit.training._offload import (
     load_megatron_optimizer,
@@ -17,6 +17,7 @@ from pgkit.training._timers import FakeTimers
 
 __all__ = [
     "FakeTimers",
+    "HookHandle",
     "StepResult",
     "compute_log_probs",
     "convert_config",

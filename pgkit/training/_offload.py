@@ -11,6 +11,7 @@ from torch import Tensor
 from pgkit._errors import ConfigError
 from pgkit.collections._resolve import find_collection, resolve_group
 from pgkit.mcore import wrappers
+from pgkit.mcore.torch_private import is_view
 from pgkit.mcore.wrappers import Model, chunks_of, flat_buffers, inner_optimizers, unwrap
 
 _HOST = torch.device("cpu")
@@ -139,7 +140,7 @@ def offload_megatron_optimizer(optimizer: Any) -> None:
         if inner in _offloaded_optimizers or not params:
             continue
         # An fp32 model is its own master copy, and moves with the model's offload.
-        masters = [p for p in params if not isinstance(p, torch.nn.Parameter) and p._base is None]
+        masters = [p for p in params if not (isinstance(p, torch.nn.Parameter) or is_view(p))]
         for master in masters:
             master.grad = None  # made anew in each step
         state = [value for entry in inner.state.values() for value in entry.values()]

@@ -16,6 +16,7 @@ from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.mcore.bindings import Bindings
 from pgkit.mcore.pipeline import communicator_for
+from pgkit.mcore.stepping import giving_routers
 from pgkit.mcore.wrappers import unwrap
 from pgkit.training._batch import Batch, Item
 from pgkit.training._microbatch import Microbatch
@@ -129,11 +130,7 @@ def _inputs(item: Item, chunk: Any, device: torch.device) -> dict[str, Any]:
 def _routers_skip_padding(
     item: Item, chunk: Any, groups: ProcessGroupCollection
 ) -> contextlib.AbstractContextManager[object]:
-    """Keep padding out of the routers' statistics, which would otherwise depend on the layout.
-
-    The mask goes straight to the decoder and its layers, because `GPTModel` splits it on the first
-    stage only, and block recompute forgets it for the layers that it does not recompute.
-    """
+    """Keep padding out of the routers' statistics, which would otherwise depend on the layout."""
     has_tokens = item.microbatch is not None and len(item.microbatch.kept) > 0
     if not (
         has_tokens and item.placement.padded and getattr(chunk.config, "num_moe_experts", None)
@@ -142,14 +139,7 @@ def _routers_skip_padding(
     mask = item.placement.is_padding.to(groups.device)
     if chunk.config.sequence_parallel:
         mask = mask.chunk(groups.tp.size(), dim=1)[groups.tp.rank()]
-    hooks = contextlib.ExitStack()
-    for module in (chunk.decoder, *chunk.decoder.layers):
-        hooks.enter_context(
-            module.register_forward_pre_hook(
-                lambda _, args, kwargs: (args, kwargs | {"padding_mask": mask}), with_kwargs=True
-            )
-        )
-    return hooks
+    return giving_routers(chunk, mask)
 
 
 def _values_of(

@@ -10,16 +10,8 @@ from typing import Any, Literal
 import torch
 
 from pgkit._errors import ConfigError, did_you_mean
+from pgkit._spellings import TRUTH, dtype_spelled
 
-_SHORT_DTYPES = {
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "16": "float16",
-    "fp32": "float32",
-    "32": "float32",
-}
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 DTYPE_ALIASES = dict.fromkeys(("dtype", "param_dtype", "torch_dtype"), "params_dtype")
 
 
@@ -78,15 +70,14 @@ def convert(key: str, value: Any, hint: Any) -> Any:
 
 
 def as_dtype(key: str, value: object) -> torch.dtype:
-    name = str(value).strip().lower().removeprefix("torch.")
-    dtype = vars(torch).get(_SHORT_DTYPES.get(name, name))
+    dtype = vars(torch).get(dtype_spelled(value))
     if not isinstance(dtype, torch.dtype):
         raise ConfigError(f"{key}={value!r} is not a dtype. Give 'bf16', 'fp16' or 'fp32'.")
     return dtype
 
 
 def _boolean(key: str, value: object) -> bool:
-    truth = _TRUTH.get(str(value).strip().lower())
+    truth = TRUTH.get(str(value).strip().lower())
     if truth is None:
         raise ConfigError(f"{key}={value!r} is neither true nor false. Give one of those.")
     return truth

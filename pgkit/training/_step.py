@@ -8,23 +8,15 @@ from typing import Any
 import attrs
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
-from megatron.core.transformer.moe.router import Router
 from torch import Tensor
 
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
-from pgkit.mcore.bindings import Bindings
+from pgkit.mcore import stepping
 from pgkit.mcore.parallel_state import clear_aux_loss_log
-from pgkit.mcore.wrappers import (
-    Model,
-    chunks_of,
-    require_on_device,
-    skipping_non_finite_steps,
-    unwrap,
-)
+from pgkit.mcore.wrappers import Model, chunks_of, require_on_device, unwrap
 from pgkit.training._batch import Batch, Item, agree_on_batch, raise_together
 from pgkit.training._hooks import register_pre_decoder_hook
 from pgkit.training._microbatch import Microbatch
@@ -110,10 +102,10 @@ def train_step(
             chunk.zero_grad_buffer()
         optimizer.zero_grad()
         clear_aux_loss_log()
-        biases = [(bias, bias.clone()) for bias in _expert_biases(chunks)]
+        undo = stepping.undo_for_expert_biases(chunks)
         with (
             _mode(chunks, training=True),
-            _training_settings(chunks, optimizer),
+            stepping.training_settings(chunks, optimizer),
             _recompute_reaches_every_layer(chunks),
         ):
             failure = run_schedule(chunks, batch, groups, output_fn, finish, weigh_auxiliary_losses)
@@ -121,10 +113,9 @@ def train_step(
         dist.all_reduce(outcome, group=groups._all_ranks())
         loss, failed = outcome.tolist()
         if failed:
-            for bias, before in biases:  # Megatron moves these as it finishes the gradients
-                bias.copy_(before)
+            undo()
             raise_together(failure, groups)
-        with skipping_non_finite_steps(optimizer):
+        with stepping.skipping_non_finite_steps(optimizer):
             applied, grad_norm, _ = optimizer.step()
     grad_norm = math.nan if grad_norm is None else float(grad_norm)
     return StepResult(loss, grad_norm, batch.loss_tokens, skipped=not applied)
@@ -218,12 +209,6 @@ def _check_trainable(batch: Batch, config: Any) -> None:
         )
 
 
-def _expert_biases(chunks: list[Any]) -> list[Tensor]:
-    if not getattr(chunks[0].config, "moe_router_enable_expert_bias", False):
-        return []
-    return [m.expert_bias for chunk in chunks for m in chunk.modules() if isinstance(m, Router)]
-
-
 def _recompute_reaches_every_layer(chunks: list[Any]) -> contextlib.AbstractContextManager[object]:
     """Recomputed layers get no gradient if their input needs none, as a frozen embedding's."""
     if not getattr(chunks[0].config, "recompute_granularity", None):
@@ -245,23 +230,3 @@ def _mode(chunks: list[Any], *, training: bool) -> Iterator[None]:
     finally:
         for module, was_training in before:
             module.training = was_training
-
-
-def _training_settings(chunks: list[Any], optimizer: Any) -> Bindings:
-    """What Megatron's training script would have put in the config, for the length of a step."""
-    config = chunks[0].config
-    finalize = config.finalize_model_grads_func or finalize_model_grads
-    no_sync = [chunk.no_sync for chunk in chunks]
-    settings = {
-        "grad_scale_func": optimizer.scale_loss,
-        "no_sync_func": no_sync if len(chunks) > 1 else no_sync[0],
-        # The loss is divided by the token count already.
-        "finalize_model_grads_func": lambda model, _, **kwargs: finalize(model, None, **kwargs),
-    }
-    routers = []
-    if config.calculate_per_token_loss:
-        routers = [m for chunk in chunks for m in chunk.modules() if isinstance(m, Router)]
-    return Bindings(
-        *((chunk.config, settings) for chunk in {id(c.config): c for c in chunks}.values()),
-        *((router, {"calculate_per_token_loss": False}) for router in routers),
-    )

@@ -1,5 +1,6 @@
 """Each test shows that stock Megatron still needs a fix. When one fails, drop that fix."""
 
+import contextlib
 import copy
 import gc
 import weakref
@@ -11,7 +12,7 @@ from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
 from pgkit import Layout, ProcessGroupCollection
 from pgkit.collections import _activation
-from pgkit.mcore import building, fixes
+from pgkit.mcore import building, fixes, stepping
 from pgkit.mcore.versions import MEGATRON
 from pgkit.training import _layer_spec, _schedule, get_model, get_optimizer
 from tests.models import MOE, build, full_weights, global_batch, provider, tiny_config, train
@@ -149,6 +150,30 @@ def test_a_trained_moe_model_is_never_freed_without_the_fix():
     assert not survives()
     leave_out("collectable_ddp")
     assert survives() == (MEGATRON < (0, 21))
+
+
+@pytest.mark.ranks(1)
+def test_megatron_applies_nan_gradients_unless_told_to_skip_them():
+    stepping.skipping_non_finite_steps = lambda optimizer: contextlib.nullcontext()
+    with create(Layout()) as groups:
+        model, optimizer = build(groups)
+        train(model, optimizer, groups, [0], ragged, loss_fn=lambda values, _: values * torch.nan)
+        assert next(model[0].parameters()).isnan().any()
+
+
+@before_0_21
+@pytest.mark.ranks(1)
+def test_megatron_leaves_uninitialised_weights_unmarked_and_caches_rotary_embeddings():
+    with create(Layout()) as groups, groups.activate():
+        config = tiny_config(Layout(), perform_initialization=False)
+        gpt = provider(config)(True, True, pg_collection=groups)
+        assert not hasattr(gpt.output_layer.weight, "tensor_model_parallel")
+        gpt.rotary_pos_emb(4)
+        rotary = weakref.ref(gpt.rotary_pos_emb)
+        del gpt
+        gc.collect()
+        assert rotary() is not None
+    assert rotary() is None
 
 
 @pytest.mark.ranks(1)
