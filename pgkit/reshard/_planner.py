@@ -168,8 +168,8 @@ def _check_shape(block: Block, source: Holdings, max_padding: int | None) -> Non
         raise ReshardError(f"{problem} Build both from the same model config.")
     if max_padding is not None and abs(held[0] - wanted[0]) > max_padding:
         raise ReshardError(
-            f"{problem} Padding for TP seldom adds over {max_padding} rows. Build both with one "
-            "vocabulary or, if the extra rows are padding, pass the real size as vocab_size=."
+            f"{problem} Build both with one vocabulary or, if the extra rows are padding, pass "
+            "the real size as vocab_size=."
         )
 
 

@@ -68,7 +68,7 @@ class Resharder:
         target: The same for the target.
         bucket_bytes: A run takes at most two of these in extra memory on each rank.
         vocab_size: The vocabulary without its padding. Given this, the two sides may be padded to
-            any lengths. Without it, they must be within 128 rows for each TP rank of each other.
+            any lengths. Models from `convert_config` need it only for unusually long padding.
         backend: For the transfers. The default is that of torch's default group.
         timeout: Seconds or a `timedelta`, for the other ranks to come and for each transfer.
 
@@ -164,9 +164,10 @@ def _plan(
         target.check_declared(needed)
         if vocab_size is not None:
             _check_vocabulary([*held, *needed], vocab_size)
-    _check_settings(gather((source.settings(), target.settings()), group).values())
+    shared = _shared_settings(gather((source.settings(), target.settings()), group).values())
     usual = _USUAL_VOCAB_MULTIPLE * max(source.layout.tp, target.layout.tp)
-    max_padding = usual if vocab_size is None else None
+    # Unless somebody has said how long the vocabulary is, extra rows may be real tokens.
+    max_padding = None if vocab_size is not None else usual if "vocab_size" in shared else 0
     return Exchange(held, needed, group, bucket_bytes=bucket_bytes, max_padding=max_padding)
 
 
@@ -181,7 +182,8 @@ def _check_vocabulary(shards: Iterable[Shard], vocab_size: int) -> None:
             )
 
 
-def _check_settings(by_rank: Iterable[tuple[Mapping[str, str], Mapping[str, str]]]) -> None:
+def _shared_settings(by_rank: Iterable[tuple[Mapping[str, str], Mapping[str, str]]]) -> set[str]:
+    """The settings that both sides state, which must agree."""
     sources, targets = (
         {setting for settings in side for setting in settings.items()}
         for side in zip(*by_rank, strict=True)
@@ -193,3 +195,4 @@ def _check_settings(by_rank: Iterable[tuple[Mapping[str, str], Mapping[str, str]
                 f"The source has {name}={held} and the target {name}={wanted}.{tied} "
                 "Build both from the same model config."
             )
+    return {name for name, _ in sources & targets}

@@ -32,7 +32,7 @@ def test_different_models_are_refused_on_every_rank():
             ({}, {"ffn_hidden_size": 64}, r"linear_fc1\.weight has shape \(4, 96, 32\).*\(4, 128"),
             ({"tied": True}, {}, r"weights=True and the target .*=False.*output_layer\.weight"),
             ({}, {"tied": True}, r"weights=False and the target .*=True.*output_layer\.weight"),
-            ({}, {"vocab": 1000}, r"word_embeddings\.weight has shape \(64, 32\).*vocab_size="),
+            ({}, {"vocab": 65}, r"word_embeddings\.weight has shape \(64, 32\).*vocab_size="),
             ({}, {"num_attention_heads": 4, "num_query_groups": 2}, "num_attention_heads=8"),
         ):
             with pytest.raises(ReshardError, match=message):

@@ -88,12 +88,12 @@ def test_a_cast_sends_the_narrower_dtype():
 
 @pytest.mark.ranks(2)
 def test_padding_is_trimmed_or_zeroed():
-    for held, wanted, options in ((62, 67, {}), (68, 61, {}), (62, 1001, {"vocab_size": 61})):
+    for held, wanted in ((68, 61), (62, 1001)):
         with (
             side(Layout(tp=2), seed=1, vocab=held) as a,
             side(Layout(pp=2), seed=2, vocab=wanted) as b,
         ):
-            with resharder(a, b, **options) as moving:
+            with resharder(a, b, vocab_size=61) as moving:
                 moving.run()
             expected = weights(a)
             for key in ("embedding.word_embeddings.weight", "output_layer.weight"):
