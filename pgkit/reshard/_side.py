@@ -128,6 +128,12 @@ class Side:
         """Each shard's tensor, where it is now."""
         if self.groups is not None:
             self.groups._open_state()
+        modules = {module for chunk in self._chunks() for module in chunk.modules()}
+        if gone := next((place for place in self._places if place.module not in modules), None):
+            raise ConfigError(
+                f"The module that held {gone.key} when the plan was made is no longer in the "
+                f"{self.name}. Make a new Resharder."
+            )
         return [place.view() for place in self._places]
 
     def finish_step(self) -> None:

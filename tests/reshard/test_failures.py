@@ -1,5 +1,6 @@
 """Bad input fails on every rank, and a `Resharder` leaves nothing behind."""
 
+import copy
 import gc
 import os
 import weakref
@@ -87,6 +88,15 @@ def test_a_missing_chunk_or_wrapper_is_refused():
             Resharder(a.model, unwrap_model(b.model)) as moving,
             pytest.raises(ReshardError, match="in its DDP wrapper"),
         ):
+            moving.run()
+
+
+@pytest.mark.ranks(1)
+def test_a_module_that_was_replaced_is_not_sent_stale():
+    with side(LEFT, seed=1) as a, side(LEFT, seed=2) as b, resharder(a, b) as moving:
+        decoder = a.model[0].decoder
+        decoder.final_layernorm = copy.deepcopy(decoder.final_layernorm)
+        with pytest.raises(ReshardError, match=r"final_layernorm.*no longer in the source"):
             moving.run()
 
 
