@@ -1,9 +1,35 @@
 """What Megatron's modules derive from their weights, and must derive again from new ones."""
 
+import weakref
+
+import torch
 from megatron.core.transformer.module import MegatronModule
 
+from pgkit._errors import ConfigError
 from pgkit.mcore.versions import MEGATRON
-from pgkit.mcore.wrappers import Model, chunks_of
+from pgkit.mcore.wrappers import Model, chunks_of, unwrap
+
+_stepped_on_host: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+
+
+def note_cpu_offload(model: Model) -> None:
+    """Megatron's offloading optimizer steps copies of the weights, and leaves no sign on them."""
+    _stepped_on_host.update(map(unwrap, chunks_of(model)))
+
+
+def require_reachable_masters(model: Model) -> None:
+    """Refuse a model whose optimizer has copies of its weights that `master_slots` cannot find."""
+    for chunk in map(unwrap, chunks_of(model)):
+        if chunk in _stepped_on_host:
+            setting = "optimizer_cpu_offload"
+        elif any(getattr(parameter, "main_param", 0) is None for parameter in chunk.parameters()):
+            setting = "use_precision_aware_optimizer"
+        else:
+            continue
+        raise ConfigError(
+            f"The model's optimizer has {setting}=True, so it keeps weights of its own, and its "
+            "next step would undo the change. Turn that off, or use a model with no optimizer."
+        )
 
 
 def refresh_caches(model: Model) -> None:

@@ -15,7 +15,7 @@ from pgkit.collections._communicators import Communicators
 from pgkit.collections._together import gather
 from pgkit.layout import Layout
 from pgkit.mcore.optimizers import master_slots
-from pgkit.mcore.refit import refresh_caches
+from pgkit.mcore.refit import refresh_caches, require_reachable_masters
 from pgkit.mcore.wrappers import Model
 from pgkit.reshard._errors import ReshardError
 from pgkit.reshard._exchange import Exchange, failing_together
@@ -38,7 +38,10 @@ class _Open:
         source, target = self.source, self.target
         with failing_together(self.group):
             tensors = source.tensors(), target.tensors()
-            masters = [] if target.model is None else master_slots(target.model)
+            masters = []
+            if target.model is not None:
+                require_reachable_masters(target.model)
+                masters = master_slots(target.model)
         source.finish_step()
         target.finish_step()  # or a gather on its way would overwrite the new weights with old ones
         self.exchange.run(*tensors)
@@ -119,7 +122,8 @@ class Resharder:
         follow.
 
         Raises:
-            ReshardError: On every rank, if a model has changed since the plan was made.
+            ReshardError: On every rank, if a model has changed since the plan was made, or the
+                target's optimizer keeps master weights that cannot follow.
             GroupError: A rank was lost or came too late.
         """
         if self._open is None or self._broken:

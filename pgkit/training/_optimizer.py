@@ -11,6 +11,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
 from pgkit.mcore import building
 from pgkit.mcore.bystanders import bystanders_of
+from pgkit.mcore.refit import note_cpu_offload
 from pgkit.mcore.wrappers import Model, chunks_of, is_ddp, require_on_device
 from pgkit.training import _configs
 
@@ -57,6 +58,8 @@ def get_optimizer(
         )
     building.count_experts_over_expert_tp(optimizer, groups)
     building.leave_min_lr_to_the_scheduler(optimizer)
+    if config.optimizer_cpu_offload:
+        note_cpu_offload(chunks)
     show_to_bystanders(optimizer, chunks)
     return optimizer
 

@@ -6,12 +6,14 @@ import os
 import weakref
 
 import pytest
+import torch
 import torch.distributed as dist
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError
 from pgkit.mcore.torch_private import default_store
 from pgkit.reshard import Resharder, ReshardError
-from pgkit.training import unwrap_model
+from pgkit.training import get_model, get_optimizer, unwrap_model
 from tests import models
 from tests.reshard.sides import Built, assert_same, bare, resharder, side, weights
 
@@ -98,6 +100,33 @@ def test_a_module_that_was_replaced_is_not_sent_stale():
         decoder.final_layernorm = copy.deepcopy(decoder.final_layernorm)
         with pytest.raises(ReshardError, match=r"final_layernorm.*no longer in the source"):
             moving.run()
+
+
+@pytest.mark.newest
+@pytest.mark.ranks(1)
+def test_a_target_whose_optimizer_hides_its_masters_is_refused():
+    def offloading(model):
+        return get_optimizer(model, {"lr": 1e-3, "optimizer_cpu_offload": True})
+
+    def precision_aware(model):
+        config = OptimizerConfig(lr=1e-3, bf16=True, params_dtype=torch.bfloat16)
+        config.use_distributed_optimizer = True
+        # Set afterwards, because the config's own check asks for Transformer Engine.
+        config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
+        return get_megatron_optimizer(
+            config, model, use_gloo_process_groups=False, pg_collection=a.groups
+        )
+
+    with side(LEFT, seed=1) as a, a.groups.activate():
+        provide = models.provider(models.tiny_config(LEFT, **models.BF16))
+        for make, setting in ((offloading, "cpu_offload"), (precision_aware, "precision_aware")):
+            target = get_model(provide)
+            with Resharder(a.model, target) as moving:
+                make(target)
+                with pytest.raises(ReshardError, match=f"{setting}.*next step would undo"):
+                    moving.run()
+            with Resharder(target, a.model) as moving:
+                moving.run()  # as a source it is only read
 
 
 @pytest.mark.newest
