@@ -12,6 +12,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._communicators import Communicators
 from pgkit.collections._resolve import resolve_collection
 from pgkit.collections._together import gather
+from pgkit.mcore.dist_checkpoint import load_scheduler_state
 from pgkit.mcore.optimizers import grad_scalers, slots_by_optimizer
 from pgkit.mcore.refit import refresh_caches
 from pgkit.recovery._plan import Holding, Version
@@ -153,7 +154,7 @@ def transfer(
     settings = merge_settings(view["optimizer"] for view in views)
     with target.groups.activate():
         if target.scheduler is not None:
-            target.scheduler.load_state_dict(views[0]["scheduler"])
+            load_scheduler_state(target.scheduler, views[0]["scheduler"])
         load_optimizer_settings(target.optimizer, weights, settings)
         refresh_caches(target.model)
     target.groups.rng.seed(iteration=iteration, **views[0]["streams"])

@@ -8,6 +8,7 @@ from pgkit import Layout, ProcessGroupCollection
 from pgkit.mcore.wrappers import sync_params
 from pgkit.recovery import ResilientTrainer
 from tests import models
+from tests.recovery import faults
 
 REPLICATED = {"ddp": {"use_distributed_optimizer": False}}
 BIASED = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
@@ -72,3 +73,23 @@ def test_a_link_fails_just_before_the_update(options, failing, expected):
         torch.testing.assert_close(recovered, models.full_weights(model, groups), rtol=0, atol=0)
         assert scale == optimizer.get_loss_scale()
     assert set(steps) == {0, 1, 2}
+
+
+@pytest.mark.ranks(1)
+def test_a_scheduler_that_build_has_advanced_is_not_advanced_twice():
+    fuse = [dist.DistBackendError("link down")]
+
+    def build(groups):
+        model, optimizer, scheduler, _ = faults.build(groups)
+        scheduler.step(2)  # as loading an earlier run's checkpoint does
+        return model, optimizer, scheduler
+
+    def failing_once(step):
+        if step == 1 and fuse:
+            raise fuse.pop()
+        return batches(step)
+
+    with ResilientTrainer(Layout(1), build) as trainer:
+        trainer.train(failing_once, 2)
+        assert [each.source for each in trainer.recoveries] == ["replicas"]
+        assert trainer.scheduler.num_steps == 4
