@@ -39,7 +39,13 @@ def sever(groups: Iterable[ProcessGroup]) -> None:
 def outlive_nccl_errors() -> None:
     """Have NCCL groups made from now on abort on an error. By default they end the process."""
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
-    os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"  # the thread that dumps then ends it too
+    os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
+    os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "0"  # or the abort comes a minute late
+
+
+def nccl_dumps_on_timeout() -> bool:
+    """Only a process's first NCCL group heeds this. Its thread dumps, then ends the process."""
+    return os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT") != "0"
 
 
 def may_have_failed_silently(groups: Iterable[ProcessGroup], severed: Callable[[], bool]) -> bool:

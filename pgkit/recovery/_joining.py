@@ -1,5 +1,6 @@
 """Start on a store that may hold the keys of processes that have ended."""
 
+import logging
 import uuid
 from collections.abc import Sequence
 from datetime import timedelta
@@ -10,12 +11,28 @@ from torch.distributed import PrefixStore, Store
 
 from pgkit._errors import GroupError
 from pgkit.collections._agreement import describe_ranks, polls
+from pgkit.mcore import severing
 
 # Starting takes as long as torch allows, however short the timeout of a step is.
 START_TIMEOUT: timedelta = dist.default_pg_timeout
 
 
-def join_world(backend: str | None) -> None:
+def prepare_world(backend: str | None) -> None:
+    """Have a default group, and one that lets this process outlive its peers."""
+    if not dist.is_initialized():
+        backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
+    elif "nccl" in dist.get_backend() and severing.nccl_dumps_on_timeout():
+        logging.getLogger("pgkit.recovery").warning(
+            "torch will end this process some minutes after an NCCL timeout. Set "
+            "TORCH_NCCL_DUMP_ON_TIMEOUT=0 before init_process_group, or let the trainer call that."
+        )
+    if "nccl" in (backend or dist.get_backend()):
+        severing.outlive_nccl_errors()
+    if not dist.is_initialized():
+        _join_world(backend)
+
+
+def _join_world(backend: str | None) -> None:
     """`init_process_group` from the environment, under a prefix that no earlier attempt used.
 
     `torchrun` keeps its store across restarts, where gloo would find the addresses of dead ranks.
@@ -23,7 +40,6 @@ def join_world(backend: str | None) -> None:
     """
     store, rank, world_size = next(dist.rendezvous("env://", timeout=START_TIMEOUT))
     store = PrefixStore(fresh_name(store, rank, range(world_size)), store)
-    backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
 
 

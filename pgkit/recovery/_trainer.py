@@ -15,9 +15,8 @@ from pgkit.collections._agreement import describe_ranks, spans
 from pgkit.collections._communicators import as_timeout
 from pgkit.layout import Layout
 from pgkit.layout._checks import placement
-from pgkit.mcore import severing
 from pgkit.recovery._errors import RankLostError
-from pgkit.recovery._joining import join_world
+from pgkit.recovery._joining import prepare_world
 from pgkit.recovery._membership import Membership
 from pgkit.recovery._replica import Batches, Build
 from pgkit.recovery._run import Job, Recovery, Run, Settings
@@ -86,16 +85,13 @@ class ResilientTrainer:
             raise ConfigError(f"spares={spares!r} is not a list. Give their ranks, like [8, 9].")
         ranks = sorted(placement([*layout.ranks, *spares]))
 
-        if not dist.is_initialized():
-            join_world(backend)
+        prepare_world(backend)
         if dist.get_rank() not in ranks or ranks[-1] >= dist.get_world_size():
             raise LayoutError(
                 f"The layout and the spares are ranks {describe_ranks(ranks)}, and this is rank "
                 f"{dist.get_rank()} of {dist.get_world_size()}. Fit the layout to the world, and "
                 "list ranks that are left over as spares=."
             )
-        if "nccl" in (backend or dist.get_backend()):
-            severing.outlive_nccl_errors()
         terms = layout.to_dict() | {
             "ranks": spans(layout.ranks),
             "checkpoints": str(checkpoints),

@@ -171,6 +171,17 @@ def test_the_loss_of_the_stores_host_is_an_error_and_no_hang(strike):
     assert run_ranks(lose_the_host, 2, strike, backend=None, expendable=[0]) == [None, True]
 
 
+def settings_when_the_default_group_is_made():
+    with pytest.raises((RuntimeError, ValueError), match="NCCL"):  # these ranks have no GPU
+        ResilientTrainer(Layout(1), build, backend="nccl")
+    names = ("ASYNC_ERROR_HANDLING", "DUMP_ON_TIMEOUT", "WAIT_TIMEOUT_DUMP_MILSEC")
+    return [os.environ.get(f"TORCH_NCCL_{name}") for name in names]
+
+
+def test_nccl_is_told_to_spare_the_process_before_its_first_group_is_made():
+    assert run_ranks(settings_when_the_default_group_is_made, 1, backend=None) == [["2", "0", "0"]]
+
+
 @pytest.mark.ranks(2)
 def test_keys_that_an_earlier_attempt_left_do_no_harm():
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
