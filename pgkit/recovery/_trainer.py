@@ -111,7 +111,7 @@ class ResilientTrainer:
         loss_fn: LossFn | None = None,
         output_fn: OutputFn | None = None,
     ) -> None:
-        """Train until `until` steps are applied. All ranks call it, and it returns on spares too.
+        """Train until `until` steps are done. All ranks call it, and it returns on spares too.
 
         An error in your own code is raised on every rank: as it is where it arose, and as a
         `RecoveryError` that quotes it elsewhere.
@@ -148,7 +148,7 @@ class ResilientTrainer:
 
     @property
     def iteration(self) -> int:
-        """How many steps are applied. A spare learns it when `train` returns."""
+        """How many steps are done, skipped ones too. A spare learns it when `train` returns."""
         return self._run.replica.iteration if self._run.replica else self._run.iteration
 
     @property

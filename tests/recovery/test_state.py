@@ -1,5 +1,8 @@
 """On an unchanged layout, a recovery gives the weights of an undisturbed run bit for bit."""
 
+import math
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -93,3 +96,25 @@ def test_a_scheduler_that_build_has_advanced_is_not_advanced_twice():
         trainer.train(failing_once, 2)
         assert [each.source for each in trainer.recoveries] == ["replicas"]
         assert trainer.scheduler.num_steps == 4
+
+
+@pytest.mark.ranks(2, expendable=[1])
+def test_a_step_with_a_nan_is_skipped_once_also_if_a_rank_is_lost_after_it():
+    results = {}
+
+    def loss_fn(log_probs, microbatch):
+        return -log_probs * (torch.nan if trainer.iteration == 1 else 1)
+
+    def after_step(step, result):
+        results[step] = result
+        if step == 1:
+            dist.barrier(trainer.groups.dp)
+            if dist.get_rank() == 1:
+                os._exit(0)
+
+    with ResilientTrainer(Layout(2), lambda groups: faults.build(groups)[:3]) as trainer:
+        trainer.train(batches, 3, after_step=after_step, loss_fn=loss_fn)
+        assert [(each.source, each.iteration) for each in trainer.recoveries] == [("replicas", 2)]
+        assert [result.skipped for result in results.values()] == [False, True, False]
+        assert trainer.scheduler.num_steps == 2
+        assert math.isfinite(results[2].loss)
