@@ -36,7 +36,7 @@ _PLAIN_DATA: tuple[Any, ...] = (
     *((known, ".".join(name)) for name, known in _MOVED.items()),
     *(bytes, frozenset, np.ndarray, np.dtype),
     *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
-    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"},
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"},
 )
 
 _IN_METADATA = {

@@ -133,7 +133,7 @@ def _fingerprint(value: Any) -> str:
         elements = bytes_of(value.detach().contiguous().cpu())
         return f"{tuple(value.shape)}{checksum(elements)}"
     if isinstance(value, np.ndarray | np.generic):
-        return _fingerprint(value.tolist())
+        return f"{value.shape}{checksum(value.tobytes())}"
     if isinstance(value, Mapping):
         value = sorted(map(_fingerprint, value.items()))
     elif isinstance(value, set | frozenset):

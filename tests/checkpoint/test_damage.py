@@ -119,6 +119,7 @@ def test_unpickling_goes_through_an_allow_list(tmp_path):
     with ProcessGroupCollection.create(Layout(1)) as groups:
         state = rows_of(groups, 1)
         plain = {"ids": {1, 2}, "raw": b"", "where": tmp_path, "mean": np.float64(2.5), 3: None}
+        plain["file"] = np.str_("shard-0")
         save_checkpoint(tmp_path, 1, state, extra=plain | {"order": np.arange(3)}, groups=groups)
         extra = load_checkpoint(tmp_path, state, groups=groups).extra
         assert extra.pop("order").tolist() == [0, 1, 2]
