@@ -21,8 +21,18 @@ from pgkit.checkpoint import (
 )
 from pgkit.mcore.wrappers import unwrap
 from pgkit.shards.model import shards_in
+from pgkit.training import get_optimizer, wrap_model
 from tests.checkpoint.helpers import assert_identical, holds, rows_of
-from tests.models import MOE, build, full_weights
+from tests.models import (
+    DROPOUT,
+    MOE,
+    build,
+    full_weights,
+    global_batch,
+    provider,
+    tiny_config,
+    train,
+)
 
 
 @pytest.mark.newest
@@ -95,6 +105,30 @@ def test_streams_are_derived_afresh_from_tp_1_to_tp_2_in_a_script_that_uses_mpu(
     dist.all_gather_object(both, derived[0])
     assert both[0][0] == both[1][0]
     assert both[0][1] != both[1][1]
+
+
+@pytest.mark.newest
+@pytest.mark.ranks(2)
+def test_a_model_built_on_mpu_resumes_bit_for_bit_with_dropout(tmp_path):
+    mpu.initialize_model_parallel(tensor_model_parallel_size=2)
+    groups = ProcessGroupCollection.from_mpu()
+
+    def start(seed):
+        with groups.activate():
+            torch.manual_seed(seed)
+            tensor_parallel.model_parallel_cuda_manual_seed(seed)
+            model = wrap_model([provider(tiny_config(groups.layout, **DROPOUT))(True, True)])
+        return model, get_optimizer(model, {"lr": 1e-3})
+
+    def step(run, number):
+        return train(*run, groups, [number], lambda n: global_batch(n)[:1])
+
+    run = start(1)
+    step(run, 0)
+    save_checkpoint(tmp_path, 1, *run, async_save=True)
+    went_on, run = step(run, 1), start(2)
+    assert load_checkpoint(tmp_path, *run).rng_restored
+    assert step(run, 1) == went_on
 
 
 @pytest.mark.ranks(4)

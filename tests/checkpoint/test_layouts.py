@@ -100,7 +100,6 @@ def test_masters_move_with_biases_and_a_stage_without_experts():
     assert not rng_restored
 
 
-@pytest.mark.newest
 def test_resuming_with_ep_2_and_dropout_is_bit_for_bit():
     layout, model = Layout(4, tp=2, ep=2, expt_tp=1), {**MOE, **DROPOUT}
     went_on, resumed, rng_restored = move(layout, layout, model, model)

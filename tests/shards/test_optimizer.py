@@ -16,14 +16,14 @@ from pgkit.shards.optimizer import (
     optimizer_shards,
 )
 from pgkit.testing import run_ranks
-from tests.models import BF16, MOE, build, full_weights, train
+from tests.models import BF16, MOE, build, full_weights, global_batch, train
 
 
 def check_masters(layout, distributed):
     with ProcessGroupCollection.create(layout) as groups:
         ddp = {"use_distributed_optimizer": distributed}
         model, optimizer = build(groups, ddp=ddp, tied=True, **MOE, **BF16)
-        train(model, optimizer, groups, [0])
+        train(model, optimizer, groups, [0], lambda n: global_batch(n, ((1, 8),) * 2))
         weights = full_weights(model, groups)
         shards = optimizer_shards(optimizer, model_shards(model, groups))
         for shard in shards:
