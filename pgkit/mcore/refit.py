@@ -6,6 +6,7 @@ import torch
 from megatron.core.transformer.module import MegatronModule
 
 from pgkit._errors import ConfigError
+from pgkit.mcore.optimizers import _flat_starts
 from pgkit.mcore.versions import MEGATRON
 from pgkit.mcore.wrappers import Model, chunks_of, unwrap
 
@@ -19,10 +20,10 @@ def note_cpu_offload(model: Model) -> None:
 
 def require_reachable_masters(model: Model) -> None:
     """Refuse a model whose optimizer has copies of its weights that `master_slots` cannot find."""
-    for chunk in map(unwrap, chunks_of(model)):
-        if chunk in _stepped_on_host:
+    for chunk in chunks_of(model):
+        if unwrap(chunk) in _stepped_on_host:
             setting = "optimizer_cpu_offload"
-        elif any(getattr(parameter, "main_param", 0) is None for parameter in chunk.parameters()):
+        elif _lacks_own_masters(chunk):
             setting = "use_precision_aware_optimizer"
         else:
             continue
@@ -30,6 +31,12 @@ def require_reachable_masters(model: Model) -> None:
             f"The model's optimizer has {setting}=True, so it keeps weights of its own, and its "
             "next step would undo the change. Turn that off, or use a model with no optimizer."
         )
+
+
+def _lacks_own_masters(chunk: torch.nn.Module) -> bool:
+    """`main_param` is also `None` on a parameter that only other replicas update."""
+    without = {p for p in chunk.parameters() if getattr(p, "main_param", p) is None}
+    return bool(without) and not without.isdisjoint(_flat_starts(chunk))
 
 
 def refresh_caches(model: Model) -> None:

@@ -12,6 +12,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError
 from pgkit.mcore.torch_private import default_store
+from pgkit.mcore.versions import MEGATRON
 from pgkit.reshard import Resharder, ReshardError
 from pgkit.training import get_model, get_optimizer, unwrap_model
 from tests import models
@@ -102,7 +103,7 @@ def test_a_module_that_was_replaced_is_not_sent_stale():
             moving.run()
 
 
-@pytest.mark.newest
+@pytest.mark.skipif(MEGATRON >= (0, 21), reason="both settings then need Transformer Engine")
 @pytest.mark.ranks(1)
 def test_a_target_whose_optimizer_hides_its_masters_is_refused():
     def offloading(model):
