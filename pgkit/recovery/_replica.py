@@ -143,7 +143,7 @@ def transfer(
     owner = Communicators(ranks, {"iteration": iteration}, backend="gloo", timeout=timeout)
     try:
         group = owner.open("recovery", ranks)
-        views = list(filter(None, gather(source and source.settings, group).values()))
+        views = list(filter(None, gather(source.settings if source else None, group).values()))
         move_shards(source.shards if source else [], needed, group)
     except BaseException:
         owner.close(abort=True)
