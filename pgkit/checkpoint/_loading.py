@@ -23,6 +23,7 @@ from pgkit.checkpoint._targets import ShardsPlanner
 from pgkit.mcore import dist_checkpoint
 from pgkit.mcore.bystanders import is_bystander_key
 from pgkit.mcore.optimizers import Slot, master_slots, slots_by_optimizer
+from pgkit.mcore.refit import require_reachable_masters
 from pgkit.shards.optimizer import load_optimizer_settings, optimizer_shards, refresh_masters
 
 _ABSENT = object()
@@ -71,6 +72,7 @@ class Loading:
         elif optimizer is not None:
             self._stale_masters = [s for _, slots in slots_by_optimizer(optimizer) for s in slots]
         elif is_model:
+            require_reachable_masters(model)
             self._stale_masters = master_slots(model)
         self._plan = self._planner.create_local_plan()
 

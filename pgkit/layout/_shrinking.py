@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from pgkit._errors import LayoutError
 from pgkit.layout import _checks
+from pgkit.layout._checks import divisors
 from pgkit.layout._layout import Layout
 
 _Sizes = tuple[int, ...]
@@ -77,12 +78,8 @@ def _by_preference(layout: Layout, ranks: Iterable[int]) -> list[int]:
 def _options(layout: Layout, most: int) -> Iterator[tuple[int, _Sizes]]:
     """Each set of smaller sizes, with each number of ranks that it divides."""
     original = (layout.tp, layout.pp, layout.cp, layout.ep, layout.expt_tp)
-    for sizes in itertools.product(*map(_divisors, original)):
+    for sizes in itertools.product(*map(divisors, original)):
         tp, pp, cp, ep, expt_tp = sizes
         if expt_tp == tp or layout.expt_tp != layout.tp:
             replica = math.lcm(tp * cp, expt_tp * ep) * pp
             yield from ((count, sizes) for count in range(replica, most + 1, replica))
-
-
-def _divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0]

@@ -10,7 +10,7 @@ class RecoveryError(PgkitError, RuntimeError):
 class RankLostError(RecoveryError):
     """Ranks died or stalled.
 
-    `on_loss` is handed one before each recovery. It is raised if no layout fits on the rest.
+    `on_rank_lost` is handed one before each recovery. It is raised if no layout fits on the rest.
 
     Attributes:
         ranks: The global ranks that were lost.

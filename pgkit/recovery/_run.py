@@ -66,7 +66,7 @@ class Job:
     batches: Batches
     until: int
     after_step: Callable[[int, StepResult], object] | None
-    on_loss: Callable[[RankLostError], object] | None
+    on_rank_lost: Callable[[RankLostError], object] | None
     step_options: Mapping[str, Any]
 
 
@@ -132,8 +132,8 @@ class Run:
             loss = RankLostError(f"Lost rank {describe_ranks(lost)}.", lost)
             loss.__cause__ = error
             traceback.clear_frames(error.__traceback__ if error else None)  # they hold the model
-            if job.on_loss:
-                job.on_loss(loss)
+            if job.on_rank_lost:
+                job.on_rank_lost(loss)
         elif fatal := _blame.fatal_error(reports, error, self._attempts):
             self._attempts = 0
             raise fatal

@@ -106,7 +106,7 @@ class ResilientTrainer:
         until: int,
         *,
         after_step: Callable[[int, StepResult], object] | None = None,
-        on_loss: Callable[[RankLostError], object] | None = None,
+        on_rank_lost: Callable[[RankLostError], object] | None = None,
         loss_fn: LossFn | None = None,
         output_fn: OutputFn | None = None,
     ) -> None:
@@ -122,8 +122,8 @@ class ResilientTrainer:
             until: Counted from the start of the run, not from the checkpoint.
             after_step: `after_step(step, result)` runs on every member, before the save. It may use
                 the collection, to evaluate or audit. After a loss it may see a step again.
-            on_loss: Runs on every survivor, before it recovers. If it raises, so does `train`, and
-                another call of `train` recovers.
+            on_rank_lost: Runs on every survivor, before it recovers. If it raises, so does `train`,
+                and another call of `train` recovers.
             loss_fn: As in `train_step`.
             output_fn: As in `train_step`.
 
@@ -137,8 +137,12 @@ class ResilientTrainer:
             raise GroupError("This trainer is closed. Make a new one.")
         options = {"loss_fn": loss_fn, "output_fn": output_fn}
         _require_functions(batches=batches)
-        _require_functions(optional=True, after_step=after_step, on_loss=on_loss, **options)
-        self._run.train(Job(batches, _count("until", until, least=0), after_step, on_loss, options))
+        _require_functions(
+            optional=True, after_step=after_step, on_rank_lost=on_rank_lost, **options
+        )
+        self._run.train(
+            Job(batches, _count("until", until, least=0), after_step, on_rank_lost, options)
+        )
 
     @property
     def layout(self) -> Layout:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import attrs
 
 from pgkit._errors import ConfigError, did_you_mean
+from pgkit._spellings import dtype_spelled
 from pgkit.families.architecture import Architecture, layers_per_chunk, padded_vocab
 from pgkit.layout import Layout
 from pgkit.reshard._holdings import Block
 from pgkit.shards.box import Box
 
 _ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
-_SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 _Cut = tuple[int, int]  # this rank's index, and the number of parts
 
@@ -29,8 +29,7 @@ class _Weight:
 
 def dtype_name(dtype: object) -> str:
     """torch's name for a dtype that is given as one, or by either of its usual names."""
-    name = str(dtype).lower().removeprefix("torch.")
-    name = _SHORT_NAMES.get(name, name)
+    name = dtype_spelled(dtype)
     if name not in _ITEMSIZES:
         raise ConfigError(
             f"{dtype!r} is not a dtype for weights.{did_you_mean(name, _ITEMSIZES)} "

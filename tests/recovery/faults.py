@@ -164,7 +164,7 @@ def survive(scenario, directory, after_recovery=None):
             outcome.audit = witness.audit(range(STEPS * SAMPLES))
         saboteur.watch_calls("save", ["_send", "_receive"])
 
-    def on_loss(error):
+    def on_rank_lost(error):
         sys.setprofile(None)
         outcome.lost.append(error.ranks)
         saboteur.watch_calls("connect", ["new_named_group"])
@@ -179,7 +179,7 @@ def survive(scenario, directory, after_recovery=None):
         fits=(lambda _: True) if scenario.use_every_rank else None,
     ) as trainer:
         try:
-            trainer.train(batches, STEPS, after_step=after_step, on_loss=on_loss)
+            trainer.train(batches, STEPS, after_step=after_step, on_rank_lost=on_rank_lost)
         except EvictedError:
             outcome.evicted = True
         outcome.recoveries, outcome.iteration = trainer.recoveries, trainer.iteration

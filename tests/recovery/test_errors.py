@@ -106,7 +106,7 @@ def test_on_loss_can_raise_the_typed_error_and_train_then_recovers(expected):
 
     with ResilientTrainer(Layout(2), build) as trainer:
         with pytest.raises(RankLostError, match="Lost rank 1") as caught:
-            trainer.train(striking(1, 2, die), faults.STEPS, on_loss=stop)
+            trainer.train(striking(1, 2, die), faults.STEPS, on_rank_lost=stop)
         assert caught.value.ranks == (1,)
         assert_trains_to_the_end(trainer, expected)
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError
+from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.mcore.torch_private import default_store
 from pgkit.mcore.versions import MEGATRON
 from pgkit.reshard import Resharder, ReshardError
@@ -105,7 +106,7 @@ def test_a_module_that_was_replaced_is_not_sent_stale():
 
 @pytest.mark.skipif(MEGATRON >= (0, 21), reason="both settings then need Transformer Engine")
 @pytest.mark.ranks(1)
-def test_a_target_whose_optimizer_hides_its_masters_is_refused():
+def test_a_target_whose_optimizer_hides_its_masters_is_refused(tmp_path):
     def offloading(model):
         return get_optimizer(model, {"lr": 1e-3, "optimizer_cpu_offload": True})
 
@@ -128,6 +129,9 @@ def test_a_target_whose_optimizer_hides_its_masters_is_refused():
                     moving.run()
             with Resharder(target, a.model) as moving:
                 moving.run()  # as a source it is only read
+            save_checkpoint(tmp_path, 1, a.model)
+            with pytest.raises(ConfigError, match=f"{setting}.*next step would undo"):
+                load_checkpoint(tmp_path, target)
 
 
 @pytest.mark.newest
