@@ -1,5 +1,6 @@
 PYTHON ?= python3
-NEWEST_PYTHON ?= 3.12
+# pyenv hides a version that is not selected. If there is none at all, uv downloads one.
+NEWEST_PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null || echo 3.12)
 VENV := .venv
 NEWEST := .venv-newest
 BIN := $(VENV)/bin
