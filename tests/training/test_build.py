@@ -183,7 +183,7 @@ def test_a_seed_fixes_the_weights_and_the_provider_has_the_last_word():
     torch.testing.assert_close(spread, single, rtol=0, atol=0)
 
     assert (single["decoder.final_layernorm.weight"] == 3).all()
-    random = [key for key, value in single.items() if value.std() > 0]
+    random = [key for key, value in single.items() if value.max() > value.min()]
     assert len(random) == 7
     assert not any(single[key].equal(other[key]) for key in random)
     qkv = single["decoder.layers.self_attention.linear_qkv.weight"]
