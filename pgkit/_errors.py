@@ -1,6 +1,6 @@
 """The errors that more than one room raises."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class PgkitError(Exception):
@@ -32,6 +32,11 @@ class GlobalReadError(PgkitError, RuntimeError):
 
 class MissingExtraError(PgkitError, ImportError):
     """A package of the `hf` or `test` extra is not installed."""
+
+
+def listed(names: Collection[object], most: int = 8) -> str:
+    shown = ", ".join(map(str, list(names)[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:

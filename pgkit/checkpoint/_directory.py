@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pgkit._errors import ConfigError
-from pgkit.checkpoint._errors import CheckpointError, NoCheckpointError, damaged, listed, reading
+from pgkit._errors import ConfigError, listed
+from pgkit.checkpoint._errors import CheckpointError, NoCheckpointError, damaged, reading
 from pgkit.checkpoint._record import RECORD_FILE, Record
 
 TRACKER_FILE = "latest_checkpointed_iteration.txt"

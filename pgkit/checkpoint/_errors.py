@@ -1,12 +1,10 @@
 """What goes wrong with checkpoints."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from pgkit._errors import PgkitError
-
-_LISTED = 8
 
 
 class CheckpointError(PgkitError, RuntimeError):
@@ -32,8 +30,3 @@ def reading(path: Path) -> Iterator[None]:
         raise damaged(path, "is missing") from error
     except Exception as error:
         raise damaged(path, f"cannot be read ({type(error).__name__}: {error})") from error
-
-
-def listed(names: Collection[object]) -> str:
-    shown = ", ".join(map(str, list(names)[:_LISTED]))
-    return shown if len(names) <= _LISTED else f"{shown} and {len(names) - _LISTED} more"

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
+from pgkit._errors import listed
 from pgkit.checkpoint._contents import (
     OPTIMIZER_ITEM,
     OWN_PREFIX,
@@ -15,7 +16,7 @@ from pgkit.checkpoint._contents import (
     Entry,
     contents_of,
 )
-from pgkit.checkpoint._errors import CheckpointError, listed
+from pgkit.checkpoint._errors import CheckpointError
 from pgkit.checkpoint._groups import Members
 from pgkit.checkpoint._reader import CheckingReader
 from pgkit.checkpoint._rng import derive_rng, restore_rng, rng_item, same_places

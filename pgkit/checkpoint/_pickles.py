@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import Metadata
 
-from pgkit._errors import ConfigError
-from pgkit.checkpoint._errors import CheckpointError, listed
+from pgkit._errors import ConfigError, listed
+from pgkit.checkpoint._errors import CheckpointError
 from pgkit.mcore.dist_checkpoint import METADATA_GLOBALS
 
 _PATHS = (pathlib.PosixPath, pathlib.PurePosixPath)

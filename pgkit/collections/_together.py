@@ -1,5 +1,6 @@
 """Let every rank of a group learn of a failure that only some of them met."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -17,7 +18,7 @@ def gather(own: T, group: ProcessGroup) -> dict[int, T]:
     return dict(zip(dist.get_process_group_ranks(group), values, strict=True))
 
 
-def first_failure(reports: dict[int, T | None]) -> tuple[str, T]:
+def first_failure(reports: Mapping[int, T | None]) -> tuple[str, T]:
     """The ranks, in words, that made the first report that is not `None`, and that report."""
     first = next(report for report in reports.values() if report is not None)
     return describe_ranks(sorted(r for r, report in reports.items() if report == first)), first

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from pgkit._errors import ConfigError, LayoutError, MissingExtraError, PgkitError
+from pgkit._errors import ConfigError, LayoutError, MissingExtraError, PgkitError, listed
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._agreement import describe_ranks
 from pgkit.collections._together import first_failure, gather
@@ -72,4 +72,4 @@ def is_first(groups: ProcessGroupCollection) -> bool:
 
 
 def some_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return listed(names, most=4)  # Hugging Face's names are long

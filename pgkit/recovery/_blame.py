@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch.distributed as dist
 
 from pgkit._errors import GroupError
-from pgkit.collections._agreement import describe_ranks
+from pgkit.collections._together import first_failure
 from pgkit.recovery._errors import RecoveryError
 from pgkit.recovery._plan import Report
 
@@ -57,6 +57,5 @@ def fatal_error(
 
 
 def _first(errors: Mapping[int, str | None]) -> str:
-    first = next(iter(errors.values()))
-    ranks = describe_ranks(sorted(rank for rank, text in errors.items() if text == first))
+    ranks, first = first_failure(errors)
     return f"rank {ranks} met {first}"
