@@ -1,7 +1,10 @@
 """Members meet in torch's store, check that they want the same thing, and get a fresh name.
 
-Each posts a request under its own rank. The lowest member reads them all, deletes them and replies
-to each. Nothing is counted and no key stays, so a rank's earlier groups and failures do not matter.
+Each posts a request under its own rank, and deletes it on leaving. The lowest member answers once
+all have come; if time runs out first, any member does. A request is answered by whoever takes it,
+with `compare_set`, so it gets one reply. All are taken before any reply is written, so a member
+that has left is never mistaken for one that did not come. Nothing is counted and no key stays, so
+a rank's earlier groups and failures do not matter.
 """
 
 import itertools
@@ -19,6 +22,7 @@ from pgkit._errors import GroupError, LayoutError
 
 _Request = dict[str, Any]
 _STRAGGLER_SECONDS = 5.0
+_REPLY_SECONDS = 10.0
 
 
 def agree(
@@ -30,18 +34,24 @@ def agree(
         LayoutError: On every member, if their `terms` or `members` differ.
         GroupError: If some do not come within `timeout`.
     """
-    members = sorted(members)
+    members, seconds = sorted(members), timeout.total_seconds()
     own = {"id": uuid.uuid4().hex, "members": spans(members), "terms": terms}
     reply_key = _reply_key(own)
+    deadline = time.monotonic() + seconds
     store.set(_request_key(rank), json.dumps(own))
     try:
-        for _ in polls(timeout.total_seconds()):
-            if rank == members[0] and not store.check([reply_key]):
+        for _ in itertools.chain(polls(seconds), polls(_REPLY_SECONDS)):
+            if time.monotonic() >= deadline:
+                _give_up(store, rank, members, own, seconds)
+            elif rank == members[0]:
                 _chair(store, members, own)
             if store.check([reply_key]):
                 break
         else:
-            _give_up(store, members, own, timeout)
+            raise GroupError(
+                f"One of ranks {describe_ranks(members)} began to answer rank {rank}, then fell "
+                "silent. Look for a process that died or is frozen."
+            )
         reply = json.loads(store.get(reply_key))
     finally:
         store.delete_key(_request_key(rank))
@@ -54,9 +64,10 @@ def agree(
 
 
 def withdraw(store: Store, rank: int) -> None:
-    """Take back the open request of `rank`, if it has one. A thread that waits on it raises."""
-    if requests := _posted(store, [rank]):
-        _reply(store, requests, {"absence": f"Rank {rank} stopped waiting for the other members."})
+    """Take back the request of `rank`, if it has one. A thread that waits on it raises."""
+    if request := _posted(store, rank):
+        _take(store, rank, request)  # reply even if it is taken: the taker may be the one lost
+        _reply(store, [request], {"absence": f"Rank {rank} stopped waiting for the other members."})
 
 
 def polls(seconds: float) -> Iterator[None]:
@@ -98,61 +109,105 @@ def _members_of(request: _Request) -> set[int]:
     return set(itertools.chain(*(range(first, last + 1) for first, last in request["members"])))
 
 
-def _read(store: Store, ranks: Sequence[int]) -> dict[int, _Request]:
-    """A request that another chair deletes meanwhile reads as empty, and is left out."""
-    values = store.multi_get([_request_key(rank) for rank in ranks])
-    return {rank: json.loads(value) for rank, value in zip(ranks, values, strict=True) if value}
+def _posted(store: Store, rank: int) -> _Request | None:
+    """The request that is there now. Unlike `get`, `compare_set` does not wait for a key."""
+    value = store.compare_set(_request_key(rank), "absent", "")
+    return json.loads(value) if value.startswith(b"{") else None
 
 
-def _posted(store: Store, ranks: Iterable[int]) -> dict[int, _Request]:
-    """The requests that are there now. Unlike `get`, `compare_set` does not wait for a key."""
-    values = {rank: store.compare_set(_request_key(rank), "absent", "") for rank in ranks}
-    return {rank: json.loads(value) for rank, value in values.items() if value.startswith(b"{")}
+def _is_open(request: _Request) -> bool:
+    return "taken" not in request
 
 
-def _reply(store: Store, requests: Mapping[int, _Request], reply: Mapping[str, str]) -> None:
-    for rank in requests:
-        store.delete_key(_request_key(rank))
-    keys = [_reply_key(request) for request in requests.values()]
+def _open_requests(store: Store, ranks: Iterable[int]) -> dict[int, _Request]:
+    posted = {rank: _posted(store, rank) for rank in ranks}
+    return {rank: request for rank, request in posted.items() if request and _is_open(request)}
+
+
+def _take(store: Store, rank: int, request: _Request) -> bool:
+    """Whether this call won the right to answer `request`."""
+    taken = json.dumps(request | {"taken": uuid.uuid4().hex})
+    return _is_open(request) and (
+        store.compare_set(_request_key(rank), json.dumps(request), taken) == taken.encode()
+    )
+
+
+def _reply(store: Store, requests: Sequence[_Request], reply: Mapping[str, str]) -> None:
+    keys = [_reply_key(request) for request in requests]
     store.multi_set(keys, [json.dumps(reply)] * len(keys))  # type: ignore[attr-defined]
 
 
+def _answer(
+    store: Store, taken: _Request, others: Mapping[int, _Request], reply: Mapping[str, str]
+) -> None:
+    """Reply to the request that the caller has `taken`, and to those `others` that it can take."""
+    won = [
+        request
+        for rank, request in others.items()
+        if request["id"] != taken["id"] and _take(store, rank, request)
+    ]
+    _reply(store, [taken, *won], reply)
+
+
+def _verdict(requests: Mapping[int, _Request]) -> dict[str, str]:
+    difference = _difference(requests)
+    return {"difference": difference} if difference else {"name": requests[min(requests)]["id"]}
+
+
 def _chair(store: Store, members: Sequence[int], own: _Request) -> None:
-    """Reply to everyone if all have come, or if they are waiting for each other in vain."""
+    """Answer everyone if all have come, or if they are waiting for each other in vain."""
     if not store.check([_request_key(rank) for rank in members]):
         return
-    requests = _read(store, members)
-    here = {rank for rank, request in requests.items() if request["members"] == own["members"]}
-    if len(here) < len(members):
-        # A member may first have business with other ranks. It is stuck only if it needs one of us.
-        elsewhere = (_members_of(request) for rank, request in requests.items() if rank not in here)
-        stuck = [others for others in elsewhere if others & here]
-        if not stuck or requests != _posted(store, members):
+    requests = _open_requests(store, members)
+    if len(requests) < len(members):
+        return
+    if any(request["members"] != own["members"] for request in requests.values()):
+        if not (concerned := _deadlocked(store, requests, own)):
             return
-        concerned = sorted(set(members).union(*stuck))
         for _ in polls(_STRAGGLER_SECONDS):
-            if store.check([_request_key(rank) for rank in concerned]):
+            all_came = store.check([_request_key(rank) for rank in concerned])
+            if all_came or store.check([_reply_key(own)]):
                 break
-        requests = _posted(store, concerned)
-    difference = _difference(requests)
-    _reply(store, requests, {"difference": difference} if difference else {"name": own["id"]})
+        requests = dict(sorted((_open_requests(store, concerned) | requests).items()))
+    if _take(store, members[0], own):
+        _answer(store, own, requests, _verdict(requests))
 
 
-def _give_up(store: Store, members: Sequence[int], own: _Request, timeout: timedelta) -> None:
-    """Tell all who are waiting which ranks did not come."""
-    posted = _posted(store, members)
-    here = {
-        rank: request for rank, request in posted.items() if request["members"] == own["members"]
-    }
-    if len(here) == len(members) or own["id"] not in [request["id"] for request in here.values()]:
-        return  # all came just now, or another member gave up first: a reply is on its way
-    absent = describe_ranks(rank for rank in members if rank not in here)
+def _deadlocked(store: Store, requests: Mapping[int, _Request], own: _Request) -> list[int]:
+    """The ranks concerned, if a member waits with other ranks for one who is waiting here."""
+    here = {rank for rank, request in requests.items() if request["members"] == own["members"]}
+    elsewhere = (_members_of(request) for rank, request in requests.items() if rank not in here)
+    stuck = [others for others in elsewhere if others & here]
+    # The requests were read one by one, so some may be from before a meeting that has since ended.
+    if not stuck or requests != _open_requests(store, requests):
+        return []
+    return sorted(set(requests).union(*stuck))
+
+
+def _give_up(
+    store: Store, rank: int, members: Sequence[int], own: _Request, seconds: float
+) -> None:
+    """Tell all who are waiting which ranks did not come, unless another member is doing so.
+
+    Members time out together. The one that takes the lowest waiting member's request speaks.
+    """
+    for lowest in members:
+        if (first := _posted(store, lowest)) and first["members"] == own["members"]:
+            break
+    else:
+        return
+    # If this rank has been answered, `first` is already a second try.
+    if not _open_requests(store, [rank]) or not _take(store, lowest, first):
+        return
+    requests = sorted((_open_requests(store, members) | {lowest: first}).items())
+    here = {rank: request for rank, request in requests if request["members"] == own["members"]}
+    absent = [rank for rank in members if rank not in here]
     message = (
-        f"Ranks {absent} did not join ranks {describe_ranks(here)} within "
-        f"{timeout.total_seconds():g} s. Every member must make this call with the same layout, "
+        f"Ranks {describe_ranks(absent)} did not join ranks {describe_ranks(here)} within "
+        f"{seconds:g} s. Every member must make this call with the same layout, "
         "and ranks that belong to several collections must create them in the same order."
     )
-    _reply(store, here, {"absence": message})
+    _answer(store, first, here, {"absence": message} if absent else _verdict(here))
 
 
 def _difference(requests: Mapping[int, _Request]) -> str | None:

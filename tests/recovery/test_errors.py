@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection
+from pgkit import ConfigError, GroupError, Layout, LayoutError
 from pgkit.mcore.severing import live_groups, sever
 from pgkit.recovery import (
     EvictedError,
@@ -254,14 +254,3 @@ def test_gloo_still_needs_severing():
             dist.all_reduce(torch.zeros(1), group=group)
         assert is_from_waiting(caught.value)
     dist.barrier()
-
-
-@pytest.mark.ranks(2)
-def test_a_request_that_was_deleted_in_mid_read_is_passed_over():
-    """A spare waits to hand over its state while the members are making their own groups."""
-    if dist.get_rank() == 1:
-        dist.distributed_c10d._get_default_store().set("pgkit/request/1", "")
-    dist.barrier()
-    time.sleep(0.3 * dist.get_rank())
-    with ProcessGroupCollection.create(Layout(2)) as groups:
-        assert groups.dp.size() == 2
