@@ -19,7 +19,7 @@ from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
 from pgkit.mcore.bindings import Bindings
-from pgkit.mcore.torch_private import remember_tensor_factories
+from pgkit.mcore.torch_private import eager_stance, remember_tensor_factories
 
 _CPU = torch.device("cpu")
 _FACTORIES = (
@@ -155,21 +155,19 @@ _BINDINGS = Bindings(
     # Megatron caches these on their classes, where a CUDA model would meet them later.
     (token_dispatcher.MoEAlltoAllTokenDispatcher, {"cuda_dtoh_stream": _STREAM}),
     (MoEAuxLossAutoScaler, {"main_loss_backward_scale": None}),
+    # Megatron's fused functions would need a C++ compiler, and seconds for each shape.
+    eager_stance(),
 )
 
-_eager: Any = None
+_on = False
 
 
 def switch(on: bool) -> bool:
     """Turn the rebindings on or off for the whole process. Returns whether they were on."""
-    global _eager
-    was_on = _eager is not None
+    global _on
+    was_on, _on = _on, on
     if on and not was_on:
-        # Megatron's fused functions would need a C++ compiler, and seconds for each shape.
-        _eager = torch.compiler.set_stance("force_eager")
         _BINDINGS.__enter__()
     elif was_on and not on:
         _BINDINGS.__exit__()
-        _eager.__exit__(None, None, None)
-        _eager = None
     return was_on

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._dynamo import eval_frame
 from torch.distributed import ProcessGroup, Store
 from torch.distributed import distributed_c10d as c10d
 from torch.utils import _device
@@ -69,6 +70,11 @@ def destroy_group(group: ProcessGroup, *, abort: bool = False) -> None:
 def remember_tensor_factories() -> None:
     """Have `with torch.device(...)` cache the real factories before any is rebound."""
     _device._device_constructors()
+
+
+def eager_stance() -> tuple[object, dict[str, object]]:
+    """The binding behind `torch.compiler.set_stance("force_eager")`, which is slow to enter."""
+    return eval_frame, {"_stance": eval_frame.DynamoStance("force_eager")}
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -40,7 +40,20 @@ def test_everything_is_put_back_and_nothing_of_pgkit_stays_behind():
         if value is not before.get(key):
             assert not str(getattr(value, "__module__", "")).startswith("pgkit"), key
             assert not isinstance(value, dist.ProcessGroup | torch.Tensor), key
-    assert torch._dynamo.eval_frame._stance.stance == "default"
+
+
+@pytest.mark.ranks(1)
+def test_torch_compile_is_off_inside_the_block_only():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    double = torch.compile(lambda value: value * 2, backend=backend)
+    with create(Layout()) as groups, groups.activate():
+        assert (double(torch.ones(1)).item(), len(graphs)) == (2, 0)
+    assert (double(torch.ones(1)).item(), len(graphs)) == (2, 1)
 
 
 @pytest.mark.ranks(1)
