@@ -17,7 +17,7 @@ from megatron.core.transformer.utils import sharded_state_dict_default
 from pgkit._errors import ConfigError
 from pgkit.checkpoint._metadata import MAX_DEPTH, metadata_with
 from pgkit.collections import ProcessGroupCollection
-from pgkit.mcore.wrappers import chunks_of, is_offloaded, sync_params, unwrap
+from pgkit.mcore.wrappers import chunks_of, is_model, is_offloaded, sync_params, unwrap
 from pgkit.shards.model import Shard, shards_in
 
 OWN_PREFIX = "pgkit."
@@ -78,7 +78,7 @@ class Contents:
 
 def bring_up_to_date(model: Any, groups: ProcessGroupCollection) -> None:
     """This is collective, so it comes before anything that one rank alone might refuse."""
-    if not isinstance(model, Mapping):
+    if is_model(model):
         with groups.activate():
             sync_params(model)
 

@@ -6,7 +6,6 @@ Every change is a rename, so a crash at any point leaves each checkpoint whole o
 import contextlib
 import fcntl
 import logging
-import operator
 import os
 import re
 import shutil
@@ -18,6 +17,7 @@ from typing import Any
 from pgkit._errors import ConfigError, listed
 from pgkit.checkpoint._errors import CheckpointError, NoCheckpointError, damaged, reading
 from pgkit.checkpoint._record import RECORD_FILE, Record
+from pgkit.collections._agreement import polls
 
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
 CONFIG_FILE = "metadata.json"  # Megatron writes it last
@@ -25,7 +25,7 @@ INDEX_FILE = ".metadata"
 _PARTIAL, _REPLACED, _TRASH = ".pgkit-partial-", ".pgkit-replaced-", ".pgkit-trash-"
 _FOLDER = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,})")
 _OWN_DATA_FILE = re.compile(r"__[0-9]+_[0-9a-f]{8}\.distcp")  # Megatron's end in a small number
-_MAX_NUMBER = 2**63 - 1
+_LOCK_SECONDS = 120.0
 _log = logging.getLogger("pgkit.checkpoint")
 
 
@@ -35,13 +35,6 @@ def as_directory(directory: Any) -> Path:
     if "://" in str(directory):
         raise ConfigError(f"directory={directory!r} is a URL. Give a path that all ranks share.")
     return Path(directory).expanduser().absolute()
-
-
-def as_count(name: str, value: Any, least: int) -> int:
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and least <= operator.index(value) <= _MAX_NUMBER:
-            return operator.index(value)
-    raise ConfigError(f"{name}={value!r} cannot be used. Give an int of {least} or more.")
 
 
 def folder_name(iteration: int) -> str:
@@ -123,7 +116,7 @@ class Staging:
             self.path.mkdir()
             # Held until this process lets go or dies, which tells a live save from debris.
             self._claim = (self.path / RECORD_FILE).open("wb")
-            _lock(self._claim.fileno(), wait=False)
+            _lock(self._claim.fileno())
         _empty_trash(directory)
 
     def commit(self, record: Record, keep: int | None) -> None:
@@ -210,10 +203,10 @@ def _empty_trash(directory: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def _lock(descriptor: int, *, wait: bool) -> bool:
+def _lock(descriptor: int) -> bool:
     """False if another holds it. On a file system without locks, nobody does."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         return not isinstance(error, BlockingIOError)
     return True
@@ -222,7 +215,7 @@ def _lock(descriptor: int, *, wait: bool) -> bool:
 def _is_claimed(staging: Path) -> bool:
     try:
         with (staging / RECORD_FILE).open("r+b") as claim:
-            return not _lock(claim.fileno(), wait=False)
+            return not _lock(claim.fileno())
     except (FileNotFoundError, NotADirectoryError):
         return False
 
@@ -239,7 +232,11 @@ def _opened(path: Path) -> Iterator[int]:
 @contextlib.contextmanager
 def _exclusive(directory: Path) -> Iterator[None]:
     with _opened(directory) as descriptor:
-        _lock(descriptor, wait=True)
+        if not any(_lock(descriptor) for _ in polls(_LOCK_SECONDS)):
+            raise TimeoutError(
+                f"Another save has held the lock on {directory} for {_LOCK_SECONDS:g} s. "
+                "Its process may be frozen: end it, and save again."
+            )
         try:
             yield
         finally:

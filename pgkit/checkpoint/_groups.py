@@ -10,7 +10,7 @@ from pgkit.collections import ProcessGroupCollection, resolve_group
 from pgkit.collections._borrowing import checked_group, ranks_by_role
 from pgkit.collections._collection import mpu_collection, open_collections
 from pgkit.collections._resolve import check_agrees, find_collection, resolve_collection
-from pgkit.mcore.wrappers import chunks_of, unwrap
+from pgkit.mcore.wrappers import chunks_of, is_model, unwrap
 
 _ROLES = ("tp", "pp", "dp_cp")
 
@@ -36,7 +36,9 @@ def resolve_members(
     model: Any, groups: ProcessGroupCollection | None, *explicit: ProcessGroup | None
 ) -> Members:
     """`explicit` is the tp, pp and dp_cp group. A collection that holds them brings its streams."""
-    module = None if model is None or isinstance(model, Mapping) else model
+    # Given a collection, a rank can tell the others that its model is not one, so that waits.
+    unusable = groups is not None and not is_model(model)
+    module = None if unusable or model is None or isinstance(model, Mapping) else model
     pairs = zip(_ROLES, explicit, strict=True)
     given = {role: checked_group(role, group) for role, group in pairs if group is not None}
     found = find_collection(groups, module) if given else resolve_collection(groups, module)

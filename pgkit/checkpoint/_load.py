@@ -9,11 +9,10 @@ import attrs
 from torch.distributed import ProcessGroup
 
 from pgkit._errors import ConfigError
+from pgkit._spellings import as_count, as_flag
 from pgkit.checkpoint._background import finish_earlier_saves
-from pgkit.checkpoint._contents import (
-    bring_up_to_date,
-)
-from pgkit.checkpoint._directory import as_count, as_directory, locate
+from pgkit.checkpoint._contents import bring_up_to_date
+from pgkit.checkpoint._directory import as_directory, locate
 from pgkit.checkpoint._errors import CheckpointError
 from pgkit.checkpoint._groups import resolve_members
 from pgkit.checkpoint._loading import Loading
@@ -91,24 +90,27 @@ def load_checkpoint(
         bring_up_to_date(model, members.groups)
         failure = finish_earlier_saves(members.groups, directory)
         team = Team.of(members.groups)
-
-        def declare() -> dict[str, Any]:
+        with team.failing_in("find a checkpoint"):
             if failure:
                 raise failure
-            return {
-                "directory": str(as_directory(directory)),
-                "iteration": None if iteration is None else as_count("iteration", iteration, 0),
-                "weights_only": weights_only,
-                "strict": strict,
-                "optimizer is None": optimizer is None,
-                "opt_param_scheduler is None": opt_param_scheduler is None,
-            }
+            path = as_directory(directory)
+            iteration = None if iteration is None else as_count("iteration", iteration, 0)
+            weights_only = as_flag("weights_only", weights_only)
+            strict = as_flag("strict", strict, absent=True)
+        own = {
+            "directory": str(path),
+            "iteration": iteration,
+            "weights_only": weights_only,
+            "strict": strict,
+            "optimizer is None": optimizer is None,
+            "opt_param_scheduler is None": opt_param_scheduler is None,
+        }
 
         def find(arguments: list[dict[str, Any]]) -> list[Path]:
             team.require_same(arguments)
-            return [locate(as_directory(directory), arguments[0]["iteration"])] * len(arguments)
+            return [locate(path, iteration)] * len(arguments)
 
-        folder = team.step("find a checkpoint", declare, find)
+        folder = team.step("find a checkpoint", lambda: own, find)
         with team.failing_in("match a checkpoint"):
             reader = CheckingReader(folder, _as_allowed(allow))
             job = Loading(

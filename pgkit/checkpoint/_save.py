@@ -14,13 +14,13 @@ from torch.distributed.checkpoint import SavePlan
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.storage import WriteResult
 
+from pgkit._spellings import as_count, as_flag
 from pgkit.checkpoint._background import SaveHandle, finish_earlier_saves
 from pgkit.checkpoint._contents import OPTIMIZER_ITEM, bring_up_to_date
 from pgkit.checkpoint._directory import (
     CONFIG_FILE,
     INDEX_FILE,
     Staging,
-    as_count,
     as_directory,
     folder_name,
     sync,
@@ -96,6 +96,7 @@ def save_checkpoint(
         with team.failing_in(_PLAN_STEP):
             if failure:
                 raise failure
+            async_save = as_flag("async_save", async_save)
             job = _Job(
                 team,
                 groups.layout,

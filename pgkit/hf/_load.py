@@ -9,6 +9,7 @@ import torch
 from megatron.core.models.gpt import GPTModel
 
 from pgkit._errors import ConfigError
+from pgkit._spellings import as_flag
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
 from pgkit.families.architecture import read_architecture
@@ -64,6 +65,10 @@ def from_pretrained(
     """
     groups = resolve_collection(groups)
     together(groups, "Importing", lambda: extra("safetensors"))
+    flags = {"wrap_with_ddp": wrap_with_ddp, "progress": progress}
+    wrap_with_ddp, progress = together(
+        groups, "Loading", lambda: [as_flag(*flag, absent=True) for flag in flags.items()]
+    )
     source = Source.find(name_or_path, revision, groups)
     doing = f"Loading {source.name}"
     config_source = source.required(CONFIG) if hf_config is None else hf_config

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from pgkit._errors import ConfigError
+from pgkit._spellings import as_flag
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
 from pgkit.families.weights import Weight
@@ -61,6 +62,7 @@ def save_pretrained(
     groups = resolve_collection(groups, model)
     doing, writes = f"Saving to {path}", is_first(groups)
     save_file = together(groups, doing, lambda: extra("safetensors.torch").save_file)
+    show = together(groups, doing, lambda: as_flag("progress", progress, absent=True)) and writes
     export = Export.of(model, groups, dtype, hf_config, ignore, max_file_bytes=max_file_bytes)
     files = _file_names(batches(export.weights, export.limits["max_file_bytes"]))
     total = sum(weight.numel for weight in export.weights) * export.dtype.itemsize
@@ -70,7 +72,7 @@ def save_pretrained(
         staging = together(
             groups, doing, lambda: _stage(path, documents, stack) if writes else None
         )
-        advance = stack.enter_context(progress_bar(doing, total, show=progress and writes))
+        advance = stack.enter_context(progress_bar(doing, total, show=show))
 
         def write(name: str, tensors: dict[str, torch.Tensor]) -> None:
             if staging:

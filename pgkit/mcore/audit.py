@@ -11,6 +11,7 @@ import attrs
 from megatron.core import parallel_state as mpu
 
 from pgkit._errors import GlobalReadError
+from pgkit._spellings import as_flag
 from pgkit.mcore.bindings import Bindings
 
 
@@ -55,7 +56,7 @@ def audit_globals(strict: bool = False) -> Iterator[list[GlobalRead]]:
     """
     reads: list[GlobalRead] = []
     with contextlib.nullcontext() if _audits else _getters_reporting():
-        _audits.append((reads, strict))
+        _audits.append((reads, as_flag("strict", strict)))
         try:
             yield reads
         finally:

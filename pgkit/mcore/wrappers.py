@@ -18,10 +18,19 @@ Model = torch.nn.Module | Sequence[torch.nn.Module]
 offloaded: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
 
 
+def _as_list(model: object) -> list[Any]:
+    return list(model) if isinstance(model, list | tuple | torch.nn.ModuleList) else [model]
+
+
+def is_model(model: object) -> bool:
+    chunks = _as_list(model)
+    return bool(chunks) and all(isinstance(chunk, torch.nn.Module) for chunk in chunks)
+
+
 def chunks_of(model: Model) -> list[Any]:
     """A model as a list of chunks, one per virtual stage."""
-    chunks = list(model) if isinstance(model, list | tuple | torch.nn.ModuleList) else [model]
-    if not chunks or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
+    chunks = _as_list(model)
+    if not is_model(chunks):
         kinds = ", ".join(type(chunk).__name__ for chunk in chunks) or "nothing"
         raise ConfigError(f"The model holds {kinds}. Pass a module, or a list of model chunks.")
     return chunks

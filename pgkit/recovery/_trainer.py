@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch.distributed as dist
 
 from pgkit._errors import ConfigError, GroupError, LayoutError
+from pgkit._spellings import as_count
 from pgkit.checkpoint._directory import as_directory
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._agreement import describe_ranks, spans
@@ -72,10 +73,10 @@ class ResilientTrainer:
         _require_functions(build=build)
         _require_functions(optional=True, fits=fits)
         if save_every is not None:
-            save_every = _count("save_every", save_every, least=1)
+            save_every = as_count("save_every", save_every, 1)
             if checkpoints is None:
                 raise ConfigError(f"save_every={save_every} needs a directory. Pass checkpoints=.")
-        keep = None if keep is None else _count("keep", keep, least=1)
+        keep = None if keep is None else as_count("keep", keep, 1)
         checkpoints = None if checkpoints is None else as_directory(checkpoints)
         if isinstance(timeout, str):
             timeout = convert("timeout", timeout, float)
@@ -141,7 +142,7 @@ class ResilientTrainer:
             optional=True, after_step=after_step, on_rank_lost=on_rank_lost, **options
         )
         self._run.train(
-            Job(batches, _count("until", until, least=0), after_step, on_rank_lost, options)
+            Job(batches, as_count("until", until, 0), after_step, on_rank_lost, options)
         )
 
     @property
@@ -188,13 +189,6 @@ class ResilientTrainer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _count(name: str, value: object, *, least: int) -> int:
-    number: int | None = convert(name, value, int)
-    if number is None or number < least:
-        raise ConfigError(f"{name}={value!r} is out of range. Give an int, {least} or more.")
-    return number
 
 
 def _require_functions(*, optional: bool = False, **given: object) -> None:

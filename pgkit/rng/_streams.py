@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pgkit._errors import ConfigError, did_you_mean
+from pgkit._spellings import as_flag
 from pgkit.layout import Layout
 from pgkit.mcore import cpu, rng_tracker
 from pgkit.mcore.rng_tracker import TRACKER_NAMES
@@ -64,6 +65,7 @@ class RandomStreams:
                 different dropout masks. Weights must then come from `get_model`, or be broadcast.
         """
         seed, iteration = _integer("seed", seed), _integer("iteration", iteration)
+        vary_across_replicas = as_flag("vary_across_replicas", vary_across_replicas)
         seeds = stream_seeds(self._layout(), self._rank, seed, iteration, vary_across_replicas)
 
         def start(name: str, device: torch.device) -> torch.Tensor:

@@ -12,6 +12,7 @@ from megatron.core.enums import ModelType
 from megatron.core.transformer.module import Float16Module
 
 from pgkit._errors import ConfigError
+from pgkit._spellings import as_flag
 from pgkit.collections import ProcessGroupCollection, get_pg_size
 from pgkit.collections._resolve import remember_collection, resolve_collection
 from pgkit.layout import Layout
@@ -49,6 +50,7 @@ def get_model(
     """
     groups = resolve_collection(groups)
     groups._require("tp", "pp", "cp", "dp_cp", "embd")
+    wrap_with_ddp = as_flag("wrap_with_ddp", wrap_with_ddp, absent=True)
     ddp_config = ddp_config_from(ddp_config)
     calls = _provider_calls(model_provider_func, groups, pipeline_split_rank)
     with groups.activate():

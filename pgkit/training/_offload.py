@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pgkit._errors import ConfigError
+from pgkit._spellings import as_flag
 from pgkit.collections._resolve import find_collection, resolve_group
 from pgkit.mcore import wrappers
 from pgkit.mcore.torch_private import is_view
@@ -77,7 +78,7 @@ def offload_megatron_param_and_grad(
         hybrid_engine: Move the flat buffers in its `memory_buffers[pp_rank]` instead, and point
             the parameters that were views of them at the copies.
     """
-    chunks = chunks_of(module_list)
+    chunks, offload_grad = chunks_of(module_list), as_flag("offload_grad", offload_grad)
     wrappers.sync_params(chunks)
     for chunk in chunks:
         away = wrappers.offloaded.setdefault(unwrap(chunk), _AwayChunk(_device_of(chunk)))
@@ -109,7 +110,7 @@ def load_megatron_param_and_grad(
         load_grad: Bring the gradients back too. Training needs them; a forward pass does not.
         hybrid_engine: As it was given for the offload.
     """
-    chunks = chunks_of(module_list)
+    chunks, load_grad = chunks_of(module_list), as_flag("load_grad", load_grad)
     device = _device(device_id, chunks)
     if hybrid_engine is not None:
         _move_engine(hybrid_engine, chunks, device)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from pgkit._errors import ConfigError, did_you_mean
-from pgkit._spellings import TRUTH, dtype_spelled
+from pgkit._spellings import as_flag, dtype_spelled
 
 DTYPE_ALIASES = dict.fromkeys(("dtype", "param_dtype", "torch_dtype"), "params_dtype")
 
@@ -57,7 +57,7 @@ def convert(key: str, value: Any, hint: Any) -> Any:
     if value is None:
         return None
     if hint is bool:
-        return _boolean(key, value)
+        return as_flag(key, value)
     if hint in (int, float):
         return _number(key, value, hint)
     if hint is torch.dtype:
@@ -74,13 +74,6 @@ def as_dtype(key: str, value: object) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise ConfigError(f"{key}={value!r} is not a dtype. Give 'bf16', 'fp16' or 'fp32'.")
     return dtype
-
-
-def _boolean(key: str, value: object) -> bool:
-    truth = TRUTH.get(str(value).strip().lower())
-    if truth is None:
-        raise ConfigError(f"{key}={value!r} is neither true nor false. Give one of those.")
-    return truth
 
 
 def _number(key: str, value: Any, kind: type) -> int | float:

@@ -149,6 +149,8 @@ def test_bad_arguments_on_one_rank_are_refused_on_all(tmp_path):
             ({"directory": tmp_path / "other"}, "directory is"),
             ({"directory": None}, "directory=None"),
             ({"keep": 0}, "keep=0"),
+            ({"model": "gpt"}, "The model holds str"),
+            ({"model": []}, "The model holds nothing"),
             ({"optimizer": "adam"}, "optimizer is a str"),
             ({"extra": {"hook": lambda: 0}}, r"extra\['hook'\] is a function"),
         ]:
