@@ -23,6 +23,7 @@ from pgkit._errors import ConfigError, PgkitError
 T = TypeVar("T")
 
 MAX_RANKS = 256
+_DEATH_NOTICE_SECONDS = 1.0
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -145,26 +146,30 @@ def _gather(ranks: list[_Rank], timeout: float, expendable: set[int]) -> list[An
     results: list[Any] = [None] * len(ranks)
     running = {rank.number: rank for rank in ranks}
     deadline = time.monotonic() + timeout
+    failure = None
     while running and (running.keys() - expendable or len(expendable) == len(ranks)):
         watched = [end for rank in running.values() for end in (rank.pipe, rank.process.sentinel)]
-        left = None if math.isinf(timeout) else max(deadline - time.monotonic(), 0)
+        left = None if math.isinf(deadline) else max(deadline - time.monotonic(), 0)
         if not wait(watched, left):
+            if failure:
+                break
             raise RankTimeoutError(
                 f"Ranks {sorted(running)} did not finish within {timeout:g} s.\n"
                 + _stacks(list(running.values()))
             )
-        failures = []
         for rank in [r for r in running.values() if r.pipe.poll() or not r.process.is_alive()]:
             del running[rank.number]
             match _report(rank):
                 case (True, result):
                     results[rank.number] = result
-                case (False, trace):
-                    failures.append(f"Rank {rank.number} of {len(ranks)} failed:\n{trace}")
+                case (False, trace) if not failure:
+                    failure = f"Rank {rank.number} of {len(ranks)} failed:\n{trace}"
+                    # A death would explain this error, and peers may notice one before we do.
+                    deadline = time.monotonic() + _DEATH_NOTICE_SECONDS
                 case None if rank.number not in expendable:
-                    failures.insert(0, _obituary(rank))  # a death explains its peers' errors
-        if failures:
-            raise RankError(failures[0])
+                    raise RankError(_obituary(rank))
+    if failure:
+        raise RankError(failure)
     return results
 
 

@@ -77,7 +77,7 @@ def assert_all_ended(folder):
         ("die", 60, RankError, "Rank 1 was killed by SIGKILL"),
         (
             "hang",
-            4,
+            12,  # torch's store client looks up a host name, which can stall for 5 s
             RankTimeoutError,
             r"(?s)rank 0 -.*wait_for_peers.*rank 1 -.*go_wrong.*rank 2 -",
         ),
@@ -87,6 +87,21 @@ def test_a_failure_is_told_and_no_process_is_left(how, timeout, error, message, 
     with pytest.raises(error, match=message):
         run_ranks(go_wrong, 3, how, tmp_path, timeout=timeout)
     assert_all_ended(tmp_path)
+
+
+def die_after_a_peer_has_noticed(folder):
+    if dist.get_rank() == 0:
+        (folder / "noticed").touch()
+        raise ConnectionResetError("by peer")
+    while not (folder / "noticed").exists():
+        time.sleep(0.01)
+    time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_death_is_told_though_a_peers_error_comes_first(tmp_path):
+    with pytest.raises(RankError, match="Rank 1 was killed by SIGKILL"):
+        run_ranks(die_after_a_peer_has_noticed, 2, tmp_path)
 
 
 def test_ranks_end_when_their_caller_is_killed(tmp_path):
