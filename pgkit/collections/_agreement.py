@@ -1,16 +1,17 @@
 """Members meet in torch's store, check that they want the same thing, and get a fresh name.
 
 Each posts a request under its own rank, and deletes it on leaving. The lowest member answers once
-all have come; if time runs out first, any member does. A request is answered by whoever takes it,
-with `compare_set`, so it gets one reply. All are taken before any reply is written, so a member
-that has left is never mistaken for one that did not come. Nothing is counted and no key stays, so
-a rank's earlier groups and failures do not matter.
+all have come; if time runs out first, one of those waiting does. A request is answered by whoever
+takes it, with `compare_set`, so it gets one reply. All are taken before any reply is written, so a
+member that has left is not mistaken for one that did not come. Nothing is counted and no key stays,
+so a rank's earlier groups and failures do not matter.
 """
 
 import itertools
 import json
 import time
 import uuid
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -21,6 +22,7 @@ from torch.distributed import Store
 from pgkit._errors import GroupError, LayoutError
 
 _Request = dict[str, Any]
+_Reply = dict[str, str]
 _STRAGGLER_SECONDS = 5.0
 _REPLY_SECONDS = 10.0
 
@@ -40,7 +42,8 @@ def agree(
     deadline = time.monotonic() + seconds
     store.set(_request_key(rank), json.dumps(own))
     try:
-        for _ in itertools.chain(polls(seconds), polls(_REPLY_SECONDS)):
+        # Answering takes a few store calls for each member.
+        for _ in polls(seconds + _REPLY_SECONDS + len(members) / 100, crowd=len(members)):
             if time.monotonic() >= deadline:
                 _give_up(store, rank, members, own, seconds)
             elif rank == members[0]:
@@ -48,6 +51,7 @@ def agree(
             if store.check([reply_key]):
                 break
         else:
+            store.delete_key(_speaker_key(members))  # so that it does not hold up a second try
             raise GroupError(
                 f"One of ranks {describe_ranks(members)} began to answer rank {rank}, then fell "
                 "silent. Look for a process that died or is frozen."
@@ -67,15 +71,21 @@ def withdraw(store: Store, rank: int) -> None:
     """Take back the request of `rank`, if it has one. A thread that waits on it raises."""
     if request := _posted(store, rank):
         _take(store, rank, request)  # reply even if it is taken: the taker may be the one lost
-        _reply(store, [request], {"absence": f"Rank {rank} stopped waiting for the other members."})
+        reply = {"absence": f"Rank {rank} stopped waiting for the other members."}
+        store.compare_set(_reply_key(request), "", json.dumps(reply))
+        if (_posted(store, rank) or {}).get("id") != request["id"]:  # it has left meanwhile
+            store.delete_key(_reply_key(request))
 
 
-def polls(seconds: float) -> Iterator[None]:
-    """Yield until `seconds` have passed: often at first, then sparing the store."""
+def polls(seconds: float, crowd: int = 1) -> Iterator[None]:
+    """Yield until `seconds` have passed: often at first, then sparing the store.
+
+    A `crowd` of ranks that all do this make 10,000 polls a second at most.
+    """
     start = time.monotonic()
     yield
     while (waited := time.monotonic() - start) < seconds:
-        time.sleep(min(0.0005 + waited / 20, 0.25))
+        time.sleep(max(min(0.0005 + waited / 20, 0.25), crowd / 10_000))
         yield
 
 
@@ -105,6 +115,10 @@ def _reply_key(request: _Request) -> str:
     return f"pgkit/reply/{request['id']}"
 
 
+def _speaker_key(members: Sequence[int]) -> str:
+    return f"pgkit/speaker/{zlib.crc32(json.dumps(spans(members)).encode())}"
+
+
 def _members_of(request: _Request) -> set[int]:
     return set(itertools.chain(*(range(first, last + 1) for first, last in request["members"])))
 
@@ -132,24 +146,21 @@ def _take(store: Store, rank: int, request: _Request) -> bool:
     )
 
 
-def _reply(store: Store, requests: Sequence[_Request], reply: Mapping[str, str]) -> None:
-    keys = [_reply_key(request) for request in requests]
+def _answer(store: Store, rank: int, requests: Mapping[int, _Request], reply: _Reply) -> None:
+    """Reply to the `requests` that nobody else has taken, if that of `rank` is among them."""
+    if not _take(store, rank, requests[rank]):
+        return
+    won = {peer for peer in requests if peer == rank or _take(store, peer, requests[peer])}
+    if "name" in reply and (gone := sorted(requests.keys() - won)):
+        reply = {
+            "absence": f"Ranks {describe_ranks(gone)} stopped waiting just as the last member "
+            "came. Give a longer timeout."
+        }
+    keys = [_reply_key(requests[peer]) for peer in won]
     store.multi_set(keys, [json.dumps(reply)] * len(keys))  # type: ignore[attr-defined]
 
 
-def _answer(
-    store: Store, taken: _Request, others: Mapping[int, _Request], reply: Mapping[str, str]
-) -> None:
-    """Reply to the request that the caller has `taken`, and to those `others` that it can take."""
-    won = [
-        request
-        for rank, request in others.items()
-        if request["id"] != taken["id"] and _take(store, rank, request)
-    ]
-    _reply(store, [taken, *won], reply)
-
-
-def _verdict(requests: Mapping[int, _Request]) -> dict[str, str]:
+def _verdict(requests: Mapping[int, _Request]) -> _Reply:
     difference = _difference(requests)
     return {"difference": difference} if difference else {"name": requests[min(requests)]["id"]}
 
@@ -169,8 +180,7 @@ def _chair(store: Store, members: Sequence[int], own: _Request) -> None:
             if all_came or store.check([_reply_key(own)]):
                 break
         requests = dict(sorted((_open_requests(store, concerned) | requests).items()))
-    if _take(store, members[0], own):
-        _answer(store, own, requests, _verdict(requests))
+    _answer(store, members[0], requests, _verdict(requests))
 
 
 def _deadlocked(store: Store, requests: Mapping[int, _Request], own: _Request) -> list[int]:
@@ -187,27 +197,39 @@ def _deadlocked(store: Store, requests: Mapping[int, _Request], own: _Request) -
 def _give_up(
     store: Store, rank: int, members: Sequence[int], own: _Request, seconds: float
 ) -> None:
-    """Tell all who are waiting which ranks did not come, unless another member is doing so.
+    """Members time out together. One at a time may tell the others who did not come."""
+    speaker = _speaker_key(members)
+    if store.compare_set(speaker, "", own["id"]).decode() != own["id"]:
+        return
+    try:
+        if _open_requests(store, [rank]):
+            _name_the_absent(store, rank, members, own, seconds)
+    finally:
+        store.delete_key(speaker)
 
-    Members time out together. The one that takes the lowest waiting member's request speaks.
-    """
-    for lowest in members:
-        if (first := _posted(store, lowest)) and first["members"] == own["members"]:
-            break
-    else:
+
+def _name_the_absent(
+    store: Store, rank: int, members: Sequence[int], own: _Request, seconds: float
+) -> None:
+    posted = ((member, _posted(store, member)) for member in members)
+    here = {
+        member: request
+        for member, request in posted
+        if request and request["members"] == own["members"]
+        # One that has a reply is from an earlier meeting, and its rank is slow or dead.
+        if _is_open(request) or not store.check([_reply_key(request)])
+    }
+    if rank not in here:
         return
-    # If this rank has been answered, `first` is already a second try.
-    if not _open_requests(store, [rank]) or not _take(store, lowest, first):
-        return
-    requests = sorted((_open_requests(store, members) | {lowest: first}).items())
-    here = {rank: request for rank, request in requests if request["members"] == own["members"]}
-    absent = [rank for rank in members if rank not in here]
-    message = (
-        f"Ranks {describe_ranks(absent)} did not join ranks {describe_ranks(here)} within "
-        f"{seconds:g} s. Every member must make this call with the same layout, "
-        "and ranks that belong to several collections must create them in the same order."
-    )
-    _answer(store, first, here, {"absence": message} if absent else _verdict(here))
+    if absent := [member for member in members if member not in here]:
+        message = (
+            f"Ranks {describe_ranks(absent)} did not join ranks {describe_ranks(here)} within "
+            f"{seconds:g} s. Every member must make this call with the same layout, "
+            "and ranks that belong to several collections must create them in the same order."
+        )
+        _answer(store, rank, here, {"absence": message})
+    elif all(map(_is_open, here.values())):  # otherwise the lowest member is answering
+        _answer(store, rank, here, _verdict(here))
 
 
 def _difference(requests: Mapping[int, _Request]) -> str | None:

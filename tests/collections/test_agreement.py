@@ -1,6 +1,7 @@
 """The meeting in the store, with threads for ranks and drawn delays before each store call."""
 
 import functools
+import json
 import random
 import threading
 import time
@@ -160,3 +161,45 @@ def test_nobody_waits_for_ever_for_a_member_that_froze_while_answering(monkeypat
                 agree(Client(store, once_frozen), 1, [0, 1], {}, SHORT)
         finally:
             thawed.set()
+
+
+@settings(max_examples=40)
+@given(st.floats(0, 0.03), seeds)
+def test_a_member_that_comes_at_the_deadline_is_met_by_all_or_by_none(lateness, seed):
+    store = new_store()
+
+    def script(meet, rank):
+        time.sleep(0 if rank else lateness)
+        return meet(range(4), SHORT)
+
+    told = on_threads(store, range(4), seed, script).values()
+    assert len(set(told)) == 1 or all(each.startswith("GroupError") for each in told), told
+    assert store.list_keys() == []
+
+
+@settings(max_examples=25)
+@given(seeds)
+def test_withdrawing_again_and_again_leaves_no_key(seed):
+    store, delays = new_store(), random.Random(seed)
+    watcher = Client(store, lambda _: time.sleep(delays.choice([0, 0, 0.003])))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(agree, store, 1, [0, 1], {}, LONG)
+        while not waiting.done():
+            withdraw(watcher, 1)
+    assert "Rank 1 stopped waiting" in str(waiting.exception())
+    assert store.list_keys() == []
+
+
+def test_a_member_that_died_while_waiting_is_named_at_the_next_try():
+    store = new_store()
+    store.set("pgkit/request/0", json.dumps({"id": "dead", "members": [[0, 3]], "terms": {}}))
+    for present, absent in ([1, 2], 3), ([1, 2, 3], 0):
+        told = on_threads(store, present, 0, lambda meet, _: meet(range(4), SHORT), together=True)
+        assert all(f"Ranks {absent} did not join" in message for message in told.values()), told
+
+
+def test_hundreds_that_time_out_together_all_name_the_absent():
+    store, present = new_store(), range(200, 400)
+    told = on_threads(store, present, 0, lambda meet, _: meet(range(400), SHORT), together=True)
+    assert all("Ranks 0-199 did not join ranks 200-399" in message for message in told.values())
+    assert store.list_keys() == []
