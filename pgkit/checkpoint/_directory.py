@@ -74,18 +74,22 @@ def locate(directory: Path, iteration: int | None) -> Path:
         raise ConfigError(f"{directory} is a file. Give the directory that holds the checkpoints.")
     if is_checkpoint(directory):
         return directory
-    found, tracker = checkpoints_in(directory), directory / TRACKER_FILE
-    if not found and not tracker.exists():
+    tracker = directory / TRACKER_FILE
+    has_tracker, found = tracker.exists(), checkpoints_in(directory)
+    if not found and not has_tracker:
         raise NoCheckpointError(f"{directory} holds no checkpoint.")
     choices = f"The iterations there are: {listed(list(reversed(found))) or 'none'}."
     if iteration is not None:
         if iteration not in found:
             raise CheckpointError(f"{directory} has no whole {folder_name(iteration)}. {choices}")
         return found[iteration]
-    if not tracker.exists():
+    if not has_tracker:
         return found[max(found)]
     with reading(tracker):
-        latest = tracker.read_text().strip()
+        # Another collection may commit meanwhile, so list until the tracker holds still.
+        latest = None
+        while (named := tracker.read_text().strip()) != latest:
+            latest, found = named, checkpoints_in(directory)
         if latest == "release":
             return directory / latest
         if int(latest) in found:

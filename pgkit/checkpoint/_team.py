@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
@@ -17,11 +18,16 @@ from pgkit.collections import ProcessGroupCollection
 Report = TypeVar("Report")
 Reply = TypeVar("Reply")
 
+_LABEL = "checkpoint"
+# After a timeout gloo closes a group's sockets for good, so the next call needs a new group.
+_broken: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
+
 
 @attrs.frozen
 class _Failure:
     kind: type[PgkitError]
     message: str
+    breaks_group: bool = False
 
 
 @attrs.frozen
@@ -37,7 +43,9 @@ class Team:
 
     @classmethod
     def of(cls, groups: ProcessGroupCollection) -> Self:
-        return cls(groups._side_group("checkpoint"), groups.layout.ranks)
+        if groups._side_group(_LABEL) in _broken:
+            groups._state.drop_side_group(_LABEL)
+        return cls(groups._side_group(_LABEL), groups.layout.ranks)
 
     @property
     def place(self) -> int:
@@ -63,7 +71,7 @@ class Team:
                 self._send(report, 0)
                 reply: Any = pickle.loads(self._receive(0))
             except RuntimeError as error:
-                raise CheckpointError(self._lost(name, 0, error).message) from error
+                cause, reply = error, self._lost(name, 0, error)
         else:
             try:
                 replies = self._lead(name, report, decide)
@@ -74,6 +82,8 @@ class Team:
                     self._send(pickle.dumps(replies[place]), place)
             reply = replies[0]
         if isinstance(reply, _Failure):
+            if reply.breaks_group:
+                _broken.add(self.group)
             raise reply.kind(reply.message) from cause
         return reply  # type: ignore[no-any-return]
 
@@ -103,7 +113,8 @@ class Team:
                     f"{theirs}. All members must make the same checkpoint calls, in one order.",
                 )
             reports.append(report)
-        failure = next((report for report in reports if isinstance(report, _Failure)), None)
+        failures = [report for report in reports if isinstance(report, _Failure)]
+        failure = max(failures, key=lambda each: each.breaks_group, default=None)
         return decide(reports) if decide and not failure else [failure] * len(reports)
 
     def _failure(self, name: str, error: Exception) -> _Failure:
@@ -114,9 +125,11 @@ class Team:
         return _Failure(CheckpointError, f"Rank {rank} failed to {name}: {what}")
 
     def _lost(self, name: str, place: int, error: Exception) -> _Failure:
+        leader = "" if place else ", or was still waiting for a rank that its own error names,"
         return _Failure(
             CheckpointError,
-            f"Rank {self.ranks[place]} died or timed out while all were to {name}: {error}",
+            f"Rank {self.ranks[place]} died or timed out{leader} while all were to {name}: {error}",
+            breaks_group=True,
         )
 
     def _send(self, message: bytes, place: int) -> None:

@@ -74,6 +74,10 @@ class State:
             self.side_groups[label] = owner, owner.open(label, ranks)
         return self.side_groups[label][1]
 
+    def drop_side_group(self, label: str) -> None:
+        owner, _ = self.side_groups.pop(label)
+        owner.close(abort=True)
+
     def close(self, abort: bool) -> None:
         # The stack runs every step, last pushed first, even if one of them raises.
         with contextlib.ExitStack() as steps:

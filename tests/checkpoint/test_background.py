@@ -5,9 +5,10 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core.dist_checkpointing import ShardedTensor
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from pgkit.checkpoint import CheckpointError, NoCheckpointError, load_checkpoint, save_checkpoint
 from tests.checkpoint.helpers import assert_identical, full_state, holds, rows_of
 from tests.models import OVERLAP, build, global_batch, train
 
@@ -78,12 +79,31 @@ def test_aborting_does_not_wait_for_a_peer_that_never_comes(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_a_peer_that_hangs_is_named_at_the_timeout(tmp_path):
-    groups = ProcessGroupCollection.create(Layout(2), timeout=3)
+    groups = ProcessGroupCollection.create(Layout(2), timeout=5)
     with rank_0_alone_has_started(tmp_path, groups) as handle:
         if handle:
             with pytest.raises(CheckpointError, match="Rank 1 died or timed out"):
                 handle.wait()
         dist.barrier()
+
+
+@pytest.mark.ranks(3)
+def test_the_save_after_one_that_timed_out_works(tmp_path):
+    rank = dist.get_rank()
+    state = {"rows": ShardedTensor.from_rank_offsets("rows", torch.ones(1), (0, rank, 3))}
+    with ProcessGroupCollection.create(Layout(3), timeout=5) as groups:
+        with pytest.raises(NoCheckpointError):
+            load_checkpoint(tmp_path, state, groups=groups)
+        if rank == 2:
+            dist.barrier()
+        told = "Rank 2 died or timed out while" if rank == 0 else "Rank 0 .* was still waiting"
+        with pytest.raises(CheckpointError, match=told):
+            save_checkpoint(tmp_path, 1, state, groups=groups)
+        if rank < 2:
+            dist.barrier()
+        dist.barrier()
+        save_checkpoint(tmp_path, 2, state, groups=groups)
+        assert load_checkpoint(tmp_path, state, groups=groups).iteration == 2
 
 
 @pytest.mark.ranks(2)

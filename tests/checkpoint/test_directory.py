@@ -1,5 +1,6 @@
 """A directory that several saves change at once."""
 
+import itertools
 import os
 
 import pytest
@@ -32,3 +33,25 @@ def test_a_lock_that_a_frozen_save_holds_is_named_and_nothing_is_lost(tmp_path, 
     again.commit(record, keep=None)
     again.close()
     assert sorted(os.listdir(tmp_path)) == ["iter_0000001", TRACKER_FILE]
+
+
+@pytest.mark.parametrize("listings_before", [0, 1])
+def test_a_commit_while_the_latest_is_looked_up_is_no_damage(
+    tmp_path, monkeypatch, listings_before
+):
+    def save(iteration):
+        staging = Staging(tmp_path, iteration)
+        staging.commit(Record(iteration, Layout(1), {"seed": 0}, [None], {}), keep=1)
+        staging.close()
+
+    listings, list_them = itertools.count(), _directory.checkpoints_in
+
+    def list_then_commit(directory):
+        found = list_them(directory)
+        if next(listings) == listings_before:
+            save(2)
+        return found
+
+    save(1)
+    monkeypatch.setattr(_directory, "checkpoints_in", list_then_commit)
+    assert _directory.locate(tmp_path, None).name == "iter_0000002"
