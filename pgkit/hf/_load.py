@@ -103,6 +103,7 @@ def from_pretrained(
     config.perform_initialization = initializes
     show = progress and is_first(groups)
     together(groups, doing, lambda: _fill(model_shards(model, groups), weights, files, doing, show))
+    source.require_unchanged()
     return wrap_model(model, ddp_config=ddp_config, groups=groups) if wrap_with_ddp else model
 
 

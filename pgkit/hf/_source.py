@@ -11,7 +11,7 @@ import attrs
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.families.fields import read_json
-from pgkit.hf._together import PretrainedError, exchange, extra, require_same
+from pgkit.hf._together import PretrainedError, exchange, extra, require_same, together
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -30,11 +30,14 @@ class Source:
     name: str
     revision: str | None
     downloader: int | None = None
+    _stamps: dict[str, tuple[int, int]] | None = None
 
     @classmethod
     def find(cls, name_or_path: Any, revision: str | None, groups: ProcessGroupCollection) -> Self:
         if any(exchange(groups, "Finding the model", lambda: _is_local(name_or_path))):
-            return cls(groups, os.path.expanduser(name_or_path), None)
+            folder = os.path.expanduser(name_or_path)
+            stamps = together(groups, "Finding the model", lambda: _stamps_in(folder))
+            return cls(groups, folder, None, stamps=stamps)
         asked = exchange(groups, "Finding the model", lambda: (name_or_path, revision, _machine()))
         require_same(groups, "the model's name or revision", [item[:2] for item in asked])
         source = cls(groups, str(name_or_path), revision, [m for *_, m in asked].index(_machine()))
@@ -76,6 +79,18 @@ class Source:
         require_same(self.groups, f"the content of {INDEX}", names)
         return [self.required(name) for name in names[0]]
 
+    def require_unchanged(self) -> None:
+        """Files are read one by one, so a save to the folder meanwhile would mix two models."""
+
+        def compare() -> None:
+            if self._stamps is not None and self._stamps != _stamps_in(self.name):
+                raise PretrainedError(
+                    f"The model in {self.name} changed while it was being loaded. Load it again, "
+                    "or give each save a folder of its own."
+                )
+
+        together(self.groups, f"Loading {self.name}", compare)
+
     def _download(self, name: str, member: int, required: bool = False) -> Path | None:
         if self.groups._side_group("hf").rank() != member:
             return None
@@ -96,6 +111,12 @@ def _is_local(name_or_path: object) -> bool:
         raise ConfigError(f"{name_or_path!r} is not a model. Give a hub name or a folder.")
     named = isinstance(name_or_path, str) and _HUB_NAME.fullmatch(name_or_path)
     return not named or os.path.exists(name_or_path)
+
+
+def _stamps_in(folder: str) -> dict[str, tuple[int, int]]:
+    files = [*Path(folder).glob(CONFIG), *Path(folder).glob("*.safetensors")]
+    found = {file.name: file.stat() for file in files if file.exists()}
+    return {name: (status.st_size, status.st_mtime_ns) for name, status in found.items()}
 
 
 def _machine() -> tuple[str, str]:

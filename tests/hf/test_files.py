@@ -14,7 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from safetensors.torch import save_file
 
 from pgkit import ConfigError, Layout, LayoutError, PgkitError, ProcessGroupCollection
-from pgkit.hf import PretrainedError, from_pretrained, iter_weights, save_pretrained
+from pgkit.hf import PretrainedError, _load, from_pretrained, iter_weights, save_pretrained
 from pgkit.testing import run_ranks
 from pgkit.training import (
     convert_config,
@@ -324,3 +324,21 @@ def test_the_first_rank_shows_progress_with_the_name_as_text(source, tmp_path):
     ):
         from_pretrained("[red]", groups=groups)
     assert ("Loading [red]" in shown.getvalue()) == (dist.get_rank() == 0)
+
+
+@pytest.mark.ranks(2)
+def test_a_save_to_the_folder_in_mid_load_is_refused_on_every_rank(source, tmp_path):
+    folder, fill = variant(source, tmp_path / "shared"), _load._fill
+
+    def fill_then_replace(*arguments):
+        fill(*arguments)
+        if dist.get_rank() == 1:
+            shutil.copy(source / "model.safetensors", tmp_path / "new")
+            (tmp_path / "new").replace(folder / "model.safetensors")
+
+    _load._fill = fill_then_replace
+    with (
+        ProcessGroupCollection.create(Layout(tp=2)) as groups,
+        pytest.raises(PretrainedError, match="changed while it was being loaded"),
+    ):
+        load(folder, groups)
