@@ -102,9 +102,12 @@ class Meetings:
 
     def __init__(self, seat: Seat, timeout: float) -> None:
         self._seat, self._timeout = seat, timeout
-        self._store = dist.PrefixStore(
+        self._runs = dist.PrefixStore(
             f"pgkit/doctor/{seat.attempt}", within(timeout, self._connect)
         )
+        # An agent's store outlives a run, and the job may check another layout next.
+        self._run = str(within(timeout, lambda: self._runs.add("finished", 0)))
+        self._store = dist.PrefixStore(self._run, self._runs)
 
     def _connect(self) -> dist.Store:
         return dist.TCPStore(
@@ -153,6 +156,7 @@ class Meetings:
         def leave() -> None:
             self._store.add("printed", 1)
             wait_for("printed")
+            self._runs.compare_set("finished", self._run, str(int(self._run) + 1))
             self._store.add("left", 1)
             if self._seat.hosts_store:
                 wait_for("left")

@@ -49,6 +49,8 @@ def run_doctor(starts, shared):
     if start is None:
         return None
     del os.environ["TORCHELASTIC_USE_AGENT_STORE"], os.environ["LOCAL_RANK"]
+    # torch asks DNS for the name of 127.0.0.1, and a lost answer outlasts these tests' timeouts.
+    os.environ["RES_OPTIONS"] = "attempts:0"
     os.environ.update(shared | start.environment)
     if start.before:
         start.before()
@@ -98,10 +100,10 @@ def test_ranks_started_by_hand_print_one_report():
 
 
 def test_a_rank_that_never_starts_is_named_to_all():
-    start = Start("--timeout 2 --json")
+    start = Start("--timeout 4 --json")
     first, second, _, fourth = by_hand(start, start, None, start)
     assert first.problems == [("missing", [2])]
-    assert second == fourth == Outcome(1, "", "Problem: Rank 2 did not start within 2 s.\n")
+    assert second == fourth == Outcome(1, "", "Problem: Rank 2 did not start within 4 s.\n")
 
 
 def test_rank_0_is_named_when_its_store_never_comes():
@@ -118,6 +120,20 @@ def test_under_an_agent_another_rank_reports_for_rank_0():
         backend=None,
     )
     assert second.problems == [("missing", [0])]
+
+
+def check_two_layouts():
+    outcomes = []
+    for flags in ("--tp 2 --json", "--pp 2 --json"):
+        os.environ["LOCAL_RANK"] = os.environ["RANK"]
+        outcomes.append(run_doctor([Start(flags)] * 2, {"TORCHELASTIC_USE_AGENT_STORE": "True"}))
+    return outcomes
+
+
+def test_a_second_run_on_an_agents_store_starts_afresh():
+    first, second = run_ranks(check_two_layouts, 2, backend=None)
+    assert [outcome.status for outcome in (*first, *second)] == [0] * 4
+    assert [outcome.report["layout"]["pp"] for outcome in first] == [1, 2]
 
 
 def test_another_layout_and_an_impossible_one_are_named():
@@ -144,7 +160,7 @@ def test_other_versions_are_named(tmp_path):
 
 
 def test_a_rank_claimed_twice_and_a_wrong_world_size_are_named():
-    flags = "--timeout 2 --json"
+    flags = "--timeout 4 --json"
     twin, lost = Start(flags, {"RANK": "1"}), Start(flags, {"WORLD_SIZE": "5"})
     first, *_ = by_hand(Start(flags), Start(flags), twin, lost)
     assert first.problems == [("missing", [2, 4]), ("duplicate", [1]), ("disagrees", [3])]
@@ -160,7 +176,7 @@ def freeze_once_connected():
 
 
 def test_a_rank_that_freezes_midway_is_named_and_its_peers_are_not():
-    flags = "--timeout 2 --json"
+    flags = "--timeout 4 --json"
     starts = Start(flags), Start(flags, before=freeze_once_connected), Start(flags)
     first, _, third = by_hand(*starts, expendable=[1])
     assert first.problems == [("missing", [1])]

@@ -94,13 +94,13 @@ def test_tp_across_the_hosts_is_warned_of(hosts):
 
 def test_with_the_link_down_each_host_names_the_other(hosts):
     ip(f"-n {hosts[1]} link set {LINK} down")
-    first, _, third, _ = two_on_each(hosts, "--timeout 2 --json")
+    first, _, third, _ = two_on_each(hosts, "--timeout 4 --json")
     assert first.problems == [("missing", [2, 3])]
     assert third.problems == [("unreachable", [0])]
 
 
 def test_gloo_on_the_wrong_interface_fails_with_a_report(hosts):
-    outcomes = two_on_each(hosts, "--timeout 2 --json", interface="lo")
+    outcomes = two_on_each(hosts, "--timeout 4 --json", interface="lo")
     assert [outcome.status for outcome in outcomes] == [1] * 4
     assert {kind for kind, _ in outcomes[0].problems} == {"failed"}
     assert "failed while creating the groups" in outcomes[2].err
