@@ -136,9 +136,18 @@ def batch_with_ids(step, ids):
     ]
 
 
+def warm_up():
+    """A process's first build and step import much, which a short timeout must not pay for."""
+    with ProcessGroupCollection.create(Layout(ranks=[dist.get_rank()])) as groups:
+        model, optimizer, *_ = build(groups)
+        train_step(model, optimizer, models.global_batch(0, SHAPES))
+
+
 def survive(scenario, directory, after_recovery=None):
     """The user's loop, on one rank."""
     outcome, saboteur, witness = Outcome(), Saboteur(scenario.faults, directory), None
+    if scenario.timeout < 10:
+        warm_up()
 
     def build_with_faults(groups):
         nonlocal witness

@@ -125,6 +125,7 @@ def test_a_rank_whose_code_hangs_is_evicted_though_its_process_lives(tmp_path, e
         while not (tmp_path / "done").exists():
             time.sleep(0.05)
 
+    faults.warm_up()
     with ResilientTrainer(Layout(2), build, timeout=5) as trainer:
         if dist.get_rank() == 1:
             with pytest.raises(EvictedError, match="ranks 0 went on without it"):
@@ -160,6 +161,7 @@ def lose_the_host(strike):
     else:
         store = dist.TCPStore("127.0.0.1", int(launcher.get("port")))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    faults.warm_up()
     with ResilientTrainer(Layout(2), build, timeout=5 if strike is freeze else 60) as trainer:
         with pytest.raises(StoreLostError, match="resumes from its last checkpoint"):
             trainer.train(striking(0, 0, strike), 3)

@@ -12,11 +12,11 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
-from pgkit.mcore.torch_private import default_store
 from pgkit.mcore.versions import MEGATRON
 from pgkit.reshard import Resharder, ReshardError
 from pgkit.training import get_model, get_optimizer, unwrap_model
 from tests import models
+from tests.collections.helpers import resources
 from tests.reshard.sides import Built, assert_same, bare, resharder, side, weights
 
 LEFT, RIGHT = Layout(ranks=[0]), Layout(pp=2, ranks=[1, 2])
@@ -150,22 +150,14 @@ def test_an_unwrapped_source_with_a_gather_pending_is_not_sent_stale():
 
 @pytest.mark.ranks(2)
 def test_closing_leaves_nothing():
-    def in_use():
-        gc.collect()
-        dist.barrier()
-        counts = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
-        counts.append(default_store().num_keys())
-        dist.barrier()
-        return counts
-
     with side(Layout(tp=2), seed=1) as a, side(Layout(pp=2), seed=2) as b:
-        before, closed = in_use(), []
+        before, closed = resources(), []
         for _ in range(5):
             with resharder(a, b) as moving:
                 moving.run()
             moving.close()
             closed.append(moving)
-        assert in_use() == before
+        assert resources() == before
         with pytest.raises(GroupError, match="is closed"):
             moving.run()
 
