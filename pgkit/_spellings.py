@@ -1,6 +1,7 @@
-"""The ways in which configs spell a dtype, a truth value or a count. It needs no torch."""
+"""The ways in which configs spell a dtype, a truth value or a number. It needs no torch."""
 
 import contextlib
+import math
 import operator
 from typing import Any
 
@@ -15,8 +16,8 @@ _SHORT_DTYPES = {
     "32": "float32",
     "float": "float32",
 }
-TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _MAX_COUNT = 2**63 - 1
 
 
@@ -26,9 +27,22 @@ def dtype_spelled(value: object) -> str:
     return _SHORT_DTYPES.get(name, name)
 
 
+def truth_spelled(value: object) -> bool | None:
+    """`None` if it spells neither."""
+    return _TRUTH.get(str(value).strip().lower())
+
+
+def number_spelled(value: Any) -> float:
+    """NaN if it spells no number. A bool does not."""
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
 def as_flag(name: str, value: object, *, absent: bool = False) -> bool:
     """`value` as a bool. Python's own test would take the string "false" for true."""
-    truth = absent if value is None else TRUTH.get(str(value).strip().lower())
+    truth = absent if value is None else truth_spelled(value)
     if truth is None:
         raise ConfigError(f"{name}={value!r} is neither true nor false. Give one of those.")
     return truth

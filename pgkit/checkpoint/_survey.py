@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pgkit._spellings import dtype_spelled
 from pgkit.checkpoint._directory import (
     as_directory,
     checkpoints_in,
@@ -56,7 +57,7 @@ def _describe(folder: Path, latest: bool, verify: bool) -> dict[str, Any]:
                 {
                     "key": key,
                     "shape": list(stored.size),
-                    "dtype": str(stored.properties.dtype).removeprefix("torch."),
+                    "dtype": dtype_spelled(stored.properties.dtype),
                     "bytes": stored.size.numel() * stored.properties.dtype.itemsize,
                 }
                 for key, stored in sorted(reader.tensors.items())

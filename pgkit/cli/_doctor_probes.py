@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from pgkit._errors import GroupError
-from pgkit.layout._nodes import abbreviate
+from pgkit.layout._spans import abbreviate
 
 _LATENCY_ROUNDS, _BANDWIDTH_ROUNDS = 15, 3
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pgkit.cli._doctor_meeting import Note, absent_ranks
-from pgkit.collections._agreement import describe_ranks
+from pgkit.layout._spans import describe_ranks
 
 
 def judge_roll_call(notes: list[Note], timeout: float) -> Note:

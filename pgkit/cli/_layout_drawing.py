@@ -10,9 +10,10 @@ from rich.text import Text
 
 from pgkit.cli._terminal import print_notes, table_of
 from pgkit.layout import Layout
-from pgkit.layout._nodes import DISTINCT_ROLES, abbreviate, crossing_warnings, main_roles, spread_of
+from pgkit.layout._nodes import DISTINCT_ROLES, crossing_warnings, main_roles, spread_of
 from pgkit.layout._picture import Cell, Gap, Panel, headline, legend, panel_of
 from pgkit.layout._roles import DENSE_AXES, EXPERT_AXES
+from pgkit.layout._spans import abbreviate
 
 
 def print_layout(

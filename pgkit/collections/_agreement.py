@@ -20,6 +20,7 @@ from typing import Any
 from torch.distributed import Store
 
 from pgkit._errors import GroupError, LayoutError
+from pgkit.layout._spans import describe_ranks, spans
 
 _Request = dict[str, Any]
 _Reply = dict[str, str]
@@ -51,7 +52,7 @@ def agree(
             if store.check([reply_key]):
                 break
         else:
-            store.delete_key(_speaker_key(members))  # so that it does not hold up a second try
+            store.delete_key(_speaker_key(own))  # so that it does not hold up a second try
             raise GroupError(
                 f"One of ranks {describe_ranks(members)} began to answer rank {rank}, then fell "
                 "silent. Look for a process that died or is frozen."
@@ -89,24 +90,6 @@ def polls(seconds: float, crowd: int = 1) -> Iterator[None]:
         yield
 
 
-def spans(ranks: Iterable[int]) -> list[list[int]]:
-    """Runs of consecutive ranks as [first, last], so that a large layout is a small message."""
-    if isinstance(ranks, range) and ranks.step == 1:
-        return [[ranks[0], ranks[-1]]]
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    return runs
-
-
-def describe_ranks(ranks: Iterable[int]) -> str:
-    """Ranks as a person would write them: '0-3, 7'."""
-    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in spans(ranks))
-
-
 def _request_key(rank: int) -> str:
     return f"pgkit/request/{rank}"
 
@@ -115,8 +98,8 @@ def _reply_key(request: _Request) -> str:
     return f"pgkit/reply/{request['id']}"
 
 
-def _speaker_key(members: Sequence[int]) -> str:
-    return f"pgkit/speaker/{zlib.crc32(json.dumps(spans(members)).encode())}"
+def _speaker_key(request: _Request) -> str:
+    return f"pgkit/speaker/{zlib.crc32(json.dumps(request['members']).encode())}"
 
 
 def _members_of(request: _Request) -> set[int]:
@@ -198,7 +181,7 @@ def _give_up(
     store: Store, rank: int, members: Sequence[int], own: _Request, seconds: float
 ) -> None:
     """Members time out together. One at a time may tell the others who did not come."""
-    speaker = _speaker_key(members)
+    speaker = _speaker_key(own)
     if store.compare_set(speaker, "", own["id"]).decode() != own["id"]:
         return
     try:

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup
 
 from pgkit._errors import ConfigError, GroupError, LayoutError, did_you_mean
-from pgkit.collections._agreement import agree, describe_ranks, polls
+from pgkit.collections._agreement import agree, polls
+from pgkit.layout._spans import describe_ranks
 from pgkit.mcore import torch_private
 
 _CLOSE_WAIT_SECONDS = 2.0

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from pgkit.collections._agreement import spans
 from pgkit.collections._borrowing import ranks_by_role
 from pgkit.collections._communicators import Communicators
 from pgkit.layout import Layout
 from pgkit.layout._inference import infer_layout
 from pgkit.layout._sharing import plan_communicators
+from pgkit.layout._spans import spans
 from pgkit.mcore import parallel_state
 from pgkit.mcore.bindings import Bindings
 from pgkit.rng import RandomStreams

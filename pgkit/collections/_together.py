@@ -1,12 +1,13 @@
 """Let every rank of a group learn of a failure that only some of them met."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from pgkit.collections._agreement import describe_ranks
+from pgkit.layout._spans import describe_ranks
 
 T = TypeVar("T")
 
@@ -16,6 +17,13 @@ def gather(own: T, group: ProcessGroup) -> dict[int, T]:
     values: list[Any] = [None] * group.size()
     dist.all_gather_object(values, own, group)
     return dict(zip(dist.get_process_group_ranks(group), values, strict=True))
+
+
+def maxima(values: Sequence[int], group: ProcessGroup, device: torch.device) -> list[int]:
+    """The largest of each value over the ranks, in one all-reduce."""
+    tensor = torch.tensor(values, dtype=torch.int64, device=device)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+    return tensor.tolist()
 
 
 def first_failure(reports: Mapping[int, T | None]) -> tuple[str, T]:

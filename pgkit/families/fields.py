@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from pgkit._errors import ConfigError, did_you_mean
-from pgkit._spellings import TRUTH
+from pgkit._spellings import number_spelled, truth_spelled
 from pgkit.families.table import FAMILIES, REQUIRED, UNREAD
 
 MAX_JSON_BYTES = 2**26
@@ -71,11 +71,7 @@ class Fields:
         return ConfigError(f"{self.prefix}{name}={reprlib.repr(self.get(name))} {why}")
 
     def number(self, name: str, default: float | None = None, *, zero: bool = False) -> float:
-        value = default if self.get(name) is None else self.get(name)
-        try:
-            number = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
+        number = number_spelled(default if self.get(name) is None else self.get(name))
         if not (0 < number < math.inf or (zero and number == 0)):
             least = "of 0 or more" if zero else "above 0"
             raise self.refuse(name, f"is not valid. Give a number {least}.")
@@ -91,7 +87,7 @@ class Fields:
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = default if self.get(name) is None else self.get(name)
-        if (truth := TRUTH.get(str(value).strip().lower())) is None:
+        if (truth := truth_spelled(value)) is None:
             raise self.refuse(name, "is neither true nor false. Give one of those.")
         return truth
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from pgkit._errors import ConfigError
-from pgkit._spellings import as_flag
+from pgkit._spellings import as_flag, dtype_spelled
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
 from pgkit.families.weights import Weight
@@ -98,7 +98,7 @@ def _file_names(runs: list[list[Weight]]) -> dict[str, list[Weight]]:
 def _documents(
     export: Export, config: Any, files: Mapping[str, list[Weight]], total: int
 ) -> dict[str, Any]:
-    dtype = str(export.dtype).removeprefix("torch.")
+    dtype = dtype_spelled(export.dtype)
     documents: dict[str, Any] = {CONFIG: portable_config(export.hf_config, dtype)}
     if generation := getattr(config, "hf_generation_config", None):
         documents[GENERATION_CONFIG] = generation

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from pgkit._errors import ConfigError, LayoutError, MissingExtraError, PgkitError, listed
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._agreement import describe_ranks
 from pgkit.collections._together import first_failure, gather
+from pgkit.layout._spans import describe_ranks
 
 T = TypeVar("T")
 

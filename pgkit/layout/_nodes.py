@@ -1,8 +1,5 @@
 """How a layout's groups fall on nodes, when each node holds consecutive ranks."""
 
-import itertools
-from collections.abc import Sequence
-
 import attrs
 
 from pgkit.layout._layout import Layout
@@ -62,12 +59,3 @@ def main_roles(layout: Layout) -> list[str]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def abbreviate(ranks: Sequence[int]) -> str:
-    """A group in a few characters, whatever its size: '0-7', or '0, 8, ..., 56'."""
-    runs = []
-    for _, pairs in itertools.groupby(enumerate(ranks), key=lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in pairs)
-        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return ", ".join(runs if len(runs) <= 4 else [*runs[:2], "...", runs[-1]])

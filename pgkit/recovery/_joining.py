@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store
 
 from pgkit._errors import GroupError
-from pgkit.collections._agreement import describe_ranks, polls
+from pgkit.collections._agreement import polls
+from pgkit.layout._spans import describe_ranks
 from pgkit.mcore import severing
 
 # Starting takes as long as torch allows, however short the timeout of a step is.

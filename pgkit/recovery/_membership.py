@@ -16,7 +16,8 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup
 
 from pgkit._errors import GroupError
-from pgkit.collections._agreement import describe_ranks, polls, withdraw
+from pgkit.collections._agreement import polls, withdraw
+from pgkit.layout._spans import describe_ranks
 from pgkit.mcore import severing, torch_private
 from pgkit.recovery._errors import EvictedError, StoreLostError
 from pgkit.recovery._joining import fresh_name

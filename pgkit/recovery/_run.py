@@ -15,9 +15,10 @@ import torch.distributed as dist
 from pgkit._errors import ConfigError, LayoutError
 from pgkit.checkpoint import NoCheckpointError, load_checkpoint, save_checkpoint
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._agreement import describe_ranks
+from pgkit.collections._together import maxima
 from pgkit.layout import Layout
 from pgkit.layout._shrinking import largest_layout
+from pgkit.layout._spans import describe_ranks
 from pgkit.recovery import _blame
 from pgkit.recovery._errors import RankLostError
 from pgkit.recovery._membership import Membership
@@ -268,9 +269,7 @@ class Run:
 
 
 def _require_same_end(until: int, groups: ProcessGroupCollection) -> None:
-    extremes = torch.tensor([until, -until], device=groups.device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, groups._all_ranks())
-    most, minus_least = extremes.tolist()
+    most, minus_least = maxima([until, -until], groups._all_ranks(), groups.device)
     if most != -minus_least:
         raise ConfigError(
             f"until is {-minus_least} on some ranks and {most} on others. Pass the same on all."

@@ -11,10 +11,10 @@ from pgkit._errors import ConfigError, GroupError, LayoutError
 from pgkit._spellings import as_count
 from pgkit.checkpoint._directory import as_directory
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._agreement import describe_ranks, spans
 from pgkit.collections._communicators import as_timeout
 from pgkit.layout import Layout
 from pgkit.layout._checks import placement
+from pgkit.layout._spans import describe_ranks, spans
 from pgkit.recovery._errors import RankLostError
 from pgkit.recovery._joining import prepare_world
 from pgkit.recovery._membership import Membership

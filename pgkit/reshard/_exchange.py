@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pgkit._errors import PgkitError
+from pgkit._spellings import dtype_spelled
 from pgkit.collections._communicators import device_for
-from pgkit.collections._together import first_failure, gather
+from pgkit.collections._together import first_failure, gather, maxima
 from pgkit.reshard._errors import ReshardError
 from pgkit.reshard._executor import Executor
 from pgkit.reshard._holdings import Block, Holdings, decode, encode
@@ -50,7 +51,8 @@ class Exchange:
             self.plan = plan_rank(dist.get_rank(), self._held, self._needed, *holdings, max_padding)
         load = self.plan.sent_bytes + self.plan.received_bytes
         streams = len(self.plan.sends) + len(self.plan.receives)
-        self._rounds = rounds_of(self.plan, Pace.of(bucket_bytes, *_most([load, streams], group)))
+        most = maxima([load, streams], group, _device(group))
+        self._rounds = rounds_of(self.plan, Pace.of(bucket_bytes, *most))
 
     @torch.inference_mode()  # which may also write to tensors that were made in it
     def run(self, source: Sequence[Tensor], target: Sequence[Tensor]) -> None:
@@ -73,7 +75,7 @@ def move_shards(
 
 def block_of(shard: Shard) -> Block:
     dtype = shard.tensor.dtype
-    name = str(dtype).removeprefix("torch.")
+    name = dtype_spelled(dtype)
     return Block(shard.key, shard.global_shape, shard.box, name, dtype.itemsize, shard.padded)
 
 
@@ -85,7 +87,7 @@ def failing_together(group: dist.ProcessGroup) -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
-    if not _most([failure is not None], group)[0]:
+    if not maxima([failure is not None], group, _device(group))[0]:
         return
     text = str(failure) if isinstance(failure, PgkitError) else repr(failure)
     ranks, first = first_failure(gather(text if failure else None, group))
@@ -94,12 +96,6 @@ def failing_together(group: dist.ProcessGroup) -> Iterator[None]:
 
 def _device(group: dist.ProcessGroup) -> torch.device:
     return device_for(str(dist.get_backend(group)))
-
-
-def _most(values: list[int], group: dist.ProcessGroup) -> list[int]:
-    tensor = torch.tensor(values, dtype=torch.int64, device=_device(group))
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
-    return tensor.tolist()
 
 
 def _holdings(blocks: Sequence[Block], group: dist.ProcessGroup) -> Holdings:

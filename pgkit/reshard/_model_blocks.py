@@ -7,6 +7,7 @@ import attrs
 from pgkit._errors import ConfigError, did_you_mean
 from pgkit._spellings import dtype_spelled
 from pgkit.families.architecture import Architecture, layers_per_chunk, padded_vocab
+from pgkit.families.table import EMBEDDING, OUTPUT
 from pgkit.layout import Layout
 from pgkit.reshard._holdings import Block
 from pgkit.shards.box import Box
@@ -83,11 +84,11 @@ def _ends(model: Architecture, layout: Layout, stage: int) -> Iterator[_Weight]:
     table = padded_vocab(model, layout.tp), model.hidden
     last = stage == layout.pp - 1
     if stage == 0 or (last and model.tied):
-        yield _Weight("embedding.word_embeddings.weight", table, axis=0, padded=True)
+        yield _Weight(EMBEDDING, table, axis=0, padded=True)
     if last:
         yield _Weight("decoder.final_layernorm.weight", (model.hidden,))
     if last and not model.tied:
-        yield _Weight("output_layer.weight", table, axis=0, padded=True)
+        yield _Weight(OUTPUT, table, axis=0, padded=True)
 
 
 def _all_biases(model: Architecture) -> bool:

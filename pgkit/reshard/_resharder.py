@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from pgkit._errors import ConfigError, GroupError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._agreement import describe_ranks
 from pgkit.collections._communicators import Communicators
 from pgkit.collections._together import gather
 from pgkit.layout import Layout
+from pgkit.layout._spans import describe_ranks
 from pgkit.mcore.optimizers import master_slots
 from pgkit.mcore.refit import refresh_caches, require_reachable_masters
 from pgkit.mcore.wrappers import Model

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._agreement import describe_ranks
 from pgkit.collections._resolve import resolve_collection
 from pgkit.layout import Layout
+from pgkit.layout._spans import describe_ranks
 from pgkit.mcore.bystanders import bystanders_of, is_bystander_key
 from pgkit.mcore.wrappers import Model, chunks_of, sync_params, unwrap
 from pgkit.shards.model import Shard, model_shards

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from pgkit._errors import ConfigError, did_you_mean
-from pgkit._spellings import as_flag, dtype_spelled
+from pgkit._spellings import as_flag, dtype_spelled, number_spelled
 
 DTYPE_ALIASES = dict.fromkeys(("dtype", "param_dtype", "torch_dtype"), "params_dtype")
 
@@ -77,10 +77,7 @@ def as_dtype(key: str, value: object) -> torch.dtype:
 
 
 def _number(key: str, value: Any, kind: type) -> int | float:
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
+    number = number_spelled(value)
     if math.isnan(number) or (kind is int and not number.is_integer()):
         wanted = "a whole number" if kind is int else "a number, such as 1e-5"
         raise ConfigError(f"{key}={value!r} is not valid. Give {wanted}.")

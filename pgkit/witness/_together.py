@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._together import first_failure, gather
+from pgkit.collections._together import first_failure, gather, maxima
 
 
 def on_any_rank(flags: Tensor, groups: ProcessGroupCollection) -> Tensor:
@@ -31,9 +31,8 @@ def agree(
     what: str, value: int, failure: ConfigError | None, groups: ProcessGroupCollection
 ) -> None:
     """Raise on every member if any has a `failure`, or if their values differ."""
-    extremes = torch.tensor([failure is not None, value, -value], device=groups.device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, groups._all_ranks())
-    failed, most, minus_least = extremes.tolist()
+    own = [failure is not None, value, -value]
+    failed, most, minus_least = maxima(own, groups._all_ranks(), groups.device)
     if failed:
         ranks, first = first_failure(gather(failure and str(failure), groups._all_ranks()))
         raise failure or ConfigError(f"On ranks {ranks}: {first}")

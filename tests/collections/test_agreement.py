@@ -16,7 +16,8 @@ from torch.distributed import FileStore, PrefixStore, TCPStore
 
 from pgkit import GroupError, PgkitError
 from pgkit.collections import _agreement
-from pgkit.collections._agreement import agree, describe_ranks, withdraw
+from pgkit.collections._agreement import agree, withdraw
+from pgkit.layout._spans import describe_ranks
 
 pytestmark = pytest.mark.newest
 LONG, SHORT = timedelta(seconds=20), timedelta(seconds=0.01)

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from rich.color import Color, ColorSystem
 
 from pgkit import Layout
-from pgkit.layout._nodes import DISTINCT_ROLES, abbreviate, crossing_warnings
+from pgkit.layout._nodes import DISTINCT_ROLES, crossing_warnings
 from pgkit.layout._picture import MAX_DRAWN_RANKS, PALETTE, Gap, panel_of
+from pgkit.layout._spans import abbreviate
 from pgkit.layout._svg import draw
 from pgkit.testing import layouts
 
