@@ -13,13 +13,14 @@ from megatron.core.transformer.module import Float16Module
 
 from pgkit._errors import ConfigError
 from pgkit._spellings import as_flag
-from pgkit.collections import ProcessGroupCollection, get_pg_size
+from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import remember_collection, resolve_collection
 from pgkit.layout import Layout
 from pgkit.mcore import building
 from pgkit.mcore.wrappers import Model, chunks_of, is_ddp, unwrap
 from pgkit.training._configs import ddp_config_from, parallel_sizes
 from pgkit.training._initial_weights import redraw_weights, seed_generators
+from pgkit.training._tied import settle_tied_weights
 
 _log = logging.getLogger("pgkit.training")
 
@@ -94,7 +95,7 @@ def wrap_model(
     if any(map(is_ddp, chunks)):
         raise ConfigError("The model is in DDP already. Build it with wrap_with_ddp=False.")
     groups._require("tp", "pp", "cp", "ep", "dp", "dp_cp", "expt_dp", "embd", "pos_embd")
-    _freeze_tied_weights_together(chunks, groups)
+    settle_tied_weights(chunks, groups)
     wrapped: list[Any] = []
     with groups.activate():
         for chunk in chunks:
@@ -170,16 +171,6 @@ def _of_first_member(value: int, groups: ProcessGroupCollection) -> int:
     values = [value]
     dist.broadcast_object_list(values, group=groups._all_ranks(), group_src=0)
     return values[0]
-
-
-def _freeze_tied_weights_together(chunks: list[Any], groups: ProcessGroupCollection) -> None:
-    """They are one weight, and a trainable copy would wait for the frozen one's gradient."""
-    end = unwrap(chunks[0 if groups.pp.rank() == 0 else -1])
-    if get_pg_size(groups.embd) > 1 and getattr(end, "share_embeddings_and_output_weights", False):
-        weight = end.shared_embedding_or_output_weight()
-        trainable = torch.tensor(int(weight.requires_grad), device=groups.device)
-        dist.all_reduce(trainable, dist.ReduceOp.MIN, groups.embd)
-        weight.requires_grad_(bool(trainable))
 
 
 def _check_sizes(config: Any, groups: ProcessGroupCollection) -> None:
