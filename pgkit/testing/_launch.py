@@ -80,12 +80,14 @@ def run_ranks(
         RankError: A rank raised or died.
         RankTimeoutError: The time ran out.
     """
+    from pgkit.testing._messages import dumps
+
     if type(world_size) is not int or not 1 <= world_size <= MAX_RANKS:
         raise ConfigError(f"world_size={world_size!r}: give an int from 1 to {MAX_RANKS}.")
     if type(timeout) not in (int, float) or not timeout > 0:
         raise ConfigError(f"timeout={timeout!r}: give a number of seconds above zero.")
     try:
-        call = pickle.dumps((fn, args))
+        call = dumps((fn, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ConfigError(
             f"{fn!r} or its arguments cannot be sent to the ranks: {error}. "

@@ -14,6 +14,8 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
+from pgkit.testing._messages import dumps
+
 
 def serve(
     call: bytes, environment: dict[str, str], backend: str | None, stack_file: str, pipe: Connection
@@ -35,9 +37,9 @@ def serve(
             torch.set_num_threads(1)
             if backend:
                 _join_world(backend)
-            report = pickle.dumps((True, function(*args)))
+            report = dumps((True, function(*args)))
         except BaseException:
-            report = pickle.dumps((False, traceback.format_exc()))
+            report = dumps((False, traceback.format_exc()))
         sys.stdout.flush()
         sys.stderr.flush()
         pipe.send_bytes(report)

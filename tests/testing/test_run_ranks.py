@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -26,6 +27,30 @@ def test_results_come_back_in_rank_order(monkeypatch, tmp_path):
     monkeypatch.setenv("PGKIT_TEST", "set late")
     monkeypatch.chdir(tmp_path)
     assert run_ranks(total, 3, 10) == [(rank, 30, "set late", tmp_path) for rank in range(3)]
+
+
+def tensors():
+    grid = torch.arange(12.0).reshape(3, 4)
+    dtypes = [torch.bfloat16, torch.half, torch.bool, torch.cfloat, torch.uint16, torch.float8_e5m2]
+    weight = torch.nn.Parameter(grid.clone())
+    weight.tensor_model_parallel = True
+    views = [grid.T, grid[1:, ::2], grid[0].expand(2, 4), grid.view(torch.int32), grid[1, 1]]
+    others = [weight, torch.empty(0, 3), grid.to_sparse(), grid.clone().requires_grad_()]
+    return [*(grid.to(dtype) for dtype in dtypes), *views, *others]
+
+
+def echo(value):
+    return value
+
+
+@pytest.mark.newest
+def test_tensors_of_every_kind_go_to_a_rank_and_back():
+    sent = {"nested": (SimpleNamespace(tensors=tensors()),)}
+    (back,) = run_ranks(echo, 1, sent)
+    for got, expected in zip(back["nested"][0].tensors, tensors(), strict=True):
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, check_stride=True)
+        assert type(got) is type(expected)
+        assert (got.requires_grad, vars(got)) == (expected.requires_grad, vars(expected))
 
 
 def join_by_environment():
