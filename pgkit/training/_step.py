@@ -166,9 +166,14 @@ def _from_last_stage(results: list[Tensor], groups: ProcessGroupCollection) -> l
     last = groups.pp.size() - 1
     if last == 0:
         return results
-    sent = [[result.cpu() for result in results]]
-    dist.broadcast_object_list(sent, group=groups.pp, group_src=last)
-    return [result.to(groups.device) for result in sent[0]]
+    # Only shapes and dtypes are pickled: with Megatron imported, torch 2.16 unpickles no tensor.
+    described = [[(result.shape, result.dtype) for result in results]]
+    dist.broadcast_object_list(described, group=groups.pp, group_src=last)
+    if groups.pp.rank() != last:
+        results = [torch.empty(s, dtype=dtype, device=groups.device) for s, dtype in described[0]]
+    for result in results:
+        dist.broadcast(result, group=groups.pp, group_src=last)
+    return results
 
 
 def _loss_sum(microbatch: Microbatch, values: Tensor, loss_fn: LossFn | None) -> Tensor:
