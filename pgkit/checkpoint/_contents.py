@@ -17,6 +17,7 @@ from megatron.core.transformer.utils import sharded_state_dict_default
 from pgkit._errors import ConfigError
 from pgkit.checkpoint._metadata import MAX_DEPTH, metadata_with
 from pgkit.collections import ProcessGroupCollection
+from pgkit.mcore.dist_checkpoint import ignores_extra_state, is_engine_module
 from pgkit.mcore.wrappers import chunks_of, is_model, is_offloaded, sync_params, unwrap
 from pgkit.shards.model import Shard, shards_in
 
@@ -38,6 +39,8 @@ class Entry:
     """A value that is not a sharded tensor, and how to put a loaded one in its place.
 
     `path` is where an unsharded value lies in the dict; it is `None` for a `ShardedObject`.
+    `of_engine` marks Transformer Engine's `_extra_state`, and `ignored` the placeholder that
+    torch's layers have for it.
     """
 
     key: str
@@ -45,6 +48,8 @@ class Entry:
     main: bool
     path: tuple[Any, ...] | None
     put: Callable[[Any], None]
+    of_engine: bool = False
+    ignored: bool = False
 
 
 @attrs.frozen(eq=False)
@@ -98,11 +103,15 @@ def contents_of(
                 modules.append((module, state))
     shards: list[Shard] = []
     entries: list[Entry] = []
-    for state in [state for _, state in modules] or [model]:
+    for root, state in modules or [(None, model)]:
+        named = dict(root.named_modules(remove_duplicate=False)) if root is not None else {}
         for path, holder, value in _leaves(state, ()):
             if isinstance(value, ShardedObject):
                 put = functools.partial(setattr, value, "data")
-                entries.append(Entry(value.unique_key, value.data, is_main(value), None, put))
+                owner = named.get(str(path[0]).rpartition(".")[0])
+                kind = is_engine_module(owner), ignores_extra_state(owner)
+                entry = Entry(value.unique_key, value.data, is_main(value), None, put, *kind)
+                entries.append(entry)
             elif isinstance(value, ShardedBase):
                 if isinstance(value, ShardedTensor) and value.data is None:
                     raise ConfigError(f"{value.key} has no data. Call its init_data() first.")

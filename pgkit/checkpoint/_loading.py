@@ -25,6 +25,7 @@ from pgkit.mcore import dist_checkpoint
 from pgkit.mcore.bystanders import is_bystander_key
 from pgkit.mcore.optimizers import Slot, master_slots, slots_by_optimizer
 from pgkit.mcore.refit import require_reachable_masters
+from pgkit.shards.aliases import match_keys
 from pgkit.shards.optimizer import load_optimizer_settings, optimizer_shards, refresh_masters
 
 _ABSENT = object()
@@ -80,15 +81,16 @@ class Loading:
     def keys(self) -> Keys:
         missing = set(self._planner.missing)
         for entry in self._contents.entries:
-            # Layers with and without Transformer Engine differ in their empty `_extra_state`.
-            optional = "_extra_state" in entry.key and _is_empty(entry.value)
+            # Layers with and without Transformer Engine differ in their `_extra_state`.
+            optional = "_extra_state" in entry.key and (entry.of_engine or _is_empty(entry.value))
             found = entry.key in self._reader.items or self._in_common(entry) is not _ABSENT
             if not found and not optional:
                 missing.add(entry.key if entry.path is None else ".".join(map(str, entry.path)))
         lacks_scheduler = self._scheduler is not None and SCHEDULER_ITEM not in self._reader.items
         if lacks_scheduler and self.settings is not None:
             missing.add("opt_param_scheduler")
-        return Keys({shard.key for shard in self._contents.shards}, missing)
+        held = match_keys((shard.key for shard in self._contents.shards), self._reader.tensors)
+        return Keys(set(held.values()), missing)
 
     def compare_keys(self, keys: list[Keys]) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
         """The missing and the unexpected keys, over all members."""
@@ -119,9 +121,11 @@ class Loading:
         reader.check_items(map(MetadataIndex, own_items[share]))
         reader.check_items(item.storage_index for item in self._plan.items)
         for entry in self._contents.entries:
+            if entry.ignored:
+                continue
             stored = entry.key in reader.items
             value = reader.read_object(entry.key) if stored else self._in_common(entry)
-            if value is not _ABSENT:
+            if value is not _ABSENT and not (entry.of_engine and _is_empty(value)):
                 _require_fit(entry, value)
                 self._values.append((entry, value))
         if self._resumes and self._scheduler is not None and SCHEDULER_ITEM in reader.items:

@@ -1,7 +1,7 @@
 """Match a rank's tensors with those in a checkpoint, and plan the reads."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch.distributed.checkpoint import (
@@ -16,6 +16,7 @@ from pgkit.checkpoint._directory import INDEX_FILE
 from pgkit.checkpoint._errors import CheckpointError, damaged
 from pgkit.checkpoint._plan import is_padding
 from pgkit.checkpoint._reader import CheckingReader
+from pgkit.shards.aliases import match_keys
 from pgkit.shards.box import Box
 from pgkit.shards.coverage import tiling_fault
 from pgkit.shards.model import Shard
@@ -38,18 +39,22 @@ class ShardsPlanner(DefaultLoadPlanner):
         self._longer: list[Shard] = []
         self.missing: set[str] = set()
 
-    def add_weights(self, shards: Iterable[Shard], *, from_masters: bool) -> None:
+    def add_weights(self, shards: Sequence[Shard], *, from_masters: bool) -> None:
         """With `from_masters`, an fp32 model takes up a 16-bit run at its full precision."""
+        stored = match_keys((shard.key for shard in shards), self._reader.tensors)
         for shard in shards:
-            master = f"{MASTER_PREFIX}{shard.key}"
+            key = stored.get(shard.key, shard.key)
+            master = f"{MASTER_PREFIX}{key}"
             exact = from_masters and shard.tensor.dtype == torch.float32
-            self._add(shard, master if exact and master in self._reader.tensors else shard.key)
+            self._add(shard, master if exact and master in self._reader.tensors else key)
 
-    def add_optimizer_state(self, shards: Iterable[Shard]) -> None:
+    def add_optimizer_state(self, shards: Sequence[Shard]) -> None:
+        keys = {key for s in shards for key in (s.key, s.key.removeprefix(MASTER_PREFIX))}
+        stored = match_keys(keys, self._reader.tensors)
         for shard in shards:
             # Weights that were saved in fp32 are their own masters.
-            stored = shard.key in self._reader.tensors
-            self._add(shard, shard.key if stored else shard.key.removeprefix(MASTER_PREFIX))
+            key = shard.key if shard.key in stored else shard.key.removeprefix(MASTER_PREFIX)
+            self._add(shard, stored.get(key, key))
 
     def create_local_plan(self) -> LoadPlan:
         items = []

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch.distributed.checkpoint import filesystem, metadata, planner
 
 # Where an item lies in the files. Every reader expects this class in `.metadata`.
@@ -32,6 +33,17 @@ METADATA_GLOBALS: tuple[Any, ...] = (
     torch.Size,
     torch.serialization._get_layout,
 )
+
+
+def is_engine_module(module: object) -> bool:
+    """Whether it is Transformer Engine's, whose `_extra_state` holds only FP8 scaling history."""
+    return any(kind.__module__.startswith("transformer_engine.") for kind in type(module).__mro__)
+
+
+def ignores_extra_state(module: object) -> bool:
+    """Megatron's torch linears declare an `_extra_state` only to match Transformer Engine's."""
+    setter = getattr(type(module), "set_extra_state", None)
+    return setter in (ColumnParallelLinear.set_extra_state, RowParallelLinear.set_extra_state)
 
 
 def check_scheduler_state(scheduler: Any, state: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.mcore.wrappers import Model, chunks_of, unwrap
+from pgkit.shards.aliases import canonical_keys
 from pgkit.shards.box import Box
 
 
@@ -46,8 +47,13 @@ def sharded_state_dicts(model: Model, groups: ProcessGroupCollection) -> list[di
 
 
 def model_shards(model: Model, groups: ProcessGroupCollection) -> list[Shard]:
-    """This rank's parameters and persistent buffers. Tied weights share a key."""
-    return list(shards_in(sharded_state_dicts(model, groups)))
+    """This rank's parameters and persistent buffers. Tied weights share a key.
+
+    The keys are the same with Transformer Engine's layers and with torch's.
+    """
+    shards = list(shards_in(sharded_state_dicts(model, groups)))
+    keys = canonical_keys(shard.key for shard in shards)
+    return [attrs.evolve(shard, key=keys[shard.key]) for shard in shards]
 
 
 def shards_in(value: Any, owner: torch.Tensor | None = None) -> Iterator[Shard]:

@@ -14,6 +14,7 @@ import torch
 
 from pgkit._errors import ConfigError
 from pgkit.mcore.optimizers import Slot, grad_scalers, load_scaler, slots_by_optimizer
+from pgkit.shards.aliases import match_keys
 from pgkit.shards.box import Box
 from pgkit.shards.flat import boxes_of_range
 from pgkit.shards.model import Shard
@@ -96,7 +97,9 @@ def load_optimizer_settings(
     layouts: experts have their own only under expert parallelism.
     """
     owned = _by_owner(shards)
-    saved_for = {weight: group for group in settings["groups"] for weight in group["weights"]}
+    group_of = {weight: group for group in settings["groups"] for weight in group["weights"]}
+    names = match_keys(map(weight_name, shards), group_of)
+    saved_for = {weight: group_of[saved] for weight, saved in names.items()}
     for inner, slots in slots_by_optimizer(optimizer):
         for group, weights_of in _weights_by_group(inner, slots, owned):
             match_of = {
@@ -133,6 +136,11 @@ def refresh_masters(slots: Iterable[Slot]) -> None:
         if slot.is_master:
             run = slot.parameter.reshape(-1)[slot.start : slot.start + slot.stepped.numel()]
             slot.stepped.copy_(run.view_as(slot.stepped))
+
+
+def weight_name(shard: Shard) -> str:
+    """The key, and which layer or expert of it."""
+    return f"{shard.key}{list(shard.box.offset[: shard.stacked_axes])}"
 
 
 def _counts_steps_by_tensor(optimizer: Any) -> bool:
@@ -215,11 +223,7 @@ def _weights_by_group(
 ) -> Iterator[tuple[dict[str, Any], dict[torch.Tensor, list[str]]]]:
     """Each parameter group, and the weights of each of its tensors, by key and layer or expert."""
     weights_of = {
-        slot.stepped: [
-            f"{shard.key}{list(shard.box.offset[: shard.stacked_axes])}"
-            for shard in _shards_of(slot, owned)
-        ]
-        for slot in slots
+        slot.stepped: [weight_name(shard) for shard in _shards_of(slot, owned)] for slot in slots
     }
     for group in optimizer.param_groups:
         yield group, {each: weights_of[each] for each in group["params"] if weights_of.get(each)}

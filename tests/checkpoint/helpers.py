@@ -7,7 +7,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from pgkit.mcore.wrappers import inner_optimizers, sync_params
 from pgkit.shards.model import model_shards
-from tests.models import full_weights
+from tests.models import full_weights, global_batch, train
 
 ROWS, COLUMNS = 12, 5
 
@@ -25,6 +25,10 @@ def rows_of(groups, value):
 
 def holds(state, groups, value):
     return state["table"].data.equal(rows_of(groups, value)["table"].data)
+
+
+def step(model, optimizer, groups, number):
+    return train(model, optimizer, groups, [number], lambda n: global_batch(n, ((1, 8),) * 2))
 
 
 def scheduler_for(optimizer, **overrides):

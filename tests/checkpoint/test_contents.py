@@ -23,13 +23,9 @@ from pgkit.training import (
     offload_megatron_optimizer,
     offload_megatron_param_and_grad,
 )
-from tests.checkpoint.helpers import assert_identical, full_state, scheduler_for
-from tests.models import BF16, MOE, build, full_weights, global_batch, provider, tiny_config, train
+from tests.checkpoint.helpers import assert_identical, full_state, scheduler_for, step
+from tests.models import BF16, MOE, build, full_weights, provider, tiny_config
 from tests.witness.runs import SHAPES, start
-
-
-def step(model, optimizer, groups, number):
-    return train(model, optimizer, groups, [number], lambda n: global_batch(n, ((1, 8),) * 2))
 
 
 @pytest.mark.ranks(2)
