@@ -1,10 +1,12 @@
 """`pgkit layout --model`."""
 
+import re
 from typing import Any
 
 import attrs
 from rich.console import Console
 
+from pgkit._errors import ConfigError
 from pgkit.cli._layout_memory import possible_layouts, stage_memory
 from pgkit.cli._terminal import table_of
 from pgkit.families.architecture import read_architecture
@@ -19,7 +21,7 @@ def survey(
     config: str, fixed: dict[str, Any], gpus_per_node: int, dtype: str, distributed: bool
 ) -> dict[str, Any]:
     """The model's layouts as JSON-ready data: those with TP inside a node first, then by memory."""
-    model, dtype = read_architecture(config), dtype_name(dtype)
+    model, dtype = read_architecture(config), _dtype(dtype)
     weight_bytes = 4 if dtype == "float32" else 2
 
     def entry(layout: Layout) -> dict[str, Any]:
@@ -49,6 +51,13 @@ def survey(
         "distributed_optimizer": distributed,
         "layouts": sorted(entries, key=lambda e: (bool(e["crosses_nodes"]), e["total"])),
     }
+
+
+def _dtype(written: str) -> str:
+    # Another number usually names another dtype, and gets no hint. But bfloat has only one width.
+    if re.fullmatch(r"bf(loat)?(?!16)\d\d", written):
+        raise ConfigError(f"{written!r} is not a dtype for weights. Did you mean 'bfloat16'?")
+    return dtype_name(written)
 
 
 def _crosses(layout: Layout, role: str, gpus_per_node: int) -> bool:

@@ -12,7 +12,7 @@ import attrs
 
 from pgkit._errors import ConfigError, did_you_mean
 from pgkit._spellings import number_spelled, truth_spelled
-from pgkit.families.table import FAMILIES, REQUIRED, UNREAD
+from pgkit.families.table import FAMILIES, LOOKALIKES, REQUIRED, UNREAD
 
 MAX_JSON_BYTES = 2**26
 MAX_NESTING = 16
@@ -102,10 +102,9 @@ def read_fields(config: Any) -> Fields:
     given = config_dict(config)
     model_type = given.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
+        hint = "" if str(model_type).lower() in LOOKALIKES else did_you_mean(model_type, FAMILIES)
         raise Fields(given).refuse(
-            "model_type",
-            f"is not supported.{did_you_mean(model_type, FAMILIES)} "
-            f"The families are {', '.join(FAMILIES)}.",
+            "model_type", f"is not supported.{hint} The families are {', '.join(FAMILIES)}."
         )
     if missing := [name for name in REQUIRED if given.get(name) is None]:
         raise ConfigError(f"The config lacks {', '.join(missing)}. Pass a model's whole config.")

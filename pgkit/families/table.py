@@ -114,6 +114,9 @@ _QWEN = _ALL | {
 }
 _ROUTER = {"output_router_logits": False, "router_aux_loss_coef": 0.001}
 
+# Other models, whose names are one letter from a family's.
+LOOKALIKES = ("llava", "llada", "llasa")
+
 FAMILIES = {
     "llama": Family(
         "LlamaForCausalLM",
