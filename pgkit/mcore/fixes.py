@@ -21,11 +21,10 @@ from megatron.core.transformer.moe.router import TopKRouter
 
 from pgkit.mcore.bindings import Bindings
 from pgkit.mcore.padding import inert_padding
-from pgkit.mcore.versions import MEGATRON
 
-if MEGATRON >= (0, 21):
+try:
     from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
-else:
+except ModuleNotFoundError:  # its home before 0.21
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 Change = tuple[object, Mapping[str, object]]
@@ -51,12 +50,38 @@ def sequence_parallel_norm() -> list[Change]:
     return [(WrappedTorchNorm, {"__new__": staticmethod(build)})]
 
 
+class _Overlay:
+    """A module with a few names replaced."""
+
+    def __init__(self, module: object, **names: object) -> None:
+        vars(self).update(names, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _sends_gradient_first() -> bool:
+    """Have Megatron queue an activation and a gradient for one peer, and send neither."""
+    unsent = _Overlay(dist, P2POp=lambda _, tensor, *rest: tensor, batch_isend_irecv=list)
+    with Bindings((p2p_communication, {"torch": _Overlay(torch, distributed=unsent)})):
+        queued = p2p_communication._batched_p2p_ops(
+            tensor_send_prev="gradient",
+            tensor_send_next="activation",
+            tensor_recv_prev=None,
+            tensor_recv_next=None,
+            group=None,
+            prev_pipeline_rank=1,
+            next_pipeline_rank=1,
+        )
+    return bool(queued == ["gradient", "activation"])
+
+
 def two_stage_message_order() -> list[Change]:
     """With two stages, previous and next are one peer, and messages match in the order sent.
 
-    The gradient is sent before the activation, but the activation is received first.
+    Before 0.20 the gradient is sent before the activation, but the activation is received first.
     """
-    if MEGATRON >= (0, 21):
+    if not _sends_gradient_first():
         return []
     stock_tensors = p2p_communication._batched_p2p_ops
     stock_shapes = p2p_communication.P2PCommunicator._communicate_shapes
@@ -79,16 +104,6 @@ def two_stage_message_order() -> list[Change]:
     ]
 
 
-class _Overlay:
-    """A module with a few names replaced."""
-
-    def __init__(self, module: object, **names: object) -> None:
-        vars(self).update(names, _module=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-
 def optimizer_on_part_of_the_world(members: Callable[[], dist.ProcessGroup]) -> list[Change]:
     """Building an optimizer gathers parameter-group keys over the whole world."""
 
@@ -105,7 +120,7 @@ def optimizer_on_part_of_the_world(members: Callable[[], dist.ProcessGroup]) -> 
 def expert_gradient_groups() -> list[Change]:
     """An expert's output bias is summed over TP, whose ranks may hold different experts.
 
-    And in 0.16 with EP 1, experts are reduced as dense weights even if expert TP differs from TP.
+    And with EP 1, older releases reduce experts as dense weights even if expert TP differs.
     """
     stock = DistributedDataParallel.__init__
 
@@ -140,9 +155,8 @@ def collectable_ddp() -> list[Change]:
     """DDP's gradient hooks hold DDP, and an MoE layer keeps its last graph, which holds the hooks.
 
     The collector cannot see through a graph, so such a model and its groups are never freed.
+    Where the layer lets go of its graph, a weak hook changes nothing.
     """
-    if MEGATRON >= (0, 21):
-        return []
     stock = DistributedDataParallel._make_backward_post_hook
 
     def make_hook(self: Any, parameter: torch.nn.Parameter) -> Callable[..., None]:
@@ -153,13 +167,16 @@ def collectable_ddp() -> list[Change]:
 
 
 def expert_bias_with_padding() -> list[Change]:
-    """Counting tokens for the expert bias lines a padding mask up with experts, not tokens."""
-    if MEGATRON >= (0, 21):
-        return []
+    """Before 0.20, counting tokens for the expert bias lines a padding mask up with experts.
+
+    Applying the mask beforehand is right whichever way Megatron would have read it.
+    """
     stock = TopKRouter._apply_expert_bias
 
     def count(self: Any, routing_map: torch.Tensor, padding_mask: Any = None) -> None:
-        stock(self, routing_map, None if padding_mask is None else padding_mask.unsqueeze(-1))
+        if self.enable_expert_bias and padding_mask is not None and routing_map.dtype == torch.bool:
+            routing_map, padding_mask = routing_map & ~padding_mask.reshape(-1, 1), None
+        stock(self, routing_map, padding_mask)
 
     return [(TopKRouter, {"_apply_expert_bias": count})]
 

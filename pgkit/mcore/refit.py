@@ -7,7 +7,6 @@ from megatron.core.transformer.module import MegatronModule
 
 from pgkit._errors import ConfigError
 from pgkit.mcore.optimizers import _flat_starts
-from pgkit.mcore.versions import MEGATRON
 from pgkit.mcore.wrappers import Model, chunks_of, unwrap
 
 _stepped_on_host: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
@@ -40,8 +39,8 @@ def _lacks_own_masters(chunk: torch.nn.Module) -> bool:
 
 
 def refresh_caches(model: Model) -> None:
-    """From 0.21, a module may cache values made from its weights until it is told to refresh."""
-    if MEGATRON < (0, 21):
+    """From 0.20, a module may cache values made from its weights until it is told to refresh."""
+    if not hasattr(MegatronModule, "refresh_cache"):
         return
     for module in (module for chunk in chunks_of(model) for module in chunk.modules()):
         if isinstance(module, MegatronModule):

@@ -18,7 +18,7 @@ from pgkit.training import _layer_spec, _schedule, get_model, get_optimizer
 from tests.models import MOE, build, full_weights, global_batch, provider, tiny_config, train
 from tests.training.test_parity import AUX, MODELS, ragged
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.rebinding]
 before_0_21 = pytest.mark.skipif(MEGATRON >= (0, 21), reason="upstream has fixed it")
 create = ProcessGroupCollection.create
 
