@@ -19,8 +19,11 @@ from tests.models import MOE, build, full_weights, global_batch, provider, tiny_
 from tests.training.test_parity import AUX, MODELS, ragged
 
 pytestmark = [pytest.mark.newest, pytest.mark.rebinding]
-before_0_21 = pytest.mark.skipif(MEGATRON >= (0, 21), reason="upstream has fixed it")
 create = ProcessGroupCollection.create
+
+
+def before(minor):
+    return pytest.mark.skipif((0, minor) <= MEGATRON, reason=f"Megatron 0.{minor} has fixed it")
 
 
 def leave_out(name):
@@ -49,7 +52,7 @@ def alone():
             MOE,
             NameError,
             "te_general_gemm",
-            marks=before_0_21,
+            marks=before(17),
         ),
         ("sequence_parallel_norm", Layout(tp=2), {}, AssertionError, "sequence parallel"),
         ("lone_expert_bias", Layout(2), MODELS["moe with biases"], RuntimeError, "inplace"),
@@ -59,7 +62,7 @@ def alone():
             MODELS["moe with expert bias"],
             RuntimeError,
             "must match the size",
-            marks=before_0_21,
+            marks=before(20),
         ),
     ],
 )
@@ -77,7 +80,7 @@ def test_expert_biases_get_other_experts_gradients_without_expert_gradient_group
     assert step(Layout(tp=2, ep=2, expt_tp=1), **options)[1] > expected * 1.01
 
 
-@before_0_21
+@before(19)
 @pytest.mark.ranks(2)
 def test_expert_replicas_drift_apart_without_expert_gradient_groups():
     leave_out("expert_gradient_groups")
@@ -88,7 +91,7 @@ def test_expert_replicas_drift_apart_without_expert_gradient_groups():
             full_weights(model, groups)
 
 
-@before_0_21
+@before(19)
 @pytest.mark.ranks(2)
 def test_the_norm_misses_expert_biases_unless_it_counts_over_expert_tp():
     options = MODELS["moe with biases"]
@@ -111,8 +114,9 @@ def test_two_stages_swap_activations_and_gradients_without_the_fix():
             return [tensor.flatten().tolist() for tensor in received]
 
     assert exchange(True) == [[1], [-1, -1]]
+    assert exchange(False) == [[1], [-1]]
     leave_out("two_stage_message_order")
-    assert exchange(False) == ([[1], [-1]] if MEGATRON >= (0, 21) else [[-1], [1]])
+    assert exchange(False) == ([[1], [-1]] if MEGATRON >= (0, 20) else [[-1], [1]])
 
 
 @pytest.mark.ranks(2)
@@ -161,7 +165,7 @@ def test_megatron_applies_nan_gradients_unless_told_to_skip_them():
         assert next(model[0].parameters()).isnan().any()
 
 
-@before_0_21
+@before(19)
 @pytest.mark.ranks(1)
 def test_megatron_leaves_uninitialised_weights_unmarked_and_caches_rotary_embeddings():
     with create(Layout()) as groups, groups.activate():
