@@ -19,6 +19,7 @@ from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
 from pgkit.mcore.bindings import Bindings
+from pgkit.mcore.cpu_kernels import torch_kernels
 from pgkit.mcore.torch_private import eager_stance, remember_tensor_factories
 
 _CPU = torch.device("cpu")
@@ -157,6 +158,7 @@ _BINDINGS = Bindings(
     (MoEAuxLossAutoScaler, {"main_loss_backward_scale": None}),
     # Megatron's fused functions would need a C++ compiler, and seconds for each shape.
     eager_stance(),
+    *torch_kernels(),
 )
 
 _on = False

@@ -1,8 +1,8 @@
 """What is installed."""
 
-from importlib.util import find_spec
-
+from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.package_info import MAJOR, MINOR
 
 MEGATRON: tuple[int, int] = (MAJOR, MINOR)
-HAS_TRANSFORMER_ENGINE = find_spec("transformer_engine") is not None
+# Megatron's own finding: a package that is there may still fail to import.
+HAS_TRANSFORMER_ENGINE: bool = HAVE_TE

@@ -1,40 +1,135 @@
-"""The layers of a GPT, for the libraries that are installed."""
+"""The layers of a GPT: Transformer Engine's, or Megatron's in plain torch."""
 
 import copy
-from typing import Any
+from typing import Any, Literal
 
+from megatron.core.extensions.kitchen import HAVE_KITCHEN
+from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
+from pgkit._errors import ConfigError, did_you_mean
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
-from pgkit.mcore.attention import TorchAttention
+from pgkit.mcore.attention import TorchAttention, require_torch_attention
+from pgkit.mcore.engine_attention import engine_attention, why_no_backend
 from pgkit.mcore.versions import HAS_TRANSFORMER_ENGINE
+
+_LAYERS = ("torch", "transformer_engine")
+# Each asks for a kind of layer that Megatron's GPT spec does not build, or that pgkit cannot run.
+_OTHER_LAYERS = (
+    "experimental_attention_variant",
+    "multi_latent_attention",
+    "heterogeneous_block_specs",
+    "enable_mhc_connections",
+    "wide_residual",
+    "moe_shortcut_connection",
+)
 
 
 def gpt_layer_spec(
-    config: Any, vp_stage: int | None = None, *, groups: ProcessGroupCollection | None = None
+    config: Any,
+    vp_stage: int | None = None,
+    *,
+    groups: ProcessGroupCollection | None = None,
+    layers: Literal["torch", "transformer_engine"] | None = None,
 ) -> Any:
     """The `transformer_layer_spec` for one chunk of a `GPTModel`, dense or MoE.
 
-    On a GPU with Transformer Engine installed, the layers are its. Elsewhere they are Megatron's
-    plain torch layers, with an attention that takes packed sequences and context parallelism.
+    A setting that the layers cannot run raises `ConfigError` here. `config` is not changed.
 
     Args:
         config: A `TransformerConfig`.
         vp_stage: The chunk's virtual stage, as `get_model` passes it.
-        groups: Says which pipeline stage this is.
+        groups: Says which pipeline stage and device this is.
+        layers: "transformer_engine", or "torch" for Megatron's plain layers with an attention
+            that takes packed sequences and context parallelism. By default they are Transformer
+            Engine's on a GPU where it is installed, unless `config.transformer_impl` is "local",
+            and torch's attention fills in for settings that it has no kernel for.
     """
     groups = resolve_collection(groups)
-    use_engine = HAS_TRANSFORMER_ENGINE and groups.device.type == "cuda"
-    if not use_engine:
-        config = copy.copy(config)
-        config.transformer_impl = "local"
-        config.moe_grouped_gemm = False  # the only grouped experts left would need a CUDA package
+    use_engine = _uses_engine(layers, config, groups)
+    _require_gpt_layers(config)
+    attention = _attention(config, groups, use_engine, may_fill_in=layers is None)
+    config = copy.copy(config)
+    config.transformer_impl = "transformer_engine" if use_engine else "local"
+    # The weights of the grouped experts that are not Transformer Engine's cannot be resharded.
+    config.moe_grouped_gemm = config.moe_grouped_gemm and use_engine
+    config.moe_use_legacy_grouped_gemm = False
     with groups.activate():
-        block = get_gpt_decoder_block_spec(
-            config, use_engine, config.normalization, vp_stage=vp_stage, pp_rank=groups.pp.rank()
-        )
-    if not use_engine:
+        try:
+            block = get_gpt_decoder_block_spec(
+                *(config, use_engine, config.normalization, config.qk_l2_norm),
+                vp_stage=vp_stage,
+                pp_rank=groups.pp.rank(),
+            )
+        except (AssertionError, ValueError) as error:
+            raise ConfigError(
+                f"Megatron cannot make the layers for vp_stage={vp_stage}: {error}"
+            ) from error
+        if not use_engine:
+            # Before 0.20 it is Apex's wherever that is installed, and Apex's refuses RMSNorm.
+            rms_norm = config.normalization == "RMSNorm"
+            block.layer_norm = LocalSpecProvider().layer_norm(rms_norm=rms_norm)
+    if not (config.use_kitchen and config.use_kitchen_attention):
         for layer in block.layer_specs:
-            layer.submodules.self_attention.submodules.core_attention = TorchAttention
+            layer.submodules.self_attention.submodules.core_attention = attention
     return block
+
+
+def _uses_engine(layers: object, config: Any, groups: ProcessGroupCollection) -> bool:
+    if layers is None:
+        return _why_no_engine(groups) is None and config.transformer_impl != "local"
+    if layers not in _LAYERS:
+        raise ConfigError(
+            f"layers={layers!r} is unknown.{did_you_mean(layers, _LAYERS)} "
+            "Give 'torch', 'transformer_engine' or None."
+        )
+    if layers == "transformer_engine" and (reason := _why_no_engine(groups)):
+        raise ConfigError(f"layers='transformer_engine' {reason}, or pass layers='torch'.")
+    return layers == "transformer_engine"
+
+
+def _why_no_engine(groups: ProcessGroupCollection) -> str | None:
+    if not HAS_TRANSFORMER_ENGINE:
+        return "needs Transformer Engine, which is not installed. Install it"
+    if groups.device.type != "cuda":
+        return f"needs a GPU, and the collection is on {groups.device}. Create it on NCCL"
+    return None
+
+
+def _require_gpt_layers(config: Any) -> None:
+    for name in _OTHER_LAYERS:
+        if value := getattr(config, name, None):
+            raise ConfigError(
+                f"gpt_layer_spec does not build the layers for {name}={value!r}. Leave it out."
+            )
+    if config.use_kitchen and not HAVE_KITCHEN:
+        raise ConfigError("use_kitchen=True needs Kitchen, which is not installed. Leave it out.")
+    for name in ("moe_layer_freq", "window_attn_skip_freq"):
+        value = getattr(config, name)
+        if isinstance(value, list):
+            spare = len(value) - config.num_layers  # a model that is cut short keeps its windows
+            usable = spare == 0 or (spare > 0 and name == "window_attn_skip_freq")
+        else:
+            usable = value is None or (isinstance(value, int) and value != 0)
+        if not usable:
+            raise ConfigError(
+                f"{name}={value!r} does not say which layers it means. Give a positive int, or a "
+                f"list with a 0 or a 1 for each of the {config.num_layers} layers."
+            )
+
+
+def _attention(
+    config: Any, groups: ProcessGroupCollection, use_engine: bool, *, may_fill_in: bool
+) -> Any:
+    if use_engine:
+        settings = why_no_backend(config)
+        if settings is None:
+            return engine_attention(config, groups)
+        if not may_fill_in:
+            raise ConfigError(
+                f"Transformer Engine has no attention for {settings}. Change one of them, or "
+                "leave layers out, which puts torch's attention in its layers."
+            )
+    require_torch_attention(config)
+    return TorchAttention
