@@ -4,16 +4,18 @@ import argparse
 import functools
 import json
 import os
-import warnings
+import sys
 from typing import Any
 
 from rich.console import Console
 
 from pgkit._errors import ConfigError
+from pgkit.cli._doctor_report import local_report
 from pgkit.cli._layout_flags import add_layout_flags, given_layout_flags
 from pgkit.cli._terminal import new_console, print_notes, printable, table_of
 from pgkit.layout import Layout
 from pgkit.layout._nodes import DISTINCT_ROLES, counted
+from pgkit.mcore.installation import survey
 from pgkit.testing._launch import MAX_RANKS, run_ranks
 
 _LIMITS = {"nproc": MAX_RANKS, "timeout": 86_400, "megabytes": 4096}
@@ -50,13 +52,21 @@ def run(arguments: argparse.Namespace) -> int:
             raise ConfigError(f"--{flag} is {value:g}. Give more than 0 and at most {most}.")
     if arguments.nproc and "TORCHELASTIC_RUN_ID" in os.environ:
         raise ConfigError("--nproc starts ranks of its own. Under torchrun, leave it out.")
-    with warnings.catch_warnings(action="ignore"):  # Megatron lists the libraries that it lacks
-        import torch
-
-        from pgkit.cli._doctor_exam import Request, examine
-
     show = functools.partial(_show, as_json=arguments.json)
     flags, backend, nproc = given_layout_flags(arguments), arguments.backend, arguments.nproc
+    installation = survey()
+    is_rank = not nproc and "RANK" in os.environ
+    # A rank takes what is broken to the roll call, so that the others need not wait for it.
+    if installation.broken and not (is_rank and sys.modules.get("torch")):
+        show(local_report(installation, backend), True)
+        return 1
+    if not (is_rank or nproc or arguments.json):  # the error below says how to check ranks too
+        show(local_report(installation, backend), True)
+
+    import torch
+
+    from pgkit.cli._doctor_exam import Request, examine
+
     if nproc and not backend:
         backend = "nccl" if torch.cuda.device_count() >= nproc else "gloo"
     request = Request(flags, backend, arguments.timeout, arguments.megabytes)

@@ -16,13 +16,11 @@ from pgkit._errors import ConfigError, LayoutError, PgkitError
 from pgkit.cli import _doctor_probes as probes
 from pgkit.cli import _doctor_verdicts as verdicts
 from pgkit.cli._doctor_meeting import Meetings, Note, Seat, within
-from pgkit.collections import ProcessGroupCollection
+from pgkit.cli._doctor_report import local_report, new_report
 from pgkit.layout import Layout
 from pgkit.layout._nodes import TENSOR_ROLES
 from pgkit.layout._roles import ROLES
-
-_FORMAT_VERSION = 1
-_LONGEST_ERROR = 400
+from pgkit.mcore.installation import described, survey
 
 
 @attrs.frozen
@@ -65,17 +63,8 @@ class _Exam:
         self._figures: dict[dist.ProcessGroup, Note] = {}
         self._present = 0
         self.reporter = seat.rank
-        self._report: Note = {
-            "version": _FORMAT_VERSION,
-            "ok": False,
-            "layout": None,
-            "backend": self._backend,
-            "versions": probes.versions(),
-            "hosts": {},
-            "roles": {},
-            "warnings": [],
-            "problems": [],
-        }
+        self._installation = survey()
+        self._report = new_report(self._installation, self._backend)
 
     def run(self) -> Note:
         try:
@@ -84,7 +73,8 @@ class _Exam:
                 self._roll_call() and self._create_groups() and all(map(self._check_role, ROLES))
             )
         except (dist.DistError, TimeoutError) as error:
-            self._report["problems"].append(self._no_store(error))
+            broken = local_report(self._installation, self._backend)["problems"]
+            self._report["problems"] += [*broken, self._no_store(error)]
             self.reporter, self._present = self._seat.rank, 0
         return self._report
 
@@ -97,12 +87,12 @@ class _Exam:
             self._meetings.part(self._present)
 
     def _roll_call(self) -> bool:
-        note: Note = {"versions": self._report["versions"]}
+        note: Note = {"versions": self._installation.versions, "broken": self._installation.broken}
         try:
             self._layout = self._request.layout(self._seat.world_size)
             self._choose_device()
         except PgkitError as error:
-            note["error"] = _described(error)  # posted, so that the others do not wait for us
+            note["error"] = described(error)  # posted, so that the others do not wait for us
         else:
             self._report["layout"] = self._layout.to_dict()
             sizes = attrs.asdict(self._layout, filter=attrs.filters.exclude("world_size", "ranks"))
@@ -126,6 +116,9 @@ class _Exam:
         self._device = torch.device("cuda", index)
 
     def _create_groups(self) -> bool:
+        # Not at the top: a rank that cannot import Megatron must come to the roll call to say so.
+        from pgkit.collections import ProcessGroupCollection
+
         def create() -> Note:
             # The step's own limit must come first: at its timeout NCCL ends the process.
             patience = timedelta(seconds=3 * self._request.timeout + 60)
@@ -179,7 +172,7 @@ class _Exam:
         try:
             note = within(timeout, on_own_device)
         except Exception as error:
-            note = {"error": _described(error)}
+            note = {"error": described(error)}
         return self._meet(topic, note, judge, deadline)
 
     def _meet(
@@ -208,9 +201,4 @@ class _Exam:
                 f"{'Rank 0' if ranks else 'torchrun'} does not answer at {where}: it is not "
                 f"running, or rank {seat.rank} on {self._host} cannot reach it."
             )
-        return {"kind": "unreachable", "ranks": ranks, "message": f"{what} ({_described(error)})"}
-
-
-def _described(error: Exception) -> str:
-    words = " ".join(str(error).partition("\nException raised from")[0].split())
-    return f"{type(error).__name__}: {words[:_LONGEST_ERROR]}"
+        return {"kind": "unreachable", "ranks": ranks, "message": f"{what} ({described(error)})"}

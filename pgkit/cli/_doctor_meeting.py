@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -16,7 +16,6 @@ import attrs
 import torch.distributed as dist
 
 from pgkit._errors import ConfigError
-from pgkit.collections._agreement import polls
 
 T = TypeVar("T")
 Note = dict[str, Any]
@@ -86,6 +85,15 @@ def within(seconds: float, work: Callable[[], T]) -> T:
     return outcome.result()
 
 
+def _polls(seconds: float) -> Iterator[None]:
+    """Yield until `seconds` have passed. A collection's `polls` would import Megatron."""
+    start = time.monotonic()
+    yield
+    while (waited := time.monotonic() - start) < seconds:
+        time.sleep(min(0.0005 + waited / 20, 0.25))
+        yield
+
+
 def _exit_at_once() -> None:
     """Python may abort if it shuts down around a thread that is stuck inside torch."""
     sys.stdout.flush()
@@ -142,7 +150,7 @@ class Meetings:
             return None
         store.append("notes", json.dumps(note) + "\n")  # type: ignore[attr-defined]
         last = store.add("count", 1) >= self._seat.world_size and not absent_ranks(notes())
-        if last or not any(store.check(["verdict"]) for _ in polls(seconds)):
+        if last or not any(store.check(["verdict"]) for _ in _polls(seconds)):
             store.compare_set("verdict", "", json.dumps(judge(notes())))
         verdict: Note = json.loads(store.get("verdict"))
         return verdict
@@ -151,7 +159,7 @@ class Meetings:
         """Wait for the others: torchrun ends them when one fails, and rank 0 may hold the store."""
 
         def wait_for(step: str) -> None:
-            any(self._store.add(step, 0) >= present for _ in polls(_FAREWELL_SECONDS))
+            any(self._store.add(step, 0) >= present for _ in _polls(_FAREWELL_SECONDS))
 
         def leave() -> None:
             self._store.add("printed", 1)

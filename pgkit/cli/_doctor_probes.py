@@ -1,11 +1,8 @@
 """What one rank finds out for `pgkit doctor`."""
 
-import platform
 import statistics
 import time
-from importlib import metadata
 
-import megatron.core
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -14,24 +11,6 @@ from pgkit._errors import GroupError
 from pgkit.layout._spans import abbreviate
 
 _LATENCY_ROUNDS, _BANDWIDTH_ROUNDS = 15, 3
-
-
-def versions() -> dict[str, str | None]:
-    """`None` for what is absent."""
-    with_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    return {
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "megatron-core": megatron.core.__version__,  # often a checkout, which has no metadata
-        "pgkit": _installed("megatron-pgkit"),
-        "transformer-engine": _installed("transformer-engine"),
-        "cuda": torch.version.cuda,
-        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if with_nccl else None,
-    }
-
-
-def _installed(distribution: str) -> str | None:
-    return next((found.version for found in metadata.distributions(name=distribution)), None)
 
 
 def check_members(group: ProcessGroup, expected: tuple[int, ...], device: torch.device) -> None:

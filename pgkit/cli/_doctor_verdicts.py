@@ -9,7 +9,7 @@ from pgkit.layout._spans import describe_ranks
 
 
 def judge_roll_call(notes: list[Note], timeout: float) -> Note:
-    """Each note has a `host`, `versions`, and either `settings` or an `error`."""
+    """Each note has a `host`, `versions`, what is `broken`, and either `settings` or an `error`."""
     problems = []
     if absent := absent_ranks(notes):
         problems.append(_problem("missing", absent, f"did not start within {timeout:g} s."))
@@ -18,6 +18,9 @@ def judge_roll_call(notes: list[Note], timeout: float) -> Note:
             where = ", ".join(sorted({note["host"] for note in notes if note["rank"] == rank}))
             what = f"was claimed by {count} processes, on {where}. Give each its own RANK."
             problems.append(_problem("duplicate", [rank], what))
+    broken = _by_value((what, note) for note in notes for what in note.get("broken", ()))
+    for what, there in broken.items():
+        problems.append(_problem("broken", _ranks(there), f"{_on_hosts(there)} cannot run. {what}"))
     problems += _failures(notes, "could not begin")
     problems += _dissent(notes, lambda note: {"WORLD_SIZE": note["world_size"]})
     problems += _dissent([note for note in notes if "settings" in note], lambda n: n["settings"])

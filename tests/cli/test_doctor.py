@@ -17,6 +17,7 @@ import torch.distributed as dist
 from pgkit import GroupError, Layout
 from pgkit.cli import _doctor_probes, _doctor_verdicts, main
 from pgkit.layout._roles import ROLES
+from pgkit.mcore.installation import survey
 from pgkit.testing import run_ranks
 
 
@@ -72,7 +73,8 @@ def test_local_ranks(capsys):
     flags = "--nproc 4 --pp 4 --backend gloo --megabytes 0.1 --json"
     assert main(["doctor", *flags.split()]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["ok"], report["problems"], report["warnings"]) == (True, [], [])
+    assert (report["ok"], report["problems"]) == (True, [])
+    assert report["warnings"] == survey().warnings
     assert Layout.from_dict(report["layout"]) == Layout(4, pp=4)
     assert report["versions"]["torch"] == torch.__version__
     assert report["hosts"] == {socket.gethostname(): "0-3"}
