@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core import optimizer as megatron_optimizer
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.timers import Timers
 
+from pgkit.mcore import ddp_settings
 from pgkit.mcore.bindings import Bindings
 from pgkit.mcore.wrappers import inner_optimizers
 
@@ -52,6 +55,18 @@ def set_tensor_parallel_attributes(chunk: torch.nn.Module) -> None:
 
 
 def wrap_in_ddp(chunk: Any, config: Any, ddp_config: Any, groups: Any, *, first: bool) -> Any:
+    ddp_settings.check_ddp_fits(ddp_config, config, groups)
+    ddp_settings.resolve_num_buckets(ddp_config, chunk)
+    if not ddp_config.reduce_scatter_with_fp32_accumulation:
+        return _ddp(chunk, config, ddp_config, groups, first=first)
+    # That reduction takes one bucket at a time, and older DDP joins those of a later chunk.
+    with ddp_settings.restoring_reduce_scatter():
+        wrapped = _ddp(chunk, config, ddp_config, groups, first=True)
+    ddp_settings.accumulate_in_fp32(wrapped)
+    return wrapped
+
+
+def _ddp(chunk: Any, config: Any, ddp_config: Any, groups: Any, *, first: bool) -> Any:
     # Later chunks and stages reduce while earlier ones compute, so only the first needs buckets.
     options: dict[str, Any] = {"disable_bucketing": not first, "pg_collection": groups}
     if ddp_config.use_distributed_optimizer and hasattr(
@@ -70,9 +85,38 @@ def wrap_in_ddp(chunk: Any, config: Any, ddp_config: Any, groups: Any, *, first:
     return DistributedDataParallel(config, ddp_config, chunk, **options)
 
 
-def leave_min_lr_to_the_scheduler(optimizer: Any) -> None:
-    """A group's `min_lr` outranks the scheduler's even when it is `None`, which then fails."""
+def validate(config: Any) -> None:
+    """Run Megatron's checks of a config, which may have changed since it was made."""
+    for name in ("__post_init__", "validate"):  # newer Megatron has only the second
+        if hasattr(config, name):
+            getattr(config, name)()
+
+
+def has_transformer_engine_adam() -> bool:
+    return bool(megatron_optimizer.Adam.__module__.startswith("transformer_engine"))
+
+
+def measures_optimizer(timers: object) -> bool:
+    """The optimizer's timers are of level 1, and Megatron hands out idle ones above its own."""
+    return isinstance(timers, Timers) and timers._log_level >= 1
+
+
+def group_overrides(config: Any, model_config: Any) -> Any:
+    """The settings by parameter group. Only Megatron's training script adds those of muP."""
+    overrides = megatron_optimizer.get_standard_config_overrides(config)
+    if getattr(model_config, "use_mup", False):
+        overrides |= megatron_optimizer.get_mup_config_overrides(
+            config, model_config.mup_width_mult, config.optimizer
+        )
+    return overrides
+
+
+def apply_group_settings(optimizer: Any) -> None:
+    """Megatron only notes each group's rate and share of the decay, for a scheduler to apply."""
     for group in optimizer.param_groups:
+        group["lr"] = group["max_lr"]
+        group["weight_decay"] = optimizer.config.weight_decay * group["wd_mult"]
+        # A group's min_lr outranks the scheduler's even when it is None, which then fails.
         if group.get("min_lr", 0) is None:
             del group["min_lr"]
 

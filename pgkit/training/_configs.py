@@ -1,6 +1,5 @@
 """Megatron's optimizer, parallel and DDP configs from a dict or a DictConfig."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,18 @@ from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import find_collection
 from pgkit.layout import Layout
-from pgkit.training._settings import DTYPE_ALIASES, as_dict, build, read_fields, with_precision
+from pgkit.mcore import building
+from pgkit.training._optimizer_checks import check_ddp_settings, check_optimizer_settings
+from pgkit.training._settings import (
+    DTYPE_ALIASES,
+    as_dict,
+    build,
+    defaults_of,
+    naming_settings,
+    read_fields,
+    read_object,
+    with_precision,
+)
 from pgkit.training._timers import FakeTimers
 
 _OPTIMIZER_ALIASES = DTYPE_ALIASES | {
@@ -26,7 +36,6 @@ _OPTIMIZER_ALIASES = DTYPE_ALIASES | {
     "max_norm": "clip_grad",
     "grad_clip": "clip_grad",
 }
-_NOT_NEGATIVE = ("lr", "min_lr", "weight_decay", "adam_eps", "clip_grad", "sgd_momentum")
 
 
 def parallel_sizes(layout: Layout) -> dict[str, int | None]:
@@ -48,12 +57,19 @@ def init_megatron_optim_config(optim_config: Mapping[str, Any]) -> OptimizerConf
     `dtype`. The defaults are Adam, weight decay 0.01, the distributed optimizer and bf16.
 
     Raises:
-        ConfigError: A key is unknown, a value is invalid, or two settings contradict each other.
+        ConfigError: A key is unknown, a value is invalid, two settings contradict each other, or a
+            setting is not supported.
     """
     return optimizer_config(optim_config, torch.bfloat16, distributed=True)
 
 
 def optimizer_config(optim_config: object, dtype: torch.dtype, *, distributed: bool) -> Any:
+    """A fresh config. `dtype` and `distributed` are for a dict that does not give them."""
+    if isinstance(optim_config, OptimizerConfig):
+        config = read_object(OptimizerConfig, optim_config)
+        config.optimizer = _optimizer_name(config.optimizer)
+        check_optimizer_settings(vars(config))
+        return config
     settings = as_dict(optim_config, "The optimizer config")
     if (betas := settings.pop("betas", None)) is not None:
         pair = betas.strip("()[] ").split(",") if isinstance(betas, str) else betas
@@ -61,16 +77,18 @@ def optimizer_config(optim_config: object, dtype: torch.dtype, *, distributed: b
             raise ConfigError(f"betas={betas!r} is not a pair. Give one like [0.9, 0.999].")
         settings |= {"betas[0]": pair[0], "betas[1]": pair[1]}
     fields = with_precision(read_fields(OptimizerConfig, settings, _OPTIMIZER_ALIASES), dtype)
-    for name in _NOT_NEGATIVE:
-        if fields.get(name, 0) < 0:
-            raise ConfigError(f"{name}={fields[name]} is negative. Give zero or more.")
-    for name in ("adam_beta1", "adam_beta2"):
-        if not 0 <= fields.get(name, 0) < 1:
-            raise ConfigError(f"{name}={fields[name]} is out of range. Give 0 to below 1.")
-    kind = str(fields.get("optimizer", "adam")).strip().lower()
-    fields["optimizer"] = "adam" if kind == "adamw" else kind  # Megatron's Adam is AdamW
-    defaults = {"weight_decay": 0.01, "use_distributed_optimizer": distributed}
-    return build(OptimizerConfig, defaults | fields)
+    if fields.get("clip_grad", 0) < 0:
+        raise ConfigError(f"clip_grad={fields['clip_grad']} is negative. Give zero or more.")
+    fields["optimizer"] = _optimizer_name(fields.get("optimizer", "adam"))
+    fields = {"weight_decay": 0.01, "use_distributed_optimizer": distributed} | fields
+    check_optimizer_settings(defaults_of(OptimizerConfig) | fields)
+    with naming_settings(OptimizerConfig, fields):
+        return OptimizerConfig(**fields)
+
+
+def _optimizer_name(written: object) -> str:
+    name = str(written).strip().lower()
+    return "adam" if name == "adamw" else name  # Megatron's Adam is AdamW
 
 
 def init_model_parallel_config(
@@ -101,15 +119,15 @@ def init_model_parallel_config(
 
 def ddp_config_from(ddp_config: object) -> Any:
     """A fresh config, since DDP writes to the one that it is given."""
-    if isinstance(ddp_config, DistributedDataParallelConfig):
-        config = copy.copy(ddp_config)
+    kind = DistributedDataParallelConfig
+    if isinstance(ddp_config, kind):
+        config = read_object(kind, ddp_config)
     else:
         settings = {} if ddp_config is None else as_dict(ddp_config, "ddp_config")
         defaults = {"use_distributed_optimizer": True, "grad_reduce_in_fp32": True}
-        fields = read_fields(DistributedDataParallelConfig, settings, {})
-        config = build(DistributedDataParallelConfig, defaults | fields)
-    if config.overlap_param_gather and not config.use_distributed_optimizer:
-        raise ConfigError(
-            "overlap_param_gather=True needs use_distributed_optimizer=True. Change one of them."
-        )
+        config = kind()
+        vars(config).update(defaults | read_fields(kind, settings, {}))
+    check_ddp_settings(vars(config))
+    with naming_settings(kind, vars(config)):
+        building.validate(config)
     return config

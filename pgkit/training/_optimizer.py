@@ -1,6 +1,5 @@
 """Megatron's optimizer for a model on a collection."""
 
-import copy
 from typing import Any
 
 import torch
@@ -9,11 +8,15 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
-from pgkit.mcore import building
+from pgkit.collections._together import first_failure, gather
+from pgkit.mcore import building, ddp_settings
 from pgkit.mcore.bystanders import bystanders_of
+from pgkit.mcore.chained import UnanimousOptimizer
 from pgkit.mcore.refit import note_cpu_offload
 from pgkit.mcore.wrappers import Model, chunks_of, is_ddp, require_on_device
 from pgkit.training import _configs
+from pgkit.training._optimizer_checks import check_optimizer_fits
+from pgkit.training._settings import naming_settings
 
 
 def get_optimizer(
@@ -21,47 +24,75 @@ def get_optimizer(
 ) -> Any:
     """Megatron's optimizer for `model`. All members call it.
 
-    Precision and `overlap_param_gather` follow the model, whatever the config says.
+    Precision and `overlap_param_gather` follow the model, whatever the config says. Each parameter
+    group starts with the rate and weight decay that a constant scheduler would give it.
 
     Args:
         model: Chunks in DDP, from `get_model` or `wrap_model`.
         optimizer_config: An `OptimizerConfig`, or what `init_megatron_optim_config` takes.
         groups: The model's collection.
+
+    Raises:
+        ConfigError: On every member, if any has a setting that is invalid or not supported.
     """
     groups = resolve_collection(groups, model)
     groups._require("mp", "tp_ep_pp", "intra_dist_opt", "tp_cp")
-    chunks = require_trainable(model)
-    trained, ddp = chunks[0].config, chunks[0].ddp_config
-    dtype = torch.float16 if trained.fp16 else torch.bfloat16 if trained.bf16 else torch.float32
-    if isinstance(optimizer_config, OptimizerConfig):
-        config = copy.copy(optimizer_config)
-    else:
-        distributed = ddp.use_distributed_optimizer
-        config = _configs.optimizer_config(optimizer_config, dtype, distributed=distributed)
-    if config.lr is None:
-        raise ConfigError("The optimizer config has no learning rate. Set lr, such as lr=1e-5.")
-    if config.use_distributed_optimizer != ddp.use_distributed_optimizer:
-        raise ConfigError(
-            f"use_distributed_optimizer is {config.use_distributed_optimizer} for the optimizer "
-            f"but {ddp.use_distributed_optimizer} in the model's ddp_config. Make them agree."
-        )
-    if config.optimizer == "sgd" and config.use_distributed_optimizer:
-        raise ConfigError(
-            "Megatron's distributed optimizer cannot run SGD. Use Adam, or build the model with "
-            "ddp_config={'use_distributed_optimizer': False}."
-        )
-    config.fp16, config.bf16, config.params_dtype = trained.fp16, trained.bf16, dtype
-    config.overlap_param_gather = ddp.overlap_param_gather
     with groups.activate():
-        optimizer = get_megatron_optimizer(
-            config, chunks, use_gloo_process_groups=False, pg_collection=groups
-        )
+        chunks, config = _agree_to_build(model, optimizer_config, groups)
+        offloads = config.optimizer_cpu_offload
+        # On CPUs the state is there already, and Megatron's offloading optimizer cannot step.
+        config.optimizer_cpu_offload = offloads and groups.device.type != "cpu"
+        with naming_settings(OptimizerConfig, vars(config)):
+            chain = get_megatron_optimizer(
+                config,
+                chunks,
+                building.group_overrides(config, chunks[0].config),
+                use_gloo_process_groups=False,
+                pg_collection=groups,
+            )
+    check_for_nan = chunks[0].ddp_config.check_for_nan_in_grad
+    optimizer = UnanimousOptimizer(chain.chained_optimizers, groups._all_ranks(), check_for_nan)
+    if check_for_nan:
+        for chunk in chunks:
+            ddp_settings.leave_nan_check_to_the_optimizer(chunk)
     building.count_experts_over_expert_tp(optimizer, groups)
-    building.leave_min_lr_to_the_scheduler(optimizer)
-    if config.optimizer_cpu_offload:
+    building.apply_group_settings(optimizer)
+    if offloads:
         note_cpu_offload(chunks)
     show_to_bystanders(optimizer, chunks)
     return optimizer
+
+
+def _agree_to_build(
+    model: Model, optimizer_config: object, groups: ProcessGroupCollection
+) -> tuple[list[Any], Any]:
+    """The chunks and their config. Building is collective, so one rank's fault stops them all."""
+    try:
+        chunks = require_trainable(model)
+        config = _config_for(chunks, optimizer_config, groups)
+    except ConfigError as error:
+        gather(str(error), groups._all_ranks())
+        raise
+    reports: dict[int, str | None] = gather(None, groups._all_ranks())
+    if any(reports.values()):
+        ranks, report = first_failure(reports)
+        raise ConfigError(f"On {ranks}: {report}")
+    return chunks, config
+
+
+def _config_for(chunks: list[Any], given: object, groups: ProcessGroupCollection) -> Any:
+    trained, ddp = chunks[0].config, chunks[0].ddp_config
+    dtype = torch.float16 if trained.fp16 else torch.bfloat16 if trained.bf16 else torch.float32
+    config = _configs.optimizer_config(given, dtype, distributed=ddp.use_distributed_optimizer)
+    config.fp16, config.bf16, config.params_dtype = trained.fp16, trained.bf16, dtype
+    config.overlap_param_gather = ddp.overlap_param_gather
+    check_optimizer_fits(config, chunks, groups)
+    if hasattr(config, "dsa_indexer_clip_grad"):
+        # The model has no indexer, and this would only turn off the checks of the gradient norm.
+        config.dsa_indexer_clip_grad = None
+    with naming_settings(OptimizerConfig, vars(config)):
+        building.validate(config)
+    return config
 
 
 def show_to_bystanders(optimizer: Any, chunks: list[Any]) -> None:

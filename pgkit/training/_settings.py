@@ -1,10 +1,12 @@
 """Read settings as users write them into the fields of one of Megatron's config classes."""
 
+import contextlib
+import copy
 import dataclasses
 import math
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -64,6 +66,10 @@ def convert(key: str, value: Any, hint: Any) -> Any:
         return as_dtype(key, value)
     if origin is Literal and value not in options:
         raise ConfigError(f"{key}={value!r} is not a choice. Give one of {options}.")
+    if options == (str, ...):
+        if not isinstance(value, Sequence) or not all(isinstance(each, str) for each in value):
+            raise ConfigError(f"{key}={value!r} is not valid. Give a list of strings.")
+        return (value,) if isinstance(value, str) else tuple(value)
     if isinstance(value, Sequence) and not isinstance(value, str | tuple):
         return list(value)  # from a ListConfig
     return value
@@ -108,3 +114,38 @@ def build(config_class: type, fields: Mapping[str, Any]) -> Any:
         return config_class(**fields)
     except (AssertionError, ValueError) as error:
         raise ConfigError(f"Megatron refuses this {config_class.__name__}: {error}") from error
+
+
+def defaults_of(config_class: type) -> dict[str, Any]:
+    fields = dataclasses.fields(config_class)
+    return {f.name: f.default for f in fields if f.init and f.default is not dataclasses.MISSING}
+
+
+def read_object(config_class: type, given: Any) -> Any:
+    """A copy of a config object, with its values read as a dict's are. Dataclasses check none."""
+    config = copy.copy(given)
+    for field in dataclasses.fields(config_class):
+        value = getattr(config, field.name, None)
+        if value is None and field.type in (int, float) and field.default is not None:
+            raise ConfigError(f"{field.name}=None is not valid. Give a number, or leave it out.")
+        if field.init:
+            setattr(config, field.name, convert(field.name, value, field.type))
+    return config
+
+
+@contextlib.contextmanager
+def naming_settings(config_class: type, settings: Mapping[str, Any]) -> Iterator[None]:
+    """Megatron's own checks name a flag of its scripts, or nothing. Add what the user has set."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except (AssertionError, ValueError) as error:
+        changed = ", ".join(
+            f"{name}={settings[name]!r}"
+            for name, default in defaults_of(config_class).items()
+            if settings.get(name, default) != default
+        )
+        raise ConfigError(
+            f"Megatron refuses this {config_class.__name__}: {error} It has {changed}."
+        ) from error
