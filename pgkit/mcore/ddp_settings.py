@@ -47,7 +47,8 @@ def resolve_num_buckets(ddp_config: Any, chunk: Any) -> None:
 def restoring_reduce_scatter() -> Iterator[None]:
     """With `reduce_scatter_with_fp32_accumulation`, DDP replaces a function for the whole process.
 
-    Any other model that overlaps its reductions would then never wait for them.
+    So does the distributed optimizer. Any other model that overlaps its reductions would then never
+    wait for them.
     """
     stock = getattr(param_and_grad_buffer, _REDUCE_SCATTER)
     with Bindings((param_and_grad_buffer, {_REDUCE_SCATTER: stock})):

@@ -42,7 +42,10 @@ def get_optimizer(
         offloads = config.optimizer_cpu_offload
         # On CPUs the state is there already, and Megatron's offloading optimizer cannot step.
         config.optimizer_cpu_offload = offloads and groups.device.type != "cpu"
-        with naming_settings(OptimizerConfig, vars(config)):
+        with (
+            naming_settings(OptimizerConfig, vars(config)),
+            ddp_settings.restoring_reduce_scatter(),
+        ):
             chain = get_megatron_optimizer(
                 config,
                 chunks,

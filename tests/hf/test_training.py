@@ -53,6 +53,53 @@ def test_a_step_equals_that_of_transformers(family, overrides, layout, tmp_path)
     torch.testing.assert_close(trained, reference.state_dict(), atol=1e-5, rtol=0)
 
 
+ADAMW = {"lr": 1e-2, "betas": (0.8, 0.95), "eps": 1e-4, "weight_decay": 0.3}
+MAX_NORM = 0.1
+
+
+def batch_of(step):
+    tokens = torch.randint(tiny.VOCAB, (2, 25), generator=torch.Generator().manual_seed(step))
+    return {"input_ids": tokens[:, :-1], "labels": tokens[:, 1:]}
+
+
+def three_adamw_steps(layout, source, target):
+    with ProcessGroupCollection.create(layout) as groups:
+        model = from_pretrained(source, groups=groups, progress=False)
+        optimizer = get_optimizer(model, ADAMW | {"max_grad_norm": MAX_NORM})
+        results = [train_step(model, optimizer, [batch_of(step)]) for step in range(3)]
+        save_pretrained(model, target, progress=False)
+        return [(result.loss, result.grad_norm) for result in results]
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("family", "layout"), [("qwen3", Layout(4, tp=2)), ("qwen3_moe", Layout(4, pp=2, ep=2))]
+)
+def test_three_clipped_adamw_steps_equal_those_of_transformers(family, layout, tmp_path):
+    reference = tiny.reference(family, **NO_DROPOUT)
+    reference.save_pretrained(tmp_path / "source")
+    ranks = run_ranks(three_adamw_steps, 4, layout, tmp_path / "source", tmp_path / "target")
+
+    # As transformers' Trainer does, leave norms and biases out of the decay.
+    matrices = [p for p in reference.parameters() if p.dim() > 1]
+    vectors = [p for p in reference.parameters() if p.dim() == 1]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    optimizer, expected = torch.optim.AdamW(groups, **ADAMW), []
+    for batch in map(batch_of, range(3)):
+        for parameter in reference.parameters():
+            parameter.grad = torch.zeros_like(parameter)  # an expert with no token still decays
+        logits = reference(batch["input_ids"]).logits
+        loss = torch.nn.functional.cross_entropy(logits.mT, batch["labels"])
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), MAX_NORM)
+        assert norm > 2 * MAX_NORM
+        optimizer.step()
+        expected.append((loss.item(), norm.item()))
+    torch.testing.assert_close(ranks, [expected] * 4, rtol=1e-5, atol=0)
+    trained = tiny.reload(tmp_path / "target").state_dict()
+    torch.testing.assert_close(trained, reference.state_dict(), atol=1e-5, rtol=0)
+
+
 def weights_after_two_steps(source, ddp):
     with ProcessGroupCollection.create(Layout(4, pp=2, vpp=2)) as groups:
         model = from_pretrained(source, groups=groups, ddp_config=ddp, dtype="bf16", progress=False)

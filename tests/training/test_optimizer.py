@@ -146,8 +146,8 @@ def test_a_nan_on_one_rank_is_a_skipped_step_on_all():
 @pytest.mark.ranks(2)
 def test_zeros_are_counted_once_in_every_expert():
     with create(Layout(tp=2, ep=2, expt_tp=1)) as groups, alone() as single:
-        total = flat(model_on(single, wrap=False, **MOE)).numel()
-        model = model_on(groups, **MOE)
+        total = flat(model_on(single, wrap=False, add_bias_linear=True, **MOE)).numel()
+        model = model_on(groups, add_bias_linear=True, **MOE)
         optimizer = get_optimizer(model, {"lr": 1e-3, "log_num_zeros_in_grad": True})
         with groups.activate():
             model[0].zero_grad_buffer()

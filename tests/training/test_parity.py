@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pgkit import Layout, ProcessGroupCollection
 from pgkit.mcore.wrappers import sync_params
 from pgkit.testing import layouts, run_ranks
-from pgkit.training import compute_log_probs
+from pgkit.training import compute_log_probs, get_optimizer, train_step
 from tests.models import (
     BF16,
     DROPOUT,
@@ -148,6 +148,46 @@ def test_drawn_mixes(model, layout, tied, ddp):
     assert_parity(layout, model, tied, ddp)
 
 
+FP16 = {"fp16": True, "params_dtype": torch.float16, "pipeline_dtype": torch.float16}
+SCALING = {"lr": 1e-3, "initial_loss_scale": 1024, "loss_scale_window": 2, "hysteresis": 1}
+
+
+def scaled_steps(layout, ddp, precision):
+    """Five steps. In the third, one token's gradient overflows in fp16."""
+    with ProcessGroupCollection.create(layout, timeout=60) as groups:
+        model, _ = build(groups, tied=True, ddp=DDP[ddp], **AUX, **precision)
+        optimizer, steps, scales = get_optimizer(model, SCALING), [], []
+        for step in range(5) if precision else (0, 1, 3, 4):
+            batch = [each | {"weight": torch.ones(each["labels"].shape)} for each in even(step)]
+            batch[0]["weight"][0, -1] = 1e6 if step == 2 else 1
+            result = train_step(
+                model, optimizer, own_share(batch, groups), loss_fn=lambda v, m: -v * m["weight"]
+            )
+            assert result.skipped == (step == 2)
+            steps += [] if result.skipped else [(result.loss, result.grad_norm)]
+            scales.append(optimizer.get_loss_scale().item())
+        sync_params(model)
+        full_weights(model, groups)  # replicas must still be equal
+        return steps, scales
+
+
+@pytest.mark.newest
+@pytest.mark.ranks(4)
+def test_fp16_with_loss_scaling_gives_the_single_rank_answer():
+    single = Layout(ranks=[dist.get_rank()])
+    in_fp32, _ = scaled_steps(single, "replicated", {})
+    expected, _ = scaled_steps(single, "replicated", FP16)
+    # fp16 keeps three digits, and each layout rounds its own partial sums.
+    torch.testing.assert_close(expected, in_fp32, rtol=5e-3, atol=0)
+    for layout, ddp in (
+        (Layout(4, tp=2, ep=2, expt_tp=1), "replicated"),
+        (Layout(pp=2, vpp=2, cp=2, ep=2), "overlap"),
+    ):
+        steps, scales = scaled_steps(layout, ddp, FP16)
+        assert scales == [1024, 2048, 1024, 1024, 2048]
+        torch.testing.assert_close(steps, expected, rtol=5e-3, atol=0)
+
+
 def pipeline_sweep(layout, round_size):
     options = {"num_layers": 8, "microbatch_group_size_per_vp_stage": round_size}
     with ProcessGroupCollection.create(layout, timeout=60) as groups:
@@ -212,8 +252,6 @@ def test_two_collections_in_one_process_each_equal_their_solo_run():
 @pytest.mark.cuda
 @pytest.mark.parametrize("layout", [Layout(), Layout(tp=2, ep=2, expt_tp=1), Layout(pp=2, vpp=2)])
 def test_gpus_give_the_single_gpu_answer(layout):
-    if torch.cuda.device_count() < layout.world_size:
-        pytest.skip(f"needs {layout.world_size} GPUs")
     options = ("moe", True, "overlap", ragged, {})
     expected = run_ranks(three_steps, 1, Layout(), *options, backend="nccl")[0][1]
     steps = run_ranks(three_steps, layout.world_size, layout, *options, backend="nccl")[0][1]
