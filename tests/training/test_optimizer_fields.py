@@ -220,7 +220,7 @@ def test_settings_of_communication_and_logging_leave_the_result(tmp_path):
     with create(Layout(4, pp=2, vpp=2, ep=2)) as groups, alone() as single:
         expected = by_torch(single, {}, num_layers=4, tied=True)
         assert_same(by_pgkit(groups, *case, num_layers=4, tied=True), expected, case)
-        with pytest.raises(ConfigError, match="with_optimizer_step.*experts"):
+        with pytest.raises(ConfigError, match=r"with_optimizer_step.*experts"):
             by_pgkit(groups, *case, num_layers=4, **MOE)
 
 
