@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -93,9 +94,10 @@ def finish_earlier_saves(groups: ProcessGroupCollection, directory: object) -> E
     failure = None
     path = None
     with contextlib.suppress(ConfigError):  # the caller refuses it, on every rank
-        path = as_directory(directory)
+        path = os.path.realpath(as_directory(directory))
     for handle, members in list(_unfinished.items()):
-        if members.groups is groups or path in (handle.path, handle.path.parent):
+        places = map(os.path.realpath, (handle.path, handle.path.parent))
+        if members.groups is groups or path in places:
             try:
                 handle.wait()
             except Exception as error:

@@ -12,13 +12,14 @@ from megatron.core.dist_checkpointing.mapping import (
     ShardedObject,
     ShardedTensor,
 )
-from megatron.core.transformer.utils import sharded_state_dict_default
 
 from pgkit._errors import ConfigError
 from pgkit.checkpoint._metadata import MAX_DEPTH, metadata_with
 from pgkit.collections import ProcessGroupCollection
+from pgkit.mcore.declarations import declared_state, homes_of_marked
 from pgkit.mcore.dist_checkpoint import ignores_extra_state, is_engine_module
 from pgkit.mcore.wrappers import chunks_of, is_model, is_offloaded, sync_params, unwrap
+from pgkit.shards.marks import as_marked
 from pgkit.shards.model import Shard, shards_in
 
 OWN_PREFIX = "pgkit."
@@ -31,6 +32,7 @@ def item_key(name: str) -> str:
 
 OPTIMIZER_ITEM = item_key("pgkit.optimizer")
 SCHEDULER_ITEM = item_key("pgkit.scheduler")
+SPLIT_ITEM = item_key("pgkit.split")  # there if a parameter was split as its marks say
 MARK_ITEM = item_key("pgkit.record")  # tells a lost pgkit.json from Megatron's own checkpoint
 
 
@@ -63,6 +65,7 @@ class Contents:
     entries: list[Entry]
     modules: list[tuple[torch.nn.Module, dict[str, Any]]]
     device: torch.device | None
+    split_by_marks: set[str]
 
     def hand_to_modules(self) -> None:
         """Give modules what could not be loaded in place, such as `_extra_state`."""
@@ -89,22 +92,24 @@ def bring_up_to_date(model: Any, groups: ProcessGroupCollection) -> None:
 
 
 def contents_of(
-    model: Any, groups: ProcessGroupCollection, metadata: Mapping[str, Any]
+    model: Any,
+    groups: ProcessGroupCollection,
+    metadata: Mapping[str, Any],
+    stored_unsplit: Callable[[Shard], bool] = lambda _: False,
 ) -> Contents:
+    """`stored_unsplit` picks the shards to leave as declared, whatever their marks say."""
     modules = []
     if not isinstance(model, Mapping):
         with groups.activate():
             for module in map(unwrap, chunks_of(model)):
-                # tp_group is only for a module that has no sharded_state_dict. The others use
-                # their own, which for experts is not this one.
-                state = sharded_state_dict_default(
-                    module, metadata=metadata_with(groups.dp_cp, metadata), tp_group=groups.tp
-                )
+                state = declared_state(module, metadata_with(groups.dp_cp, metadata), groups.tp)
                 modules.append((module, state))
     shards: list[Shard] = []
     entries: list[Entry] = []
+    split: set[str] = set()
     for root, state in modules or [(None, model)]:
         named = dict(root.named_modules(remove_duplicate=False)) if root is not None else {}
+        homes = homes_of_marked(root) if root is not None else {}
         for path, holder, value in _leaves(state, ()):
             if isinstance(value, ShardedObject):
                 put = functools.partial(setattr, value, "data")
@@ -115,14 +120,18 @@ def contents_of(
             elif isinstance(value, ShardedBase):
                 if isinstance(value, ShardedTensor) and value.data is None:
                     raise ConfigError(f"{value.key} has no data. Call its init_data() first.")
-                shards += shards_in(value)
+                for shard in shards_in(value):
+                    parts = as_marked(shard, homes.get(id(shard.owner)), groups)
+                    if parts[0].global_shape != shard.global_shape:
+                        split.add(shard.key)
+                    shards += [shard] if shard.key in split and stored_unsplit(shard) else parts
             elif not isinstance(value, LocalNonpersistentObject):
                 key = item_key(f"pgkit.value.{list(path)!r}".replace("/", "%2F"))
                 entries.append(Entry(key, value, True, path, _putter(holder, path[-1])))
     if taken := next((shard.key for shard in shards if shard.key.startswith(OWN_PREFIX)), None):
         raise ConfigError(f"The key {taken} starts with 'pgkit.', which is reserved. Rename it.")
     away = any(is_offloaded(module) for module, _ in modules)
-    return Contents(shards, entries, modules, groups.device if away else None)
+    return Contents(shards, entries, modules, groups.device if away else None, split)
 
 
 def is_main(sharded: Any) -> bool:

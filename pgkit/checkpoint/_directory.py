@@ -5,6 +5,7 @@ Every change is a rename, so a crash at any point leaves each checkpoint whole o
 
 import contextlib
 import fcntl
+import json
 import logging
 import os
 import re
@@ -22,6 +23,8 @@ from pgkit.collections._agreement import polls
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
 CONFIG_FILE = "metadata.json"  # Megatron writes it last
 INDEX_FILE = ".metadata"
+ROLLBACK_FILE = "pgkit-rollback.json"  # only in a save that follows one of a higher iteration
+_RELEASE = "release"
 _PARTIAL, _REPLACED, _TRASH = ".pgkit-partial-", ".pgkit-replaced-", ".pgkit-trash-"
 _FOLDER = re.compile(r"iter_([0-9]{7}|[1-9][0-9]{7,})")
 _OWN_DATA_FILE = re.compile(r"__[0-9]+_[0-9a-f]{8}\.distcp")  # Megatron's end in a small number
@@ -69,14 +72,17 @@ def checkpoints_in(directory: Path) -> dict[int, Path]:
 
 
 def locate(directory: Path, iteration: int | None) -> Path:
-    """The folder to load. `directory` may itself be one."""
+    """The folder to load. `directory` may itself be one, and have later saves inside it."""
     if directory.exists() and not directory.is_dir():
         raise ConfigError(f"{directory} is a file. Give the directory that holds the checkpoints.")
-    if is_checkpoint(directory):
-        return directory
     tracker = directory / TRACKER_FILE
     has_tracker, found = tracker.exists(), checkpoints_in(directory)
+    inside = bool(found) if iteration is None else iteration in found
+    if not inside and is_checkpoint(directory):
+        return directory
     if not found and not has_tracker:
+        if iteration is None and is_checkpoint(directory / _RELEASE):
+            return directory / _RELEASE
         raise NoCheckpointError(f"{directory} holds no checkpoint.")
     choices = f"The iterations there are: {listed(list(reversed(found))) or 'none'}."
     if iteration is not None:
@@ -84,19 +90,59 @@ def locate(directory: Path, iteration: int | None) -> Path:
             raise CheckpointError(f"{directory} has no whole {folder_name(iteration)}. {choices}")
         return found[iteration]
     if not has_tracker:
-        return found[max(found)]
+        return _saved_last(found)
     with reading(tracker):
         # Another collection may commit meanwhile, so list until the tracker holds still.
         latest = None
         while (named := tracker.read_text().strip()) != latest:
             latest, found = named, checkpoints_in(directory)
-        if latest == "release":
+        if latest == _RELEASE:
             return directory / latest
         if int(latest) in found:
             return found[int(latest)]
     folder = directory / folder_name(int(latest))
     lost = folder / CONFIG_FILE if folder.exists() else folder
     raise damaged(lost, f"is missing, though {tracker} names that iteration")
+
+
+def passed_over(directory: Path, folder: Path) -> list[int]:
+    """The iterations that were saved after `folder`, which a stale tracker file names."""
+    if folder == directory:
+        return []
+    found, own = checkpoints_in(directory), iteration_in(folder.name)
+    if own is None:  # a release is where a run starts
+        return [number for number, other in found.items() if _has_own_files(other)]
+    try:
+        earlier, name = _rolled_back_by(folder), _save_name(folder)
+        return [
+            number
+            for number, other in found.items()
+            if name in _rolled_back_by(other) or (number > own and _save_name(other) not in earlier)
+        ]
+    except CheckpointError:  # damage to another checkpoint is no reason to refuse this one
+        return []
+
+
+def _saved_last(found: dict[int, Path]) -> Path:
+    """The highest iteration, unless the run went back from it."""
+    earlier = {name for folder in found.values() for name in _rolled_back_by(folder)}
+    current = [number for number, folder in found.items() if _save_name(folder) not in earlier]
+    return found[max(current or found)]
+
+
+def _save_name(folder: Path) -> str:
+    """It differs between two saves of one iteration."""
+    first_file = min((path.name for path in folder.glob("__0_*")), default="")
+    return f"{folder.name.removeprefix(_REPLACED)}/{first_file}"
+
+
+def _rolled_back_by(folder: Path) -> list[str]:
+    path = folder / ROLLBACK_FILE
+    with reading(path):
+        try:
+            return list(json.loads(path.read_bytes())["follows"])
+        except FileNotFoundError:
+            return []
 
 
 def write_synced(path: Path, data: bytes) -> None:
@@ -113,10 +159,12 @@ class Staging:
         self._directory, self._iteration = directory, iteration
         self._target = directory / folder_name(iteration)
         self.path = directory / f"{_PARTIAL}{self._target.name}-{uuid.uuid4().hex[:8]}"
+        _require_own_directory(directory)
         _make_synced(directory)
         _require_replaceable(self._target)
         with _exclusive(directory):
             _set_debris_aside(directory)
+            self._began_with = self._higher()
             self.path.mkdir()
             # Held until this process lets go or dies, which tells a live save from debris.
             self._claim = (self.path / RECORD_FILE).open("wb")
@@ -128,9 +176,12 @@ class Staging:
         replaced = directory / f"{_REPLACED}{target.name}"
         tracker = directory / f"{_PARTIAL}{TRACKER_FILE}"
         write_synced(self.path / RECORD_FILE, record.to_json())
+        if self._began_with:
+            rollback = {"version": 1, "follows": list(self._began_with)}
+            write_synced(self.path / ROLLBACK_FILE, json.dumps(rollback).encode())
         sync(self.path)
         with _exclusive(directory):
-            write_synced(tracker, str(self._iteration).encode())
+            write_synced(tracker, str(self._latest()).encode())
             if os.path.lexists(target):
                 if os.path.lexists(replaced):  # by a save of this iteration that began meanwhile
                     _discard(replaced)
@@ -141,6 +192,16 @@ class Staging:
             sync(directory)
             if keep is not None:
                 _prune(directory, self._iteration, keep)
+
+    def _higher(self) -> dict[str, int]:
+        """The saves of higher iterations that are there now, by name."""
+        found = checkpoints_in(self._directory).items()
+        return {_save_name(folder): number for number, folder in found if number > self._iteration}
+
+    def _latest(self) -> int:
+        """A slow background save must not hide a higher iteration that was saved meanwhile."""
+        since = [number for name, number in self._higher().items() if name not in self._began_with]
+        return max(since, default=self._iteration)
 
     def close(self) -> None:
         """Remove what the save no longer needs, whether it was committed or not."""
@@ -153,6 +214,19 @@ class Staging:
             _empty_trash(self._directory)
         except OSError as error:
             _log.warning("Could not tidy %s; the next save will: %s", self._directory, error)
+
+
+def _require_own_directory(directory: Path) -> None:
+    """A load of the run would not look inside one of its checkpoints, and pruning deletes those."""
+    real = directory.resolve()
+    if real.name != _RELEASE and iteration_in(real.name) is None:
+        return
+    run = real.parent
+    if (run / TRACKER_FILE).exists() or checkpoints_in(run):
+        raise CheckpointError(
+            f"{directory} is the folder of one checkpoint of {run}, where a load would miss a new "
+            f"save. Save to {run}, or to another directory."
+        )
 
 
 def _require_replaceable(target: Path) -> None:

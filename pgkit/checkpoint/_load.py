@@ -1,6 +1,7 @@
 """`load_checkpoint`."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,11 @@ from typing import Any
 import attrs
 from torch.distributed import ProcessGroup
 
-from pgkit._errors import ConfigError
+from pgkit._errors import ConfigError, listed
 from pgkit._spellings import as_count, as_flag
 from pgkit.checkpoint._background import finish_earlier_saves
 from pgkit.checkpoint._contents import bring_up_to_date
-from pgkit.checkpoint._directory import as_directory, locate
+from pgkit.checkpoint._directory import TRACKER_FILE, as_directory, locate, passed_over
 from pgkit.checkpoint._errors import CheckpointError
 from pgkit.checkpoint._groups import resolve_members
 from pgkit.checkpoint._loading import Loading
@@ -106,11 +107,13 @@ def load_checkpoint(
             "opt_param_scheduler is None": opt_param_scheduler is None,
         }
 
-        def find(arguments: list[dict[str, Any]]) -> list[Path]:
+        def find(arguments: list[dict[str, Any]]) -> list[tuple[Path, list[int]]]:
             team.require_same(arguments)
-            return [locate(path, iteration)] * len(arguments)
+            found = locate(path, iteration)
+            later = passed_over(path, found) if iteration is None else []
+            return [(found, later)] * len(arguments)
 
-        folder = team.step("find a checkpoint", lambda: own, find)
+        folder, later = team.step("find a checkpoint", lambda: own, find)
         with team.failing_in("match a checkpoint"):
             reader = CheckingReader(folder, _as_allowed(allow))
             job = Loading(
@@ -118,13 +121,27 @@ def load_checkpoint(
             )
             if iteration not in (None, job.iteration):
                 raise CheckpointError(f"{folder} holds iteration {job.iteration}, not {iteration}.")
-        missing, unexpected = team.step("match a checkpoint", job.keys, job.compare_keys)
+        verdict = team.step("match a checkpoint", job.report, job.compare)
         team.step("check a checkpoint", job.check)
-        team.step("load a checkpoint", job.apply)
+        team.step("load a checkpoint", lambda: job.apply(verdict))
     finally:
         members.release()
+    if later:
+        warnings.warn(
+            f"Loaded {folder}, as {TRACKER_FILE} says, though iterations {listed(later)} were "
+            "saved after it. Pass iteration= to choose.",
+            stacklevel=2,
+        )
+    if job.stored_unsplit:
+        warnings.warn(
+            f"{folder} holds only one rank's part of {listed(sorted(job.stored_unsplit))}, which "
+            "every rank now has. It was saved without regard to the marks that split it.",
+            stacklevel=2,
+        )
     restored = (job.rng_state is not None, job.settings is not None)
-    return LoadResult(job.iteration, job.extra, *restored, folder, missing, unexpected)
+    return LoadResult(
+        job.iteration, job.extra, *restored, folder, verdict.missing, verdict.unexpected
+    )
 
 
 def _as_allowed(allow: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -13,29 +14,46 @@ from pgkit.checkpoint._contents import (
     OPTIMIZER_ITEM,
     OWN_PREFIX,
     SCHEDULER_ITEM,
+    SPLIT_ITEM,
     Entry,
     contents_of,
 )
 from pgkit.checkpoint._errors import CheckpointError
 from pgkit.checkpoint._groups import Members
+from pgkit.checkpoint._keys import OPTIMIZER_KEYS, Keys, unexpected_keys
+from pgkit.checkpoint._partial import refresh_loaded_masters, with_new_groups
 from pgkit.checkpoint._reader import CheckingReader
-from pgkit.checkpoint._rng import derive_rng, restore_rng, rng_item, same_places
+from pgkit.checkpoint._rng import (
+    ProcessSeed,
+    derive_rng,
+    process_seed,
+    replicas_vary,
+    restore_rng,
+    rng_item,
+    same_places,
+)
 from pgkit.checkpoint._targets import ShardsPlanner
 from pgkit.mcore import dist_checkpoint
 from pgkit.mcore.bystanders import is_bystander_key
 from pgkit.mcore.optimizers import Slot, master_slots, slots_by_optimizer
 from pgkit.mcore.refit import require_reachable_masters
 from pgkit.shards.aliases import match_keys
-from pgkit.shards.optimizer import load_optimizer_settings, optimizer_shards, refresh_masters
+from pgkit.shards.model import Shard
+from pgkit.shards.optimizer import groups_in_settings, load_optimizer_settings, optimizer_shards
 
 _ABSENT = object()
-_OPTIMIZER_KEYS = ("optimizer.", "chained_")  # pgkit's and Megatron's
 _NOT_EXTRA = ("content_metadata", "optimizer")
 
 
-class Keys(NamedTuple):
-    held: set[str]
-    missing: set[str]
+class Report(NamedTuple):
+    keys: Keys
+    seed: ProcessSeed
+
+
+class Verdict(NamedTuple):
+    missing: tuple[str, ...]
+    unexpected: tuple[str, ...]
+    replicas_vary: bool
 
 
 class Loading:
@@ -56,7 +74,9 @@ class Loading:
         self._common = reader.read_common()
         saved = reader.iteration()
         self.iteration: int = self._common.get("iteration", 0) if saved is None else saved
-        self._contents = contents_of(model, groups, self._common.get("content_metadata") or {})
+        self.stored_unsplit: set[str] = set()
+        metadata = self._common.get("content_metadata") or {}
+        self._contents = contents_of(model, groups, metadata, self._is_stored_unsplit)
         self.settings = self._optimizer_settings()
         self.extra: Any = None
         self.rng_state: Any = None
@@ -65,7 +85,9 @@ class Loading:
         self._stale_masters: list[Slot] = []
 
         shards, is_model = self._contents.shards, bool(self._contents.modules)
-        self._planner = ShardsPlanner(reader, groups.layout.tp if strict and is_model else None)
+        self._planner = ShardsPlanner(
+            reader, groups.layout.tp, strict=strict, any_padding=not is_model
+        )
         weights = [shard for shard in shards if not self._passes_over(shard.key)]
         self._planner.add_weights(weights, from_masters=self.settings is not None)
         if self.settings is not None:
@@ -78,7 +100,7 @@ class Loading:
             self._stale_masters = master_slots(model)
         self._plan = self._planner.create_local_plan()
 
-    def keys(self) -> Keys:
+    def report(self) -> Report:
         missing = set(self._planner.missing)
         for entry in self._contents.entries:
             # Layers with and without Transformer Engine differ in their `_extra_state`.
@@ -89,18 +111,19 @@ class Loading:
         lacks_scheduler = self._scheduler is not None and SCHEDULER_ITEM not in self._reader.items
         if lacks_scheduler and self.settings is not None:
             missing.add("opt_param_scheduler")
-        held = match_keys((shard.key for shard in self._contents.shards), self._reader.tensors)
-        return Keys(set(held.values()), missing)
+        shards = self._contents.shards
+        stored = match_keys((shard.key for shard in shards), self._reader.tensors)
+        held = defaultdict(set)
+        for shard in (shard for shard in shards if shard.key in stored):
+            held[stored[shard.key]].add(shard.box.offset[: shard.stacked_axes])
+        return Report(Keys(held, missing), process_seed(self._members.groups))
 
-    def compare_keys(self, keys: list[Keys]) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+    def compare(self, reports: list[Report]) -> list[Verdict]:
         """The missing and the unexpected keys, over all members."""
+        keys = [report.keys for report in reports]
         missing = sorted(set().union(*(member.missing for member in keys)))
-        untaken = self._reader.tensors.keys() - set().union(*(member.held for member in keys))
-        unexpected = sorted(
-            key
-            for key in untaken
-            if not (key.startswith(_OPTIMIZER_KEYS) or self._passes_over(key))
-        )
+        untaken = unexpected_keys(self._reader.tensors, keys)
+        unexpected = [key for key in untaken if not self._passes_over(key)]
         if self._strict and (missing or unexpected):
             kinds = (("Missing from it", missing), ("Unexpected in it", unexpected))
             problems = " ".join(f"{kind}: {listed(names)}." for kind, names in kinds if names)
@@ -108,7 +131,8 @@ class Loading:
                 f"{self._reader.folder} does not fit. {problems} To load the rest all the same, "
                 "pass strict=False."
             )
-        return [(tuple(missing), tuple(unexpected))] * len(keys)
+        vary = replicas_vary(report.seed for report in reports)
+        return [Verdict(tuple(missing), tuple(unexpected), vary)] * len(keys)
 
     def check(self) -> None:
         """Verify every byte that this rank will use, and decode the objects."""
@@ -130,6 +154,10 @@ class Loading:
                 self._values.append((entry, value))
         if self._resumes and self._scheduler is not None and SCHEDULER_ITEM in reader.items:
             self._scheduler_state = reader.read_object(SCHEDULER_ITEM)
+            if self.settings and isinstance(self._scheduler, torch.optim.lr_scheduler.LRScheduler):
+                old = groups_in_settings(self._optimizer, self._contents.shards, self.settings)
+                present = self._scheduler.state_dict()
+                self._scheduler_state = with_new_groups(self._scheduler_state, present, old)
             dist_checkpoint.check_scheduler_state(self._scheduler, self._scheduler_state)
         if (record := reader.record) is None:
             self.extra = {k: v for k, v in self._common.items() if k not in _NOT_EXTRA}
@@ -141,7 +169,7 @@ class Loading:
         if self._resumes and same_layout and record.rng["device"] == groups.device.type:
             self.rng_state = reader.read_object(rng_item(groups))
 
-    def apply(self) -> None:
+    def apply(self, verdict: Verdict) -> None:
         reader, groups = self._reader, self._members.groups
         self._planner.zero_padding()
         reader.read_data(self._plan, self._planner).wait()
@@ -149,16 +177,30 @@ class Loading:
             entry.put(value)
         with groups.activate():
             self._contents.hand_to_modules()
-        refresh_masters(self._stale_masters)
+        shards, without_state = self._contents.shards, self._planner.without_state
+        if self._stale_masters:
+            refresh_loaded_masters(self._stale_masters, shards, self._planner.filled())
         if self.settings is not None:
-            load_optimizer_settings(self._optimizer, self._contents.shards, self.settings)
+            load_optimizer_settings(self._optimizer, shards, self.settings, without_state)
         if self._scheduler_state is not None:
             dist_checkpoint.load_scheduler_state(self._scheduler, self._scheduler_state)
         # Last, so that nothing draws from the streams afterwards.
         if self.rng_state is not None:
             restore_rng(self._members, self.rng_state)
         elif self._resumes and reader.record:
-            derive_rng(self._members, reader.record.rng, self.iteration)
+            derive_rng(self._members, reader.record.rng, self.iteration, verdict.replicas_vary)
+
+    def _is_stored_unsplit(self, declared: Shard) -> bool:
+        """Megatron, and pgkit before it honoured marks, stored one rank's part as the whole."""
+        reader, present = self._reader, self._members.groups.layout
+        stored, saved = reader.tensors.get(declared.key), reader.record
+        if not stored or SPLIT_ITEM in reader.items or stored.size != declared.global_shape:
+            return False
+        sizes = ("tp", "ep", "expt_tp")
+        if saved and any(getattr(saved.layout, size) != getattr(present, size) for size in sizes):
+            return False
+        self.stored_unsplit.add(declared.key)
+        return True
 
     def _passes_over(self, key: str) -> bool:
         """What a witness knows is about the saved run, not about its weights."""
@@ -174,7 +216,7 @@ class Loading:
                 for name in dist_checkpoint.settings_kept_by(self._scheduler):
                     group["settings"].pop(name, None)
             return settings
-        if any(key.startswith(_OPTIMIZER_KEYS) for key in reader.items):
+        if any(key.startswith(OPTIMIZER_KEYS) for key in reader.items):
             raise CheckpointError(
                 f"{reader.folder} holds optimizer state in Megatron's own form, which pgkit does "
                 "not read. To take its weights and start the optimizer afresh, pass "

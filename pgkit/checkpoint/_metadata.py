@@ -92,16 +92,40 @@ def cleaned(value: Any, name: str) -> Any:
     return clean(value, name)
 
 
-class _GroupDropper(pickle.Pickler):
+class _Packer(pickle.Pickler):
+    """Drops groups, and keeps tensors' memory out of the pickle.
+
+    Some versions of Megatron replace torch's function for unpickling it with one that fails.
+    """
+
+    def __init__(self, stream: io.BytesIO, storages: list[object]) -> None:
+        super().__init__(stream)
+        self._storages = storages
+
     def reducer_override(self, value: object) -> Any:
         return (type(None), ()) if isinstance(value, _GROUPS) else NotImplemented
 
+    def persistent_id(self, value: object) -> int | None:
+        if not isinstance(value, torch.TypedStorage | torch.UntypedStorage):
+            return None
+        self._storages.append(value)
+        return len(self._storages) - 1
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, data: bytes, storages: list[object]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._storages = storages
+
+    def persistent_load(self, number: int) -> object:
+        return self._storages[number]
+
 
 def _copy_without_groups(value: object, path: str) -> Any:
-    stream = io.BytesIO()
+    stream, storages = io.BytesIO(), list[object]()
     try:
-        _GroupDropper(stream).dump(value)
-        return pickle.loads(stream.getbuffer())
+        _Packer(stream, storages).dump(value)
+        return _Unpacker(stream.getvalue(), storages).load()
     except Exception as error:  # an object's own __reduce__ may raise anything
         raise ConfigError(
             f"{path[:200]} is a {type(value).__name__} that cannot be pickled ({error}). "

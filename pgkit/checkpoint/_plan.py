@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pgkit.checkpoint._errors import CheckpointError
 from pgkit.shards.box import Box
 from pgkit.shards.coverage import tiling_fault
+from pgkit.shards.stacks import Stacks
 
 _LARGEST_PADDING_UNIT = 1024
 _USUAL_PADDING_UNIT = 128  # Megatron's make_vocab_size_divisible_by
@@ -20,6 +21,7 @@ class Offer(NamedTuple):
         kind: A tensor's dtype. For an object, the checksum of its value if copies must be equal.
         main: Whether the rank is the main replica.
         exclusive: Whether a second main replica is a mistake.
+        stacked_axes: How many of the first axes count layers or experts.
     """
 
     key: str
@@ -29,13 +31,15 @@ class Offer(NamedTuple):
     nbytes: int
     main: bool
     exclusive: bool
+    stacked_axes: int = 0
 
 
 def plan_writes(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
     """For each rank, which of its offers to write. Replicas share the work, by bytes.
 
     Raises:
-        CheckpointError: Unless the main replicas hold every element exactly once.
+        CheckpointError: Unless the main replicas hold every element exactly once. A weight may
+            be absent from some of a model's layers.
     """
     first: dict[str, Offer] = {}
     holders: dict[tuple[str, Box], list[tuple[int, int]]] = defaultdict(list)
@@ -56,8 +60,15 @@ def plan_writes(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
     tiles: dict[str, list[Box]] = {key: [] for key in first}
     for key, box in mains:
         tiles[key].append(box)
+    stacks = Stacks()
+    held: dict[str, list[Box]] = defaultdict(list)
+    for key, box in holders:
+        stacked = first[key].stacked_axes
+        stacks.add(key, first[key].shape[:stacked], box.offset[:stacked])
+        held[key].append(box)
     for key, boxes in tiles.items():
-        if fault := tiling_fault(first[key].shape, boxes):
+        gaps = stacks.gaps(key, first[key].shape, first[key].stacked_axes, held[key])
+        if fault := tiling_fault(first[key].shape, [*boxes, *gaps]):
             raise CheckpointError(
                 f"The shards of {key} do not make up one tensor of shape {first[key].shape}: "
                 f"{fault}. Check their offsets and replica_id, and that all ranks share the groups."
@@ -74,6 +85,12 @@ def plan_writes(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
 
 def _require_alike(one: Offer, other: Offer) -> None:
     if (one.shape, one.kind) != (other.shape, other.kind):
+        if one.box.offset[: one.stacked_axes] != other.box.offset[: one.stacked_axes]:
+            raise CheckpointError(
+                f"Layers disagree on {one.key}: {one.kind} of shape {one.shape}, or {other.kind} "
+                f"of shape {other.shape}. To save each layer under a key of its own, pass "
+                "metadata={'non_homogeneous_layers': True}."
+            )
         raise CheckpointError(
             f"Ranks disagree on {one.key}: {one.kind} of shape {one.shape}, or {other.kind} of "
             f"shape {other.shape}. A value that differs by rank needs a ShardedTensor or "

@@ -1,8 +1,8 @@
 """Random state in a checkpoint."""
 
 import random
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
@@ -76,15 +76,41 @@ def restore_rng(members: Members, state: Mapping[str, Any]) -> None:
     np.random.set_state(state["numpy"])
 
 
-def derive_rng(members: Members, origin: Mapping[str, Any], iteration: int) -> None:
-    """Start afresh from the saved run's seed, without replaying its draws."""
+class ProcessSeed(NamedTuple):
+    """The seed of a rank's own generator, or `None` if its collection has streams."""
+
+    stage_and_tp: tuple[int, int]
+    seed: int | None
+
+
+def process_seed(groups: ProcessGroupCollection) -> ProcessSeed:
+    seed = None if groups.rng.seeded else groups.rng.initial_seed
+    return ProcessSeed((groups.pp.rank(), groups.tp.rank()), seed)
+
+
+def replicas_vary(seeds: Iterable[ProcessSeed]) -> bool:
+    """Whether the script has seeded its replicas differently, as with `manual_seed(rank)`."""
+    distinct = set(seeds)
+    return len(distinct) > len({seed.stage_and_tp for seed in distinct})
+
+
+def derive_rng(
+    members: Members, origin: Mapping[str, Any], iteration: int, seeded_apart: bool
+) -> None:
+    """Start afresh from the saved run's seed, without replaying its draws.
+
+    Replicas that draw different numbers go on doing so: the saved job may have had only one.
+    """
     groups = members.groups
     fresh = RandomStreams(lambda: groups.layout, dist.get_rank(), groups.device)
-    vary = origin["vary_across_replicas"]
+    vary = origin["vary_across_replicas"] or groups.rng.state_dict()["vary_across_replicas"]
+    vary = vary or (seeded_apart and not origin["seeded"])
     fresh.seed(origin["seed"], iteration=iteration, vary_across_replicas=vary)
     _load_streams(members, fresh.state_dict() | {"seeded": origin["seeded"]})
 
 
 def _load_streams(members: Members, streams: Mapping[str, Any]) -> None:
     seeded = streams["seeded"] and not members.draws_from_process
-    members.groups.rng.load_state_dict({**streams, "seeded": seeded})
+    rng = members.groups.rng
+    tracker = rng.state_dict()["tracker"] | streams["tracker"]  # a stream that it lacks goes on
+    rng.load_state_dict({**streams, "seeded": seeded, "tracker": tracker})

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import threading
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from pgkit.checkpoint._groups import resolve_members
 from pgkit.checkpoint._pickles import encode
 from pgkit.checkpoint._plan import Offer, plan_writes
 from pgkit.checkpoint._record import Block, Record
+from pgkit.checkpoint._replicas import Samples, losses
 from pgkit.checkpoint._snapshot import Snapshot, take_snapshot
 from pgkit.checkpoint._team import Team
 from pgkit.checkpoint._writer import ChecksumWriter, PartsPlanner
@@ -122,6 +124,8 @@ class _Declared(NamedTuple):
     offers: list[Offer]
     settings: dict[str, Any] | None
     extra_key: str | None
+    samples: Samples
+    undeclared: list[str]
 
 
 class _Written(NamedTuple):
@@ -152,7 +156,7 @@ class _Job:
 
     def run(self, cancelled: threading.Event) -> None:
         try:
-            folder, chosen = self.team.step(_PLAN_STEP, self._declare, self._plan)
+            folder, chosen, lost = self.team.step(_PLAN_STEP, self._declare, self._plan)
             parts = [*(self.snapshot.parts[index] for index in chosen), *self._merged_settings]
             # With the save's own mark in the name, a reader never mixes two saves of an iteration.
             name = f"__{self.team.place}_{folder.name.rpartition('-')[2]}.distcp"
@@ -166,6 +170,8 @@ class _Job:
             self.team.step("write a checkpoint", write, lambda done: self._commit(writer, done))
         finally:
             self._close_staging()
+        for message in lost:
+            warnings.warn(message, stacklevel=3)
 
     def _declare(self) -> _Declared:
         snapshot = self.snapshot
@@ -176,16 +182,19 @@ class _Job:
             "optimizer is None": snapshot.settings is None,
             "opt_param_scheduler is None": not self.has_scheduler,
         }
-        return _Declared(arguments, snapshot.offers, snapshot.settings, snapshot.extra_key)
+        saved = (snapshot.offers, snapshot.settings, snapshot.extra_key)
+        return _Declared(arguments, *saved, snapshot.samples, snapshot.undeclared)
 
-    def _plan(self, declared: list[_Declared]) -> list[tuple[Path, list[int]]]:
+    def _plan(self, declared: list[_Declared]) -> list[tuple[Path, list[int], list[str]]]:
         self.team.require_same([member.arguments for member in declared])
         chosen = plan_writes([member.offers for member in declared])
         self._extra_keys = [member.extra_key for member in declared]
         if views := [member.settings for member in declared if member.settings is not None]:
             self._merged_settings = [(OPTIMIZER_ITEM, encode([merge_settings(views)]))]
+        undeclared = (name for member in declared for name in member.undeclared)
+        lost = losses([member.samples for member in declared], undeclared)
         self._staging = Staging(self.directory, self.iteration)
-        return [(self._staging.path, own) for own in chosen]
+        return [(self._staging.path, own, lost) for own in chosen]
 
     def _commit(self, writer: ChecksumWriter, written: list[_Written]) -> list[None]:
         assert self._staging is not None

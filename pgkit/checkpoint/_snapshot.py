@@ -14,6 +14,7 @@ from pgkit._errors import ConfigError
 from pgkit.checkpoint._contents import (
     MARK_ITEM,
     SCHEDULER_ITEM,
+    SPLIT_ITEM,
     Entry,
     contents_of,
     is_main,
@@ -23,6 +24,7 @@ from pgkit.checkpoint._metadata import cleaned
 from pgkit.checkpoint._pickles import encode, encode_loadable
 from pgkit.checkpoint._plan import Offer
 from pgkit.checkpoint._record import FORMAT_VERSION, checksum
+from pgkit.checkpoint._replicas import Samples, sample_parameters, undeclared_parameters
 from pgkit.checkpoint._rng import rng_item, rng_object
 from pgkit.checkpoint._writer import Part, bytes_of
 from pgkit.collections import ProcessGroupCollection
@@ -44,6 +46,8 @@ class Snapshot:
     settings: dict[str, Any] | None = None
     rng_origin: dict[str, Any] = attrs.Factory(dict)
     extra_key: str | None = None
+    samples: Samples = attrs.Factory(dict)
+    undeclared: list[str] = attrs.Factory(list)
 
     def add_shard(self, shard: Shard, *, exclusive: bool) -> None:
         tensor = shard.tensor
@@ -51,7 +55,7 @@ class Snapshot:
             raise ConfigError(f"{shard.key} is on the meta device. Give it values before saving.")
         self.parts.append(shard)
         described = (shard.key, shard.global_shape, str(tensor.dtype), shard.box, tensor.nbytes)
-        self.offers.append(Offer(*described, is_main(shard), exclusive))
+        self.offers.append(Offer(*described, is_main(shard), exclusive, shard.stacked_axes))
 
     def add_object(
         self,
@@ -96,6 +100,11 @@ def take_snapshot(
     contents = contents_of(model, groups, metadata or {})
     for shard in contents.shards:
         snapshot.add_shard(shard, exclusive=True)
+    if groups.layout.world_size > 1:
+        snapshot.samples = sample_parameters(contents.shards)
+    snapshot.undeclared = undeclared_parameters(contents)
+    if contents.split_by_marks:
+        snapshot.add_object(SPLIT_ITEM, encode([True]))
     for entry in contents.entries:
         _add_entry(snapshot, entry)
     if optimizer is not None:

@@ -27,10 +27,11 @@ def survey(given: str, *, iteration: int | None, verify: bool) -> dict[str, Any]
     problems: list[str] = []
     with _noting(problems):
         latest = locate(directory, None)
-    if iteration is not None or is_checkpoint(directory):
+    if iteration is not None:
         folders = [locate(directory, iteration)]
     else:
-        folders = list(checkpoints_in(directory).values())
+        folders = [directory] if is_checkpoint(directory) else []
+        folders += checkpoints_in(directory).values()
         folders += [latest] if latest and latest not in folders else []
     checkpoints = [_describe(folder, folder == latest, verify) for folder in folders]
     return {

@@ -9,41 +9,12 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
+from pgkit.mcore.declarations import declared_state, homes_of_marked
 from pgkit.mcore.wrappers import Model, chunks_of, unwrap
 from pgkit.shards.aliases import canonical_keys
 from pgkit.shards.box import Box
-
-
-@attrs.frozen(eq=False)
-class Shard:
-    """One box of the whole tensor `key`, held by this rank.
-
-    Attributes:
-        key: Megatron's checkpoint name. It is the same under every layout.
-        global_shape: Of the whole tensor. Its first `stacked_axes` axes count layers or experts.
-        tensor: A detached view of `owner` with the box's shape; writing to it changes the model.
-        owner: The parameter or buffer. A gated MLP's weight owns two shards, gate and up.
-        replica_id: All zeros on exactly one of the ranks that hold this box.
-        padded: Whether the first axis may be longer under another layout, as a vocabulary is.
-    """
-
-    key: str
-    global_shape: tuple[int, ...]
-    box: Box
-    stacked_axes: int
-    tensor: torch.Tensor
-    owner: torch.Tensor
-    replica_id: tuple[int, ...]
-    padded: bool
-
-
-def sharded_state_dicts(model: Model, groups: ProcessGroupCollection) -> list[dict[str, Any]]:
-    """Each chunk's `sharded_state_dict`."""
-    with groups.activate():
-        return [
-            unwrap(chunk).sharded_state_dict(metadata={"dp_cp_group": groups.dp_cp})
-            for chunk in chunks_of(model)
-        ]
+from pgkit.shards.marks import as_marked
+from pgkit.shards.shard import Shard as Shard
 
 
 def model_shards(model: Model, groups: ProcessGroupCollection) -> list[Shard]:
@@ -51,9 +22,15 @@ def model_shards(model: Model, groups: ProcessGroupCollection) -> list[Shard]:
 
     The keys are the same with Transformer Engine's layers and with torch's.
     """
-    shards = list(shards_in(sharded_state_dicts(model, groups)))
+    shards: list[Shard] = []
+    for module in map(unwrap, chunks_of(model)):
+        with groups.activate():
+            state = declared_state(module, {"dp_cp_group": groups.dp_cp}, groups.tp)
+        homes = homes_of_marked(module)
+        for shard in shards_in(state):
+            shards += as_marked(shard, homes.get(id(shard.owner)), groups)
     keys = canonical_keys(shard.key for shard in shards)
-    return [attrs.evolve(shard, key=keys[shard.key]) for shard in shards]
+    return [s if keys[s.key] == s.key else attrs.evolve(s, key=keys[s.key]) for s in shards]
 
 
 def shards_in(value: Any, owner: torch.Tensor | None = None) -> Iterator[Shard]:

@@ -5,8 +5,9 @@ it from all ranks, `merge_settings`, and `load_optimizer_settings` on any layout
 model's shards, from `model_shards`. None communicates.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -58,7 +59,7 @@ def optimizer_settings(optimizer: Any, shards: Sequence[Shard]) -> dict[str, Any
     groups: list[dict[str, Any]] = []
     for inner, slots in slots_by_optimizer(optimizer):
         for group, weights_of in _weights_by_group(inner, slots, owned):
-            settings = {name: v for name, v in group.items() if name not in _LOCAL_SETTINGS}
+            settings = {name: _plain(v) for name, v in group.items() if name not in _LOCAL_SETTINGS}
             # torch's Adam does not count a step in which a parameter had no gradient.
             by_step: dict[int, list[str]] = defaultdict(list)
             for stepped, weights in weights_of.items():
@@ -89,44 +90,40 @@ def merge_settings(views: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def load_optimizer_settings(
-    optimizer: Any, shards: Sequence[Shard], settings: Mapping[str, Any]
+    optimizer: Any,
+    shards: Sequence[Shard],
+    settings: Mapping[str, Any],
+    leave: Container[str] = (),
 ) -> None:
     """Give each parameter group the settings and step that its weights had.
 
     Call `optimizer_shards` first. Groups are matched by weight because they differ between
-    layouts: experts have their own only under expert parallelism.
+    layouts: experts have their own only under expert parallelism. A weight that `settings` lacks,
+    or whose `weight_name` is in `leave`, keeps its step count.
     """
-    owned = _by_owner(shards)
-    group_of = {weight: group for group in settings["groups"] for weight in group["weights"]}
-    names = match_keys(map(weight_name, shards), group_of)
-    saved_for = {weight: group_of[saved] for weight, saved in names.items()}
-    for inner, slots in slots_by_optimizer(optimizer):
-        for group, weights_of in _weights_by_group(inner, slots, owned):
-            match_of = {
-                stepped: saved_for[weight]
-                for stepped, weights in weights_of.items()
-                for weight in weights
-                if weight in saved_for
-            }
-            matches = list(match_of.values())
-            # A group with no weights on this rank still reports a learning rate.
-            matches += [
-                saved
-                for saved in settings["groups"]
-                if all(saved["settings"].get(name) == group.get(name) for name in _GROUP_KIND)
-            ]
-            if not matches:
-                continue
-            group.update({k: v for k, v in matches[0]["settings"].items() if k in group})
-            if "betas" in group and not _counts_steps_by_tensor(inner):
-                group["step"] = matches[0]["step"]
-            for stepped in group["params"]:
-                if "step" in (state := inner.state.get(stepped, {})):
-                    step = match_of.get(stepped, matches[0])["step"]
-                    state["step"] = torch.full_like(state["step"], step)
+    for inner, group, match_of in _matches(optimizer, shards, settings, leave):
+        match = next(filter(None, match_of.values()), None)
+        match = match or _of_same_kind(group, settings["groups"], has_weights=bool(match_of))
+        if match is None:
+            continue
+        for name in match["settings"].keys() & group.keys():
+            group[name] = _like(group[name], match["settings"][name])
+        if "betas" in group and not _counts_steps_by_tensor(inner):
+            group["step"] = match["step"]
+        for stepped in group["params"]:
+            state, own = inner.state.get(stepped, {}), match_of.get(stepped, match)
+            if own and "step" in state:
+                state["step"] = torch.full_like(state["step"], own["step"])
     if settings["loss_scaler"]:
         for scaler in grad_scalers(optimizer):
             load_scaler(scaler, settings["loss_scaler"])
+
+
+def groups_in_settings(
+    optimizer: Any, shards: Sequence[Shard], settings: Mapping[str, Any]
+) -> list[bool]:
+    """For each parameter group, whether `settings` has any of the weights that it has here."""
+    return [any(match_of.values()) for *_, match_of in _matches(optimizer, shards, settings, ())]
 
 
 @torch.no_grad()
@@ -141,6 +138,50 @@ def refresh_masters(slots: Iterable[Slot]) -> None:
 def weight_name(shard: Shard) -> str:
     """The key, and which layer or expert of it."""
     return f"{shard.key}{list(shard.box.offset[: shard.stacked_axes])}"
+
+
+def _matches(
+    optimizer: Any, shards: Sequence[Shard], settings: Mapping[str, Any], leave: Container[str]
+) -> Iterator[tuple[Any, dict[str, Any], dict[torch.Tensor, Any]]]:
+    """Each torch optimizer's groups, with the saved group of each of their tensors, or `None`."""
+    owned = _by_owner(shards)
+    group_of = {weight: group for group in settings["groups"] for weight in group["weights"]}
+    names = match_keys(map(weight_name, shards), group_of)
+    saved_for = {own: group_of[saved] for own, saved in names.items() if own not in leave}
+    for inner, slots in slots_by_optimizer(optimizer):
+        for group, weights_of in _weights_by_group(inner, slots, owned):
+            match_of = {
+                stepped: next(filter(None, map(saved_for.get, weights)), None)
+                for stepped, weights in weights_of.items()
+            }
+            yield inner, group, match_of
+
+
+def _of_same_kind(group: Mapping[str, Any], saved_groups: Iterable[Any], has_weights: bool) -> Any:
+    """Megatron's group must agree across ranks, though its saved weights may all be on others."""
+    if has_weights and not any(name in group for name in _GROUP_KIND):
+        return None
+    overridden = has_weights and not group.get("default_config", True)
+    for saved in saved_groups:
+        own_rates = ["max_lr", "min_lr"] & saved["settings"].keys() if overridden else ()
+        if all(saved["settings"].get(n) == group.get(n) for n in (*_GROUP_KIND, *own_rates)):
+            return saved
+    return None
+
+
+def _plain(value: Any) -> Any:
+    """A learning rate or a beta may be a tensor, and no tensor travels by pickle."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_plain, value))
+    return value.tolist() if torch.is_tensor(value) else value
+
+
+def _like(own: Any, saved: Any) -> Any:
+    if type(own) in (tuple, list) and type(saved) in (tuple, list) and len(own) == len(saved):
+        return type(saved)(map(_like, own, saved))
+    if torch.is_tensor(own) and saved is not None:
+        return torch.as_tensor(saved, dtype=own.dtype, device=own.device).clone()
+    return saved
 
 
 def _counts_steps_by_tensor(optimizer: Any) -> bool:
@@ -179,22 +220,39 @@ def _cut(shard: Shard, slot: Slot, key: str, state: torch.Tensor) -> Iterator[Sh
         )
         yield attrs.evolve(shard, key=key, tensor=view, owner=state)
         return
-    if not shard.tensor.is_contiguous():
-        raise ConfigError(
-            f"{shard.key} is saved as a strided part of its parameter, which the distributed "
-            "optimizer's flat shards cannot be mapped to. Set use_distributed_optimizer=False."
-        )
-    start = max(slot.start, first)
-    stop = min(slot.start + state.numel(), first + shard.box.numel)
     # The last place counts data-parallel replicas, and these each hold a different part.
     replica_id = (*shard.replica_id[:-1], slot.instance)
-    at = start - slot.start
-    for part in boxes_of_range(shard.box.shape, start - first, stop - first):
+    for part, view in _flat_parts(shard, slot, first, state.detach()):
         offset = tuple(a + b for a, b in zip(shard.box.offset, part.offset, strict=True))
-        view = state.detach()[at : at + part.numel].view(part.shape)
         box = Box(offset, part.shape)
         yield attrs.evolve(shard, key=key, box=box, tensor=view, owner=state, replica_id=replica_id)
-        at += part.numel
+
+
+def _flat_parts(
+    shard: Shard, slot: Slot, first: int, state: torch.Tensor
+) -> Iterator[tuple[Box, torch.Tensor]]:
+    """The boxes of `shard`, from its own origin, that a flat run of its parameter's state holds."""
+    if shard.tensor.is_contiguous():
+        outer, inner = shard.box.shape, Box.whole(shard.box.shape)
+    else:  # some columns of the parameter, as with partition_dim=1 and a stride
+        parameter, stacked = slot.parameter, shard.stacked_axes
+        if not parameter.is_contiguous() or shard.tensor.stride()[stacked:] != parameter.stride():
+            raise ConfigError(
+                f"{shard.key} is saved in another order than its parameter has, which the "
+                "distributed optimizer's flat shards cannot be mapped to. Set "
+                "use_distributed_optimizer=False."
+            )
+        outer = (1,) * stacked + tuple(parameter.shape)
+        inner, first = Box(boxes_of_range(outer, first, first + 1)[0].offset, shard.box.shape), 0
+    start = max(slot.start, first)
+    stop = min(slot.start + state.numel(), first + math.prod(outer))
+    at = start - slot.start
+    for run in boxes_of_range(outer, start - first, stop - first):
+        if part := run.intersect(inner):
+            offset = tuple(a - b for a, b in zip(part.offset, inner.offset, strict=True))
+            view = state[at : at + run.numel].view(run.shape)[part.slices_in(run)]
+            yield Box(offset, part.shape), view
+        at += run.numel
 
 
 def _by_owner(shards: Sequence[Shard]) -> dict[int, list[Shard]]:

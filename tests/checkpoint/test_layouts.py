@@ -3,6 +3,7 @@
 import tempfile
 
 import pytest
+import torch
 import torch.distributed as dist
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
@@ -100,6 +101,7 @@ def test_masters_move_with_biases_and_a_stage_without_experts():
     assert not rng_restored
 
 
+@pytest.mark.newest
 def test_resuming_with_ep_2_and_dropout_is_bit_for_bit():
     layout, model = Layout(4, tp=2, ep=2, expt_tp=1), {**MOE, **DROPOUT}
     went_on, resumed, rng_restored = move(layout, layout, model, model)
@@ -133,12 +135,11 @@ def test_two_collections_save_at_once_and_swap(tmp_path):
     layout = [Layout(tp=2, ranks=[1, 0]), Layout(pp=2, ranks=[2, 3])][half]
     with ProcessGroupCollection.create(layout) as groups:
         model, optimizer = build(groups, seed=half, tied=True)
-        everyone = [None] * 4
-        dist.all_gather_object(everyone, full_weights(model, groups))
+        torch.save(full_weights(model, groups), tmp_path / f"{dist.get_rank()}.pt")
         save_checkpoint(tmp_path, half, model, optimizer)
         dist.barrier()
         load_checkpoint(tmp_path, model, optimizer, iteration=1 - half)
-        assert_identical(full_weights(model, groups), everyone[2 * (1 - half)])
+        assert_identical(full_weights(model, groups), torch.load(tmp_path / f"{2 * (1 - half)}.pt"))
 
 
 @pytest.mark.cuda

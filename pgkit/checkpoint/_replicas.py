@@ -1,0 +1,74 @@
+"""What a save would lose: replicas that differ, and parameters that nothing declares."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+
+from pgkit._errors import listed
+from pgkit.checkpoint._contents import Contents
+from pgkit.checkpoint._record import checksum
+from pgkit.checkpoint._writer import bytes_of
+from pgkit.mcore.bystanders import bystanders_of, is_bystander_key
+from pgkit.shards.box import Box
+from pgkit.shards.model import Shard
+
+Samples = dict[tuple[str, Box], str]
+
+_SAMPLED_ELEMENTS = 4096
+
+
+def sample_parameters(shards: Iterable[Shard]) -> Samples:
+    """A checksum of a grid of each one's elements. Buffers, such as running means, may differ."""
+    return {
+        (shard.key, shard.box): checksum(bytes_of(_grid(shard.tensor).contiguous().cpu()))
+        for shard in shards
+        if type(shard.owner) is torch.nn.Parameter and not is_bystander_key(shard.key)
+    }
+
+
+def _grid(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.numel() <= _SAMPLED_ELEMENTS:
+        return tensor
+    side = _SAMPLED_ELEMENTS ** (1 / sum(length > 1 for length in tensor.shape))
+    return tensor[tuple(slice(None, None, math.ceil(length / side)) for length in tensor.shape)]
+
+
+def undeclared_parameters(contents: Contents) -> list[str]:
+    """A frozen one may be left out on purpose, as when only adapters are saved."""
+    saved = {shard.owner.data_ptr() for shard in contents.shards}
+    saved |= {e.value.data_ptr() for e in contents.entries if isinstance(e.value, torch.Tensor)}
+    modules = [module for module, _ in contents.modules]
+    saved |= {p.data_ptr() for module in bystanders_of(modules) for p in module.parameters()}
+    return [
+        name
+        for module in modules
+        for name, parameter in module.named_parameters()
+        if parameter.requires_grad and parameter.numel() and parameter.data_ptr() not in saved
+    ]
+
+
+def losses(
+    samples: Sequence[Mapping[tuple[str, Box], str]], undeclared: Iterable[str]
+) -> list[str]:
+    """Warnings, out of all members' findings. A refusal would lose the rest of the run too."""
+    first: Samples = {}
+    differing = {
+        part[0]
+        for own in samples
+        for part, sample in own.items()
+        if first.setdefault(part, sample) != sample
+    }
+    found = []
+    if differing:
+        found.append(
+            f"Ranks hold different values of {listed(sorted(differing))}, and only one rank's were "
+            "saved. Start replicas from the same values. Mark a parameter that is split with "
+            "tensor_model_parallel and partition_dim, and an expert's with allreduce=False."
+        )
+    if names := sorted(set(undeclared)):
+        found.append(
+            f"The model's sharded_state_dict() leaves out {listed(names)}, which was not saved. "
+            "Declare it there, or move it into a submodule of a layer."
+        )
+    return found
