@@ -14,6 +14,7 @@ from pgkit._errors import ConfigError, did_you_mean
 from pgkit._spellings import number_spelled, truth_spelled
 from pgkit.families.table import FAMILIES, LOOKALIKES, REQUIRED, UNREAD
 
+CONFIG = "config.json"
 MAX_JSON_BYTES = 2**26
 MAX_NESTING = 16
 
@@ -32,11 +33,20 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def is_present(path: Path) -> bool:
+    """A file that cannot be reached, such as a broken link, is not an absent one."""
+    try:
+        path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 def config_dict(config: Any) -> dict[str, Any]:
     """A plain copy of a transformers config, a mapping, a config.json or its folder."""
     if isinstance(config, str | os.PathLike):
         path = Path(config).expanduser()
-        config = read_json(path / "config.json" if os.path.isdir(path) else path)
+        config = read_json(path / CONFIG if os.path.isdir(path) else path)
     elif hasattr(config, "to_json_string"):
         config = json.loads(config.to_json_string())
     elif not isinstance(config, Mapping):
@@ -50,6 +60,8 @@ def config_dict(config: Any) -> dict[str, Any]:
 def _plain(value: Any, depth: int) -> Any:
     if depth < 0:
         raise ConfigError(f"The config nests over {MAX_NESTING} levels. Pass a model's config.")
+    if hasattr(value, "tolist"):  # a number or an array of NumPy's or torch's
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {key: _plain(item, depth - 1) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):

@@ -1,6 +1,7 @@
 """A Hugging Face config under Megatron's names, or the field that has no equivalent there."""
 
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -16,19 +17,34 @@ _REFUSED: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("quantization_config", ({},), "Use the unquantized model."),
     ("per_layer_config", ({}, []), "Use a model whose layers are alike."),
     ("is_causal", (True,), "Use a causal model."),
+    ("configuration_files", ([],), "Pass the one of those files that you mean as the config."),
 )
+_TYPE_KEYS = {"type", "rope_type"}
 # Megatron builds these three into its llama3 scaling.
 _LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
-# Megatron's ways to compute something else from the same weights. An export would lose them.
-_OFF = {
-    "softmax_scale": None,
-    "apply_residual_connection_post_layernorm": False,
-    "glu_linear_offset": 0.0,
-    "activation_func_clamp_value": None,
-    "qk_l2_norm": False,
-    "no_rope_freq": None,
-    "moe_router_group_topk": None,
-    "moe_router_topk_scaling_factor": None,
+# Megatron's ways to compute something else from the same weights, and the values that leave each
+# off. An export would lose them. Not every version of Megatron has them all.
+_OFF: dict[str, tuple[Any, ...]] = {
+    "softmax_scale": (None,),
+    "softmax_type": ("vanilla", "learnable"),  # the latter is refused for its weights
+    "attn_logit_softcapping": (None,),
+    "attention_output_gate": (False,),
+    "multi_latent_attention": (False,),
+    "experimental_attention_variant": (None,),
+    "qk_l2_norm": (False,),
+    "apply_residual_connection_post_layernorm": (False,),
+    "glu_linear_offset": (0.0,),
+    "activation_func_clamp_value": (None,),
+    "activation_func_tanh_clamp_scale": (None,),
+    "activation_func_tanh_clamp_scale_linear": (None,),
+    "use_mup": (False,),
+    "mup_embedding_mult": (1.0,),
+    "mup_output_mult": (1.0,),
+    "moe_router_group_topk": (None,),
+    "moe_router_topk_scaling_factor": (None, 1.0),
+    "moe_apply_probs_on_input": (False,),
+    "moe_shortcut_connection": (False,),
+    "moe_mlp_glu_interleave_size": (None,),
 }
 
 
@@ -52,6 +68,22 @@ class Settings:
     yarn: dict[str, Any]
     gpt: dict[str, Any]
     absent_biases: tuple[str, ...]
+
+    def departures(self, fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Each of Megatron's `fields` that adds what no family does, and its value when off."""
+        shape = self.architecture
+        for name, off in _OFF.items():
+            if fields.get(name, off[0]) not in off and (shape.experts or "moe_" not in name):
+                yield name, off[0]
+        skipped = fields.get("no_rope_freq")
+        if any(skipped) if isinstance(skipped, list) else skipped:
+            yield "no_rope_freq", None
+        # It also weighs the chosen experts in its own way.
+        if shape.experts and "sinkhorn" in fields.get("moe_router_load_balancing_type", ""):
+            yield "moe_router_load_balancing_type", "aux_loss"
+        # The fused kernel is the tanh approximation.
+        if self.activation == "gelu" and fields.get("bias_activation_fusion"):
+            yield "bias_activation_fusion", False
 
 
 def read_settings(config: Any) -> Settings:
@@ -78,7 +110,6 @@ def read_settings(config: Any) -> Settings:
         "qk_layernorm": shape.qk_norm,
         "num_moe_experts": shape.experts or None,
         **_window(fields, shape.layers),
-        **_OFF,
     }
     training = {
         "hidden_dropout": 0.0,
@@ -174,6 +205,12 @@ def _rotary(fields: Fields) -> tuple[dict[str, Any], dict[str, Any]]:
     given = fields.get(name) or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise fields.refuse(name, "is not one set of rotary settings. Give one for all layers.")
+    if name == "rope_scaling" and len({str(given[key]) for key in _TYPE_KEYS & given.keys()}) > 1:
+        raise Fields(given, f"{name}.").refuse(
+            "type",
+            f"and rope_type={given['rope_type']!r} differ, and versions of transformers disagree "
+            "on which counts. Keep one of them.",
+        )
     context = "original_max_position_embeddings"
     inherited = {key: fields.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     inherited |= {
@@ -230,5 +267,5 @@ def _yarn(rope: Fields, longest: int) -> dict[str, Any]:
         "yarn_beta_slow": rope.number("beta_slow", 0, zero=True) or 1.0,
         "yarn_mscale": scales[0],
         "yarn_mscale_all_dim": scales[1],
-        "yarn_correction_range_round_to_int": rope.flag("truncate", True),
+        "yarn_correction_range_round_to_int": rope.flag("truncate", "truncate" not in rope.values),
     }

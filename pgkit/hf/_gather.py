@@ -11,16 +11,23 @@ from torch import Tensor
 
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import resolve_collection
 from pgkit.collections._together import gather
 from pgkit.families.architecture import read_architecture
 from pgkit.families.fields import config_dict
 from pgkit.families.weights import Weight, weights_of
+from pgkit.hf._built import require_same_weights
 from pgkit.hf._pieces import cut
 from pgkit.hf._plan import Part, batches, senders
-from pgkit.hf._together import exchange, require_same, some_of, together
+from pgkit.hf._together import collection_of, exchange, require_same, some_of, together
 from pgkit.mcore.bystanders import is_bystander_key
-from pgkit.mcore.wrappers import Model, chunks_of, require_on_device, sync_params, unwrap
+from pgkit.mcore.wrappers import (
+    Model,
+    chunks_of,
+    is_offloaded,
+    require_on_device,
+    sync_params,
+    unwrap,
+)
 from pgkit.shards.box import Box
 from pgkit.shards.model import model_shards
 from pgkit.training._settings import as_dtype, convert
@@ -56,9 +63,16 @@ def iter_weights(
     Raises:
         ConfigError: On every member, if the model is offloaded or does not match its config.
     """
-    groups = resolve_collection(groups, model)
+    groups = collection_of(model, groups, _DOING)
     export = Export.of(model, groups, dtype, hf_config, ignore, bucket_bytes=bucket_bytes)
-    return export.gather(export.weights, export.limits["bucket_bytes"])
+
+    def weights() -> Iterator[tuple[str, Tensor]]:
+        most = export.limits["bucket_bytes"]
+        for bucket in batches(export.weights, most):
+            together(export.groups, _DOING, lambda: export.require_memory(model))
+            yield from export.gather(bucket, most)
+
+    return weights()
 
 
 @attrs.define(eq=False)
@@ -104,12 +118,19 @@ class Export:
         export = together(groups, _DOING, prepare)
         asked = exchange(groups, _DOING, lambda: (export.hf_config, export.dtype, export.limits))
         require_same(groups, "the config, dtype or sizes of the export", asked)
-        with groups.activate():
-            sync_params(model)
         together(groups, _DOING, lambda: export._find_own(model, ignore))
         held = export._parts_held()
         export.senders = together(groups, _DOING, lambda: export._choose_senders(held))
+        together(groups, _DOING, lambda: require_same_weights(model, export.hf_config))
+        with groups.activate():
+            sync_params(model)
         return export
+
+    def require_memory(self, model: Model) -> None:
+        """The caller runs between buckets, and an offload frees the memory behind `own`."""
+        freed = (not part.untyped_storage().nbytes() for part in self.own.values())
+        if any(map(is_offloaded, chunks_of(model))) and any(freed):
+            require_on_device(model)
 
     def gather(
         self, weights: Sequence[Weight], most: int, *, to: int | None = None
@@ -151,7 +172,7 @@ class Export:
 
     def _find_own(self, model: Model, ignore: str | Iterable[str]) -> None:
         pieces, others = cut(model_shards(model, self.groups), self.weights)
-        patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+        patterns = _patterns(ignore)
         unknown = {
             shard.key
             for shard in others
@@ -186,6 +207,14 @@ def _by_role(weights: Iterable[Weight]) -> dict[str, list[Weight]]:
     for weight in weights:
         roles.setdefault("mp" if weight.address.expert is None else "tp_ep_pp", []).append(weight)
     return roles
+
+
+def _patterns(ignore: Any) -> list[str]:
+    several = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+    patterns: list[Any] = list(ignore) if several else [ignore]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ConfigError(f"ignore={ignore!r} is not valid. Give patterns, such as 'value_head.*'.")
+    return patterns
 
 
 def _described(config: Any, hf_config: Any) -> dict[str, Any]:

@@ -13,18 +13,22 @@ from pgkit._spellings import as_flag
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
 from pgkit.families.architecture import read_architecture
-from pgkit.families.fields import config_dict, read_json
+from pgkit.families.fields import CONFIG, config_dict, read_json
+from pgkit.families.generation import GENERATION_CONFIG
 from pgkit.families.weights import Weight, weights_of
 from pgkit.hf._files import Files, opened
 from pgkit.hf._pieces import Piece, cut
 from pgkit.hf._progress import progress_bar
-from pgkit.hf._source import CONFIG, GENERATION_CONFIG, Source
+from pgkit.hf._source import Source
 from pgkit.hf._together import exchange, extra, is_first, require_same, some_of, together
 from pgkit.shards.model import Shard, model_shards
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs, wrap_model
 from pgkit.training._configs import ddp_config_from
 from pgkit.training._convert import declared_dtype, user_fields
 from pgkit.training._settings import as_dtype
+
+# They decide which collectives a rank makes.
+_SHARED_DDP_FIELDS = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
 
 
 def from_pretrained(
@@ -71,17 +75,24 @@ def from_pretrained(
     )
     source = Source.find(name_or_path, revision, groups)
     doing = f"Loading {source.name}"
-    config_source = source.required(CONFIG) if hf_config is None else hf_config
+    needed = any(exchange(groups, doing, lambda: hf_config is None))
+    config_file = source.required(CONFIG) if needed else None
 
-    def read_request() -> tuple[dict[str, Any], dict[str, Any]]:
-        described, fields = config_dict(config_source), _megatron_fields(megatron_config, dtype)
-        ddp_config_from(ddp_config)
-        convert_config(described, fields, groups=groups)  # refuses before the weights are fetched
-        return described, fields
+    def read_request() -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        described = config_dict(config_file if hf_config is None else hf_config)
+        fields, ddp = _megatron_fields(megatron_config, dtype), ddp_config_from(ddp_config)
+        config = convert_config(described, fields, groups=groups)  # refuses before any download
+        shared = {"wrap_with_ddp": wrap_with_ddp, "sequence_parallel": config.sequence_parallel}
+        shared |= {name: wrap_with_ddp and getattr(ddp, name) for name in _SHARED_DDP_FIELDS}
+        return described, fields, shared
 
-    described, fields = together(groups, doing, read_request)
+    described, fields, shared = together(groups, doing, read_request)
+    asked = exchange(groups, doing, lambda: shared | {"the model's config": described})
+    for what in asked[0]:
+        require_same(groups, what, [request[what] for request in asked])
     weights = weights_of(read_architecture(described))
-    generation, paths = source.file(GENERATION_CONFIG), source.weight_files()
+    generation = source.file(GENERATION_CONFIG)
+    paths = source.weight_files(described.get("transformers_weights"))
     files = together(groups, doing, lambda: Files.check(paths, weights, source.name))
     stored = {"dtype": declared_dtype(described) or files.dtype(weights[0])}
     config = together(
@@ -90,8 +101,7 @@ def from_pretrained(
     config.hf_generation_config = together(
         groups, doing, lambda: generation and read_json(generation)
     )
-    asked = exchange(groups, doing, lambda: (described, config.params_dtype))
-    require_same(groups, "the model's config or dtype", asked)
+    require_same(groups, "the model's dtype", exchange(groups, doing, lambda: config.params_dtype))
 
     def provide(**chunk: Any) -> Any:
         spec = gpt_layer_spec(config, chunk["vp_stage"])

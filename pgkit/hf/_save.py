@@ -16,14 +16,16 @@ import torch
 from pgkit._errors import ConfigError
 from pgkit._spellings import as_flag, dtype_spelled
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import resolve_collection
+from pgkit.families.fields import CONFIG
+from pgkit.families.generation import GENERATION_CONFIG, generation_config_of
 from pgkit.families.weights import Weight
 from pgkit.families.writing import portable_config
+from pgkit.hf._built import config_as_built
 from pgkit.hf._gather import BUCKET_BYTES, Export
 from pgkit.hf._plan import batches
 from pgkit.hf._progress import progress_bar
-from pgkit.hf._source import CONFIG, GENERATION_CONFIG, INDEX, SINGLE
-from pgkit.hf._together import PretrainedError, extra, is_first, together
+from pgkit.hf._source import INDEX, SINGLE
+from pgkit.hf._together import PretrainedError, collection_of, extra, is_first, together
 from pgkit.mcore.wrappers import Model, chunks_of, unwrap
 
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -57,16 +59,18 @@ def save_pretrained(
 
     Raises:
         PretrainedError: On every member, if the folder cannot be written.
-        ConfigError: As in `iter_weights`.
+        ConfigError: As in `iter_weights`, or if transformers would compute something else from
+            the config than the model does. The message names the setting.
     """
-    groups = resolve_collection(groups, model)
-    doing, writes = f"Saving to {path}", is_first(groups)
+    doing = f"Saving to {path}"
+    groups = collection_of(model, groups, doing)
+    writes = is_first(groups)
     save_file = together(groups, doing, lambda: extra("safetensors.torch").save_file)
     show = together(groups, doing, lambda: as_flag("progress", progress, absent=True)) and writes
     export = Export.of(model, groups, dtype, hf_config, ignore, max_file_bytes=max_file_bytes)
     files = _file_names(batches(export.weights, export.limits["max_file_bytes"]))
     total = sum(weight.numel for weight in export.weights) * export.dtype.itemsize
-    documents = _documents(export, unwrap(chunks_of(model)[0]).config, files, total)
+    documents = together(groups, doing, lambda: _documents(export, model, hf_config, files, total))
 
     with contextlib.ExitStack() as stack:
         staging = together(
@@ -96,11 +100,14 @@ def _file_names(runs: list[list[Weight]]) -> dict[str, list[Weight]]:
 
 
 def _documents(
-    export: Export, config: Any, files: Mapping[str, list[Weight]], total: int
+    export: Export, model: Model, hf_config: Any, files: Mapping[str, list[Weight]], total: int
 ) -> dict[str, Any]:
-    dtype = dtype_spelled(export.dtype)
-    documents: dict[str, Any] = {CONFIG: portable_config(export.hf_config, dtype)}
-    if generation := getattr(config, "hf_generation_config", None):
+    built = config_as_built(model, export.hf_config, trims=hf_config is not None)
+    documents: dict[str, Any] = {CONFIG: portable_config(built, dtype_spelled(export.dtype))}
+    generation = getattr(unwrap(chunks_of(model)[0]).config, "hf_generation_config", None)
+    if generation is None and is_first(export.groups):
+        generation = generation_config_of(hf_config)
+    if generation is not None:
         documents[GENERATION_CONFIG] = generation
     if SINGLE not in files:
         weight_map = {weight.name: name for name, weights in files.items() for weight in weights}

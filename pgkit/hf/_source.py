@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub."""
 
+import logging
 import os
 import re
 import socket
@@ -10,11 +11,13 @@ import attrs
 
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.families.fields import read_json
+from pgkit.families.fields import CONFIG, is_present, read_json
+from pgkit.families.generation import GENERATION_CONFIG
+from pgkit.families.hub import cached, is_offline, is_reported_absent
 from pgkit.hf._together import PretrainedError, exchange, extra, require_same, together
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_log = logging.getLogger("pgkit.hf")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -42,7 +45,7 @@ class Source:
         require_same(groups, "the model's name or revision", [item[:2] for item in asked])
         source = cls(groups, str(name_or_path), revision, [m for *_, m in asked].index(_machine()))
         # Every machine takes every file from one commit, even if the branch moves meanwhile.
-        commits = exchange(groups, "Downloading", lambda: source._download(CONFIG, 0, True))
+        commits = exchange(groups, "Downloading", lambda: source._download(CONFIG, 0))
         source.revision = next(path.parent.name for path in commits if path)
         return source
 
@@ -53,7 +56,7 @@ class Source:
         """
         if self.downloader is None:
             path = Path(self.name, name)
-            found = exchange(self.groups, f"Finding {path}", path.is_file)
+            found = exchange(self.groups, f"Finding {path}", lambda: is_present(path))
             return path if any(found) else None
         own = self.downloader
         paths = exchange(self.groups, f"Downloading {name}", lambda: self._download(name, own))
@@ -63,20 +66,27 @@ class Source:
         if path := self.file(name):
             return path
         raise PretrainedError(
-            f"There is no {name} in {self.name}. Give a hub name, or a folder with the whole model."
+            f"There is no {name} in {self.name}{self._where()}. Give a hub name, or a folder with "
+            "the whole model."
         )
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, named: object = None) -> list[Path]:
+        """`named` is the config's `transformers_weights`: the file or index to take instead."""
+        if named is not None:
+            chosen = self.required(_file_named(named))
+            return self._shards(chosen) if chosen.suffix == ".json" else [chosen]
         if single := self.file(SINGLE):
             return [single]
-        index = self.file(INDEX)
-        if index is None:
-            raise PretrainedError(
-                f"{self.name} has neither {SINGLE} nor {INDEX}. To convert weights in another "
-                "format, load and save them with transformers."
-            )
+        if index := self.file(INDEX):
+            return self._shards(index)
+        raise PretrainedError(
+            f"{self.name} has neither {SINGLE} nor {INDEX}{self._where()}. To convert weights "
+            "in another format, load and save them with transformers."
+        )
+
+    def _shards(self, index: Path) -> list[Path]:
         names = exchange(self.groups, f"Reading {index}", lambda: _files_listed(index))
-        require_same(self.groups, f"the content of {INDEX}", names)
+        require_same(self.groups, "the content of the index", names)
         return [self.required(name) for name in names[0]]
 
     def require_unchanged(self) -> None:
@@ -91,19 +101,56 @@ class Source:
 
         together(self.groups, f"Loading {self.name}", compare)
 
-    def _download(self, name: str, member: int, required: bool = False) -> Path | None:
+    def _where(self) -> str:
+        offline = self.downloader is not None and is_offline()
+        return ", as far as the cache has it, and HF_HUB_OFFLINE is set" if offline else ""
+
+    def _download(self, name: str, member: int) -> Path | None:
         if self.groups._side_group("hf").rank() != member:
             return None
-        hub, errors = extra("huggingface_hub"), extra("huggingface_hub.errors")
+        hub = extra("huggingface_hub")
         try:
             return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
         except Exception as error:
-            if isinstance(error, errors.EntryNotFoundError) and not required:
+            if name != CONFIG and self._does_without(name, error):
                 return None
-            raise PretrainedError(
+            cause = error.__cause__ or error  # the client reports an outage as a miss in its cache
+            advice = (
                 f"{self.name!r} is not a folder, and the hub did not give its {name}. Check the "
-                f"name, the revision and your access. {type(error).__name__}: {error}"
-            ) from error
+                "name, the revision and your access."
+                if name == CONFIG
+                else f"The hub did not give {name} of {self.name}, nor say that there is none. "
+                "Check the connection and your access, and try again; or set HF_HUB_OFFLINE=1 to "
+                "use only what is in the cache."
+            )
+            said = "" if cause is error else f"{type(error).__name__}, from "
+            raise PretrainedError(f"{advice} {said}{type(cause).__name__}: {cause}") from error
+
+    def _does_without(self, name: str, error: Exception) -> bool:
+        """Whether a file whose download raised `error` may be taken as absent."""
+        if is_reported_absent(error) or cached(self.name, name, self.revision) is False:
+            return True
+        if name == SINGLE and cached(self.name, INDEX, self.revision):
+            return (
+                True  # a cache that was filled with whole snapshots has no record of absent files
+            )
+        if is_offline() and name == GENERATION_CONFIG:
+            _log.warning(
+                "HF_HUB_OFFLINE is set and the cache has no %s of %s, so an export will have none. "
+                "Load the model once online to fetch it.",
+                *(name, self.name),
+            )
+        return is_offline()
+
+
+def _file_named(named: object) -> str:
+    suffixes = (".safetensors", ".safetensors.index.json")
+    if not isinstance(named, str) or Path(named).name != named or not named.endswith(suffixes):
+        raise ConfigError(
+            f"transformers_weights={named!r} is not a safetensors file or index beside the config. "
+            "Name one, or leave it out."
+        )
+    return named
 
 
 def _is_local(name_or_path: object) -> bool:

@@ -1,15 +1,25 @@
 """Work that can fail on one rank, and must then fail on all."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from pgkit._errors import ConfigError, LayoutError, MissingExtraError, PgkitError, listed
+from pgkit._errors import (
+    ConfigError,
+    GroupError,
+    LayoutError,
+    MissingExtraError,
+    PgkitError,
+    listed,
+)
 from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._resolve import find_collection, resolve_collection
 from pgkit.collections._together import first_failure, gather
 from pgkit.layout._spans import describe_ranks
+from pgkit.mcore.wrappers import Model, is_model
 
 T = TypeVar("T")
 
@@ -33,14 +43,17 @@ def exchange(groups: ProcessGroupCollection, doing: str, work: Callable[[], T]) 
     result, failure = None, None
     try:
         result = work()
-    except (ConfigError, LayoutError, MissingExtraError, PretrainedError) as error:
+        pickle.dumps(result)  # or it would fail below, on this rank alone
+    except (ConfigError, GroupError, LayoutError, MissingExtraError, PretrainedError) as error:
         failure = error
     except Exception as error:
         failure = PretrainedError(f"{doing} failed: {type(error).__name__}: {error}")
         failure.__cause__ = error
     report = None if failure is None else (type(failure), str(failure))
     # On gloo, since ranks wait here for downloads and disks.
-    outcomes: dict[int, Any] = gather((result, report), groups._side_group("hf"))
+    outcomes: dict[int, Any] = gather(
+        (None if failure else result, report), groups._side_group("hf")
+    )
     if failure:
         raise failure
     reports = {rank: report for rank, (_, report) in outcomes.items()}
@@ -55,6 +68,20 @@ def together(groups: ProcessGroupCollection, doing: str, work: Callable[[], T]) 
     own: list[T] = []
     exchange(groups, doing, lambda: own.append(work()))
     return own[0]
+
+
+def collection_of(
+    model: Model, groups: ProcessGroupCollection | None, doing: str
+) -> ProcessGroupCollection:
+    """If one of `model` and `groups` is wrong, the other leads to the members, and all raise."""
+    try:
+        members = resolve_collection(groups, model)
+    except (ConfigError, GroupError):
+        known = find_collection(None, model) if is_model(model) else find_collection(groups)
+        if known is None:
+            raise
+        members = known
+    return together(members, doing, lambda: resolve_collection(groups, model))
 
 
 def require_same(groups: ProcessGroupCollection, what: str, values: Sequence[object]) -> None:

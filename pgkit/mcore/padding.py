@@ -7,6 +7,8 @@ from typing import Any, Self
 import torch
 from megatron.core.models.gpt import GPTModel
 
+from pgkit._spellings import number_spelled
+
 # Its exponential is exactly 0. Unlike minus infinity, it does not turn an entropy into NaN.
 PADDING_LOGIT = -1e4
 
@@ -27,6 +29,7 @@ def inert_padding() -> list[tuple[object, Mapping[str, object]]]:
     """`GPTModel` counts the rows that pad its vocabulary for TP as tokens.
 
     And one switch gives all its linears a bias, so those in `config.absent_biases` stay at zero.
+    And its embedding has no `padding_idx`, the token whose lookups transformers does not train.
     """
     stock = GPTModel.__init__
 
@@ -40,6 +43,12 @@ def inert_padding() -> list[tuple[object, Mapping[str, object]]]:
         for name, module in self.decoder.named_modules() if absent else ():
             if name.endswith(absent):
                 module.bias.requires_grad_(False).zero_()
+        described = getattr(self.config, "hf_config", {})
+        pad = number_spelled(described.get("pad_token_id"))
+        if pad.is_integer() and hasattr(self, "embedding"):
+            token = int(pad + number_spelled(described["vocab_size"]) * (pad < 0))
+            hold = functools.partial(_hold_pad_token, token)
+            self.embedding.word_embeddings.register_forward_hook(hold)
 
     return [(GPTModel, {"__init__": init})]
 
@@ -52,3 +61,14 @@ def _hide_padding(
     first = 0 if width == vocab else tp_rank * width
     # Behind autograd's back, which spares a copy of the logits: a softmax gives these no gradient.
     logits.detach()[..., max(vocab.unpadded - first, 0) :] = PADDING_LOGIT
+
+
+def _hold_pad_token(
+    token: int, layer: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor
+) -> torch.Tensor:
+    if not output.requires_grad:
+        return output
+    is_pad = inputs[0] == token
+    if layer.reduce_scatter_embeddings:  # the output is this rank's part of [sequence, batch]
+        is_pad = is_pad.T.chunk(layer.tp_group.size())[layer.tp_group.rank()]
+    return torch.where(is_pad[..., None], output.detach(), output).contiguous()

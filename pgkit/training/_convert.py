@@ -17,6 +17,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import find_collection, resolve_collection
 from pgkit.families.architecture import Architecture, check_layout, layers_per_chunk, padded_vocab
 from pgkit.families.fields import config_dict
+from pgkit.families.generation import generation_config_of
 from pgkit.families.settings import read_settings
 from pgkit.layout import Layout
 from pgkit.mcore.padding import PaddedVocab
@@ -32,7 +33,7 @@ from pgkit.training._settings import (
 
 _ALIASES = DTYPE_ALIASES | {"sequence_parallel_enabled": "sequence_parallel"}
 _TANH_GELU = functools.partial(functional.gelu, approximate="tanh")
-_ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
+ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "silu": functional.silu,
     "swish": functional.silu,
     "gelu": functional.gelu,
@@ -57,7 +58,8 @@ def convert_config(
     Its parallel sizes are the collection's. Layers that do not divide by them are spread unevenly.
 
     Args:
-        hf_config: A `transformers` config, a dict, or the path of a config.json.
+        hf_config: A `transformers` config, a dict, or the path of a config.json or its folder.
+            The generation config that lies beside it is kept for `save_pretrained`.
         megatron_config: A dict, DictConfig, namespace or `ModelParallelConfig`. `param_dtype`
             defaults to the model's own, or else fp32. `sequence_parallel_enabled` defaults to on
             for MoE models, and is off when TP is 1. Other keys are fields of `TransformerConfig`,
@@ -78,8 +80,9 @@ def convert_config(
     given = with_precision(user_fields(megatron_config), declared_dtype(source) or torch.float32)
     if given.get("virtual_pipeline_model_parallel_size") == 1:
         given["virtual_pipeline_model_parallel_size"] = None
-    of_model = settings.model | {"activation_func": _ACTIVATIONS[settings.activation]}
-    for owner, fixed in ((repr(layout), parallel_sizes(layout)), ("the model", of_model)):
+    of_model = settings.model | {"activation_func": ACTIVATIONS[settings.activation]}
+    unchanged = of_model | dict(settings.departures(given))
+    for owner, fixed in ((repr(layout), parallel_sizes(layout)), ("the model", unchanged)):
         for name, value in fixed.items():
             if given.get(name, value) != value:
                 raise ConfigError(
@@ -100,6 +103,7 @@ def convert_config(
         {name: fields[name] for name in lone_expert} | settings.yarn,
         absent_biases=settings.absent_biases,
         hf_config=source,
+        hf_generation_config=generation_config_of(hf_config),
     )
     return config
 

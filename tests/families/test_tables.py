@@ -90,6 +90,8 @@ def rope(**settings):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("llama", {"hidden_act": "mish"}, "hidden_act='mish'"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config="),
+        ("llama", rope(**tiny.YARN, type="linear"), "type='linear' and rope_type='yarn' differ"),
+        ("llama", {"configuration_files": ["config.4.0.json"]}, "configuration_files="),
         ("llama", {"is_causal": False}, "is_causal=False"),
         ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps='small'"),
         ("mistral", {"layer_types": ["full_attention"] * 5}, "layer_types="),
@@ -102,3 +104,41 @@ def rope(**settings):
 def test_a_field_without_an_equivalent_is_refused_by_name(family, overrides, named):
     with pytest.raises(ConfigError, match=named):
         read_settings(tiny.config_of(family, **overrides))
+
+
+def test_a_null_truncate_is_off_as_in_transformers():
+    described = tiny.config_of("qwen2", **rope(**tiny.YARN, truncate=None))
+    assert read_settings(described).yarn["yarn_correction_range_round_to_int"] is False
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        rope(**tiny.YARN, rope_theta=77.0),
+        rope(**tiny.YARN | {"factor": None}),
+        rope(**tiny.YARN) | {"original_max_position_embeddings": 512},
+        rope(**tiny.LLAMA3) | {"max_position_embeddings": 8192},
+    ],
+)
+def test_what_only_transformers_5_works_out_is_written_for_both(overrides):
+    import torch
+    import transformers
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    given = tiny.config_of("llama", **overrides)
+    settings, written = read_settings(given), portable_config(given, "float32")
+    assert described(read_settings(written)) == described(settings)
+    scaling = tiny.LLAMA3 | {"original_max_position_embeddings": 8192}
+    if settings.yarn:
+        scaling = tiny.YARN | {
+            "factor": settings.yarn["yarn_rotary_scaling_factor"],
+            "original_max_position_embeddings": settings.yarn[
+                "yarn_original_max_position_embeddings"
+            ],
+        }
+    explicit = tiny.config_of("llama", rope_theta=settings.gpt["rotary_base"], **rope(**scaling))
+    found, expected = (
+        ROPE_INIT_FUNCTIONS[scaling["rope_type"]](transformers.AutoConfig.for_model(**form), "cpu")
+        for form in (written, explicit)
+    )
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)

@@ -98,4 +98,4 @@ def test_each_setting_is_carried_over(family, overrides, tmp_path):
 @pytest.mark.cuda
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_on_a_gpu(family, tmp_path):
-    check(tiny.reference(family), Layout(tp=min(torch.cuda.device_count(), 2)), tmp_path, "nccl")
+    check(tiny.reference(family), Layout(tp=2), tmp_path, "nccl")

@@ -1,0 +1,165 @@
+"""Hold a Hugging Face config to the model that was really built.
+
+Shapes are checked as the weights are cut. Here are the settings that leave no trace in a shape.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from megatron.core.models.common.embeddings import RotaryEmbedding
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.utils import is_layer_window_attention
+
+from pgkit._errors import ConfigError
+from pgkit.families.architecture import read_architecture
+from pgkit.families.fields import read_fields
+from pgkit.families.settings import Settings, read_settings
+from pgkit.hf._together import extra
+from pgkit.mcore.wrappers import Model, chunks_of, unwrap
+from pgkit.training._convert import ACTIVATIONS
+
+# A setting's name, the model's value, and the value that the Hugging Face config implies.
+Comparison = tuple[str, Any, Any]
+
+_PLAIN = ("normalization", "layernorm_epsilon")
+_ROUTING = ("moe_router_topk", "moe_router_score_function", "moe_router_pre_softmax")
+# For benchmarks: the model does not follow its routers.
+_FORCED_ROUTING = {"moe_router_force_load_balancing": False, "moe_router_force_biased": None}
+_NORM_HOLDERS = ("layernorm", "linear_qkv", "linear_fc1")  # Transformer Engine fuses norms in
+
+
+def require_same_weights(model: Model, described: dict[str, Any]) -> None:
+    """Refuse a model whose weights have the shapes that `described` gives, but another meaning."""
+    shape = read_architecture(described)
+    expected = {
+        "num_attention_heads": shape.heads,
+        "num_query_groups": shape.kv_heads,
+        "kv_channels": shape.head_size,
+        "layernorm_zero_centered_gamma": False,
+        "rotary_interleaved": False,
+    }
+    for chunk in map(unwrap, chunks_of(model)):
+        _refuse_differences(_compare(chunk.config, expected))
+
+
+def config_as_built(model: Model, described: dict[str, Any], *, trims: bool) -> dict[str, Any]:
+    """`described`, with the model's dropout; or an error if the two compute different things.
+
+    Args:
+        model: This rank's chunks.
+        described: The Hugging Face config.
+        trims: Whether the caller gave `described`, and so says that further tokens are padding.
+    """
+    # A user may have built what convert_config does not: another activation, or the routers' noise.
+    settings = read_settings(described | {"hidden_act": "silu", "router_jitter_noise": 0})
+    activation = read_fields(described).get("hidden_act")
+    chunks = [unwrap(chunk) for chunk in chunks_of(model)]
+    for chunk in chunks:
+        of_gpt = _gpt(chunk, settings, trims) if isinstance(chunk, GPTModel) else ()
+        of_config = [*_transformer(chunk.config, settings), *_activation(chunk.config, activation)]
+        _refuse_differences([*of_config, *of_gpt])
+    dropout = chunks[0].config.attention_dropout
+    same = dropout == settings.training["attention_dropout"]
+    return described if same else described | {"attention_dropout": dropout}
+
+
+def _refuse_differences(comparisons: Iterable[Comparison]) -> None:
+    differing = {name: (own, implied) for name, own, implied in comparisons if own != implied}
+    if differing:
+        found = ", ".join(f"{name}={own!r}" for name, (own, _) in differing.items())
+        wanted = ", ".join(f"{name}={implied!r}" for name, (_, implied) in differing.items())
+        raise ConfigError(
+            f"The model was built with {found}, and its Hugging Face config means {wanted}, so the "
+            "export would be another model. Pass hf_config= with a config that describes the "
+            "model, or build it with convert_config and gpt_model_kwargs as they are."
+        )
+
+
+def _compare(holder: Any, expected: dict[str, Any]) -> Iterator[Comparison]:
+    return ((name, getattr(holder, name, value), value) for name, value in expected.items())
+
+
+def _transformer(config: Any, settings: Settings) -> Iterator[Comparison]:
+    yield from _compare(config, {name: settings.model[name] for name in _PLAIN})
+    departures = dict(settings.departures(vars(config)))
+    if math.isclose(config.softmax_scale or 0, settings.architecture.head_size**-0.5):
+        del departures["softmax_scale"]  # the usual one, written out
+    yield from _compare(config, departures)
+    if settings.architecture.experts:
+        routing = {name: settings.model[name] for name in _ROUTING}
+        yield from _compare(config, routing | _FORCED_ROUTING)
+    # Attention takes YaRN's scale from the config, whatever the model's rotary embedding is.
+    yield from _compare(config, settings.yarn or {"yarn_rotary_scaling_factor": 1})
+
+    def windows(size: Any, skipped: Any) -> list[tuple[int, ...] | None]:
+        layers = range(1, min(settings.architecture.layers, config.num_layers) + 1)
+        return [
+            tuple(size) if is_layer_window_attention(size, skipped, n) else None for n in layers
+        ]
+
+    implied = {name: settings.model.get(name) for name in ("window_size", "window_attn_skip_freq")}
+    if windows(config.window_size, config.window_attn_skip_freq) != windows(*implied.values()):
+        yield from _compare(config, implied)
+
+
+def _activation(config: Any, name: str) -> Iterator[Comparison]:
+    implied = ACTIVATIONS.get(name) or extra("transformers.activations").ACT2FN[name]
+    probe = torch.linspace(-4, 4, 33)
+    if not torch.allclose(config.activation_func(probe), implied(probe), rtol=0, atol=1e-5):
+        yield "activation_func", config.activation_func, name
+
+
+def _gpt(chunk: Any, settings: Settings, trims: bool) -> Iterator[Comparison]:
+    gpt, vocab = settings.gpt, settings.architecture.vocab
+    real = getattr(chunk.vocab_size, "unpadded", chunk.vocab_size)
+    if not (trims and real > vocab):
+        yield "vocab_size", real, vocab
+    tying = "share_embeddings_and_output_weights"
+    yield tying, bool(getattr(chunk, tying)), gpt[tying]
+    # A norm keeps the value that the config had when it was built.
+    epsilon = settings.model["layernorm_epsilon"]
+    for name, module in chunk.decoder.named_modules():
+        if name.endswith(_NORM_HOLDERS) and getattr(module, "eps", epsilon) != epsilon:
+            yield "layernorm_epsilon", module.eps, epsilon
+    yield "position_embedding_type", chunk.position_embedding_type, gpt["position_embedding_type"]
+    if chunk.position_embedding_type == gpt["position_embedding_type"]:
+        yield from _rotary(chunk, settings)
+
+
+def _rotary(chunk: Any, settings: Settings) -> Iterator[Comparison]:
+    gpt, rotary = settings.gpt, chunk.rotary_pos_emb
+    if settings.yarn:
+        yield "rotary_base", rotary.rotary_base, gpt["rotary_base"]
+        for name, value in settings.yarn.items():
+            yield name, getattr(rotary, name.removeprefix("yarn_").removeprefix("rotary_")), value
+        return
+    linear = "seq_len_interpolation_factor"
+    yield linear, getattr(rotary, linear) or 1, gpt.get(linear, 1)
+
+    # The frequencies decide, since `GPTModel` does not keep all that they were made from.
+    scaling = {name: gpt[name] for name in ("rope_scaling", "rope_scaling_factor") if name in gpt}
+    implied = RotaryEmbedding(
+        settings.architecture.head_size,
+        rotary_percent=1.0,
+        rotary_base=gpt["rotary_base"],
+        use_cpu_initialization=True,
+        cp_group=chunk.pg_collection.cp,
+        **scaling,
+    ).inv_freq
+    own = rotary.inv_freq.cpu()
+    if own.shape == implied.shape and torch.allclose(own, implied, rtol=1e-5, atol=0):
+        return
+    kept = [
+        ("rotary_percent", chunk.rotary_percent, 1.0),
+        ("rotary_base", chunk.rotary_base, gpt["rotary_base"]),
+        ("rope_scaling", chunk.rotary_scaling, bool(scaling)),
+    ]
+    if any(found != wanted for _, found, wanted in kept):
+        yield from kept
+    elif scaling:  # the lowest frequency is divided by the whole factor
+        factor = gpt["rope_scaling_factor"]
+        yield "rope_scaling_factor", round(factor * float(implied[-1] / own[-1]), 6), factor
+    else:
+        yield "rotary_pos_emb.inv_freq", own.tolist(), implied.tolist()
