@@ -90,7 +90,10 @@ def load_through_faults(port, closed_port, root):
         ):
             refused(GENERATION, "timed out")
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(str(port), str(closed_port))
-        with mock.patch.object(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template):
+        with (
+            mock.patch.object(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template),
+            mock.patch.object(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, create=True),
+        ):
             refused(GENERATION, "refused")
 
         # A config object names the hub model that it came from.
