@@ -1,6 +1,10 @@
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.on_nccl import runs_on_nccl
 
 pytest_plugins = ["pytester"]
 
@@ -8,6 +12,13 @@ settings.register_profile(
     "pgkit", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("pgkit")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("rank_backend") == "nccl":
+        runs = {item: runs_on_nccl(item, Path(__file__).parent) for item in items}
+        config.hook.pytest_deselected(items=[item for item in items if not runs[item]])
+        items[:] = filter(runs.get, items)
 
 
 def pytest_runtest_setup(item):

@@ -13,7 +13,7 @@ import time
 import uuid
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -26,6 +26,18 @@ _Request = dict[str, Any]
 _Reply = dict[str, str]
 _STRAGGLER_SECONDS = 5.0
 _REPLY_SECONDS = 10.0
+_ABSENCE_MARK = "_pgkit_absence"
+
+
+def absence_error(message: str) -> GroupError:
+    """For ranks that did not come, or went away. Other `GroupError`s are the caller's mistakes."""
+    error = GroupError(message)
+    setattr(error, _ABSENCE_MARK, True)
+    return error
+
+
+def is_absence(error: BaseException) -> bool:
+    return hasattr(error, _ABSENCE_MARK)
 
 
 def agree(
@@ -43,8 +55,7 @@ def agree(
     deadline = time.monotonic() + seconds
     store.set(_request_key(rank), json.dumps(own))
     try:
-        # Answering takes a few store calls for each member.
-        for _ in polls(seconds + _REPLY_SECONDS + len(members) / 100, crowd=len(members)):
+        for _ in reply_polls(seconds, members):
             if time.monotonic() >= deadline:
                 _give_up(store, rank, members, own, seconds)
             elif rank == members[0]:
@@ -53,19 +64,42 @@ def agree(
                 break
         else:
             store.delete_key(_speaker_key(own))  # so that it does not hold up a second try
-            raise GroupError(
-                f"One of ranks {describe_ranks(members)} began to answer rank {rank}, then fell "
-                "silent. Look for a process that died or is frozen."
-            )
+            raise fell_silent(rank, members)
         reply = json.loads(store.get(reply_key))
     finally:
         store.delete_key(_request_key(rank))
         store.delete_key(reply_key)
+    return name_in(reply)
+
+
+def name_in(reply: _Reply) -> str:
+    """The name that `reply` gives, unless it is a refusal, which is raised."""
     if "difference" in reply:
         raise LayoutError(reply["difference"])
     if "absence" in reply:
-        raise GroupError(reply["absence"])
-    return str(reply["name"])
+        raise absence_error(reply["absence"])
+    return reply["name"]
+
+
+def absence(members: Sequence[int], here: Collection[int], seconds: float) -> _Reply:
+    absent = [member for member in members if member not in here]
+    return {
+        "absence": f"Ranks {describe_ranks(absent)} did not join ranks {describe_ranks(here)} "
+        f"within {seconds:g} s. Every member must make this call with the same layout, "
+        "and ranks that belong to several collections must create them in the same order."
+    }
+
+
+def fell_silent(rank: int, members: Sequence[int]) -> GroupError:
+    return absence_error(
+        f"One of ranks {describe_ranks(members)} began to answer rank {rank}, then fell "
+        "silent. Look for a process that died or is frozen."
+    )
+
+
+def reply_polls(seconds: float, members: Sequence[int]) -> Iterator[None]:
+    """Poll for `seconds`, and then for the answer, which takes a few store calls a member."""
+    return polls(seconds + _REPLY_SECONDS + len(members) / 100, crowd=len(members))
 
 
 def withdraw(store: Store, rank: int) -> None:
@@ -143,7 +177,7 @@ def _answer(store: Store, rank: int, requests: Mapping[int, _Request], reply: _R
     store.multi_set(keys, [json.dumps(reply)] * len(keys))  # type: ignore[attr-defined]
 
 
-def _verdict(requests: Mapping[int, _Request]) -> _Reply:
+def verdict(requests: Mapping[int, _Request]) -> _Reply:
     difference = _difference(requests)
     return {"difference": difference} if difference else {"name": requests[min(requests)]["id"]}
 
@@ -163,7 +197,7 @@ def _chair(store: Store, members: Sequence[int], own: _Request) -> None:
             if all_came or store.check([_reply_key(own)]):
                 break
         requests = dict(sorted((_open_requests(store, concerned) | requests).items()))
-    _answer(store, members[0], requests, _verdict(requests))
+    _answer(store, members[0], requests, verdict(requests))
 
 
 def _deadlocked(store: Store, requests: Mapping[int, _Request], own: _Request) -> list[int]:
@@ -204,15 +238,10 @@ def _name_the_absent(
     }
     if rank not in here:
         return
-    if absent := [member for member in members if member not in here]:
-        message = (
-            f"Ranks {describe_ranks(absent)} did not join ranks {describe_ranks(here)} within "
-            f"{seconds:g} s. Every member must make this call with the same layout, "
-            "and ranks that belong to several collections must create them in the same order."
-        )
-        _answer(store, rank, here, {"absence": message})
+    if len(here) < len(members):
+        _answer(store, rank, here, absence(members, here, seconds))
     elif all(map(_is_open, here.values())):  # otherwise the lowest member is answering
-        _answer(store, rank, here, _verdict(here))
+        _answer(store, rank, here, verdict(here))
 
 
 def _difference(requests: Mapping[int, _Request]) -> str | None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from pgkit._errors import ConfigError, GroupError
-from pgkit.collections._communicators import device_for
+from pgkit.collections._backends import current_gpu, device_of
 from pgkit.layout import Layout
 from pgkit.layout._inference import check_consistent, first_mismatch
 from pgkit.layout._roles import OFF_ROLES, ROLES, TWINS, check_role
@@ -76,7 +76,7 @@ def checked_device(
     device: torch.device | str | int | None, group: ProcessGroup | None
 ) -> torch.device:
     if device is None:
-        return device_for(dist.get_backend_config(group))
+        return device_of(group)
     try:
         kind = "cuda" if isinstance(device, int) else torch.device(device).type
     except (RuntimeError, TypeError):
@@ -87,4 +87,4 @@ def checked_device(
         raise ConfigError(f"device={device!r} is not available. Give 'cpu', or a GPU that exists.")
     if torch.device(device).index is not None:
         torch.cuda.set_device(device)  # Megatron allocates on the current one
-    return device_for("nccl")
+    return current_gpu(group)

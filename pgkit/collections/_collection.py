@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from pgkit._errors import GroupError, LayoutError, MissingGroupError, did_you_mean
 from pgkit.collections import _borrowing, _device_mesh
 from pgkit.collections._activation import Activation, active_collection, mpu_state
+from pgkit.collections._backends import real_backend
 from pgkit.collections._communicators import require_distributed
 from pgkit.collections._state import State, open_roles
 from pgkit.layout import Layout
@@ -172,7 +173,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         """
         layout = _device_mesh.layout_of(mesh, ep, expt_tp, vpp)
         given = {name: mesh.get_group(name) for name in mesh.mesh_dim_names or ()}
-        backend = dist.get_backend(next(iter(given.values())))
+        backend = real_backend(given.values())
         given = _borrowing.checked_roles(given, layout)
         return cls._open(layout, backend, timeout, mesh.device_type, given)
 

@@ -2,18 +2,18 @@
 
 import contextlib
 import math
-import os
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup
 
-from pgkit._errors import ConfigError, GroupError, LayoutError, did_you_mean
+from pgkit._errors import ConfigError, GroupError, LayoutError
 from pgkit.collections._agreement import agree, polls
+from pgkit.collections._backends import backend_of, checked_backend, gpu_to_bind, is_fake
+from pgkit.collections._plain_store import agree_plainly, is_plain, leave_plainly
 from pgkit.layout._spans import describe_ranks
 from pgkit.mcore import torch_private
 
@@ -28,17 +28,6 @@ def require_distributed() -> None:
         )
 
 
-def device_for(backend: str) -> torch.device:
-    """This process's current GPU for NCCL, else the CPU. `backend` may list one per device."""
-    if "nccl" not in backend or not torch.cuda.is_available():
-        return torch.device("cpu")
-    # As DeviceMesh does: a script that has not touched CUDA has not chosen a GPU either.
-    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-    if not torch.cuda.is_initialized() and local_rank < torch.cuda.device_count():
-        torch.cuda.set_device(local_rank)
-    return torch.device("cuda", torch_private.current_cuda_index())
-
-
 def as_timeout(timeout: timedelta | float | None, backend: str) -> timedelta:
     if timeout is None:
         return torch_private.default_timeout(backend)
@@ -48,19 +37,6 @@ def as_timeout(timeout: timedelta | float | None, backend: str) -> timedelta:
     if not 0 < seconds < math.inf:
         raise ConfigError(f"timeout={timeout!r} is out of range. Give a finite time above zero.")
     return timedelta(seconds=seconds)
-
-
-def _checked_backend(backend: str | None) -> str:
-    if backend is None:
-        return str(dist.get_backend())
-    available = [name for name in dist.Backend.backend_list if dist.is_backend_available(name)]
-    for part in str(backend).lower().split(","):
-        if (name := part.rpartition(":")[2]) not in available:
-            raise ConfigError(
-                f"backend={backend!r} is not available.{did_you_mean(name, available)} "
-                "Leave it out to use the default group's."
-            )
-    return backend.lower()
 
 
 class Communicators:
@@ -85,19 +61,25 @@ class Communicators:
                 f"Rank {rank} is not among the layout's ranks ({describe_ranks(members)}). Only "
                 f"members create it; to use every rank, set world_size={world_size}."
             )
-        self.backend = _checked_backend(backend)
+        self.backend = checked_backend(backend)
+        fake_world = is_fake(backend_of())
+        if fake_world and not is_fake(self.backend) and len(members) > 1:
+            raise ConfigError(
+                f"backend={backend!r} needs real ranks, and the default group's backend is torch's "
+                "fake one. Leave it out."
+            )
         self.timeout = as_timeout(timeout, self.backend)
         self._groups: list[ProcessGroup] = []
         store = torch_private.default_store()
-        # torch's fake backend plays one rank of a large world, so nobody else will come.
         present = (
             members if highest < world_size else [r for r in range(world_size) if r in members]
         )
-        self._peers = 1 if dist.get_backend() == "fake" else len(present)
+        self._peers = 1 if fake_world else len(present)
         if self._peers == 1:
             token = uuid.uuid4().hex
         else:
-            token = agree(store, rank, present, {**terms, "backend": self.backend}, self.timeout)
+            meet = agree_plainly if is_plain(store) else agree
+            token = meet(store, rank, present, {**terms, "backend": self.backend}, self.timeout)
         if highest >= world_size:  # only now, so that members with a smaller layout hear of it
             raise LayoutError(
                 f"The layout uses rank {highest}, but the world has {world_size} ranks. "
@@ -109,7 +91,9 @@ class Communicators:
     def open(self, label: str, ranks: Sequence[int]) -> ProcessGroup:
         """A new group of some members, who all make this call. Use a label once per group."""
         name = f"{self._name}/{label}.{ranks[0]}"
-        group = torch_private.new_named_group(name, ranks, self.backend, self.timeout, label)
+        group = torch_private.new_named_group(
+            name, ranks, self.backend, self.timeout, label, gpu_to_bind(self.backend)
+        )
         self._groups.append(group)
         return group
 
@@ -128,6 +112,10 @@ class Communicators:
 
         Closing a gloo socket resets it, which would fail a peer that is still reading.
         """
+        if is_plain(store):
+            if self._peers > 1:  # a rank that is alone may have a store that does nothing
+                leave_plainly(store, self._peers, patience)
+            return
         if store.add("closed", 1) == self._peers:
             for key in sorted(store.list_keys(), key=lambda key: key == "closed"):
                 store.delete_key(key)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from pgkit.collections._backends import side_backend
 from pgkit.collections._borrowing import ranks_by_role
 from pgkit.collections._communicators import Communicators
 from pgkit.layout import Layout
@@ -69,6 +70,7 @@ class State:
 
     def side_group(self, label: str, backend: str | None) -> ProcessGroup:
         if label not in self.side_groups:
+            backend = side_backend(backend, self.device, self.layout().world_size)
             ranks, timeout = self.layout().ranks, self.owner.timeout if self.owner else None
             owner = Communicators(ranks, {"purpose": label}, backend=backend, timeout=timeout)
             self.side_groups[label] = owner, owner.open(label, ranks)

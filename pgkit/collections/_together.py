@@ -1,5 +1,6 @@
 """Let every rank of a group learn of a failure that only some of them met."""
 
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from pgkit.layout._spans import describe_ranks
+from pgkit.mcore.pickling import dumps
 
 T = TypeVar("T")
 
@@ -15,8 +17,8 @@ T = TypeVar("T")
 def gather(own: T, group: ProcessGroup) -> dict[int, T]:
     """Every rank's value, by global rank."""
     values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, own, group)
-    return dict(zip(dist.get_process_group_ranks(group), values, strict=True))
+    dist.all_gather_object(values, dumps(own), group)
+    return dict(zip(dist.get_process_group_ranks(group), map(pickle.loads, values), strict=True))
 
 
 def maxima(values: Sequence[int], group: ProcessGroup, device: torch.device) -> list[int]:

@@ -6,6 +6,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -29,11 +30,7 @@ def sever(groups: Iterable[ProcessGroup]) -> None:
     for backend in backends:
         if backend.name() == "gloo":
             _close_sockets(backend)
-    if nccl := [backend for backend in backends if backend.name() == "nccl"]:
-        nccl[0]._group_start()  # as torch does: aborts one by one can wait for each other
-        for backend in nccl:
-            backend.abort()
-        nccl[0]._group_end()
+    _abort_together([backend for backend in backends if _is_nccl(backend)])
 
 
 def outlive_nccl_errors() -> None:
@@ -50,7 +47,7 @@ def nccl_dumps_on_timeout() -> bool:
 
 def may_have_failed_silently(groups: Iterable[ProcessGroup], severed: Callable[[], bool]) -> bool:
     """An aborted NCCL collective raises nothing, and leaves any values in its output."""
-    nccl = [b for group in groups for b in _backends(group) if b.name() == "nccl"]
+    nccl = [b for group in groups for b in _backends(group) if _is_nccl(b)]
     if not nccl:
         return False
     torch.cuda.synchronize()
@@ -84,7 +81,30 @@ def hang_up(store: Store) -> None:
 
 def _backends(group: ProcessGroup) -> list[Any]:
     by_device = (group._get_backend(device) for device in group._device_types)
-    return list({backend.name(): backend for backend in by_device}.values())
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each one.
+    inner = (getattr(backend, "wrapped_pg", backend) for backend in by_device)
+    return list({backend.name(): backend for backend in inner}.values())
+
+
+def _is_nccl(backend: Any) -> bool:
+    """From torch 2.15, the backend of an "nccl" group calls itself "nccl2"."""
+    return "nccl" in backend.name()
+
+
+def _abort_together(backends: list[Any]) -> None:
+    """An abort waits for the GPU, so one by one they can wait for each other's kernels."""
+    if not backends:
+        return
+    if all(hasattr(backend, "_group_start") for backend in backends):
+        backends[0]._group_start()
+        try:
+            for backend in backends:
+                backend.abort()
+        finally:
+            backends[0]._group_end()
+    else:  # nccl2 cannot make one call of them
+        with ThreadPoolExecutor(len(backends)) as threads:
+            list(threads.map(lambda backend: backend.abort(), backends))
 
 
 def _close_sockets(backend: Any) -> None:

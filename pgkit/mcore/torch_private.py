@@ -3,13 +3,15 @@
 Those that only recovery needs are in severing.py, and only checkpoints in dist_checkpoint.py.
 """
 
+import functools
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._dynamo import eval_frame
-from torch.distributed import ProcessGroup, Store
+from torch.distributed import ProcessGroup, Store, device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.utils import _device
 
@@ -22,8 +24,21 @@ def default_timeout(backend: str) -> timedelta:
     return c10d._get_default_timeout(dist.Backend(backend))
 
 
+def nccl_binds_at_creation() -> bool:
+    """Whether torch has `nccl2`, which connects at once, on `LOCAL_RANK`'s GPU unless given one.
+
+    The older backend connects at a group's first call, on the GPU of that call's tensor.
+    """
+    return hasattr(c10d, "_nccl2_device")
+
+
 def new_named_group(
-    name: str, ranks: Sequence[int], backend: str, timeout: timedelta, description: str
+    name: str,
+    ranks: Sequence[int],
+    backend: str,
+    timeout: timedelta,
+    description: str,
+    device: torch.device | None = None,
 ) -> ProcessGroup:
     """Create a group with only its members taking part, keeping the order of `ranks`.
 
@@ -43,12 +58,26 @@ def new_named_group(
             default_store(),
             c10d.GroupName(name),
             timeout=timeout,
+            device_id=device,
             group_desc=description,
         )[0]
     finally:
         world.bound_device_id = bound_device
     c10d._world.pg_group_ranks[group] = rank_in_group
     return group
+
+
+def replace_gloo_in_new_worlds(replacement: str) -> None:
+    """For a test's own process: `init_process_group` takes `replacement` for gloo or no backend."""
+    original = dist.init_process_group
+
+    @functools.wraps(original)
+    def init_process_group(backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+        replaced = backend is None or backend.lower() == "gloo"
+        original(replacement if replaced else backend, *args, **kwargs)
+
+    for module in (dist, c10d, device_mesh):
+        vars(module)["init_process_group"] = init_process_group
 
 
 def is_alive(group: ProcessGroup) -> bool:
@@ -59,11 +88,17 @@ def destroy_group(group: ProcessGroup, *, abort: bool = False) -> None:
     """Destroy `group`. With `abort`, do not wait for collectives that a lost rank left open."""
     if not is_alive(group):
         return
-    tag = c10d._world.pg_to_tag[group]
-    if abort:
-        c10d._abort_process_group(group)
-    else:
-        dist.destroy_process_group(group)
+    tag, name = c10d._world.pg_to_tag[group], group.group_name
+    try:
+        if abort:
+            c10d._abort_process_group(group)
+        else:
+            dist.destroy_process_group(group)
+    except KeyError as error:
+        # torch's last step asks for the name, which its threaded backend has forgotten by then.
+        if error.args != (group,):
+            raise
+        c10d._unregister_process_group(name)
     c10d._world.tags_to_pg.pop(tag, None)  # torch leaves an empty list behind for each group
 
 

@@ -5,22 +5,28 @@ from collections.abc import Mapping
 
 import torch.distributed as dist
 
-from pgkit._errors import GroupError
+from pgkit.collections._agreement import is_absence
 from pgkit.collections._together import first_failure
 from pgkit.recovery._errors import RecoveryError
 from pgkit.recovery._plan import Report
 
 MAX_ATTEMPTS = 3
 _MAX_ERROR_LENGTH = 2000
-# gloo raises plain RuntimeErrors, which name the source file that they come from.
-_TRANSPORT = re.compile(r"gloo/|Gloo connect|caused pair closure|NCCL (error|communicator)")
+# gloo and nccl2 raise plain RuntimeErrors. Those of gloo name the source file that they come from.
+_TRANSPORT = re.compile(
+    r"gloo/\S+\.(cc|h):\d|Gloo connect|caused pair closure"
+    r"|NCCL (error|communicator|timeout|operation|\w+ failed)"
+)
+_MISUSE = re.compile(r"ncclInvalid(Usage|Argument)|NCCL.*invalid (usage|argument)")
 
 
 def is_from_waiting(error: BaseException | None) -> bool:
     """Whether a collective, the store or a meeting of members failed, however it was wrapped."""
-    if error is None:
+    if error is None or _MISUSE.search(str(error)):
         return False
-    if isinstance(error, dist.DistError | GroupError) or _TRANSPORT.search(str(error)):
+    if isinstance(error, dist.DistError) or is_absence(error):
+        return True
+    if isinstance(error, RuntimeError) and _TRANSPORT.search(str(error)):
         return True
     return is_from_waiting(error.__cause__)
 

@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store
 
-from pgkit._errors import GroupError
-from pgkit.collections._agreement import polls
+from pgkit._errors import ConfigError
+from pgkit.collections._agreement import absence_error, polls
+from pgkit.collections._backends import backend_of, is_fake, is_nccl
+from pgkit.collections._plain_store import is_plain
 from pgkit.layout._spans import describe_ranks
-from pgkit.mcore import severing
+from pgkit.mcore import severing, torch_private
 
 # Starting takes as long as torch allows, however short the timeout of a step is.
 START_TIMEOUT: timedelta = dist.default_pg_timeout
@@ -22,15 +24,31 @@ def prepare_world(backend: str | None) -> None:
     """Have a default group, and one that lets this process outlive its peers."""
     if not dist.is_initialized():
         backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
-    elif "nccl" in dist.get_backend() and severing.nccl_dumps_on_timeout():
+        if is_nccl(backend):
+            severing.outlive_nccl_errors()
+        _join_world(backend)
+        return
+    if is_nccl(backend_of()) and severing.nccl_dumps_on_timeout():
         logging.getLogger("pgkit.recovery").warning(
             "torch will end this process some minutes after an NCCL timeout. Set "
             "TORCH_NCCL_DUMP_ON_TIMEOUT=0 before init_process_group, or let the trainer call that."
         )
-    if "nccl" in (backend or dist.get_backend()):
+    if is_nccl(backend or backend_of()):
         severing.outlive_nccl_errors()
-    if not dist.is_initialized():
-        _join_world(backend)
+
+
+def require_real_peers(ranks: Sequence[int]) -> None:
+    """Refuse a world in which the ranks could not regroup."""
+    if len(ranks) > 1 and is_fake(backend_of()):
+        raise ConfigError(
+            "The default group's backend is torch's fake one, so no other rank will come. "
+            "Call train_step yourself, or use gloo or NCCL."
+        )
+    if is_plain(torch_private.default_store()):
+        raise ConfigError(
+            "Ranks regroup with calls that only torch's TCPStore, FileStore and HashStore have. "
+            "Give init_process_group one of those as store=, or an init_method."
+        )
 
 
 def _join_world(backend: str | None) -> None:
@@ -60,7 +78,7 @@ def fresh_name(store: Store, rank: int, ranks: Sequence[int]) -> str:
             store.set(_key("knows", name, rank), "")
             if store.check([_key("knows", name, each) for each in ranks]):
                 return f"pgkit.recovery.{name}"
-    raise GroupError(
+    raise absence_error(
         f"Not all of ranks {describe_ranks(ranks)} came within {START_TIMEOUT}. "
         "Each of the layout's ranks and each spare must make the trainer."
     )

@@ -15,8 +15,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup
 
-from pgkit._errors import GroupError
-from pgkit.collections._agreement import polls, withdraw
+from pgkit.collections._agreement import absence_error, polls, withdraw
 from pgkit.layout._spans import describe_ranks
 from pgkit.mcore import severing, torch_private
 from pgkit.recovery._errors import EvictedError, StoreLostError
@@ -76,12 +75,12 @@ class Membership:
     def require_no_alarm(self) -> None:
         """A rank that comes late to a round must not disturb the next one."""
         if self._store.check([self._key("end")]):
-            raise GroupError(f"The round was over before rank {self.rank} began it.")
+            raise absence_error(f"The round was over before rank {self.rank} began it.")
 
     def require_sound(self) -> None:
         """Raise unless the results of the collectives so far can be believed."""
         if severing.may_have_failed_silently(self.own_groups(), lambda: self.interrupted):
-            raise GroupError("An NCCL collective timed out or was aborted.")
+            raise absence_error("An NCCL collective timed out or was aborted.")
 
     def stand_by(self) -> None:
         """As a spare, wait until the round ends or the members fall silent."""

@@ -85,6 +85,7 @@ class Run:
         self._source: Source | None = None
         self._must_form, self._healthy = True, True
         self._left: Exception | None = None  # why this rank is out of the run
+        self._bug: Exception | None = None  # from between two rounds; the next one tells the others
         self._lost: list[int] = []
         self._alarmed_at: float | None = None
         self._attempts, self._furthest = 0, -1
@@ -109,20 +110,28 @@ class Run:
         """Whether the job is done."""
         membership, error, reached = self._membership, None, None
         self._healthy = False
-        with membership.watching(self._needed()):
-            try:
-                reached = self._work(job)
-            except Exception as caught:
-                error = caught
-            secondary = membership.interrupted or _blame.is_from_waiting(error)
+        if self._bug:
+            error, secondary, self._bug = self._bug, False, None
+        else:
+            with membership.watching(self._needed()):
+                try:
+                    reached = self._work(job)
+                except Exception as caught:
+                    error = caught
+                secondary = membership.interrupted or _blame.is_from_waiting(error)
+        bug = None if secondary else error
         try:
             if (reached := membership.end_round(reached)) is not None:
                 self.iteration, self._healthy = reached, error is None
+                if bug:  # a spare's, which came after the members had finished
+                    raise bug
                 return True
             self._alarmed_at = self._alarmed_at or time.monotonic()
             membership.sever()
             before = membership.alive
-            reports = self._roll_call(error, own_fault=error is not None and not secondary)
+            reports = self._roll_call(error, own_fault=bug is not None)
+            if self._left:
+                raise self._left
             lost = tuple(rank for rank in before if rank not in reports)
             self._plan(reports, lost)
         except Exception as reason:
@@ -133,12 +142,22 @@ class Run:
             loss = RankLostError(f"Lost rank {describe_ranks(lost)}.", lost)
             loss.__cause__ = error
             traceback.clear_frames(error.__traceback__ if error else None)  # they hold the model
-            if job.on_rank_lost:
-                job.on_rank_lost(loss)
-        elif fatal := _blame.fatal_error(reports, error, self._attempts):
+            if job.on_rank_lost and not self._bug:
+                self._tell_of(loss, job.on_rank_lost)
+        elif fatal := bug or _blame.fatal_error(reports, error, self._attempts):
             self._attempts = 0
             raise fatal
         return False
+
+    def _tell_of(
+        self, loss: RankLostError, on_rank_lost: Callable[[RankLostError], object]
+    ) -> None:
+        try:
+            on_rank_lost(loss)
+        except Exception as error:
+            if error is loss:  # the way to leave `train`, which is this rank's own choice
+                raise
+            self._bug = error
 
     def _needed(self) -> frozenset[int]:
         holders = self._source.ranks if self._source and self._must_form else ()
@@ -254,6 +273,8 @@ class Run:
                 f"{error} A new job resumes from the last checkpoint.",
                 lost,
             ) from None
+        except Exception as error:  # from `fits`. Without the new layout, this rank cannot go on.
+            self._bug = self._left = error
         self.layouts.append(layout)
 
     def _note_recovery(self, origin: _Origin, iteration: int) -> None:

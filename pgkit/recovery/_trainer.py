@@ -16,7 +16,7 @@ from pgkit.layout import Layout
 from pgkit.layout._checks import placement
 from pgkit.layout._spans import describe_ranks, spans
 from pgkit.recovery._errors import RankLostError
-from pgkit.recovery._joining import prepare_world
+from pgkit.recovery._joining import prepare_world, require_real_peers
 from pgkit.recovery._membership import Membership
 from pgkit.recovery._replica import Batches, Build
 from pgkit.recovery._run import Job, Recovery, Run, Settings
@@ -92,6 +92,7 @@ class ResilientTrainer:
                 f"{dist.get_rank()} of {dist.get_world_size()}. Fit the layout to the world, and "
                 "list ranks that are left over as spares=."
             )
+        require_real_peers(ranks)
         terms = layout.to_dict() | {
             "ranks": spans(layout.ranks),
             "checkpoints": str(checkpoints),
@@ -123,8 +124,8 @@ class ResilientTrainer:
             until: Counted from the start of the run, not from the checkpoint.
             after_step: `after_step(step, result)` runs on every member, before the save. It may use
                 the collection, to evaluate or audit. After a loss it may see a step again.
-            on_rank_lost: Runs on every survivor, before it recovers. If it raises, so does `train`,
-                and another call of `train` recovers.
+            on_rank_lost: Runs on every survivor, before it recovers. If it raises the error that
+                it is given, so does `train` on that rank, and another call of `train` recovers.
             loss_fn: As in `train_step`.
             output_fn: As in `train_step`.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pgkit._errors import PgkitError
 from pgkit._spellings import dtype_spelled
-from pgkit.collections._communicators import device_for
+from pgkit.collections._backends import device_of
 from pgkit.collections._together import first_failure, gather, maxima
 from pgkit.reshard._errors import ReshardError
 from pgkit.reshard._executor import Executor
@@ -51,7 +51,7 @@ class Exchange:
             self.plan = plan_rank(dist.get_rank(), self._held, self._needed, *holdings, max_padding)
         load = self.plan.sent_bytes + self.plan.received_bytes
         streams = len(self.plan.sends) + len(self.plan.receives)
-        most = maxima([load, streams], group, _device(group))
+        most = maxima([load, streams], group, device_of(group))
         self._rounds = rounds_of(self.plan, Pace.of(bucket_bytes, *most))
 
     @torch.inference_mode()  # which may also write to tensors that were made in it
@@ -59,7 +59,7 @@ class Exchange:
         """Fill `target`. The lists have each shard's present tensor, in the order planned."""
         filled = dict(zip(self._needed, target, strict=True))
         held = dict(zip(self._held, source, strict=True))
-        Executor(held, filled, self._group, _device(self._group)).run(self.plan, self._rounds)
+        Executor(held, filled, self._group, device_of(self._group)).run(self.plan, self._rounds)
         for block, tensor in zip(self._needed, target, strict=True):
             if tensor is not filled[block]:  # a rank that holds a block twice receives it once
                 tensor.copy_(filled[block])
@@ -87,15 +87,11 @@ def failing_together(group: dist.ProcessGroup) -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
-    if not maxima([failure is not None], group, _device(group))[0]:
+    if not maxima([failure is not None], group, device_of(group))[0]:
         return
     text = str(failure) if isinstance(failure, PgkitError) else repr(failure)
     ranks, first = first_failure(gather(text if failure else None, group))
     raise ReshardError(f"{first} (Found on rank {ranks}.)") from failure
-
-
-def _device(group: dist.ProcessGroup) -> torch.device:
-    return device_for(str(dist.get_backend(group)))
 
 
 def _holdings(blocks: Sequence[Block], group: dist.ProcessGroup) -> Holdings:
@@ -105,7 +101,7 @@ def _holdings(blocks: Sequence[Block], group: dist.ProcessGroup) -> Holdings:
     for rank, summary in gather((hashlib.sha256(own).digest(), len(own)), group).items():
         replicas[summary].append(rank)
     lengths = [length for _, length in replicas]
-    listed = torch.zeros(sum(lengths), dtype=torch.uint8, device=_device(group))
+    listed = torch.zeros(sum(lengths), dtype=torch.uint8, device=device_of(group))
     for ranks, part in zip(replicas.values(), listed.split(lengths), strict=True):
         if ranks[0] == dist.get_rank():
             part.copy_(torch.frombuffer(bytearray(own), dtype=torch.uint8))

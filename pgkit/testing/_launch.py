@@ -19,12 +19,15 @@ from typing import Any, TypeVar
 import attrs
 
 from pgkit._errors import ConfigError, PgkitError
+from pgkit.testing import _gpus
 
 T = TypeVar("T")
 
 MAX_RANKS = 256
 _DEATH_NOTICE_SECONDS = 1.0
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+_nccl_for_gloo = False
 
 
 class RankError(PgkitError, RuntimeError):
@@ -41,6 +44,18 @@ class _Rank:
     process: BaseProcess
     pipe: Connection
     stack_file: Path
+
+
+@contextlib.contextmanager
+def nccl_for_gloo() -> Iterator[None]:
+    """Inside the block, ranks that would use gloo use NCCL for their models."""
+    global _nccl_for_gloo
+    _gpus.require_gpu("--rank-backend nccl")
+    before, _nccl_for_gloo = _nccl_for_gloo, True
+    try:
+        yield
+    finally:
+        _nccl_for_gloo = before
 
 
 def run_ranks(
@@ -71,7 +86,8 @@ def run_ranks(
         world_size: How many ranks to start, at most 256.
         *args: Pickled to each rank, as results are pickled back.
         timeout: Seconds from the ranks' start until they are ended.
-        backend: For `init_process_group`. With `None`, `fn` makes that call itself.
+        backend: For `init_process_group`. With `None`, `fn` makes that call itself. NCCL
+            ranks share GPUs if there are too few.
         cuda: Let the ranks see the GPUs, as NCCL ranks always do. They then start afresh, slowly.
         expendable: Ranks that a fault test may kill or freeze. They are not waited for, and their
             result is `None` unless they finish.
@@ -80,7 +96,7 @@ def run_ranks(
         RankError: A rank raised or died.
         RankTimeoutError: The time ran out.
     """
-    from pgkit.testing._messages import dumps
+    from pgkit.mcore.pickling import dumps
 
     if type(world_size) is not int or not 1 <= world_size <= MAX_RANKS:
         raise ConfigError(f"world_size={world_size!r}: give an int from 1 to {MAX_RANKS}.")
@@ -93,14 +109,21 @@ def run_ranks(
             f"{fn!r} or its arguments cannot be sent to the ranks: {error}. "
             "Define the function at the top level of a module, and pass plain data."
         ) from error
-    with _started(call, world_size, backend, cuda or "nccl" in str(backend)) as ranks:
+    nccl = "nccl" in str(backend).lower()
+    if nccl:
+        _gpus.require_gpu(f"backend={backend!r}")
+    moved = _nccl_for_gloo and (backend is None or backend.lower() == "gloo")
+    cuda = cuda or nccl or moved
+    gpus = _gpus.gpu_count() if nccl or moved or (cuda and backend is None) else 0
+    with _started(call, world_size, backend, cuda, gpus, moved) as ranks:
         return _gather(ranks, timeout, set(expendable))
 
 
 @contextlib.contextmanager
 def _started(
-    call: bytes, world_size: int, backend: str | None, cuda: bool
+    call: bytes, world_size: int, backend: str | None, cuda: bool, gpus: int, moved: bool
 ) -> Iterator[list[_Rank]]:
+    """Ranks that may use NCCL have `gpus` to sit on. `moved` ones were written for gloo."""
     from torch.distributed import TCPStore
 
     from pgkit.testing._rank import serve
@@ -131,10 +154,11 @@ def _started(
         try:
             for number in range(world_size):
                 environment = shared | {"RANK": str(number), "LOCAL_RANK": str(number)}
+                environment |= _gpus.sharing_variables(number, world_size, gpus)
                 stack_file = Path(folder, str(number))
                 pipe, ranks_end = context.Pipe(duplex=False)
                 with ranks_end:
-                    arguments = (call, environment, backend, str(stack_file), ranks_end)
+                    arguments = (call, environment, backend, moved, str(stack_file), ranks_end)
                     process = context.Process(target=serve, args=arguments, name=f"rank {number}")
                     process.start()
                 ranks.append(_Rank(number, process, pipe, stack_file))

@@ -1,11 +1,22 @@
 """The pytest plugin: `@pytest.mark.ranks(n)` runs a test's body on n ranks."""
 
+import contextlib
 import functools
 import inspect
 
 import pytest
 
-from pgkit.testing._launch import RankError, run_ranks
+from pgkit._errors import ConfigError
+from pgkit.testing._launch import RankError, nccl_for_gloo, run_ranks
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("pgkit").addoption(
+        "--rank-backend",
+        choices=["gloo", "nccl"],
+        default="gloo",
+        help="with nccl, ranks that would use gloo run on the GPUs, and share them if need be",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -13,6 +24,13 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "ranks(world_size, **options): run the test on local ranks; the options are run_ranks'",
     )
+    if config.getoption("rank_backend") == "nccl":
+        session = contextlib.ExitStack()
+        config.add_cleanup(session.close)
+        try:
+            session.enter_context(nccl_for_gloo())
+        except ConfigError as error:
+            raise pytest.UsageError(str(error)) from None
 
 
 @pytest.hookimpl(tryfirst=True)

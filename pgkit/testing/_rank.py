@@ -14,13 +14,23 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from pgkit.testing._messages import dumps
+from pgkit.mcore.pickling import dumps
+from pgkit.mcore.torch_private import replace_gloo_in_new_worlds
+from pgkit.testing._gpus import NCCL_FOR_GLOO
 
 
 def serve(
-    call: bytes, environment: dict[str, str], backend: str | None, stack_file: str, pipe: Connection
+    call: bytes,
+    environment: dict[str, str],
+    backend: str | None,
+    moved: bool,
+    stack_file: str,
+    pipe: Connection,
 ) -> None:
-    """Join the world, make the call, report, and wait to be ended."""
+    """Join the world, make the call, report, and wait to be ended.
+
+    A `moved` call was written for gloo, and runs on NCCL.
+    """
     os.setsid()  # so that the processes this rank starts can be ended with it
     if sys.platform == "linux":
         # With more ranks than cores, gloo's threads preempt each other at every message.
@@ -33,11 +43,15 @@ def serve(
     with open(stack_file, "w") as stacks:
         faulthandler.register(signal.SIGUSR1, stacks)
         try:
+            if moved or "nccl" in str(backend).lower():
+                torch.cuda.set_device(int(environment["LOCAL_RANK"]))
+            if moved:
+                _stand_in_for_gloo()
             function, args = pickle.loads(call)
             torch.set_num_threads(1)
             if backend:
                 _join_world(backend)
-            report = dumps((True, function(*args)))
+            report = dumps((True, function(*args)), "cpu" if moved else None)
         except BaseException:
             report = dumps((False, traceback.format_exc()))
         sys.stdout.flush()
@@ -47,10 +61,15 @@ def serve(
         orphaned.join()
 
 
+def _stand_in_for_gloo() -> None:
+    replace_gloo_in_new_worlds(NCCL_FOR_GLOO)
+    # Two runs on a CPU give equal bits, and tests count on it.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
 def _join_world(backend: str) -> None:
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    if "nccl" in backend:
-        torch.cuda.set_device(rank % torch.cuda.device_count())
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
 

@@ -41,7 +41,8 @@ def test_every_field_of_megatrons_collection_is_known_and_set():
     with create(Layout()) as groups:
         assert isinstance(groups, NativeCollection)
         assert set(vars(groups)) == fields
-        assert (groups.hcp, groups.dynamic_cp, groups.device.type) == (None, {}, "cpu")
+        assert (groups.hcp, groups.dynamic_cp) == (None, {})
+        assert groups.device.type == ("cpu" if dist.get_backend() == "gloo" else "cuda")
 
 
 @pytest.mark.ranks(8)

@@ -1,5 +1,6 @@
 """What cannot be recovered from ends in a clear error on every rank."""
 
+import functools
 import os
 import signal
 import socket
@@ -10,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pgkit import ConfigError, GroupError, Layout, LayoutError
+from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection
 from pgkit.mcore.severing import live_groups, sever
 from pgkit.recovery import (
     EvictedError,
@@ -86,6 +87,74 @@ def test_a_bug_is_raised_on_every_rank_and_the_state_is_kept(expected):
                 trainer.train(source, 3, **options)
         assert_trains_to_the_end(trainer, expected)
         assert {each.source for each in trainer.recoveries} <= {"replicas"}
+
+
+@pytest.mark.ranks(2)
+def test_a_bug_is_not_retried_though_it_looks_like_a_lost_rank():
+    closed = ProcessGroupCollection.create(Layout(2))
+    closed.close()
+    calls = []
+
+    def fail(error):
+        raise error
+
+    def after_step(mistake, step, result):
+        calls.append(step)
+        if dist.get_rank() == 1:
+            mistake()
+
+    with ResilientTrainer(Layout(2), build) as trainer:
+        for kind, message, mistake in [
+            (GroupError, "closed", lambda: closed.tp),
+            (GroupError, "no tp group", lambda: ProcessGroupCollection().tp),
+            (GroupError, "cannot be changed", lambda: setattr(trainer.groups, "tp", None)),
+            (OSError, "gloo/data", lambda: open("runs/gloo/data").close()),
+            (RuntimeError, "gloo/data", lambda: fail(RuntimeError("no runs/gloo/data"))),
+            (ValueError, "NCCL error", lambda: fail(ValueError("no 'NCCL error' in the log"))),
+            (dist.DistError, "Usage", lambda: fail(dist.DistBackendError("ncclInvalidUsage"))),
+        ]:
+            calls.clear()
+            with pytest.raises(kind if dist.get_rank() == 1 else RecoveryError, match=message):
+                trainer.train(batches, 1, after_step=functools.partial(after_step, mistake))
+            assert calls == [0], message
+
+
+@pytest.mark.ranks(3, expendable=[2])
+@pytest.mark.parametrize("callback", ["on_rank_lost", "fits"])
+def test_a_bug_that_a_loss_brings_out_is_raised_on_every_survivor(callback, expected):
+    def bug(argument):
+        if dist.get_rank() == 1:
+            raise KeyError("typo") from (argument if callback == "on_rank_lost" else None)
+        return True
+
+    given = {"fits": None, "on_rank_lost": None, callback: bug}
+    with ResilientTrainer(Layout(3), build, fits=given["fits"]) as trainer:
+        with pytest.raises(KeyError if dist.get_rank() == 1 else RecoveryError, match="typo"):
+            trainer.train(striking(2, 1, die), 3, on_rank_lost=given["on_rank_lost"])
+        if callback == "on_rank_lost":
+            assert_trains_to_the_end(trainer, expected)
+            assert trainer.layout == Layout(2)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "NCCL AllReduce failed: remote process exited or there was a network error",
+        "NCCL Recv failed in batch operation",
+        "NCCL operation timed out",
+        "NCCL communicator was aborted after a previous error",
+    ],
+)
+def test_the_errors_of_nccl2_come_from_waiting(message):
+    assert is_from_waiting(RuntimeError(message))
+
+
+@pytest.mark.ranks(2)
+def test_a_member_that_does_not_come_is_no_bug():
+    if dist.get_rank() == 0:
+        with pytest.raises(GroupError, match="did not join") as caught:
+            ProcessGroupCollection.create(Layout(2), timeout=0.1)
+        assert is_from_waiting(caught.value)
 
 
 @pytest.mark.ranks(2)

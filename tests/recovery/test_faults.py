@@ -6,7 +6,6 @@ import signal
 import tempfile
 
 import pytest
-import torch
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
@@ -131,8 +130,6 @@ def test_the_same_loop_resumes_under_torchrun(tmp_path):
 
 @pytest.mark.cuda
 def test_a_rank_is_lost_under_nccl(tmp_path):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     scenario = Scenario(Layout(2), (Fault(1, 3, "backward"),))
     outcome, _ = run_ranks(faults.survive, 2, scenario, tmp_path, backend="nccl", expendable=[1])
     assert outcome.audit.ok

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit import Layout
+from pgkit.collections._together import gather
 from pgkit.reshard._exchange import move_shards
 from pgkit.shards.box import Box
 from pgkit.shards.model import Shard, model_shards
@@ -44,10 +45,8 @@ def state_of(built):
 
 
 def assembled(shards):
-    everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(
-        everyone, [(s.key, s.global_shape, s.box, s.tensor.clone()) for s in shards]
-    )
+    own = [(s.key, s.global_shape, s.box, s.tensor.cpu().clone()) for s in shards]
+    everyone = gather(own, dist.group.WORLD).values()
     whole = {}
     for key, shape, box, tensor in (entry for entries in everyone for entry in entries):
         whole.setdefault(key, torch.full(shape, torch.nan))[box.slices_in(Box.whole(shape))] = (
@@ -56,6 +55,7 @@ def assembled(shards):
     return whole
 
 
+@pytest.mark.newest
 @pytest.mark.ranks(3)
 def test_a_distributed_optimizers_state():
     with (

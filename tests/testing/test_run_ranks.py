@@ -1,8 +1,10 @@
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -51,6 +53,19 @@ def test_tensors_of_every_kind_go_to_a_rank_and_back():
         torch.testing.assert_close(got, expected, rtol=0, atol=0, check_stride=True)
         assert type(got) is type(expected)
         assert (got.requires_grad, vars(got)) == (expected.requires_grad, vars(expected))
+
+
+def unpickle_a_tensor():
+    pickle.loads(pickle.dumps(torch.ones(1)))
+
+
+@pytest.mark.newest
+@pytest.mark.skipif(
+    torch.__version__ < (2, 16) or version("megatron-core") < "0.21", reason="it came with these"
+)
+def test_megatron_still_breaks_torchs_own_pickling():
+    with pytest.raises(RankError, match="load_from_bytes"):
+        run_ranks(unpickle_a_tensor, 1)
 
 
 def join_by_environment():
