@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
@@ -15,10 +16,11 @@ from pgkit.mcore.attention import TorchAttention
 from pgkit.mcore.bindings import Bindings
 from pgkit.mcore.wrappers import inner_optimizers
 from pgkit.reshard import Resharder
+from pgkit.shards.box import Box
 from pgkit.shards.model import model_shards
 from pgkit.training import _layer_spec, get_model, get_optimizer, gpt_layer_spec, unwrap_model
 from tests.engine.stand_ins import CUDA_ONLY
-from tests.models import BF16, MOE, VOCAB, full_weights, global_batch, tiny_config, train
+from tests.models import BF16, MOE, VOCAB, global_batch, tiny_config, train
 
 create = ProcessGroupCollection.create
 RMS = {"normalization": "RMSNorm"}
@@ -111,16 +113,34 @@ def as_on_a_gpu():
     return mock.patch.object(_layer_spec, "_why_no_engine", return_value=None)
 
 
+def part_of(whole, shard):
+    return whole[shard.box.slices_in(Box.whole(shard.global_shape))]
+
+
 def scramble(model, groups):
     """Give each element a value of its own, the same on its replicas. Norms start as all ones."""
     for shard in model_shards(model, groups):
         generator = torch.Generator().manual_seed(sum(shard.key.encode()))
         whole = torch.randn(shard.global_shape, generator=generator)
-        shard.tensor.copy_(whole[shard.box.slices_in(shard.box.whole(shard.global_shape))])
+        shard.tensor.copy_(part_of(whole, shard))
+
+
+def whole_weights(model, groups):
+    """Without pipeline stages every rank has a part of each key. Replicas must agree."""
+    shards = model_shards(model, groups)
+    whole = {shard.key: torch.full(shard.global_shape, -torch.inf) for shard in shards}
+    for shard in shards:
+        part_of(whole[shard.key], shard).copy_(shard.tensor)
+    flat = torch.cat([whole[key].flatten() for key in sorted(whole)])
+    dist.all_reduce(flat, dist.ReduceOp.MAX)
+    torch.nn.utils.vector_to_parameters(flat, [whole[key] for key in sorted(whole)])
+    for shard in shards:
+        assert part_of(whole[shard.key], shard).equal(shard.tensor), shard.key
+    return whole
 
 
 def assert_same_weights(one, other):
-    torch.testing.assert_close(full_weights(*one), full_weights(*other), rtol=0, atol=0)
+    torch.testing.assert_close(whole_weights(*one), whole_weights(*other), rtol=0, atol=0)
 
 
 MODELS = {
