@@ -146,7 +146,12 @@ def assert_same_weights(one, other):
 MODELS = {
     "dense": {"add_bias_linear": True, "qk_layernorm": True},
     "grouped experts": MOE | RMS | {"moe_grouped_gemm": True},
-    "mixed layers": MOE | {"moe_layer_freq": [0, 1], "moe_shared_expert_intermediate_size": 16},
+    "mixed layers": {
+        **MOE,
+        "moe_grouped_gemm": False,
+        "moe_layer_freq": [0, 1],
+        "moe_shared_expert_intermediate_size": 16,
+    },
 }
 
 
@@ -158,7 +163,7 @@ def crossing(folder):
             theirs = model_of(there, layers="transformer_engine", **settings)
             names = {name for name, _ in theirs[0].named_parameters()}
             assert any(name.endswith("linear_qkv.layer_norm_weight") for name in names)
-            assert any(n.endswith("weight3") for n in names) == ("moe_grouped_gemm" in settings)
+            assert any(n.endswith("weight3") for n in names) == (name == "grouped experts")
             assert_same_weights((ours, here), (theirs, there))  # one seed, one model
 
             scramble(ours, here)

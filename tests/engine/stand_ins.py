@@ -145,5 +145,8 @@ class DotProductAttention(_Layer):
         super().__init__()
         self.cp_comm_type = cp_comm_type
 
+    def set_context_parallel_group(self, cp_group, cp_global_ranks, cp_stream, cp_comm_type="p2p"):
+        self.cp_comm_type = cp_comm_type
+
 
 _LAYERS = (Linear, LayerNormLinear, GroupedLinear, RMSNorm, LayerNorm, DotProductAttention)
