@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,9 +14,10 @@ from packaging.specifiers import SpecifierSet
 
 from pgkit.cli import main
 from pgkit.mcore import installation
-from pgkit.mcore.lanes import SUPPORTED
+from pgkit.mcore.lanes import LANES, SUPPORTED, Lane
 from tests.cli.test_doctor import SEATED, Start, by_hand, put_on_path
 
+ROOT = Path(__file__).parents[2]
 EMPTY_ENGINE = "raise RuntimeError('an empty meta package')"
 ABSENT = dict.fromkeys(("transformers", "transformer-engine", "apex"))
 
@@ -89,12 +91,18 @@ def test_without_ranks_it_still_lists_the_versions(capsys, monkeypatch):
 
 @pytest.mark.newest
 @pytest.mark.rebinding
-def test_this_lane_is_in_the_table():
-    found = installation.survey()
-    assert found.broken == []
-    if found.versions["nccl"]:
-        pytest.skip("no lane has a GPU")
-    assert found.warnings == []
+def test_a_working_installation_is_not_called_broken():
+    assert installation.survey().broken == []
+
+
+def test_the_full_lanes_are_those_that_are_pinned():
+    pinned = set()
+    for path in (ROOT / "requirements").glob("*.txt"):
+        found = re.findall(r"^(torch|megatron-core)==(\d+)\.(\d+)", path.read_text(), re.MULTILINE)
+        minors = {name: (int(major), int(minor)) for name, major, minor in found}
+        if len(minors) == 2:
+            pinned.add(Lane(minors["torch"], minors["megatron-core"]))
+    assert pinned == {lane for lane in LANES if not lane.short}
 
 
 @pytest.mark.parametrize(
@@ -120,7 +128,7 @@ def test_combinations(torch, megatron, others, broken, warning):
 
 
 def test_the_supported_ranges_are_those_that_the_package_declares():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = map(Requirement, project["dependencies"] + project["optional-dependencies"]["hf"])
     declared = {requirement.name: requirement.specifier for requirement in listed}
     for name, bounds in SUPPORTED.items():
