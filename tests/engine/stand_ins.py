@@ -30,6 +30,8 @@ class _Kernel(type):
     """A class, since Megatron derives from some names and passes others to `isinstance`."""
 
     def __call__(cls, *args, **kwargs):
+        if cls.__name__.endswith("Quantizer"):  # only settings; 0.20 makes one at import
+            return cls
         raise RuntimeError(f"{cls.__name__} {CUDA_ONLY}")
 
     def __getattr__(cls, name):
