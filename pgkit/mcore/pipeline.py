@@ -1,11 +1,32 @@
-"""Pipeline messages whose shapes every stage knows beforehand."""
+"""Pipeline messages whose shapes every stage knows beforehand, and that stay in the collection."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel import p2p_communication, schedules
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.pipeline_parallel.schedules import get_schedule_table
 from torch.distributed import ProcessGroup
+
+from pgkit.mcore.bindings import Bindings
+from pgkit.mcore.fixes import _Overlay
+
+
+def sends_on_the_world(group: ProcessGroup, config: Any) -> bool:
+    """Between two stages, Megatron's unbatched messages go one way on torch's default group.
+
+    That group has another timeout and maybe another backend, and is not aborted with a collection.
+    """
+    return group.size() == 2 and not (config.batch_p2p_comm or config.use_ring_exchange_p2p)
+
+
+def in_place_of_the_world(group: ProcessGroup) -> Bindings:
+    """`group` must not be the pipeline's own: on NCCL, the two directions would take turns."""
+    within = _Overlay(dist, group=SimpleNamespace(WORLD=group))
+    return Bindings((p2p_communication, {"torch": _Overlay(torch, distributed=within)}))
 
 
 def communicator_for(group: ProcessGroup, config: Any, shapes: Sequence[tuple[int, int]]) -> Any:
@@ -33,7 +54,8 @@ class _KnownShapes(P2PCommunicator):  # type: ignore[misc]
 
         self._activations = iter(arriving(group.rank() == 0))
         self._gradients = iter(arriving(group.rank() == group.size() - 1))
-        self._width = config.hidden_size
+        width_of = getattr(schedules, "_get_pipeline_hidden_size", None)  # several residual streams
+        self._width = width_of(config) if width_of else config.hidden_size
 
     def _communicate(self, **options: Any) -> Any:
         if options["tensor_shape"]:

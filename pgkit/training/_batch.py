@@ -1,5 +1,6 @@
 """Members check their microbatches together, and agree on the size of a step."""
 
+import math
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -12,12 +13,22 @@ import torch.distributed as dist
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._together import first_failure, gather
+from pgkit.mcore.wrappers import unwrap
 from pgkit.training._microbatch import Microbatch, read_microbatch
 from pgkit.training._placement import Placement, Split
 
 # For an unwrapped chunk, a higher room's own `check(microbatch, chunk)`, which raises if it is bad.
 input_checks: "weakref.WeakKeyDictionary[torch.nn.Module, Callable[[Microbatch, Any], None]]" = (
     weakref.WeakKeyDictionary()
+)
+
+# What each replica reports. Ranks give a fingerprint and its negative, so that the maxima over the
+# replica tell whether they all had the same.
+_FINGERPRINTS = ("shapes", "inputs", "targets")
+_COLUMNS = (
+    *("failed", "trains", "only runs", "count", "idle", "tokens", "loss_tokens", "sizes"),
+    *_FINGERPRINTS,
+    *(f"-{name}" for name in _FINGERPRINTS),
 )
 
 
@@ -28,67 +39,101 @@ class Item:
     microbatch: Microbatch | None
     placement: Placement
 
+    @property
+    def tokens(self) -> int:
+        """Of the whole microbatch, without padding."""
+        return 0 if self.microbatch is None else len(self.microbatch.kept)
+
 
 @attrs.frozen
 class Batch:
-    """This rank's passes, and the whole step's tokens: all of them, and those in the loss."""
+    """This rank's passes, and the whole step's tokens: all of them, and those in the loss.
+
+    Attributes:
+        has_fillers: Whether any rank runs a pass for which it has no microbatch.
+        has_empty: Whether any rank has a microbatch that is all padding.
+    """
 
     items: list[Item]
     tokens: float
     loss_tokens: float
     has_fillers: bool
+    has_empty: bool
 
 
-def agree_on_batch(
-    microbatches: Iterable[Mapping[str, Any]],
-    chunk: Any,
-    groups: ProcessGroupCollection,
-    *,
-    needs_labels: bool,
-) -> Batch:
-    """One all-reduce. If any rank's input is bad, every member raises."""
-    config, layout = chunk.config, groups.layout
-    split = Split(layout.cp, groups.cp.rank(), layout.tp if config.sequence_parallel else 1)
+def read_microbatches(
+    microbatches: Iterable[Mapping[str, Any]], chunks: list[Any], *, needs_labels: bool
+) -> list[Microbatch]:
+    """Check this rank's microbatches. It does not communicate."""
+    if isinstance(microbatches, Mapping):
+        raise ConfigError("microbatches is a dict. Give a list of dicts.")
+    chunk = unwrap(chunks[0])
     own: list[Microbatch] = []
-    failure: Exception | None = None
     try:
-        if isinstance(microbatches, Mapping):
-            raise ConfigError("microbatches is a dict. Give a list of dicts.")
         for given in microbatches:
             microbatch = read_microbatch(given, chunk, needs_labels=needs_labels)
             if chunk in input_checks:
                 input_checks[chunk](microbatch, chunk)
             own.append(microbatch)
     except Exception as error:
-        failure = ConfigError(f"Microbatch {len(own)} cannot be used: {error}")
-        failure.__cause__ = None if isinstance(error, ConfigError) else error
-    placements = [Placement.of(microbatch, split) for microbatch in own]
+        cause = None if isinstance(error, ConfigError) else error
+        raise ConfigError(f"Microbatch {len(own)} cannot be used: {error}") from cause
+    return own
 
-    shapes = _fingerprint([(m.input_ids.shape, m.lengths) for m in own])
+
+def agree_on_failure(failure: Exception, groups: ProcessGroupCollection) -> NoReturn:
+    """Take the place of `agree_on_batch` on a rank whose checks failed. Every member raises."""
+    _by_replica({"failed": 1}, groups)
+    raise_together(failure, groups)
+
+
+def agree_on_batch(
+    own: list[Microbatch],
+    config: Any,
+    groups: ProcessGroupCollection,
+    *,
+    trains: bool,
+    has_output_fn: bool,
+) -> Batch:
+    """One all-reduce. If any rank's input is bad, every member raises."""
+    layout = groups.layout
+    split = Split(layout.cp, groups.cp.rank(), layout.tp if config.sequence_parallel else 1)
+    placements = [Placement.of(microbatch, split) for microbatch in own]
     sizes = [placement.index.numel() for placement in placements]
     sizes = sizes[:1] if len(set(sizes)) == 1 else sizes
-    row = {
-        "failed": failure is not None,
+    row: dict[str, float] = {
+        "trains" if trains else "only runs": 1,
         "count": len(own),
+        "idle": any(len(m.kept) == 0 for m in own),
         "tokens": sum(len(m.kept) for m in own),
-        "loss_tokens": sum(float(m.weights.sum(dtype=torch.float64)) for m in own),
-        "shapes": shapes,
-        "least shapes": -shapes,
         "sizes": _fingerprint(sizes) if _experts_need_equal_sizes(config, groups) else 0,
+        "shapes": _fingerprint([(m.input_ids.shape, m.lengths) for m in own]),
     }
-    table = torch.full((layout.dp, len(row)), -torch.inf, dtype=torch.float64)
-    table[groups.dp.rank()] = torch.tensor(list(row.values()), dtype=torch.float64)
-    table = table.to(groups.device)
-    dist.all_reduce(table, dist.ReduceOp.MAX, groups._all_ranks())
-    replicas = dict(zip(row, table.T.tolist(), strict=True))
+    # Only the first stage reads the tokens, and only the last the labels.
+    if groups.pp.rank() == 0:
+        row["inputs"] = _fingerprint(None, (m.input_ids.flatten()[m.kept] for m in own))
+    if groups.pp.rank() == layout.pp - 1:
+        targets = (tensor for m in own for tensor in (m.labels, m.weights))
+        row["targets"] = _fingerprint(has_output_fn, targets)
+        row["loss_tokens"] = sum(float(m.weights.sum(dtype=torch.float64)) for m in own)
+    row |= {f"-{name}": -row[name] for name in _FINGERPRINTS if name in row}
+    replicas = _by_replica(row, groups)
 
-    if any(replicas["failed"]):
-        raise_together(failure, groups)
-    if replicas["shapes"] != [-least for least in replicas["least shapes"]]:
+    if replicas["failed"]:
+        raise_together(None, groups)
+    if replicas["trains"] and replicas["only runs"]:
         raise ConfigError(
-            "Ranks of one data-parallel replica passed microbatches of different shapes. Choose "
-            "them by groups.dp.rank(), and pass the same ones on its TP, CP and PP ranks."
+            "Some ranks called train_step and others compute_log_probs. All members must make the "
+            "same calls, in the same order."
         )
+    for name, what in zip(
+        _FINGERPRINTS, ("shapes", "input_ids", "labels, loss_mask or output_fn"), strict=True
+    ):
+        if replicas[name] != [-least for least in replicas[f"-{name}"]]:
+            raise ConfigError(
+                f"Ranks of one data-parallel replica passed microbatches of different {what}. "
+                "Choose them by groups.dp.rank(), and pass the same on its TP, CP and PP ranks."
+            )
     if len(set(replicas["sizes"]) - {0}) > 1:
         raise ConfigError(
             "Data-parallel ranks that share experts passed microbatches of different sizes, which "
@@ -99,7 +144,8 @@ def agree_on_batch(
     filler = Item(None, Placement.empty(placements[0] if own else None, split))
     items = [*map(Item, own, placements), *[filler] * (count - len(own))]
     has_fillers = min(replicas["count"]) < count
-    return Batch(items, sum(replicas["tokens"]), sum(replicas["loss_tokens"]), has_fillers)
+    tokens, loss_tokens = (sum(replicas[name], 0.0) for name in ("tokens", "loss_tokens"))
+    return Batch(items, tokens, loss_tokens, has_fillers, any(replicas["idle"]))
 
 
 def raise_together(failure: Exception | None, groups: ProcessGroupCollection) -> NoReturn:
@@ -109,8 +155,24 @@ def raise_together(failure: Exception | None, groups: ProcessGroupCollection) ->
     raise failure or ConfigError(f"The step was given up, because ranks {ranks} met {first}")
 
 
-def _fingerprint(value: object) -> int:
-    return zlib.crc32(repr(value).encode()) + 1
+def _by_replica(row: Mapping[str, float], groups: ProcessGroupCollection) -> dict[str, list[float]]:
+    """For each column, the maximum over the ranks of each replica in which some rank gave it."""
+    table = torch.full((groups.layout.dp, len(_COLUMNS)), -math.inf, dtype=torch.float64)
+    values = [row.get(name, -math.inf) for name in _COLUMNS]
+    table[groups.dp.rank()] = torch.tensor(values, dtype=torch.float64)
+    table = table.to(groups.device)
+    dist.all_reduce(table, dist.ReduceOp.MAX, groups._all_ranks())
+    return {
+        name: [value for value in column if value > -math.inf]
+        for name, column in zip(_COLUMNS, table.T.tolist(), strict=True)
+    }
+
+
+def _fingerprint(value: object, tensors: Iterable[torch.Tensor] = ()) -> int:
+    checksum = zlib.crc32(repr(value).encode())
+    for tensor in tensors:
+        checksum = zlib.crc32(tensor.numpy().tobytes(), checksum)
+    return checksum + 1
 
 
 def _experts_need_equal_sizes(config: Any, groups: ProcessGroupCollection) -> bool:

@@ -34,13 +34,29 @@ class Microbatch:
     lengths: list[int] | None
     positions: Tensor
 
+    def masked(self, values: Tensor) -> Tensor:
+        """Per-token `values`, with 0 on padding and where the label is -100, even for a NaN."""
+        return values.masked_fill(~per_value(self.has_label, values), 0)
+
+
+def per_value(mask: Tensor, values: Tensor) -> Tensor:
+    """A [batch, sequence] mask that lines up with `values`, which may be a vector per token."""
+    return mask.to(values.device).view(*mask.shape, *(1 for _ in values.shape[2:]))
+
+
+def drop_non_finite_grads(values: Tensor, uncounted: Tensor) -> None:
+    """A function may well have no finite derivative on a token that does not count."""
+    if values.requires_grad and uncounted.any():
+        mask = per_value(uncounted, values)
+        values.register_hook(lambda grad: torch.where(mask, grad.nan_to_num(0, 0, 0), grad))
+
 
 def read_microbatch(given: object, chunk: Any, *, needs_labels: bool) -> Microbatch:
     """Raise now for whatever would fail later on one stage alone, and leave the others waiting."""
     if not isinstance(given, Mapping):
         raise ConfigError(f"it is a {type(given).__name__}. Give a dict with input_ids and labels.")
     input_ids = _per_token(given, "input_ids", None, whole_numbers=True)
-    if needs_labels or "labels" in given:
+    if needs_labels or given.get("labels") is not None:
         labels = _per_token(given, "labels", input_ids, whole_numbers=True)
     else:
         labels = torch.zeros_like(input_ids)

@@ -1,10 +1,12 @@
 """Run a batch through Megatron's own pipeline schedules."""
 
+import collections
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import attrs
 import torch
 import torch.distributed as dist
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -15,11 +17,12 @@ from torch import Tensor
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.mcore.bindings import Bindings
-from pgkit.mcore.pipeline import communicator_for
-from pgkit.mcore.stepping import giving_routers
+from pgkit.mcore.heads import feeding_head_its_dtype
+from pgkit.mcore.pipeline import communicator_for, in_place_of_the_world, sends_on_the_world
+from pgkit.mcore.routers import giving_routers
 from pgkit.mcore.wrappers import unwrap
 from pgkit.training._batch import Batch, Item
-from pgkit.training._microbatch import Microbatch
+from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
 
 OutputFn = Callable[[Tensor, Tensor], Tensor]
 
@@ -34,21 +37,36 @@ class _PeerFailedError(Exception):
     pass
 
 
+@attrs.define
+class Outcome:
+    """What the last stage met.
+
+    Attributes:
+        failure: The first exception from `finish` or `output_fn`.
+        attached: How many microbatches with counted tokens have a loss that depends on the model.
+        detached: How many have one that does not.
+    """
+
+    failure: Exception | None = None
+    attached: int = 0
+    detached: int = 0
+
+
 def run_schedule(
     chunks: list[Any],
     batch: Batch,
     groups: ProcessGroupCollection,
     output_fn: OutputFn | None,
     finish: Callable[[Microbatch, Tensor], Tensor | None],
-    before_backward: Callable[[Item], None] | None,
-) -> Exception | None:
-    """Run every item forward and, given `before_backward`, backward.
+    before_pass: Callable[[Item], None] | None,
+) -> Outcome:
+    """Run every item forward and, given `before_pass` to call before either direction, backward.
 
     On the last stage, `finish(microbatch, values)` gets one value per token in the user's shape,
     and returns the loss to differentiate. An exception from it or from `output_fn` is returned,
     not raised, so that the other stages can finish.
     """
-    failures: list[Exception] = []
+    outcome = Outcome()
     # Megatron multiplies a loss by the CP size and divides it by the number of microbatches.
     undo_scaling = len(batch.items) / groups.cp.size()
 
@@ -58,23 +76,36 @@ def run_schedule(
         labels = _picked(item, "labels", groups.device)
         if output_fn is None:
             inputs["labels"] = labels
+        if before_pass:
+            before_pass(item)
         with _routers_skip_padding(item, inner, groups):
             output = chunk(**inputs)
-        if before_backward and output.requires_grad:
-            output.register_hook(lambda _: before_backward(item))
+        if before_pass and output.requires_grad:
+            output.register_hook(lambda _: before_pass(item))
+
+        def loss_of(microbatch: Microbatch, output: Tensor) -> Tensor | None:
+            if output_fn and isinstance(output, Tensor) and output.shape[:2] == labels.shape:
+                drop_non_finite_grads(output, item.placement.pick(microbatch.weights) == 0)
+            values = _values_of(output_fn, output, labels, groups) if output_fn else -output
+            return finish(microbatch, _whole(values, item, microbatch, groups))
 
         def loss(output: Tensor) -> tuple[Tensor, None]:
-            value = None
+            value, through_output = None, False
             if item.microbatch is not None:
                 try:
-                    values = _values_of(output_fn, output, labels, groups) if output_fn else -output
-                    value = finish(item.microbatch, _whole(values, item, item.microbatch, groups))
+                    value = loss_of(item.microbatch, output)
                 except _PeerFailedError:
                     pass  # the peer reports it
                 except Exception as error:
-                    failures.append(error)
-            if value is None or not value.requires_grad:
-                value = output[:0].sum()  # zero, but backward must still run: peers wait for it
+                    outcome.failure = outcome.failure or error
+                if value is not None:
+                    through_output, attached = _sources(value, output)
+                    if item.microbatch.weights.any():
+                        outcome.attached += attached
+                        outcome.detached += not attached
+            if value is None or not through_output:
+                zero = output[:0].sum()  # backward must still run: peers wait for it
+                value = zero if value is None else value + zero
             return value * undo_scaling, None
 
         return output, loss
@@ -84,7 +115,11 @@ def run_schedule(
     parts = layout.tp if config.sequence_parallel else 1
     indexes = [item.placement.index for item in batch.items]
     shapes = [(index.size(1) // parts, index.size(0)) for index in indexes]
-    with Bindings((config, {"variable_seq_lengths": len(set(shapes)) > 1})):
+    with (
+        Bindings((config, {"variable_seq_lengths": len(set(shapes)) > 1})),
+        _messages_stay_inside(groups, config),
+        feeding_head_its_dtype(chunks[-1]),
+    ):
         get_forward_backward_func(pp_size=layout.pp, vp_size=layout.vpp)(
             forward_step_func=forward,
             data_iterator=[iter(batch.items) for _ in chunks],
@@ -92,11 +127,43 @@ def run_schedule(
             num_microbatches=len(batch.items),
             seq_length=slots * layout.cp,
             micro_batch_size=rows,
-            forward_only=before_backward is None,
+            forward_only=before_pass is None,
             p2p_communicator=communicator_for(groups.pp, config, shapes),
             pg_collection=groups,
         )
-    return failures[0] if failures else None
+    return outcome
+
+
+def own_padding(item: Item, config: Any, groups: ProcessGroupCollection) -> Tensor:
+    """Which of the slots that this rank's routers see are padding."""
+    mask = item.placement.is_padding
+    return (
+        mask.chunk(groups.tp.size(), dim=1)[groups.tp.rank()] if config.sequence_parallel else mask
+    )
+
+
+def _sources(loss: Tensor, output: Tensor) -> tuple[bool, bool]:
+    """Whether backward from `loss` reaches the model's output, and any part of the model."""
+    nodes = collections.deque([loss.grad_fn] if loss.grad_fn else [])
+    seen, has_parameter = set(nodes), False
+    while nodes:
+        node = nodes.popleft()
+        if node is output.grad_fn:
+            return True, True
+        has_parameter |= hasattr(getattr(node, "variable", None), "main_grad")
+        earlier = {before for before, _ in node.next_functions if before is not None} - seen
+        seen |= earlier
+        nodes.extend(earlier)
+    return False, has_parameter
+
+
+def _messages_stay_inside(
+    groups: ProcessGroupCollection, config: Any
+) -> contextlib.AbstractContextManager[object]:
+    if not sends_on_the_world(groups.pp, config):
+        return contextlib.nullcontext()
+    backend = dist.get_backend_config(groups.pp)
+    return in_place_of_the_world(groups._side_group("pipeline", backend))
 
 
 def _picked(item: Item, field: str, device: torch.device) -> Tensor:
@@ -131,15 +198,11 @@ def _routers_skip_padding(
     item: Item, chunk: Any, groups: ProcessGroupCollection
 ) -> contextlib.AbstractContextManager[object]:
     """Keep padding out of the routers' statistics, which would otherwise depend on the layout."""
-    has_tokens = item.microbatch is not None and len(item.microbatch.kept) > 0
     if not (
-        has_tokens and item.placement.padded and getattr(chunk.config, "num_moe_experts", None)
+        item.tokens and item.placement.padded and getattr(chunk.config, "num_moe_experts", None)
     ):
         return contextlib.nullcontext()
-    mask = item.placement.is_padding.to(groups.device)
-    if chunk.config.sequence_parallel:
-        mask = mask.chunk(groups.tp.size(), dim=1)[groups.tp.rank()]
-    return giving_routers(chunk, mask)
+    return giving_routers(chunk, own_padding(item, chunk.config, groups).to(groups.device))
 
 
 def _values_of(
@@ -168,8 +231,8 @@ def _values_of(
 def _whole(
     values: Tensor, item: Item, microbatch: Microbatch, groups: ProcessGroupCollection
 ) -> Tensor:
-    """This rank's per-token values joined with its CP peers', in the user's shape."""
+    """This rank's per-token values joined with its CP peers', in the user's shape, masked."""
     own = item.placement.put_back(values, microbatch.input_ids.shape)
     # This sum passes gradients straight back, so each rank differentiates its own tokens.
     whole: Tensor = reduce_from_tensor_model_parallel_region(own.clone(), group=groups.cp)
-    return whole
+    return microbatch.masked(whole)

@@ -13,16 +13,29 @@ from torch import Tensor
 
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import resolve_collection
 from pgkit.mcore import stepping
+from pgkit.mcore.buffers import SavedBuffers, keeping_largest_logits
 from pgkit.mcore.parallel_state import clear_aux_loss_log
-from pgkit.mcore.wrappers import Model, chunks_of, require_on_device, unwrap
-from pgkit.training._batch import Batch, Item, agree_on_batch, raise_together
+from pgkit.mcore.routers import Routers
+from pgkit.mcore.wrappers import Model, unwrap
+from pgkit.training._arguments import (
+    check_callable,
+    check_optimizer,
+    collection_for,
+    runnable_chunks,
+)
+from pgkit.training._batch import (
+    Batch,
+    Item,
+    agree_on_batch,
+    agree_on_failure,
+    raise_together,
+    read_microbatches,
+)
 from pgkit.training._hooks import register_pre_decoder_hook
-from pgkit.training._microbatch import Microbatch
-from pgkit.training._offload import require_optimizer_on_device
+from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
 from pgkit.training._optimizer import require_trainable, show_to_bystanders
-from pgkit.training._schedule import OutputFn, run_schedule
+from pgkit.training._schedule import OutputFn, own_padding, run_schedule
 
 LossFn = Callable[[Tensor, Mapping[str, Any]], Tensor]
 
@@ -33,9 +46,10 @@ class StepResult:
 
     Attributes:
         loss: The mean over the counted tokens of all replicas, without auxiliary losses.
-        grad_norm: Before clipping. Not finite if the step was skipped.
+        grad_norm: Before clipping. Not finite if the gradients overflowed or held a NaN.
         tokens: How many tokens were counted: the sum of their weights.
-        skipped: Whether the gradients overflowed or held a NaN, so that no weight changed.
+        skipped: Whether the step changed no weight, buffer or optimizer state, apart from the loss
+            scale. That is so if the gradients were not finite, or if no token was counted.
     """
 
     loss: float
@@ -67,58 +81,42 @@ def train_step(
             removed) and `position_ids`. `cu_seqlens`, or positions that restart at 0, mark packed
             sequences. Other keys are for `loss_fn`.
         loss_fn: `loss_fn(values, microbatch)` gets each label's log-probability, whole and in the
-            microbatch's shape. It returns a loss per token, or the microbatch's mean loss per
-            counted token. The default is the language-model loss, `-values`.
+            microbatch's shape, with 0 on padding and where the label is -100. It returns a loss per
+            token, or the microbatch's mean loss per counted token. The default is the
+            language-model loss, `-values`.
         output_fn: `output_fn(output, labels)` turns the model's output for this rank's tokens into
             other per-token `values`, for a value head or an entropy. Logits are split over TP.
         groups: The model's collection.
 
     Raises:
-        ConfigError: On every member, if any has a bad microbatch. The weights are untouched, as
-            they are when `loss_fn` raises: then its own ranks get that error, and the rest this.
+        ConfigError: On every member, if any has a bad argument, an optimizer that is not this
+            model's, something offloaded or gradients turned off, or if no loss depends on the
+            model. The model is untouched, as it is when `loss_fn` raises: then its own ranks get
+            that error, and the rest this.
     """
-    groups = resolve_collection(groups, model)
-    chunks = require_trainable(model)
-    require_optimizer_on_device(optimizer)
-    show_to_bystanders(optimizer, chunks)
-    config = chunks[0].config
-    with groups.activate():
-        batch = agree_on_batch(microbatches, unwrap(chunks[0]), groups, needs_labels=not output_fn)
-        _check_trainable(batch, config)
-        # DDP averages over replicas unless told that the loss is per token. Here they must add up.
-        summed = 1 if config.calculate_per_token_loss else groups.dp_cp.size()
-        outcome = torch.zeros(2, dtype=torch.float64, device=groups.device)
-
-        def finish(microbatch: Microbatch, values: Tensor) -> Tensor:
-            share = _loss_sum(microbatch, values, loss_fn) / (batch.loss_tokens or 1)
-            outcome[0] += share.detach() / groups.tp_cp.size()
-            return share * summed
-
-        def weigh_auxiliary_losses(item: Item) -> None:
-            share = len(item.microbatch.kept) / (batch.tokens or 1) if item.microbatch else 0.0
-            MoEAuxLossAutoScaler.set_loss_scale(optimizer.get_loss_scale() * share * summed)
-
-        for chunk in chunks:
-            chunk.zero_grad_buffer()
-        optimizer.zero_grad()
-        clear_aux_loss_log()
-        undo = stepping.undo_for_expert_biases(chunks)
-        with (
-            _mode(chunks, training=True),
-            stepping.training_settings(chunks, optimizer),
-            _recompute_reaches_every_layer(chunks),
-        ):
-            failure = run_schedule(chunks, batch, groups, output_fn, finish, weigh_auxiliary_losses)
-        outcome[1] = failure is not None
-        dist.all_reduce(outcome, group=groups._all_ranks())
-        loss, failed = outcome.tolist()
-        if failed:
-            undo()
-            raise_together(failure, groups)
-        with stepping.skipping_non_finite_steps(optimizer):
-            applied, grad_norm, _ = optimizer.step()
-    grad_norm = math.nan if grad_norm is None else float(grad_norm)
-    return StepResult(loss, grad_norm, batch.loss_tokens, skipped=not applied)
+    has_grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    with torch.inference_mode(False):  # in which gloo could not tell the others of an error
+        groups = collection_for(model, groups)
+        with groups.activate():
+            try:
+                if not has_grad:
+                    raise ConfigError(
+                        "train_step was called under torch.no_grad() or torch.inference_mode(), "
+                        "so there would be no gradients. Call it outside, or use compute_log_probs."
+                    )
+                chunks = require_trainable(runnable_chunks(model, groups, output_fn))
+                check_callable("loss_fn", loss_fn)
+                own = read_microbatches(microbatches, chunks, needs_labels=output_fn is None)
+                check_optimizer(optimizer, chunks)
+                show_to_bystanders(optimizer, chunks)
+            except Exception as error:
+                agree_on_failure(error, groups)
+            config = chunks[0].config
+            batch = agree_on_batch(
+                own, config, groups, trains=True, has_output_fn=output_fn is not None
+            )
+            _check_trainable(batch, config)
+            return _step(chunks, optimizer, batch, groups, loss_fn, output_fn)
 
 
 def compute_log_probs(
@@ -138,28 +136,117 @@ def compute_log_probs(
 
     Returns:
         On every rank, a [batch, sequence] tensor for each of its microbatches. It is 0 on padding,
-            and where the label is -100.
+            and where the label is -100, with an `output_fn` too.
+
+    Raises:
+        ConfigError: On every member, if any has a bad argument or an offloaded model.
     """
-    groups = resolve_collection(groups, model)
-    chunks = chunks_of(model)
-    require_on_device(chunks)
     results: list[Tensor] = []
 
-    def keep(microbatch: Microbatch, values: Tensor) -> None:
-        results.append(values if output_fn else values * microbatch.has_label.to(values.device))
+    def keep(_: Microbatch, values: Tensor) -> None:
+        results.append(values)
 
     # Megatron keeps scratch buffers, and training cannot reuse one made in inference mode.
-    reusable = torch.inference_mode(False)
-    with groups.activate(), reusable, torch.no_grad(), _mode(chunks, training=False):
-        batch = agree_on_batch(microbatches, unwrap(chunks[0]), groups, needs_labels=not output_fn)
-        if not batch.items:
-            return []
-        failure = run_schedule(chunks, batch, groups, output_fn, keep, None)
-        failed = torch.tensor(float(failure is not None), device=groups.device)
-        dist.all_reduce(failed, group=groups._all_ranks())
-        if failed:
-            raise_together(failure, groups)
-        return _from_last_stage(results, groups)
+    with torch.inference_mode(False), torch.no_grad():
+        groups = collection_for(model, groups)
+        with groups.activate():
+            try:
+                chunks = runnable_chunks(model, groups, output_fn)
+                own = read_microbatches(microbatches, chunks, needs_labels=output_fn is None)
+                config = unwrap(chunks[0]).config
+            except Exception as error:
+                agree_on_failure(error, groups)
+            batch = agree_on_batch(
+                own, config, groups, trains=False, has_output_fn=output_fn is not None
+            )
+            if not batch.items:
+                return []
+            with _mode(chunks, training=False), keeping_largest_logits(chunks):
+                failure = run_schedule(chunks, batch, groups, output_fn, keep, None).failure
+            failed = torch.tensor(float(failure is not None), device=groups.device)
+            dist.all_reduce(failed, group=groups._all_ranks())
+            if failed:
+                raise_together(failure, groups)
+            return _from_last_stage(results, groups)
+
+
+def _step(
+    chunks: list[Any],
+    optimizer: Any,
+    batch: Batch,
+    groups: ProcessGroupCollection,
+    loss_fn: LossFn | None,
+    output_fn: OutputFn | None,
+) -> StepResult:
+    routers = Routers(chunks)
+    routers.keep_in_float32()
+    buffers = SavedBuffers(chunks)
+    routers.reset_counts()
+    try:
+        loss = _forward_backward(chunks, optimizer, batch, groups, loss_fn, output_fn, routers)
+    except BaseException:
+        buffers.restore()
+        raise
+    applied, grad_norm = False, 0.0
+    if batch.loss_tokens:  # or else only weight decay and momentum would move the weights
+        with stepping.skipping_non_finite_steps(optimizer):
+            applied, grad_norm, _ = optimizer.step()
+    if not applied:
+        buffers.restore()
+    grad_norm = math.nan if grad_norm is None else float(grad_norm)
+    return StepResult(loss, grad_norm, batch.loss_tokens, skipped=not applied)
+
+
+def _forward_backward(
+    chunks: list[Any],
+    optimizer: Any,
+    batch: Batch,
+    groups: ProcessGroupCollection,
+    loss_fn: LossFn | None,
+    output_fn: OutputFn | None,
+    routers: Routers,
+) -> float:
+    """Leave the gradients in DDP's buffers, and give the loss."""
+    config = chunks[0].config
+    # DDP averages over replicas unless told that the loss is per token. Here they must add up.
+    summed = 1 if config.calculate_per_token_loss else groups.dp_cp.size()
+    own_loss = torch.zeros((), dtype=torch.float64, device=groups.device)
+
+    def finish(microbatch: Microbatch, values: Tensor) -> Tensor:
+        share = _loss_sum(microbatch, values, loss_fn) / (batch.loss_tokens or 1)
+        own_loss.add_(share.detach() / groups.tp_cp.size())
+        return share * summed
+
+    def weigh_auxiliary_losses(item: Item) -> None:
+        share = item.tokens / (batch.tokens or 1)
+        MoEAuxLossAutoScaler.set_loss_scale(optimizer.get_loss_scale() * share * summed)
+        routed = int((~own_padding(item, config, groups)).sum())
+        routers.begin_pass(routed, item.tokens / groups.tp_cp.size())
+
+    for chunk in chunks:
+        chunk.zero_grad_buffer()
+    optimizer.zero_grad()
+    clear_aux_loss_log()
+    with (
+        _mode(chunks, training=True),
+        stepping.training_settings(chunks, optimizer),
+        routers.bindings(),
+        _recompute_reaches_every_layer(chunks),
+    ):
+        met = run_schedule(chunks, batch, groups, output_fn, finish, weigh_auxiliary_losses)
+    totals = own_loss.new_tensor([0, met.failure is not None, met.attached, met.detached])
+    totals[0] = own_loss
+    dist.all_reduce(totals, group=groups._all_ranks())
+    loss, failed, attached, detached = totals.tolist()
+    if failed:
+        raise_together(met.failure, groups)
+    if detached and not attached:
+        raise ConfigError(
+            "No microbatch's loss depends on a trainable parameter, so only weight decay and "
+            "momentum would move the weights. Look in loss_fn and output_fn for .detach(), .item() "
+            "or torch.no_grad(). To count no token, pass a loss_mask of zeros."
+        )
+    return float(loss)
 
 
 def _from_last_stage(results: list[Tensor], groups: ProcessGroupCollection) -> list[Tensor]:
@@ -185,9 +272,7 @@ def _loss_sum(microbatch: Microbatch, values: Tensor, loss_fn: LossFn | None) ->
             key: value.to(values.device) if isinstance(value, Tensor) else value
             for key, value in microbatch.given.items()
         }
-        if values.requires_grad:
-            uncounted = (weights == 0).view(*weights.shape, *(1 for _ in values.shape[2:]))
-            values.register_hook(lambda grad: grad.masked_fill(uncounted & ~grad.isfinite(), 0))
+        drop_non_finite_grads(values, microbatch.weights == 0)
         loss = loss_fn(values, on_device)
     if not isinstance(loss, Tensor) or loss.shape not in (weights.shape, ()):
         found = list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
@@ -211,6 +296,11 @@ def _check_trainable(batch: Batch, config: Any) -> None:
         raise ConfigError(
             "With an expert bias or global_aux_loss, routers count every token, so no rank can "
             f"idle through a microbatch. Pass {len(batch.items)} microbatches on every rank."
+        )
+    if batch.has_empty and counts_tokens:
+        raise ConfigError(
+            "A microbatch's attention_mask is all zeros, and global_aux_loss would count its "
+            "padding as tokens. Give every microbatch a token."
         )
 
 

@@ -1,4 +1,4 @@
-"""An embedding that is also the output weight, and so has a copy on the last stage."""
+"""The two ends of a model: an embedding that is also the output weight, or a head in its place."""
 
 from typing import Any
 
@@ -6,14 +6,33 @@ import torch
 import torch.distributed as dist
 
 from pgkit.collections import ProcessGroupCollection, get_pg_size
+from pgkit.mcore import heads
 from pgkit.mcore.wrappers import unwrap
 
 
 def settle_tied_weights(chunks: list[Any], groups: ProcessGroupCollection) -> None:
-    """They are one weight, and a trainable copy would wait for the frozen one's gradient."""
+    """Make the first and the last stage agree on what they share. All members call it.
+
+    A trainable copy of the embedding would wait for the gradient of a frozen one, and for that of
+    one which a head has replaced.
+    """
+    _settle_head(chunks[-1], groups)
     end = unwrap(chunks[0 if groups.pp.rank() == 0 else -1])
     if get_pg_size(groups.embd) > 1 and getattr(end, "share_embeddings_and_output_weights", False):
         weight = end.shared_embedding_or_output_weight()
-        trainable = torch.tensor(int(weight.requires_grad), device=groups.device)
-        dist.all_reduce(trainable, dist.ReduceOp.MIN, groups.embd)
-        weight.requires_grad_(bool(trainable))
+        own = [weight is not None, weight is not None and weight.requires_grad]
+        both = torch.tensor(own, dtype=torch.int64, device=groups.device)
+        dist.all_reduce(both, dist.ReduceOp.MIN, groups.embd)
+        tied, trainable = map(bool, both.tolist())
+        if tied:
+            weight.requires_grad_(trainable)
+        else:
+            heads.untie(end)
+
+
+def _settle_head(chunk: Any, groups: ProcessGroupCollection) -> None:
+    """A head that is added after `get_model` is on the host, and each rank has drawn its own."""
+    heads.adopt_head(chunk)
+    if (head := heads.own_head(chunk)) is not None:
+        for parameter in heads.replicated_parameters(head.to(groups.device)):
+            dist.broadcast(parameter.detach(), group=groups.tp, group_src=0)

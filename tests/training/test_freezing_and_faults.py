@@ -1,8 +1,6 @@
-"""Steps on partly frozen models, on a critic, and steps that go wrong."""
+"""Steps on partly frozen models, and steps that go wrong."""
 
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -53,25 +51,6 @@ def test_a_frozen_embedding_under_a_pipeline_and_recompute(tied):
         Layout(pp=2), freeze_embedding, tied=tied, recompute_granularity="full", **recompute
     )
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
-
-
-@pytest.mark.ranks(4)
-def test_the_critic_in_the_docs_gives_the_single_rank_answer():
-    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
-    names = {"torch": torch}
-    exec(re.search(r"```python\n([^`]*class ValueHead[^`]*)```", page)[1], names)
-
-    def add_head(chunk):
-        if chunk.post_process:
-            chunk.output_layer = names["ValueHead"](chunk.config)
-
-    regress = {
-        "output_fn": lambda values, _: values[..., 0],
-        "loss_fn": lambda values, microbatch: (values - microbatch["labels"] / 64) ** 2,
-    }
-    expected = steps(alone(), add_head, regress)
-    for layout in (Layout(tp=2, cp=2), Layout(tp=2, pp=2)):
-        torch.testing.assert_close(steps(layout, add_head, regress), expected, rtol=1e-5, atol=0)
 
 
 def masked_mean(log_probs, microbatch):

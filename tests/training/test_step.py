@@ -1,5 +1,6 @@
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.training import (
+    _schedule,
     compute_log_probs,
     get_model,
     get_optimizer,
@@ -319,3 +321,28 @@ def test_every_token_is_placed_on_exactly_one_rank(lengths, cp_size, sp_size, pa
     assert len({p.index.shape for p in placements}) == 1
     assert placements[0].index.size(1) % sp_size == 0
     assert placements[0].padded == any(p.is_padding.any() for p in placements)
+
+
+@pytest.mark.newest
+@pytest.mark.rebinding
+@pytest.mark.ranks(2)
+def test_unbatched_messages_between_two_stages_stay_in_the_collection():
+    def steps(**options):
+        with create(Layout(pp=2, vpp=2), timeout=60) as groups:
+            built = build(groups, **options)
+            with (
+                mock.patch.object(dist, "isend", wraps=dist.isend) as sends,
+                mock.patch.object(dist, "irecv", wraps=dist.irecv) as receives,
+            ):
+                results = train(*built, groups, [0], lambda step: cuts(step)[0])
+                compute_log_probs(built[0], cuts(0)[0])
+        return results, {call.kwargs["group"] for call in sends.mock_calls + receives.mock_calls}
+
+    unbatched = {"batch_p2p_comm": False, "overlap_p2p_comm": True}
+    found, used = steps(**unbatched)
+    assert len(used) == 2
+    assert dist.group.WORLD not in used
+    with mock.patch.object(_schedule, "sends_on_the_world", return_value=False):
+        expected, used = steps(**unbatched)
+    assert dist.group.WORLD in used
+    assert found == expected

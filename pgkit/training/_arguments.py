@@ -1,0 +1,103 @@
+"""Refuse a step that cannot be meant. Each check looks at this rank alone."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from pgkit._errors import ConfigError, GroupError, listed
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._resolve import find_collection, resolve_collection
+from pgkit.mcore import heads, ownership
+from pgkit.mcore.wrappers import Model, chunks_of, is_model, require_on_device, unwrap
+from pgkit.training._batch import agree_on_failure
+from pgkit.training._offload import require_optimizer_on_device
+
+
+def collection_for(model: Model, groups: ProcessGroupCollection | None) -> ProcessGroupCollection:
+    """If one of the two is bad, the other still leads to the members, who are told."""
+    try:
+        return resolve_collection(groups, model)
+    except (ConfigError, GroupError) as error:
+        members = find_collection(None, model) if is_model(model) else find_collection(groups)
+        if members is None:
+            raise
+        agree_on_failure(error, members)
+
+
+def runnable_chunks(model: Model, groups: ProcessGroupCollection, output_fn: object) -> list[Any]:
+    """All of this rank's chunks, ready for a forward pass."""
+    chunks, count = chunks_of(model), groups.layout.vpp or 1
+    if len(chunks) != count:
+        raise ConfigError(
+            f"The model has {len(chunks)} chunks, and each rank of {groups.layout!r} has {count}. "
+            "Pass the list that get_model returned."
+        )
+    stages = [getattr(unwrap(chunk), "vp_stage", None) for chunk in chunks]
+    if count > 1 and any(stage not in (None, number) for number, stage in enumerate(stages)):
+        raise ConfigError(
+            f"The model's chunks are those of virtual stages {stages}. Pass them in order."
+        )
+    require_on_device(chunks)
+    check_callable("output_fn", output_fn)
+    heads.adopt_head(chunks[-1])
+    if output_fn is None and getattr(heads.own_head(chunks[-1]), "out_features", None) == 1:
+        raise ConfigError(
+            "The output layer gives one value for each token, which has no log-probability. "
+            "Pass output_fn=lambda values, _: values[..., 0]."
+        )
+    return chunks
+
+
+def check_callable(name: str, function: object) -> None:
+    if function is not None and not callable(function):
+        raise ConfigError(f"{name} is a {type(function).__name__}. Pass a function, or None.")
+
+
+def check_optimizer(optimizer: Any, chunks: list[Any]) -> None:
+    """It must update the trainable parameters of these chunks in DDP, and nothing else."""
+    if not ownership.is_megatron_optimizer(optimizer):
+        raise ConfigError(
+            f"The optimizer is a {type(optimizer).__name__}. Pass one from get_optimizer(model)."
+        )
+    require_optimizer_on_device(optimizer)
+    names = {p: name for chunk in chunks for name, p in chunk.named_parameters()}
+    trainable = {parameter for parameter in names if parameter.requires_grad}
+
+    def named(parameters: Iterable[Tensor]) -> str:
+        return listed(sorted(re.sub(r"^(module\.)+", "", names[p]) for p in parameters), most=3)
+
+    if any(map(ownership.was_wrapped_again, chunks)):
+        raise ConfigError(
+            "The model has been wrapped in DDP again. Pass what the latest wrap_model returned."
+        )
+    reduced = set().union(*map(ownership.reduced_parameters, chunks))
+    if late := trainable - reduced:
+        raise ConfigError(
+            f"{named(late)} would not be trained: added or unfrozen after DDP wrapped the model. "
+            "Build it with wrap_with_ddp=False, change it, and then call wrap_model."
+        )
+    held = ownership.optimized_parameters(optimizer)
+    if held - reduced - names.keys():
+        raise ConfigError(
+            "The optimizer updates parameters of another model. Pass the one that "
+            "get_optimizer made for this model."
+        )
+    if not ownership.reads_buffers_of(optimizer, chunks):
+        raise ConfigError(
+            "The optimizer was made before the model was last wrapped in DDP, or for another "
+            "ddp_config. Make a new one with get_optimizer(model)."
+        )
+    if (missing := trainable - held) and not ownership.deals_out_parameters(optimizer):
+        raise ConfigError(
+            f"The optimizer does not update {named(missing)}. Make it with get_optimizer from all "
+            "of the model's chunks, after any parameter is unfrozen."
+        )
+    if len(trainable) < len(names) and (
+        frozen := names.keys() & ownership.frozen_yet_moving(optimizer)
+    ):
+        raise ConfigError(
+            f"Weight decay or momentum would still move {named(frozen)}: frozen after the "
+            "optimizer was made. Freeze parameters before wrap_model and get_optimizer."
+        )

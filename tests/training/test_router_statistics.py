@@ -1,0 +1,93 @@
+"""Routers count each token of a step once, exactly, and nothing else."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.transformer.moe.router import Router
+
+from pgkit import ConfigError, Layout, ProcessGroupCollection
+from pgkit.mcore.routers import Routers
+from pgkit.mcore.versions import MEGATRON
+from pgkit.training import compute_log_probs, train_step
+from tests.models import BF16, MOE, build, global_batch, train
+from tests.training.test_parity import ragged
+from tests.training.test_skipped_steps import BIAS, FP16, GLOBAL_AUX
+
+pytestmark = [pytest.mark.newest, pytest.mark.rebinding]
+create = ProcessGroupCollection.create
+RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
+RECOMPUTE["recompute_num_layers"] = 1
+
+
+def counted(model, optimizer, batch, buffer="local_tokens_per_expert"):
+    """Each router's total when Megatron comes to use it."""
+    totals = []
+
+    def finalize(*args, **kwargs):
+        routers = (module for module in model[0].modules() if isinstance(module, Router))
+        totals.extend(int(getattr(router, buffer).double().sum()) for router in routers)
+        finalize_model_grads(*args, **kwargs)
+
+    model[0].config.finalize_model_grads_func = finalize
+    train_step(model, optimizer, batch)
+    return set(totals)
+
+
+def without(method):
+    return mock.patch.object(Routers, method)
+
+
+@pytest.mark.ranks(1)
+def test_counts_are_exact_in_16_bits():
+    batch, routed = global_batch(0, ((67, 23),) * 3), 67 * 23 * 3 * 2
+    options = {"num_layers": 2} | BIAS | GLOBAL_AUX
+    with create(Layout()) as groups:
+        for precision in (BF16, FP16):
+            built = build(groups, **options | precision)
+            assert counted(*built, batch) == {routed}
+            assert counted(*built, batch, "global_tokens_per_expert") == {routed}
+        with without("keep_in_float32"):
+            built = build(groups, **options | BF16)
+            assert (counted(*built, batch) == {routed}) == (MEGATRON >= (0, 20))
+            assert counted(*built, batch, "global_tokens_per_expert") != {routed}
+
+
+@pytest.mark.ranks(1)
+def test_only_the_tokens_of_the_step_are_counted_and_only_once():
+    batch = global_batch(0, ((2, 8), (1, 6), (1, 4)))
+    batch[1]["attention_mask"] = torch.zeros(1, 6)
+    batch[2]["attention_mask"] = torch.tensor([[1, 1, 1, 0]])
+    selective = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
+
+    def after_other_passes(groups, **options):
+        model, optimizer = build(groups, **BIAS | options)
+        compute_log_probs(model, batch)
+        with groups.activate():
+            model[0](batch[0]["input_ids"], None, None)
+        return counted(model, optimizer, batch)
+
+    with create(Layout()) as groups:
+        for options in ({}, RECOMPUTE, selective):
+            assert after_other_passes(groups, **options) == {19 * 2}
+        for method in ("reset_counts", "begin_pass"):
+            with without(method):
+                assert min(after_other_passes(groups)) > 19 * 2
+        with pytest.raises(ConfigError, match="all zeros"):
+            train_step(*build(groups, **MOE | GLOBAL_AUX), batch)
+
+
+@pytest.mark.ranks(2)
+def test_the_z_loss_does_not_depend_on_which_rank_has_the_padding():
+    def steps(layout, **options):
+        with create(layout, timeout=60) as groups:
+            built = build(groups, moe_z_loss_coeff=1.0, num_layers=2, **MOE | options)
+            return train(*built, groups, [0], ragged)
+
+    expected = steps(Layout(ranks=[dist.get_rank()]))
+    torch.testing.assert_close(steps(Layout(cp=2)), expected, rtol=1e-5, atol=0)
+    torch.testing.assert_close(steps(Layout(tp=2), **RECOMPUTE), expected, rtol=1e-5, atol=0)
+    with without("begin_pass"):
+        assert steps(Layout(cp=2))[0][1] != pytest.approx(expected[0][1], rel=1e-4)
