@@ -1,10 +1,10 @@
 """Tiny real Megatron models and batches that tests share."""
 
 import torch
-import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
+from pgkit.collections._together import gather
 from pgkit.shards.box import Box
 from pgkit.shards.model import model_shards
 from pgkit.training import get_model, get_optimizer, gpt_layer_spec, train_step
@@ -95,8 +95,7 @@ def full_weights(model, groups):
     own = [
         (s.key, s.global_shape, s.box, s.tensor.cpu().clone()) for s in model_shards(model, groups)
     ]
-    everyone = [None] * groups.layout.world_size
-    dist.all_gather_object(everyone, own, groups.intra_dist_opt)
+    everyone = gather(own, groups.intra_dist_opt).values()
     whole = {}
     for key, shape, box, tensor in (shard for shards in everyone for shard in shards):
         full = whole.setdefault(key, torch.full(shape, torch.nan, dtype=tensor.dtype))
