@@ -7,6 +7,7 @@ A test marked `cuda` always runs.
 ONLY_ON_GLOO = {
     "cli": "the commands choose their own backend",
     "testing": "the launcher itself is tested, and test_gpus.py does that on GPUs",
+    "engine": "its stand-ins for Transformer Engine run on the CPU",
     "test_docs.py": "the examples are written for a laptop",
     "test_whole_scripts.py": "the script loads its model back to the CPU",
     "mcore/test_cpu.py": "it tests what only a CPU collection gets",
