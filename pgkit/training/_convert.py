@@ -41,6 +41,17 @@ ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "gelu_new": _TANH_GELU,
     "relu": functional.relu,
 }
+# Other departures from the model are the user's choice, and only an export refuses them.
+_FIXED = (
+    "softmax_scale",
+    "apply_residual_connection_post_layernorm",
+    "glu_linear_offset",
+    "activation_func_clamp_value",
+    "qk_l2_norm",
+    "no_rope_freq",
+    "moe_router_group_topk",
+    "moe_router_topk_scaling_factor",
+)
 _OWN_SPLIT = (
     "pipeline_model_parallel_layout",
     "num_layers_in_first_pipeline_stage",
@@ -81,7 +92,7 @@ def convert_config(
     if given.get("virtual_pipeline_model_parallel_size") == 1:
         given["virtual_pipeline_model_parallel_size"] = None
     of_model = settings.model | {"activation_func": ACTIVATIONS[settings.activation]}
-    unchanged = of_model | dict(settings.departures(given))
+    unchanged = of_model | {n: off for n, off in settings.departures(given) if n in _FIXED}
     for owner, fixed in ((repr(layout), parallel_sizes(layout)), ("the model", unchanged)):
         for name, value in fixed.items():
             if given.get(name, value) != value:

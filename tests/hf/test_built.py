@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from pgkit import ConfigError, GroupError, Layout, ProcessGroupCollection
 from pgkit.hf import PretrainedError, from_pretrained, iter_weights, save_pretrained
+from pgkit.hf._built import config_as_built
 from pgkit.testing import run_ranks
 from pgkit.training import (
     compute_log_probs,
@@ -133,7 +134,7 @@ def test_an_export_is_the_model_as_built_or_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.ranks(1)
-def test_megatron_settings_that_change_the_model_are_refused():
+def test_megatron_settings_that_change_the_model_are_refused_at_once_or_on_export():
     settings = {
         "softmax_type": "off-by-one",
         "no_rope_freq": 2,
@@ -148,8 +149,16 @@ def test_megatron_settings_that_change_the_model_are_refused():
     described = tiny.config_of("mixtral", hidden_act="gelu")
     with ProcessGroupCollection.create(Layout()) as groups:
         for name in settings.keys() & TransformerConfig.__dataclass_fields__.keys():
-            with pytest.raises(ConfigError, match=f"{name}=.* contradicts the model"):
-                convert_config(described, {name: settings[name]}, groups=groups)
+            config = convert_config(described, groups=groups)
+            setattr(config, name, settings[name])
+            chunk = torch.nn.Module()
+            chunk.config = config
+            with pytest.raises(ConfigError, match=f"built with {name}="):
+                config_as_built(chunk, described, trims=False)
+        with pytest.raises(ConfigError, match="no_rope_freq=2 contradicts the model"):
+            convert_config(described, {"no_rope_freq": 2}, groups=groups)
+        chosen = convert_config(described, {"softmax_type": "off-by-one"}, groups=groups)
+        assert chosen.softmax_type == "off-by-one"
 
 
 @pytest.mark.ranks(2)
