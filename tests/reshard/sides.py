@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit import Layout, ProcessGroupCollection
+from pgkit.collections._together import gather
 from pgkit.reshard import Resharder
 from pgkit.training import get_model
 from tests import models
@@ -49,8 +50,7 @@ def resharder(source, target, **options):
 def weights(built):
     """A side's whole model, on every rank of the world."""
     own = None if built.model is None else models.full_weights(built.model, built.groups)
-    everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, own)
+    everyone = gather(own, dist.group.WORLD).values()
     return next(whole for whole in everyone if whole is not None)
 
 
