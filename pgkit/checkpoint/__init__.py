@@ -1,5 +1,6 @@
 """Checkpoints that load on any layout and survive a crash."""
 
+import pgkit.mcore.loading  # noqa: F401
 from pgkit.checkpoint._background import SaveHandle
 from pgkit.checkpoint._errors import CheckpointError, NoCheckpointError
 from pgkit.checkpoint._load import LoadResult, load_checkpoint

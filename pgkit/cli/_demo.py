@@ -70,10 +70,7 @@ def _read_text(path: Path | None) -> bytes:
 
 
 def _on_rank(layout: Layout, text: bytes, steps: int, directory: Path | None) -> int:
-    import warnings
-
-    # Megatron warns on every rank about Transformer Engine and its own deprecated calls.
-    warnings.filterwarnings("ignore", module=r"(megatron|torch)\.")
+    import pgkit.mcore.loading  # noqa: F401
     from pgkit.cli._demo_job import run_job
 
     return run_job(layout, text, steps, directory)

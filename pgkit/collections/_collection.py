@@ -20,7 +20,7 @@ from pgkit.collections._communicators import require_distributed
 from pgkit.collections._state import State, open_roles
 from pgkit.layout import Layout
 from pgkit.layout._roles import ALL_ROLES, DENSE_AXES, EXPERT_AXES
-from pgkit.mcore import audit, parallel_state
+from pgkit.mcore import audit, parallel_state, quiet
 from pgkit.mcore.parallel_state import NATIVE_ROLES, NativeCollection
 from pgkit.rng import RandomStreams
 
@@ -85,6 +85,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
             {role: state.roles[role] for role in NATIVE_ROLES if role in state.roles}
         )
         open_collections.add(self)
+        quiet.from_now_on(on_cpu=state.device.type == "cpu")
 
     @classmethod
     def create(

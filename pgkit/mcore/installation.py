@@ -24,7 +24,7 @@ _PACKAGES = (
     ("triton", "triton", ("triton", "pytorch-triton")),
 )
 # Between them they import all that pgkit needs of Megatron and of torch's private parts.
-_SEAM = ("megatron.core.models.gpt", "pgkit.mcore.cpu", "pgkit.mcore.fixes")
+_SEAM = ("pgkit.mcore.loading", "pgkit.mcore.cpu", "pgkit.mcore.fixes")
 
 
 @attrs.frozen
@@ -90,7 +90,13 @@ def untested(versions: Mapping[str, str | None]) -> Iterator[str]:
             )
     torch, megatron = (_numbers(versions[name])[:2] for name in ("torch", "megatron-core"))
     ran_on = [lane.torch for lane in LANES if lane.megatron == megatron]
-    if in_range and torch and ran_on and torch not in ran_on:
+    if torch >= (2, 16) and () < megatron < (0, 21):
+        yield (
+            f"megatron-core {versions['megatron-core']} reads torch.jit.script, which torch "
+            f"{versions['torch']} lacks, so it imports only after pgkit.training or another part "
+            "of pgkit that uses it. Install 'megatron-core>=0.21' or 'torch<2.16'."
+        )
+    elif in_range and torch and ran_on and torch not in ran_on:
         yield (
             f"torch {versions['torch']} with megatron-core {versions['megatron-core']} is "
             f"supported but untested. pgkit's tests run megatron-core {_spelled(megatron)} on "

@@ -1,5 +1,6 @@
 """Go on training after a rank dies or stalls."""
 
+import pgkit.mcore.loading  # noqa: F401
 from pgkit.layout._shrinking import largest_layout
 from pgkit.recovery._errors import EvictedError, RankLostError, RecoveryError, StoreLostError
 from pgkit.recovery._run import Recovery

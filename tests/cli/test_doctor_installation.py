@@ -95,7 +95,7 @@ def test_a_working_installation_is_not_called_broken():
     assert installation.survey().broken == []
 
 
-def test_the_full_lanes_are_those_that_are_pinned():
+def test_the_lanes_are_those_that_are_pinned():
     pinned = set()
     for path in (ROOT / "requirements").glob("*.txt"):
         found = re.findall(r"^(torch|megatron-core)==(\d+)\.(\d+)", path.read_text(), re.MULTILINE)
@@ -103,13 +103,17 @@ def test_the_full_lanes_are_those_that_are_pinned():
         if len(minors) == 2:
             pinned.add(Lane(minors["torch"], minors["megatron-core"]))
     assert pinned == {lane for lane in LANES if not lane.short}
+    (minors,) = re.findall(r"^MINORS := (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    short = {tuple(map(int, version.split(".")[:2])) for version in minors.split()}
+    assert short == {lane.megatron for lane in LANES if lane.short}
 
 
 @pytest.mark.parametrize(
     ("torch", "megatron", "others", "broken", "warning"),
     [
         ("2.11.0+cu130", "0.18.2", {}, None, None),
-        ("2.16.0a0+git1", "0.20.0rc1", {}, None, None),
+        ("2.11.0a0+git1", "0.20.0rc1", {}, None, None),
+        ("2.16.0", "0.20.1", {}, None, "reads torch.jit.script"),
         ("2.14.0", "0.21.0", {}, None, "untested. pgkit's tests run megatron-core 0.21 on torch"),
         ("2.13.0", "0.21.0", {}, None, "torch 2.13.0 with megatron-core 0.21.0 is supported but"),
         ("2.9.1", "0.16.1", {}, "Install 'torch>=2.10'", None),
