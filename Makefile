@@ -1,40 +1,61 @@
+# A lane is one set of pinned versions, requirements/<lane>.txt: `make demo LANE=newest`.
+LANE ?= default
 PYTHON ?= python3
 # pyenv hides a version that is not selected. If there is none at all, uv downloads one.
 NEWEST_PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null || echo 3.12)
-VENV := .venv
-NEWEST := .venv-newest
-BIN := $(VENV)/bin
+# The megatron-core minors that no lane has. They run on verl's lane, in place of its own.
+MINORS := 0.17.1 0.19.2 0.20.1
 
-.PHONY: demo test test-newest lint docs bench
+BIN := .venv/bin
+UV_INSTALL := $(BIN)/uv pip install --quiet --system-certs
+VENV := .venv$(if $(filter-out default,$(LANE)),-$(LANE))
+
+# uv compiles nothing as it installs, so without a cache every process would compile torch.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-newest test-verl test-minors test-gpu lint docs bench
+.SECONDARY:
 
 demo: $(VENV)/.ready
-	$(BIN)/python -m pgkit demo
+	$(VENV)/bin/python -m pgkit demo
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest
+	$(VENV)/bin/python -m pytest
 
-# The tests marked `newest`, on the newest supported Python, torch and megatron-core.
-test-newest: $(NEWEST)/.ready
-	$(NEWEST)/bin/python -m pytest -m newest
+test-newest test-verl: test-%: .venv-%/.ready
+	.venv-$*/bin/python -m pytest -m "newest or rebinding"
 
-lint: $(VENV)/.ready
+test-minors: $(MINORS:%=test-megatron-%)
+
+test-megatron-%: .venv-megatron-%/.installed
+	PYTHONPATH=$(abspath $(<D)) .venv-verl/bin/python -m pytest -m rebinding
+
+# One GPU is enough, since ranks share it.
+test-gpu: $(VENV)/.ready
+	$(VENV)/bin/python -m pytest --rank-backend nccl
+
+lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: $(VENV)/.ready
+docs: .venv/.ready
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.ready
-	$(BIN)/python -m benchmarks
+	$(VENV)/bin/python -m benchmarks
 
-$(VENV)/.ready: pyproject.toml requirements/dev.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements/dev.txt -e '.[hf,test]'
+.venv/.ready: pyproject.toml requirements/default.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements/default.txt -e '.[hf,test]'
 	touch $@
 
-$(NEWEST)/.ready: pyproject.toml requirements/newest.txt | $(VENV)/.ready
-	$(BIN)/uv venv --quiet --allow-existing --python $(NEWEST_PYTHON) $(NEWEST)
-	$(BIN)/uv pip install --quiet --system-certs --python $(NEWEST) -r requirements/newest.txt -e '.[hf,test]'
+.venv-%/.ready: pyproject.toml requirements/%.txt | .venv/.ready
+	$(BIN)/uv venv --quiet --allow-existing --python $(NEWEST_PYTHON) $(@D)
+	$(UV_INSTALL) --python $(@D) -r requirements/$*.txt -e '.[hf,test]'
+	touch $@
+
+.venv-megatron-%/.installed: | .venv-verl/.ready
+	$(UV_INSTALL) --python .venv-verl --no-deps --target $(@D) megatron-core==$*
 	touch $@
