@@ -17,7 +17,9 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import remember_collection, resolve_collection
 from pgkit.layout import Layout
 from pgkit.mcore import building
+from pgkit.mcore.tied_init import stages_built_apart
 from pgkit.mcore.wrappers import Model, chunks_of, is_ddp, unwrap
+from pgkit.training import _refusals as refusals
 from pgkit.training._configs import ddp_config_from, parallel_sizes
 from pgkit.training._initial_weights import redraw_weights, seed_generators
 from pgkit.training._tied import settle_tied_weights
@@ -48,6 +50,10 @@ def get_model(
         pipeline_split_rank: Makes it an encoder-decoder model whose decoder starts on this stage.
             The provider then also gets `add_encoder` and `add_decoder`.
         groups: The collection to build on.
+
+    Raises:
+        ConfigError: On every member, if the model would ignore a setting of its config or fail on
+            it. The message names the setting.
     """
     groups = resolve_collection(groups)
     groups._require("tp", "pp", "cp", "dp_cp", "embd")
@@ -61,14 +67,25 @@ def get_model(
             redraw_weights(model, groups, seed)
             seed_generators(groups, seed)  # for what the provider adds, such as a value head
 
+        def check_gpt(config: Any) -> None:
+            _check_sizes(config, groups)
+            refusals.check_config(config, groups)
+
         streams = groups.rng.state_dict()
-        try:
-            with building.around_gpt_init(lambda config: _check_sizes(config, groups), finish_gpt):
-                seed_generators(groups, seed)
-                chunks = [model_provider_func(**arguments) for arguments in calls]
-        finally:
-            groups.rng.load_state_dict(streams)
-        chunks = [_prepare(chunk, model_type, groups) for chunk in chunks]
+        with refusals.on_every_member(groups):
+            try:
+                with (
+                    building.around_gpt_init(check_gpt, finish_gpt),
+                    refusals.naming_the_field(),
+                    stages_built_apart(),
+                ):
+                    seed_generators(groups, seed)
+                    chunks = [model_provider_func(**arguments) for arguments in calls]
+            finally:
+                groups.rng.load_state_dict(streams)
+            chunks = [_prepare(chunk, model_type, groups) for chunk in chunks]
+        if not wrap_with_ddp:  # or else wrap_model does it
+            refusals.check_model(chunks, groups, training=False)
         if groups.dp_cp.rank() == 0:
             count = sum(p.numel() for chunk in chunks for p in chunk.parameters())
             _log.info(
@@ -89,12 +106,16 @@ def wrap_model(
             as `overlap_grad_reduce` and `overlap_param_gather`. Unless it says otherwise, a dict
             has `use_distributed_optimizer` and `grad_reduce_in_fp32` on.
         groups: The model's collection.
+
+    Raises:
+        ConfigError: On every member, if a setting of the model's config cannot be trained with.
     """
     groups = resolve_collection(groups, model)
     chunks, ddp_config = chunks_of(model), ddp_config_from(ddp_config)
     if any(map(is_ddp, chunks)):
         raise ConfigError("The model is in DDP already. Build it with wrap_with_ddp=False.")
     groups._require("tp", "pp", "cp", "ep", "dp", "dp_cp", "expt_dp", "embd", "pos_embd")
+    refusals.check_model(chunks, groups, training=True)
     settle_tied_weights(chunks, groups)
     wrapped: list[Any] = []
     with groups.activate():

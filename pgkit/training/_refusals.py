@@ -1,0 +1,81 @@
+"""Refuse a model's settings by name, on every member, before any step."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+
+from pgkit._errors import ConfigError, PgkitError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._together import first_failure, gather
+from pgkit.mcore import model_settings
+from pgkit.mcore.bindings import Bindings
+from pgkit.mcore.wrappers import unwrap
+
+# How Megatron's constructors say no. A RuntimeError may as well be a lost peer or a full GPU.
+_REFUSALS = (AssertionError, ValueError, NotImplementedError, ImportError)
+
+
+@contextlib.contextmanager
+def on_every_member(groups: ProcessGroupCollection) -> Iterator[None]:
+    """If the block raises `ConfigError` on any member, it raises on all."""
+    failure = None
+    try:
+        yield
+    except ConfigError as error:
+        failure = error
+    reports = gather(None if failure is None else str(failure), groups._all_ranks())
+    if failure is not None:
+        raise failure
+    if any(report is not None for report in reports.values()):
+        ranks, first = first_failure(reports)
+        raise ConfigError(f"The model was refused on ranks {ranks}: {first}")
+
+
+def naming_the_field() -> Bindings:
+    """Turn the errors with which Megatron refuses to build a `GPTModel` into `ConfigError`."""
+    stock = GPTModel.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            stock(self, config, *args, **kwargs)
+        except Exception as error:
+            field = model_settings.field_blamed_by(error, config)
+            if isinstance(error, PgkitError) or not (field or isinstance(error, _REFUSALS)):
+                raise
+            what = f"a model with {field}={getattr(config, field)!r}" if field else "this model"
+            raise ConfigError(f"Megatron cannot build {what}: {error}") from error
+
+    return Bindings((GPTModel, {"__init__": init}))
+
+
+def check_config(config: Any, groups: ProcessGroupCollection) -> None:
+    if isinstance(config, TransformerConfig):
+        _raise_first(config, model_settings.refused_by_config(config, groups.device))
+
+
+def check_model(chunks: list[Any], groups: ProcessGroupCollection, *, training: bool) -> None:
+    """All members call it, since the layer that a setting asks for may be on one stage alone."""
+    chunks = [unwrap(chunk) for chunk in chunks]
+    own = set().union(*map(model_settings.parts_of, chunks))
+    parts: set[str] = set().union(*gather(own, groups._all_ranks()).values())
+    if "TransformerLayer" not in parts:
+        return  # a module of the user's own reads its config as it likes
+    with on_every_member(groups):
+        for chunk in chunks:
+            config = getattr(chunk, "config", None)
+            if isinstance(config, TransformerConfig):
+                check_config(config, groups)
+                _raise_first(config, model_settings.refused_by_model(config, parts))
+                if training:
+                    _raise_first(config, model_settings.refused_in_training(config, parts))
+                    _raise_first(config, model_settings.refused_for_chunk(chunk))
+
+
+def _raise_first(config: Any, refusals: Iterable[tuple[str, str]]) -> None:
+    for field, reason in refusals:
+        raise ConfigError(f"{field}={getattr(config, field)!r} {reason}.")
