@@ -29,6 +29,9 @@ nav:
       - from-verl.md
   - Using:
       - training.md
+      - settings.md
+      - optimizer.md
+      - transformer-engine.md
       - rng.md
       - checkpoints.md
       - checkpoint-format.md
