@@ -51,6 +51,7 @@ _FIXED = (
     "no_rope_freq",
     "moe_router_group_topk",
     "moe_router_topk_scaling_factor",
+    "bias_activation_fusion",  # meant as a hint for speed, it would replace the exact GELU
 )
 _OWN_SPLIT = (
     "pipeline_model_parallel_layout",

@@ -134,7 +134,9 @@ def test_combinations(torch, megatron, others, broken, warning):
 def test_the_supported_ranges_are_those_that_the_package_declares():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = map(Requirement, project["dependencies"] + project["optional-dependencies"]["hf"])
-    declared = {requirement.name: requirement.specifier for requirement in listed}
+    declared = {
+        requirement.name: requirement.specifier for requirement in listed if not requirement.marker
+    }
     for name, bounds in SUPPORTED.items():
         limits = zip((">=", "<"), bounds, strict=True)
         spelled = ",".join(sign + ".".join(map(str, at)) for sign, at in limits if at)

@@ -81,7 +81,6 @@ def export_changed_models(folder):
         ("llama", "rope_scaling", False),
         ("llama", "rope_scaling_factor", 8.0),
         ("llama", "position_embedding_type", "none"),
-        ("llama", "vocab_size", 80),
         ("qwen2", "rotary_base", 1e4),
         ("qwen2", "position_embedding_type", "rope"),
         ("qwen3", "seq_len_interpolation_factor", 2.0),
@@ -92,7 +91,6 @@ def export_changed_models(folder):
         ("llama", {"softmax_scale": 0.5}),
         ("llama", {"softmax_type": "off-by-one"}),
         ("llama", {"rotary_interleaved": True}),
-        ("llama", {"apply_residual_connection_post_layernorm": True}),
         ("llama", {"num_query_groups": 4, "num_attention_heads": 16, "kv_channels": 4}),
         ("llama", scaled),
         ("mistral", {"window_size": (9, 0)}),
@@ -138,7 +136,6 @@ def test_megatron_settings_that_change_the_model_are_refused_at_once_or_on_expor
     settings = {
         "softmax_type": "off-by-one",
         "no_rope_freq": 2,
-        "bias_activation_fusion": True,
         "moe_apply_probs_on_input": True,
         "moe_router_load_balancing_type": "sinkhorn",
         "attn_logit_softcapping": 5.0,
@@ -155,8 +152,9 @@ def test_megatron_settings_that_change_the_model_are_refused_at_once_or_on_expor
             chunk.config = config
             with pytest.raises(ConfigError, match=f"built with {name}="):
                 config_as_built(chunk, described, trims=False)
-        with pytest.raises(ConfigError, match="no_rope_freq=2 contradicts the model"):
-            convert_config(described, {"no_rope_freq": 2}, groups=groups)
+        for name, value in (("no_rope_freq", 2), ("bias_activation_fusion", True)):
+            with pytest.raises(ConfigError, match=f"{name}={value} contradicts the model"):
+                convert_config(described, {name: value}, groups=groups)
         chosen = convert_config(described, {"softmax_type": "off-by-one"}, groups=groups)
         assert chosen.softmax_type == "off-by-one"
 

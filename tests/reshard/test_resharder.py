@@ -224,4 +224,4 @@ def check_on_gpus():
 
 @pytest.mark.cuda
 def test_on_gpus():
-    run_ranks(check_on_gpus, min(torch.cuda.device_count(), 2), backend="nccl")
+    run_ranks(check_on_gpus, 2, backend="nccl")
