@@ -92,6 +92,11 @@ def parts_of(chunk: torch.nn.Module) -> set[str]:
             parts.add("query norm")
         if name.endswith(".linear_fc1") and ".experts." not in name:
             parts.add("dense MLP")
+        slot = name.rpartition(".")[2]
+        if slot in ("mlp", "self_attention") and not type(module).__module__.startswith(
+            "megatron."
+        ):
+            parts.add(f"own {slot}")
     return parts
 
 
@@ -194,7 +199,9 @@ def refused_by_model(config: Any, parts: Set[str]) -> Refusals:
         ("moe_shortcut_connection", True, {"ShortcutMoEBlock"}),
         ("moe_mlp_glu_interleave_size", True, {"TEGroupedMLP"}),
     ):
-        if asked and getattr(c, name) and not layers & parts:
+        # A layer of the user's own reads the config as it likes.
+        slot = "own mlp" if "moe" in name else None if "mtp" in name else "own self_attention"
+        if asked and getattr(c, name) and not layers & parts and slot not in parts:
             wanted = " or ".join(sorted(layers))
             yield name, f"has no effect: the model has no {wanted}. Leave it out, or fix the spec"
 
@@ -208,13 +215,14 @@ def refused_by_model(config: Any, parts: Set[str]) -> Refusals:
     yield from _refused_activation(c, parts)
 
 
-def refused_in_training(config: Any, parts: Set[str]) -> Refusals:
-    """What a model may have for as long as it is only run."""
-    c = _Fields(config)
+def refused_by_train_step(chunk: Any) -> Refusals:
+    """What a training loop of the user's own may still do rightly."""
+    c = _Fields(chunk.config)
     for name in _OTHER_TRAINING_LOOPS:
         if getattr(c, name):
             yield name, "needs work that train_step does not do. Leave it out"
-    if c.tp_comm_overlap and _has_engine_layers(parts) and c.tensor_model_parallel_size > 1:
+    overlaps = c.tp_comm_overlap and c.tensor_model_parallel_size > 1
+    if overlaps and _has_engine_layers(parts_of(chunk)):
         yield "tp_comm_overlap", "needs buffers for microbatches of one size. Leave it out"
     partly = c.num_microbatches_with_partial_activation_checkpoints
     if partly is not None and c.pipeline_model_parallel_size > 1:
@@ -222,9 +230,6 @@ def refused_in_training(config: Any, parts: Set[str]) -> Refusals:
             "num_microbatches_with_partial_activation_checkpoints",
             "is not supported by GPTModel. Use recompute_granularity",
         )
-    unsummed = c.tensor_model_parallel_size > 1 and not c.sequence_parallel
-    if "query norm" in parts and unsummed and not (c.qk_layernorm or c.multi_latent_attention):
-        yield "qk_layernorm", "leaves the gradients of the spec's norms unsummed over TP. Set it"
     if c.mtp_num_layers and (c.context_parallel_size > 1 or c.calculate_per_token_loss):
         yield (
             "mtp_num_layers",
@@ -233,6 +238,14 @@ def refused_in_training(config: Any, parts: Set[str]) -> Refusals:
         )
     if c.dsa_indexer_loss_coeff and c.experimental_attention_variant in ("dsa", "dsv4_hybrid"):
         yield "dsa_indexer_loss_coeff", "adds a loss that train_step does not weigh. Give 0"
+
+
+def refused_in_training(config: Any, parts: Set[str]) -> Refusals:
+    """What a model may have for as long as it is only run."""
+    c = _Fields(config)
+    unsummed = c.tensor_model_parallel_size > 1 and not c.sequence_parallel
+    if "query norm" in parts and unsummed and not (c.qk_layernorm or c.multi_latent_attention):
+        yield "qk_layernorm", "leaves the gradients of the spec's norms unsummed over TP. Set it"
     modules = c.recompute_modules if c.recompute_granularity == "selective" else ()
     if {"layernorm", "mla_up_proj"} & set(modules or ()) and _recompute_needs_engine():
         yield "recompute_modules", "needs Transformer Engine for norms in this Megatron. Drop them"

@@ -53,7 +53,10 @@ def deals_out_parameters(optimizer: Any) -> bool:
 def reads_buffers_of(optimizer: Any, chunks: list[Any]) -> bool:
     """A distributed optimizer is bound to one DDP's buffers. Any other needs whole gradients."""
     buffers = {id(buffer) for chunk in chunks for buffer in flat_buffers(chunk)}
-    whole = not chunks[0].ddp_config.use_distributed_optimizer or deals_out_parameters(optimizer)
+    scattered = chunks[0].ddp_config.use_distributed_optimizer and any(
+        buffer.data_parallel_world_size > 1 for chunk in chunks for buffer in flat_buffers(chunk)
+    )
+    whole = not scattered or deals_out_parameters(optimizer)
     return all(
         buffers.issuperset(map(id, inner.buffers))
         if isinstance(inner, DistributedOptimizer)

@@ -4,6 +4,7 @@ tests/training/test_router_statistics.py fails when upstream no longer needs one
 """
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from pgkit.mcore.bindings import Bindings
 
 
 class Routers:
-    """The routers of this rank's chunks, for the length of one training step."""
+    """The routers of this rank's chunks, as a step or a cast needs them."""
 
     def __init__(self, chunks: list[Any]) -> None:
         self._chunks = chunks
@@ -25,11 +26,20 @@ class Routers:
         self._z_loss_weight = 1.0
 
     def keep_in_float32(self) -> None:
-        """`Float16Module` casts the token counts too, and bf16 cannot count past 256."""
+        """For a model that the user has cast: bf16 cannot count past 256."""
         for router in self._routers:
             for buffer in router.buffers(recurse=False):
                 if buffer.dtype in (torch.float16, torch.bfloat16):
                     buffer.data = buffer.data.float()
+
+    @contextlib.contextmanager
+    def spared_by_casts(self) -> Iterator[None]:
+        """Give the routers' buffers back their values and dtypes at the end of the block."""
+        held = [(r, dict(r.named_buffers(recurse=False))) for r in self._routers]
+        yield
+        for router, buffers in held:
+            for name, buffer in buffers.items():
+                setattr(router, name, buffer)
 
     def reset_counts(self) -> None:
         """Megatron resets them only as a step ends, so a forward pass between steps would count."""

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron.core.distributed import finalize_model_grads
+from megatron.core.fp4_utils import get_fp4_align_size
+from megatron.core.fp8_utils import get_fp8_align_size
 
 from pgkit.mcore.bindings import Bindings
 
@@ -23,6 +25,13 @@ def training_settings(chunks: list[Any], optimizer: Any) -> Bindings:
         "finalize_model_grads_func": lambda model, _, **kwargs: finalize(model, None, **kwargs),
     }
     return Bindings(*((chunk.config, settings) for chunk in chunks))
+
+
+def token_alignment(config: Any) -> int:
+    """Transformer Engine's FP8 and FP4 products fail unless the tokens are a multiple of this."""
+    if getattr(config, "fp4", None):
+        return get_fp4_align_size(config.fp4_recipe)
+    return get_fp8_align_size(config.fp8_recipe) if getattr(config, "fp8", None) else 1
 
 
 def skipping_non_finite_steps(optimizer: Any) -> Bindings:

@@ -1,7 +1,8 @@
 """Refuse a step that cannot be meant. Each check looks at this rank alone."""
 
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from pgkit._errors import ConfigError, GroupError, listed
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import find_collection, resolve_collection
 from pgkit.mcore import heads, ownership
+from pgkit.mcore.optimizers import grad_scalers
 from pgkit.mcore.wrappers import Model, chunks_of, is_model, require_on_device, unwrap
 from pgkit.training._batch import agree_on_failure
 from pgkit.training._offload import require_optimizer_on_device
@@ -73,6 +75,15 @@ def check_optimizer(optimizer: Any, chunks: list[Any]) -> None:
             "The model has been wrapped in DDP again. Pass what the latest wrap_model returned."
         )
     reduced = set().union(*map(ownership.reduced_parameters, chunks))
+    # A module that hangs beside the model's own may have a torch optimizer of the user's.
+    beside = {p for chunk in chunks for p in _attached_later(chunk)} & trainable
+    if beside:
+        warnings.warn(
+            f"{named(beside)} came after DDP wrapped the model, so train_step neither averages "
+            "their gradients nor updates them. To train them, add them before wrap_model.",
+            stacklevel=3,
+        )
+    trainable -= beside
     if late := trainable - reduced:
         raise ConfigError(
             f"{named(late)} would not be trained: added or unfrozen after DDP wrapped the model. "
@@ -86,8 +97,13 @@ def check_optimizer(optimizer: Any, chunks: list[Any]) -> None:
         )
     if not ownership.reads_buffers_of(optimizer, chunks):
         raise ConfigError(
-            "The optimizer was made before the model was last wrapped in DDP, or for another "
-            "ddp_config. Make a new one with get_optimizer(model)."
+            "The optimizer was made before the model was last wrapped in DDP, or with another "
+            "use_distributed_optimizer than its ddp_config. Make a new one with get_optimizer."
+        )
+    if len({id(s) for s in grad_scalers(optimizer) if hasattr(s, "growth_factor")}) > 1:
+        raise ConfigError(
+            "The optimizer's dense and expert parts each have a dynamic loss scale, and the two "
+            "would drift apart. Make it with get_optimizer(model), which gives them one."
         )
     if (missing := trainable - held) and not ownership.deals_out_parameters(optimizer):
         raise ConfigError(
@@ -101,3 +117,13 @@ def check_optimizer(optimizer: Any, chunks: list[Any]) -> None:
             f"Weight decay or momentum would still move {named(frozen)}: frozen after the "
             "optimizer was made. Freeze parameters before wrap_model and get_optimizer."
         )
+
+
+def _attached_later(chunk: Any) -> Iterator[Tensor]:
+    """The parameters of children that `wrap_model`, which marks every parameter, never saw."""
+    model = unwrap(chunk)
+    for name, child in model.named_children():
+        parameters = list(child.parameters())
+        seen = any(hasattr(p, "tensor_model_parallel") for p in parameters)
+        if not seen and name not in ("embedding", "decoder", "output_layer"):
+            yield from parameters

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._together import first_failure, gather
+from pgkit.mcore.stepping import token_alignment
 from pgkit.mcore.wrappers import unwrap
 from pgkit.training._microbatch import Microbatch, read_microbatch
 from pgkit.training._placement import Placement, Split
@@ -27,6 +28,7 @@ input_checks: "weakref.WeakKeyDictionary[torch.nn.Module, Callable[[Microbatch, 
 _FINGERPRINTS = ("shapes", "inputs", "targets")
 _COLUMNS = (
     *("failed", "trains", "only runs", "count", "idle", "tokens", "loss_tokens", "sizes"),
+    *("masked", "largest", "-smallest"),
     *_FINGERPRINTS,
     *(f"-{name}" for name in _FINGERPRINTS),
 )
@@ -52,6 +54,7 @@ class Batch:
     Attributes:
         has_fillers: Whether any rank runs a pass for which it has no microbatch.
         has_empty: Whether any rank has a microbatch that is all padding.
+        is_uniform: Whether all ranks' passes have one size, with no mask, padding or packing.
     """
 
     items: list[Item]
@@ -59,6 +62,7 @@ class Batch:
     loss_tokens: float
     has_fillers: bool
     has_empty: bool
+    is_uniform: bool
 
 
 def read_microbatches(
@@ -97,7 +101,8 @@ def agree_on_batch(
 ) -> Batch:
     """One all-reduce. If any rank's input is bad, every member raises."""
     layout = groups.layout
-    split = Split(layout.cp, groups.cp.rank(), layout.tp if config.sequence_parallel else 1)
+    sp_size = layout.tp if config.sequence_parallel else 1
+    split = Split(layout.cp, groups.cp.rank(), sp_size, token_alignment(config))
     placements = [Placement.of(microbatch, split) for microbatch in own]
     sizes = [placement.index.numel() for placement in placements]
     sizes = sizes[:1] if len(set(sizes)) == 1 else sizes
@@ -106,6 +111,10 @@ def agree_on_batch(
         "count": len(own),
         "idle": any(len(m.kept) == 0 for m in own),
         "tokens": sum(len(m.kept) for m in own),
+        "masked": any(m.lengths is not None or (m.weights != 1).any() for m in own)
+        or any(placement.padded for placement in placements),
+        "largest": max(sizes, default=0),
+        "-smallest": -min(sizes, default=0),
         "sizes": _fingerprint(sizes) if _experts_need_equal_sizes(config, groups) else 0,
         "shapes": _fingerprint([(m.input_ids.shape, m.lengths) for m in own]),
     }
@@ -145,7 +154,9 @@ def agree_on_batch(
     items = [*map(Item, own, placements), *[filler] * (count - len(own))]
     has_fillers = min(replicas["count"]) < count
     tokens, loss_tokens = (sum(replicas[name], 0.0) for name in ("tokens", "loss_tokens"))
-    return Batch(items, tokens, loss_tokens, has_fillers, any(replicas["idle"]))
+    one_size = max(replicas["largest"]) == -max(replicas["-smallest"])
+    is_uniform = one_size and not has_fillers and not any(replicas["masked"])
+    return Batch(items, tokens, loss_tokens, has_fillers, any(replicas["idle"]), is_uniform)
 
 
 def raise_together(failure: Exception | None, groups: ProcessGroupCollection) -> NoReturn:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import utils as megatron_utils
 from megatron.core.enums import ModelType
 from megatron.core.transformer.module import Float16Module
@@ -15,8 +14,10 @@ from pgkit._errors import ConfigError
 from pgkit._spellings import as_flag
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import remember_collection, resolve_collection
+from pgkit.collections._together import gather
 from pgkit.layout import Layout
 from pgkit.mcore import building
+from pgkit.mcore.routers import Routers
 from pgkit.mcore.tied_init import stages_built_apart
 from pgkit.mcore.wrappers import Model, chunks_of, is_ddp, unwrap
 from pgkit.training import _refusals as refusals
@@ -189,9 +190,7 @@ def _encoder_decoder_call(layout: Layout, stage: int, split: int) -> dict[str, A
 
 
 def _of_first_member(value: int, groups: ProcessGroupCollection) -> int:
-    values = [value]
-    dist.broadcast_object_list(values, group=groups._all_ranks(), group_src=0)
-    return values[0]
+    return next(iter(gather(value, groups._all_ranks()).values()))
 
 
 def _check_sizes(config: Any, groups: ProcessGroupCollection) -> None:
@@ -226,4 +225,7 @@ def _prepare(chunk: Any, model_type: Any, groups: ProcessGroupCollection) -> Any
     chunk.model_type = model_type
     building.set_tensor_parallel_attributes(chunk)
     chunk.to(groups.device)
-    return Float16Module(config, chunk) if config.fp16 or config.bf16 else chunk
+    if not (config.fp16 or config.bf16):
+        return chunk
+    with Routers([chunk]).spared_by_casts():
+        return Float16Module(config, chunk)

@@ -13,7 +13,11 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import find_collection
 from pgkit.layout import Layout
 from pgkit.mcore import building
-from pgkit.training._optimizer_checks import check_ddp_settings, check_optimizer_settings
+from pgkit.training._optimizer_checks import (
+    check_ddp_settings,
+    check_optimizer_settings,
+    check_optimizer_supported,
+)
 from pgkit.training._settings import (
     DTYPE_ALIASES,
     as_dict,
@@ -57,18 +61,28 @@ def init_megatron_optim_config(optim_config: Mapping[str, Any]) -> OptimizerConf
     `dtype`. The defaults are Adam, weight decay 0.01, the distributed optimizer and bf16.
 
     Raises:
-        ConfigError: A key is unknown, a value is invalid, two settings contradict each other, or a
-            setting is not supported.
+        ConfigError: A key is unknown, a value is invalid, or two settings contradict each other.
     """
-    return optimizer_config(optim_config, torch.bfloat16, distributed=True)
+    return optimizer_config(optim_config, torch.bfloat16, distributed=True, to_build=False)
 
 
-def optimizer_config(optim_config: object, dtype: torch.dtype, *, distributed: bool) -> Any:
-    """A fresh config. `dtype` and `distributed` are for a dict that does not give them."""
+def optimizer_config(
+    optim_config: object, dtype: torch.dtype, *, distributed: bool, to_build: bool = True
+) -> Any:
+    """A fresh config. `dtype` and `distributed` are for a dict that does not give them.
+
+    Without `to_build` it may be meant for Megatron's own builders, which take more than pgkit's.
+    """
+
+    def check(settings: dict[str, Any]) -> None:
+        if to_build:
+            check_optimizer_supported(settings)
+        check_optimizer_settings(settings)
+
     if isinstance(optim_config, OptimizerConfig):
         config = read_object(OptimizerConfig, optim_config)
         config.optimizer = _optimizer_name(config.optimizer)
-        check_optimizer_settings(vars(config))
+        check(vars(config))
         return config
     settings = as_dict(optim_config, "The optimizer config")
     if (betas := settings.pop("betas", None)) is not None:
@@ -81,7 +95,7 @@ def optimizer_config(optim_config: object, dtype: torch.dtype, *, distributed: b
         raise ConfigError(f"clip_grad={fields['clip_grad']} is negative. Give zero or more.")
     fields["optimizer"] = _optimizer_name(fields.get("optimizer", "adam"))
     fields = {"weight_decay": 0.01, "use_distributed_optimizer": distributed} | fields
-    check_optimizer_settings(defaults_of(OptimizerConfig) | fields)
+    check(defaults_of(OptimizerConfig) | fields)
     with naming_settings(OptimizerConfig, fields):
         return OptimizerConfig(**fields)
 

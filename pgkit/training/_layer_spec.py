@@ -18,7 +18,6 @@ _LAYERS = ("torch", "transformer_engine")
 # Each asks for a kind of layer that Megatron's GPT spec does not build, or that pgkit cannot run.
 _OTHER_LAYERS = (
     "experimental_attention_variant",
-    "multi_latent_attention",
     "heterogeneous_block_specs",
     "enable_mhc_connections",
     "wide_residual",
@@ -49,6 +48,10 @@ def gpt_layer_spec(
     groups = resolve_collection(groups)
     use_engine = _uses_engine(layers, config, groups)
     _require_gpt_layers(config)
+    if config.multi_latent_attention and not use_engine:
+        raise ConfigError(
+            "multi_latent_attention=True needs Transformer Engine's layers, on a GPU. Leave it out."
+        )
     attention = _attention(config, groups, use_engine, may_fill_in=layers is None)
     config = copy.copy(config)
     config.transformer_impl = "transformer_engine" if use_engine else "local"
@@ -70,7 +73,7 @@ def gpt_layer_spec(
             # Before 0.20 it is Apex's wherever that is installed, and Apex's refuses RMSNorm.
             rms_norm = config.normalization == "RMSNorm"
             block.layer_norm = LocalSpecProvider().layer_norm(rms_norm=rms_norm)
-    if not (config.use_kitchen and config.use_kitchen_attention):
+    if not (config.multi_latent_attention or (config.use_kitchen and config.use_kitchen_attention)):
         for layer in block.layer_specs:
             layer.submodules.self_attention.submodules.core_attention = attention
     return block

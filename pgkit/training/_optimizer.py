@@ -8,7 +8,6 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections._resolve import resolve_collection
-from pgkit.collections._together import first_failure, gather
 from pgkit.mcore import building, ddp_settings
 from pgkit.mcore.bystanders import bystanders_of
 from pgkit.mcore.chained import UnanimousOptimizer
@@ -16,6 +15,7 @@ from pgkit.mcore.refit import note_cpu_offload
 from pgkit.mcore.wrappers import Model, chunks_of, is_ddp, require_on_device
 from pgkit.training import _configs
 from pgkit.training._optimizer_checks import check_optimizer_fits
+from pgkit.training._refusals import on_every_member
 from pgkit.training._settings import naming_settings
 
 
@@ -38,7 +38,9 @@ def get_optimizer(
     groups = resolve_collection(groups, model)
     groups._require("mp", "tp_ep_pp", "intra_dist_opt", "tp_cp")
     with groups.activate():
-        chunks, config = _agree_to_build(model, optimizer_config, groups)
+        with on_every_member(groups):  # building is collective
+            chunks = require_trainable(model)
+            config = _config_for(chunks, optimizer_config, groups)
         offloads = config.optimizer_cpu_offload
         # On CPUs the state is there already, and Megatron's offloading optimizer cannot step.
         config.optimizer_cpu_offload = offloads and groups.device.type != "cpu"
@@ -64,23 +66,6 @@ def get_optimizer(
         note_cpu_offload(chunks)
     show_to_bystanders(optimizer, chunks)
     return optimizer
-
-
-def _agree_to_build(
-    model: Model, optimizer_config: object, groups: ProcessGroupCollection
-) -> tuple[list[Any], Any]:
-    """The chunks and their config. Building is collective, so one rank's fault stops them all."""
-    try:
-        chunks = require_trainable(model)
-        config = _config_for(chunks, optimizer_config, groups)
-    except ConfigError as error:
-        gather(str(error), groups._all_ranks())
-        raise
-    reports: dict[int, str | None] = gather(None, groups._all_ranks())
-    if any(reports.values()):
-        ranks, report = first_failure(reports)
-        raise ConfigError(f"On {ranks}: {report}")
-    return chunks, config
 
 
 def _config_for(chunks: list[Any], given: object, groups: ProcessGroupCollection) -> Any:

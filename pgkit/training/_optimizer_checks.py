@@ -56,13 +56,21 @@ def check_ddp_settings(settings: dict[str, Any]) -> None:
             )
 
 
-def check_optimizer_settings(settings: dict[str, Any]) -> None:
-    """What no model can run. `settings` has a value for each field."""
+def check_optimizer_supported(settings: dict[str, Any]) -> None:
+    """What `get_optimizer` builds for no model. `settings` has a value for each field."""
     if settings["optimizer"] not in ("adam", "sgd"):
         raise ConfigError(
             f"optimizer={settings['optimizer']!r} is not supported. Give 'adam' or 'sgd'."
         )
     _refuse_flags(settings, _REFUSED_FOR_OPTIMIZER)
+    if settings["use_precision_aware_optimizer"] and not building.has_transformer_engine_adam():
+        raise ConfigError(
+            "use_precision_aware_optimizer=True needs GPUs and Transformer Engine. Turn it off."
+        )
+
+
+def check_optimizer_settings(settings: dict[str, Any]) -> None:
+    """Values that mean nothing. `settings` has a value for each field."""
     for name in _FINITE_AND_NOT_NEGATIVE:
         if not 0 <= (settings[name] or 0) < math.inf:
             fault = "negative" if settings[name] < 0 else "not finite"
@@ -74,10 +82,6 @@ def check_optimizer_settings(settings: dict[str, Any]) -> None:
         raise ConfigError(f"grad_norm_skip_threshold={threshold} skips every step. Leave it out.")
     if settings["decoupled_min_lr"] is not None and settings["decoupled_lr"] is None:
         raise ConfigError("Megatron ignores decoupled_min_lr without decoupled_lr. Set that too.")
-    if settings["use_precision_aware_optimizer"] and not building.has_transformer_engine_adam():
-        raise ConfigError(
-            "use_precision_aware_optimizer=True needs GPUs and Transformer Engine. Turn it off."
-        )
 
 
 def check_optimizer_fits(config: Any, chunks: list[Any], groups: ProcessGroupCollection) -> None:

@@ -16,11 +16,15 @@ _PADDING = -1
 
 @attrs.frozen
 class Split:
-    """How sequences are cut. `sp_size` is the TP size under sequence parallelism, else 1."""
+    """How sequences are cut. `sp_size` is the TP size under sequence parallelism, else 1.
+
+    A rank's part of a row is padded to a multiple of `alignment`, as FP8's and FP4's kernels need.
+    """
 
     cp_size: int
     cp_rank: int
     sp_size: int
+    alignment: int = 1
 
     @property
     def sequence_multiple(self) -> int:
@@ -28,7 +32,7 @@ class Split:
 
     @property
     def row_multiple(self) -> int:
-        return math.lcm(self.sequence_multiple, self.cp_size * self.sp_size)
+        return math.lcm(self.sequence_multiple, self.cp_size * self.sp_size * self.alignment)
 
 
 @attrs.frozen(eq=False)

@@ -32,7 +32,7 @@ def on_every_member(groups: ProcessGroupCollection) -> Iterator[None]:
         raise failure
     if any(report is not None for report in reports.values()):
         ranks, first = first_failure(reports)
-        raise ConfigError(f"The model was refused on ranks {ranks}: {first}")
+        raise ConfigError(f"On ranks {ranks}: {first}")
 
 
 def naming_the_field() -> Bindings:
@@ -74,6 +74,12 @@ def check_model(chunks: list[Any], groups: ProcessGroupCollection, *, training: 
                 if training:
                     _raise_first(config, model_settings.refused_in_training(config, parts))
                     _raise_first(config, model_settings.refused_for_chunk(chunk))
+
+
+def check_steppable(chunk: Any) -> None:
+    """It looks at this rank alone."""
+    if isinstance(chunk.config, TransformerConfig):
+        _raise_first(chunk.config, model_settings.refused_by_train_step(chunk))
 
 
 def _raise_first(config: Any, refusals: Iterable[tuple[str, str]]) -> None:

@@ -91,6 +91,7 @@ def run_schedule(
 
         def loss(output: Tensor) -> tuple[Tensor, None]:
             value, through_output = None, False
+            made_by = output.grad_fn  # an in-place output_fn gives the output another
             if item.microbatch is not None:
                 try:
                     value = loss_of(item.microbatch, output)
@@ -99,7 +100,7 @@ def run_schedule(
                 except Exception as error:
                     outcome.failure = outcome.failure or error
                 if value is not None:
-                    through_output, attached = _sources(value, output)
+                    through_output, attached = _sources(value, {made_by, output.grad_fn})
                     if item.microbatch.weights.any():
                         outcome.attached += attached
                         outcome.detached += not attached
@@ -142,13 +143,13 @@ def own_padding(item: Item, config: Any, groups: ProcessGroupCollection) -> Tens
     )
 
 
-def _sources(loss: Tensor, output: Tensor) -> tuple[bool, bool]:
+def _sources(loss: Tensor, output_nodes: set[Any]) -> tuple[bool, bool]:
     """Whether backward from `loss` reaches the model's output, and any part of the model."""
     nodes = collections.deque([loss.grad_fn] if loss.grad_fn else [])
     seen, has_parameter = set(nodes), False
     while nodes:
         node = nodes.popleft()
-        if node is output.grad_fn:
+        if node in output_nodes:
             return True, True
         has_parameter |= hasattr(getattr(node, "variable", None), "main_grad")
         earlier = {before for before, _ in node.next_functions if before is not None} - seen

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
+from pgkit.collections._together import gather
 from pgkit.mcore import stepping
 from pgkit.mcore.buffers import SavedBuffers, keeping_largest_logits
 from pgkit.mcore.parallel_state import clear_aux_loss_log
@@ -35,6 +36,7 @@ from pgkit.training._batch import (
 from pgkit.training._hooks import register_pre_decoder_hook
 from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
 from pgkit.training._optimizer import require_trainable, show_to_bystanders
+from pgkit.training._refusals import check_steppable
 from pgkit.training._schedule import OutputFn, own_padding, run_schedule
 
 LossFn = Callable[[Tensor, Mapping[str, Any]], Tensor]
@@ -49,7 +51,8 @@ class StepResult:
         grad_norm: Before clipping. Not finite if the gradients overflowed or held a NaN.
         tokens: How many tokens were counted: the sum of their weights.
         skipped: Whether the step changed no weight, buffer or optimizer state, apart from the loss
-            scale. That is so if the gradients were not finite, or if no token was counted.
+            scale. That is so if the gradients were not finite or their norm passed
+            `grad_norm_skip_threshold`, or if no token was counted.
     """
 
     loss: float
@@ -105,6 +108,7 @@ def train_step(
                         "so there would be no gradients. Call it outside, or use compute_log_probs."
                     )
                 chunks = require_trainable(runnable_chunks(model, groups, output_fn))
+                check_steppable(chunks[0])
                 check_callable("loss_fn", loss_fn)
                 own = read_microbatches(microbatches, chunks, needs_labels=output_fn is None)
                 check_optimizer(optimizer, chunks)
@@ -115,7 +119,7 @@ def train_step(
             batch = agree_on_batch(
                 own, config, groups, trains=True, has_output_fn=output_fn is not None
             )
-            _check_trainable(batch, config)
+            _check_trainable(batch, config, has_output_fn=output_fn is not None)
             return _step(chunks, optimizer, batch, groups, loss_fn, output_fn)
 
 
@@ -253,11 +257,12 @@ def _from_last_stage(results: list[Tensor], groups: ProcessGroupCollection) -> l
     last = groups.pp.size() - 1
     if last == 0:
         return results
-    # Only shapes and dtypes are pickled: with Megatron imported, torch 2.16 unpickles no tensor.
-    described = [[(result.shape, result.dtype) for result in results]]
-    dist.broadcast_object_list(described, group=groups.pp, group_src=last)
-    if groups.pp.rank() != last:
-        results = [torch.empty(s, dtype=dtype, device=groups.device) for s, dtype in described[0]]
+    own = [(result.shape, result.dtype) for result in results]
+    *_, described = gather(own, groups.pp).values()
+    if groups.pp.rank() == last:
+        results = [result.to(groups.device).contiguous() for result in results]
+    else:
+        results = [torch.empty(s, dtype=dtype, device=groups.device) for s, dtype in described]
     for result in results:
         dist.broadcast(result, group=groups.pp, group_src=last)
     return results
@@ -284,9 +289,15 @@ def _loss_sum(microbatch: Microbatch, values: Tensor, loss_fn: LossFn | None) ->
     return (torch.where(weights > 0, loss, 0) * weights).sum()
 
 
-def _check_trainable(batch: Batch, config: Any) -> None:
+def _check_trainable(batch: Batch, config: Any, *, has_output_fn: bool) -> None:
     if not batch.items:
         raise ConfigError("No rank passed a microbatch. Pass at least one.")
+    if getattr(config, "mtp_num_layers", None) and (has_output_fn or not batch.is_uniform):
+        raise ConfigError(
+            f"mtp_num_layers={config.mtp_num_layers} has a loss that is right only without an "
+            "output_fn, and for microbatches of one size and number on every replica, with no "
+            "mask, padding or packing. Pass such microbatches, or leave it out."
+        )
     if not getattr(config, "num_moe_experts", None):
         return
     if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:

@@ -134,12 +134,12 @@ def test_one_process_plays_a_rank_of_a_fake_world(tmp_path):
 
     for backend, store, rank in [
         ("fake", FakeStore(), 0),
-        ("fake", dist.HashStore(), 0),
-        ("cpu:fake", FakeStore(), 0),
+        ("fake", dist.HashStore(), 7),
+        ("cpu:fake", FakeStore(), 5),
     ]:
         dist.init_process_group(backend, store=store, rank=rank, world_size=8)
         use_groups(8, communicates=False)
-        with create(Layout(8, tp=4, pp=2)) as groups:
+        with create(Layout(8, tp=2, pp=2)) as groups:
             model, optimizer = build(groups)
             assert len(model[0].module.decoder.layers) == 2
             train(model, optimizer, groups, [0], batches)

@@ -120,6 +120,10 @@ def test_a_bad_setting_is_named(settings, message):
         init_megatron_optim_config(settings)
 
 
+def test_a_config_may_name_an_optimizer_that_only_megatron_builds():
+    assert init_megatron_optim_config({"optimizer": "muon"}).optimizer == "muon"
+
+
 def test_bad_parallel_settings_are_named():
     with pytest.raises(ConfigError, match="Did you mean 'tensor_model_parallel_size'"):
         init_model_parallel_config({"tensor_parallel_size": 2})

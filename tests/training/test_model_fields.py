@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +12,11 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from pgkit import Layout, ProcessGroupCollection
+from pgkit.mcore.bindings import Bindings
+from pgkit.mcore.stepping import token_alignment
 from pgkit.testing import run_ranks
-from tests.models import build, tiny_config, train
+from pgkit.training import _batch, register_pre_decoder_hook
+from tests.models import BF16, build, tiny_config, train
 from tests.training import model_fields as table
 from tests.training.model_fields import AUX, NEUTRAL, SERIES
 from tests.training.test_model_refusals import REFUSED_FIELDS
@@ -34,12 +38,16 @@ ON_A_GPU = [
     {"enable_autocast": True, "autocast_dtype": torch.bfloat16},
     {"cross_entropy_loss_fusion": True},
 ]
+WIDE = BF16 | {"hidden_size": 128, "ffn_hidden_size": 128}
 WITH_THE_ENGINE = [
     {"layernorm_zero_centered_gamma": True},
     {"apply_rope_fusion": True},
     {"use_te_activation_func": True},
     AUX | {"moe_router_fusion": True, "moe_permute_fusion": True},
     AUX | {"moe_latent_size": 16},
+    {"cpu_offloading": True, "cpu_offloading_num_layers": 1},
+    WIDE | {"fp8": "hybrid", "fp8_recipe": "tensorwise"},
+    WIDE | {"fp4": "e2m1"},
 ]
 
 
@@ -185,6 +193,20 @@ def test_padding_experts_to_their_capacity_changes_nothing():
         torch.testing.assert_close(padded, plain, rtol=1e-5, atol=0)
 
 
+@pytest.mark.newest
+@pytest.mark.ranks(2)
+def test_rows_are_padded_for_fp8_without_changing_the_result():
+    config = SimpleNamespace(fp8="hybrid", fp8_recipe="mxfp8")
+    with ProcessGroupCollection.create(Layout(tp=2)) as groups:
+        expected, lengths = result(groups, AUX), set()
+        model, optimizer = build(groups, num_layers=2, **AUX)
+        register_pre_decoder_hook(model, lambda _, hidden: lengths.add(len(hidden)))
+        with Bindings((_batch, {"token_alignment": lambda _: token_alignment(config)})):
+            found = train(model, optimizer, groups, range(2), four)
+        assert lengths == {32}
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+
+
 def one_model(layout, settings):
     with ProcessGroupCollection.create(layout) as groups:
         return result(groups, settings)
@@ -202,6 +224,8 @@ def test_fused_cross_entropy_differs_by_rounding_only():
 def test_settings_that_need_a_gpu_give_one_gpus_result(settings):
     if settings in WITH_THE_ENGINE:
         pytest.importorskip("transformer_engine.pytorch")
+    if "fp4" in settings and torch.cuda.get_device_capability() < (10, 0):
+        pytest.skip("FP4 needs a Blackwell GPU")
     single, spread = (
         run_ranks(one_model, layout.world_size, layout, settings, backend="nccl")[0]
         for layout in (Layout(), Layout(2))

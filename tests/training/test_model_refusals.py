@@ -128,9 +128,13 @@ REFUSED_FIELDS = {field for cases in REFUSED.values() for field, _, _ in cases} 
 }
 
 
-def error_of(provide, groups):
+def step(model):
+    return train_step(model, get_optimizer(model, {"lr": 1e-3}), global_batch(0)[:2])
+
+
+def error_of(provide, groups, then=lambda model: None):
     try:
-        get_model(provide, groups=groups)
+        then(get_model(provide, groups=groups))
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return "accepted"
@@ -147,7 +151,7 @@ def not_refused(layout):
                 config = tiny_config(layout, **{"num_layers": 2} | rest | last)
                 vars(config).update({name: rest[name] for name in rest if "gtp" in name})
                 setattr(config, field, value)
-                error = error_of(provider(config, tied=True), groups)
+                error = error_of(provider(config, tied=True), groups, step)
                 if not re.match(rf"ConfigError: .*\b{field}\b", error):
                     missed.append((field, value, error))
     return missed
@@ -194,6 +198,24 @@ def test_a_spec_of_the_users_own_is_judged_by_what_it_built():
                 assert error.startswith(f"ConfigError: {field}="), error
 
 
+class OwnExperts(torch.nn.Linear):
+    def __init__(self, config, **unused):
+        super().__init__(config.hidden_size, config.hidden_size * config.num_moe_experts)
+
+    def forward(self, hidden, **unused):
+        return super().forward(hidden).unflatten(-1, (-1, hidden.size(-1))).mean(-2), None
+
+
+@pytest.mark.ranks(1)
+def test_a_layer_of_the_users_own_may_read_a_setting_itself():
+    with ProcessGroupCollection.create(Layout()) as groups:
+        config = tiny_config(Layout(), **MOE)
+        spec = gpt_layer_spec(config, groups=groups)
+        for layer in spec.layer_specs:
+            layer.submodules.mlp = OwnExperts
+        assert step(get_model(with_spec(config, lambda: spec), groups=groups)).grad_norm > 0
+
+
 @pytest.mark.newest
 @pytest.mark.ranks(1)
 def test_settings_that_are_objects_are_refused_too():
@@ -228,7 +250,7 @@ def stage_that_cannot_be_built(groups):
 def test_a_refusal_on_one_stage_reaches_a_stage_that_is_tied_to_it():
     with ProcessGroupCollection.create(Layout(pp=2), timeout=60) as groups:
         error = error_of(stage_that_cannot_be_built(groups), groups)
-        assert re.fullmatch("ConfigError: (.* on ranks 1: )?No layers for this stage.", error)
+        assert re.fullmatch("ConfigError: (On ranks 1: )?No layers for this stage.", error)
 
         # Megatron's constructor still makes the call that would have waited.
         calls = []
@@ -295,11 +317,20 @@ def with_mtp(groups, **settings):
 def mtp_gradient_norm(layout):
     batch = global_batch(0)[:2]
     with ProcessGroupCollection.create(layout) as groups:
+        per_token = get_model(with_mtp(groups, calculate_per_token_loss=True), groups=groups)
         with pytest.raises(ConfigError, match=r"mtp_num_layers=1 .* calculate_per_token_loss"):
-            get_model(with_mtp(groups, calculate_per_token_loss=True), groups=groups)
+            step(per_token)
         if layout.world_size > 1:
             model = get_model(with_mtp(groups), groups=groups)
-            return train_step(model, get_optimizer(model, {"lr": 1e-3}), batch).grad_norm
+            optimizer = get_optimizer(model, {"lr": 1e-3})
+            for odd in (
+                batch[1] | {"loss_mask": torch.zeros(2, 16)},
+                batch[1] | {"cu_seqlens": [0, 7, 32]},
+                global_batch(0, ((1, 16),))[0],
+            ):
+                with pytest.raises(ConfigError, match=r"mtp_num_layers=1 .* of one size"):
+                    train_step(model, optimizer, [batch[0], odd])
+            return train_step(model, optimizer, batch).grad_norm
         (model,) = get_model(with_mtp(groups), wrap_with_ddp=False, groups=groups)
         ids, labels = (torch.cat([b[key] for b in batch]) for key in ("input_ids", "labels"))
         with groups.activate():

@@ -5,6 +5,8 @@ import contextlib
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 
 from pgkit import ConfigError, GroupError, Layout, ProcessGroupCollection
 from pgkit.training import (
@@ -100,10 +102,10 @@ def test_tensor_parallel_ranks_must_pass_the_same_tokens():
                 train_step(model, optimizer, [BATCH[0] | {key: BATCH[0][key] * dist.get_rank()}])
 
 
-@pytest.mark.ranks(1)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("ddp", [None, REPLICATED])
 def test_a_model_that_changed_after_it_was_wrapped(ddp):
-    with create(Layout()) as groups:
+    with create(Layout(2)) as groups:
         model, optimizer = build(groups, ddp=ddp)
         again = wrap_model(unwrap_model(model))
         with refused("wrapped in DDP again"):
@@ -148,3 +150,47 @@ def test_some_microbatches_may_have_a_constant_loss():
                 for loss_fn in (constant_on_the_second, zero_on_the_second)
             )
             assert found == expected
+
+
+def stock_optimizer(model, groups, **settings):
+    with groups.activate():
+        config = OptimizerConfig(lr=1e-3, **settings)
+        return get_megatron_optimizer(
+            config, model, use_gloo_process_groups=False, pg_collection=groups
+        )
+
+
+@pytest.mark.ranks(1)
+def test_unusual_steps_that_are_meant_still_run():
+    def log_probs(logits, labels):
+        return -vocab_parallel_cross_entropy(logits, labels)  # which works in place
+
+    with ProcessGroupCollection.create(Layout()) as groups:
+        expected = train_step(*build(groups), BATCH)
+        model, _ = build(groups)
+        found = train_step(model, stock_optimizer(model, groups), BATCH)
+        assert found.grad_norm == pytest.approx(expected.grad_norm, rel=1e-5)
+
+        full = {"recompute_granularity": "full", "recompute_method": "uniform"}
+        config = tiny_config(Layout(), recompute_num_layers=1, **full)
+        (gpt,) = get_model(provider(config), wrap_with_ddp=False, groups=groups)
+        for name, parameter in gpt.named_parameters():
+            parameter.requires_grad_("linear_qkv" in name)
+        model = wrap_model(gpt)
+        optimizer, row = get_optimizer(model, {"lr": 1e-3}), global_batch(0, ((1, 16),))
+        assert train_step(model, optimizer, row, output_fn=log_probs).grad_norm > 0
+
+        gpt.probe = torch.nn.Linear(64, 1)
+        with pytest.warns(UserWarning, match=r"probe\.weight came after DDP"):
+            train_step(model, optimizer, row, output_fn=lambda logits, _: gpt.probe(logits)[..., 0])
+        assert gpt.probe.weight.grad.any()
+
+
+@pytest.mark.ranks(2)
+def test_an_optimizer_with_two_loss_scales_is_refused():
+    fp16 = {"fp16": True, "params_dtype": torch.float16}
+    with ProcessGroupCollection.create(Layout(ep=2)) as groups:
+        model, _ = build(groups, **MOE | fp16)
+        optimizer = stock_optimizer(model, groups, use_distributed_optimizer=True, **fp16)
+        with pytest.raises(ConfigError, match="each have a dynamic loss scale"):
+            train_step(model, optimizer, BATCH)

@@ -49,7 +49,9 @@ def test_counts_are_exact_in_16_bits():
             built = build(groups, **options | precision)
             assert counted(*built, batch) == {routed}
             assert counted(*built, batch, "global_tokens_per_expert") == {routed}
-        with without("keep_in_float32"):
+            buffers = dict(build(groups, **options | precision)[0][0].module.named_buffers())
+            assert {b.dtype for key, b in buffers.items() if "expert_bias" in key} == {torch.float}
+        with without("keep_in_float32"), without("spared_by_casts"):
             built = build(groups, **options | BF16)
             assert (counted(*built, batch) == {routed}) == (MEGATRON >= (0, 20))
             assert counted(*built, batch, "global_tokens_per_expert") != {routed}
