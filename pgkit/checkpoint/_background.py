@@ -96,7 +96,7 @@ def finish_earlier_saves(groups: ProcessGroupCollection, directory: object) -> E
     with contextlib.suppress(ConfigError):  # the caller refuses it, on every rank
         path = os.path.realpath(as_directory(directory))
     for handle, members in list(_unfinished.items()):
-        places = map(os.path.realpath, (handle.path, handle.path.parent))
+        places = [os.path.realpath(place) for place in (handle.path, handle.path.parent)]
         if members.groups is groups or path in places:
             try:
                 handle.wait()

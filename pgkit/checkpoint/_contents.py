@@ -16,8 +16,9 @@ from megatron.core.dist_checkpointing.mapping import (
 from pgkit._errors import ConfigError
 from pgkit.checkpoint._metadata import MAX_DEPTH, metadata_with
 from pgkit.collections import ProcessGroupCollection
-from pgkit.mcore.declarations import declared_state, homes_of_marked
+from pgkit.mcore.declarations import Declared, declared_state, home_in_dict, homes_of_marked
 from pgkit.mcore.dist_checkpoint import ignores_extra_state, is_engine_module
+from pgkit.mcore.heads import adopt_head
 from pgkit.mcore.wrappers import chunks_of, is_model, is_offloaded, sync_params, unwrap
 from pgkit.shards.marks import as_marked
 from pgkit.shards.model import Shard, shards_in
@@ -33,6 +34,7 @@ def item_key(name: str) -> str:
 OPTIMIZER_ITEM = item_key("pgkit.optimizer")
 SCHEDULER_ITEM = item_key("pgkit.scheduler")
 SPLIT_ITEM = item_key("pgkit.split")  # there if a parameter was split as its marks say
+REVISION_ITEM = item_key("pgkit.revision")  # the first release and Megatron have none
 MARK_ITEM = item_key("pgkit.record")  # tells a lost pgkit.json from Megatron's own checkpoint
 
 
@@ -58,7 +60,8 @@ class Entry:
 class Contents:
     """`modules` has each chunk with its sharded state dict. It is empty for a user's own dict.
 
-    `device` is where new optimizer state belongs, if the model is away from there.
+    `device` is where new optimizer state belongs, if the model is away from there. `added` has
+    the keys that Megatron's own sharded state dict leaves out.
     """
 
     shards: list[Shard]
@@ -66,6 +69,7 @@ class Contents:
     modules: list[tuple[torch.nn.Module, dict[str, Any]]]
     device: torch.device | None
     split_by_marks: set[str]
+    added: set[str]
 
     def hand_to_modules(self) -> None:
         """Give modules what could not be loaded in place, such as `_extra_state`."""
@@ -99,11 +103,16 @@ def contents_of(
 ) -> Contents:
     """`stored_unsplit` picks the shards to leave as declared, whatever their marks say."""
     modules = []
+    declared = Declared()
     if not isinstance(model, Mapping):
         with groups.activate():
-            for module in map(unwrap, chunks_of(model)):
-                state = declared_state(module, metadata_with(groups.dp_cp, metadata), groups.tp)
-                modules.append((module, state))
+            for chunk in chunks_of(model):
+                adopt_head(chunk)
+                module = unwrap(chunk)
+                own = declared_state(module, metadata_with(groups.dp_cp, metadata), groups.tp)
+                modules.append((module, own.state))
+                declared.added.update(own.added)
+                declared.stages.update(own.stages)
     shards: list[Shard] = []
     entries: list[Entry] = []
     split: set[str] = set()
@@ -121,7 +130,10 @@ def contents_of(
                 if isinstance(value, ShardedTensor) and value.data is None:
                     raise ConfigError(f"{value.key} has no data. Call its init_data() first.")
                 for shard in shards_in(value):
-                    parts = as_marked(shard, homes.get(id(shard.owner)), groups)
+                    if stage := declared.stages.get(id(value)):
+                        shard = attrs.evolve(shard, stage=stage)
+                    home = homes.get(id(shard.owner)) if modules else home_in_dict(path[-1], value)
+                    parts = as_marked(shard, home, groups)
                     if parts[0].global_shape != shard.global_shape:
                         split.add(shard.key)
                     shards += [shard] if shard.key in split and stored_unsplit(shard) else parts
@@ -131,7 +143,8 @@ def contents_of(
     if taken := next((shard.key for shard in shards if shard.key.startswith(OWN_PREFIX)), None):
         raise ConfigError(f"The key {taken} starts with 'pgkit.', which is reserved. Rename it.")
     away = any(is_offloaded(module) for module, _ in modules)
-    return Contents(shards, entries, modules, groups.device if away else None, split)
+    added = {entry.key for entry in declared.added.values()}
+    return Contents(shards, entries, modules, groups.device if away else None, split, added)
 
 
 def is_main(sharded: Any) -> bool:

@@ -105,22 +105,26 @@ def locate(directory: Path, iteration: int | None) -> Path:
     raise damaged(lost, f"is missing, though {tracker} names that iteration")
 
 
-def passed_over(directory: Path, folder: Path) -> list[int]:
-    """The iterations that were saved after `folder`, which a stale tracker file names."""
+def passed_over(directory: Path, folder: Path) -> dict[int, bool]:
+    """The iterations that were saved after `folder`, which a stale tracker file names.
+
+    Those with `False` are only higher, and so later if the writer of `folder` noted rollbacks.
+    """
     if folder == directory:
-        return []
+        return {}
     found, own = checkpoints_in(directory), iteration_in(folder.name)
     if own is None:  # a release is where a run starts
-        return [number for number, other in found.items() if _has_own_files(other)]
+        return {number: True for number, other in found.items() if _has_own_files(other)}
     try:
         earlier, name = _rolled_back_by(folder), _save_name(folder)
-        return [
-            number
+        return {
+            number: certain
             for number, other in found.items()
-            if name in _rolled_back_by(other) or (number > own and _save_name(other) not in earlier)
-        ]
+            if (certain := name in _rolled_back_by(other))
+            or (number > own and _save_name(other) not in earlier)
+        }
     except CheckpointError:  # damage to another checkpoint is no reason to refuse this one
-        return []
+        return {}
 
 
 def _saved_last(found: dict[int, Path]) -> Path:
@@ -219,7 +223,7 @@ class Staging:
 def _require_own_directory(directory: Path) -> None:
     """A load of the run would not look inside one of its checkpoints, and pruning deletes those."""
     real = directory.resolve()
-    if real.name != _RELEASE and iteration_in(real.name) is None:
+    if not (real.name == _RELEASE and is_checkpoint(real)) and iteration_in(real.name) is None:
         return
     run = real.parent
     if (run / TRACKER_FILE).exists() or checkpoints_in(run):

@@ -107,13 +107,13 @@ def load_checkpoint(
             "opt_param_scheduler is None": opt_param_scheduler is None,
         }
 
-        def find(arguments: list[dict[str, Any]]) -> list[tuple[Path, list[int]]]:
+        def find(arguments: list[dict[str, Any]]) -> list[tuple[Path, dict[int, bool]]]:
             team.require_same(arguments)
             found = locate(path, iteration)
-            later = passed_over(path, found) if iteration is None else []
+            later = passed_over(path, found) if iteration is None else {}
             return [(found, later)] * len(arguments)
 
-        folder, later = team.step("find a checkpoint", lambda: own, find)
+        folder, others = team.step("find a checkpoint", lambda: own, find)
         with team.failing_in("match a checkpoint"):
             reader = CheckingReader(folder, _as_allowed(allow))
             job = Loading(
@@ -126,10 +126,16 @@ def load_checkpoint(
         team.step("load a checkpoint", lambda: job.apply(verdict))
     finally:
         members.release()
-    if later:
+    if later := [number for number, certain in others.items() if certain or not job.is_older]:
         warnings.warn(
             f"Loaded {folder}, as {TRACKER_FILE} says, though iterations {listed(later)} were "
             "saved after it. Pass iteration= to choose.",
+            stacklevel=2,
+        )
+    if verdict.never_saved:
+        warnings.warn(
+            f"{folder} lacks {listed(verdict.never_saved)}, which Megatron and earlier versions of "
+            "pgkit did not save. The model keeps the values that it had.",
             stacklevel=2,
         )
     if job.stored_unsplit:

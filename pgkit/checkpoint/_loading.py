@@ -13,6 +13,7 @@ from pgkit._errors import listed
 from pgkit.checkpoint._contents import (
     OPTIMIZER_ITEM,
     OWN_PREFIX,
+    REVISION_ITEM,
     SCHEDULER_ITEM,
     SPLIT_ITEM,
     Entry,
@@ -39,7 +40,12 @@ from pgkit.mcore.optimizers import Slot, master_slots, slots_by_optimizer
 from pgkit.mcore.refit import require_reachable_masters
 from pgkit.shards.aliases import match_keys
 from pgkit.shards.model import Shard
-from pgkit.shards.optimizer import groups_in_settings, load_optimizer_settings, optimizer_shards
+from pgkit.shards.optimizer import (
+    groups_in_settings,
+    load_optimizer_settings,
+    optimizer_shards,
+    scale_by_group,
+)
 
 _ABSENT = object()
 _NOT_EXTRA = ("content_metadata", "optimizer")
@@ -48,12 +54,14 @@ _NOT_EXTRA = ("content_metadata", "optimizer")
 class Report(NamedTuple):
     keys: Keys
     seed: ProcessSeed
+    never_saved: set[str]
 
 
 class Verdict(NamedTuple):
     missing: tuple[str, ...]
     unexpected: tuple[str, ...]
     replicas_vary: bool
+    never_saved: tuple[str, ...]
 
 
 class Loading:
@@ -74,6 +82,7 @@ class Loading:
         self._common = reader.read_common()
         saved = reader.iteration()
         self.iteration: int = self._common.get("iteration", 0) if saved is None else saved
+        self.is_older = REVISION_ITEM not in reader.items
         self.stored_unsplit: set[str] = set()
         metadata = self._common.get("content_metadata") or {}
         self._contents = contents_of(model, groups, metadata, self._is_stored_unsplit)
@@ -116,7 +125,8 @@ class Loading:
         held = defaultdict(set)
         for shard in (shard for shard in shards if shard.key in stored):
             held[stored[shard.key]].add(shard.box.offset[: shard.stacked_axes])
-        return Report(Keys(held, missing), process_seed(self._members.groups))
+        never_saved = missing & self._contents.added if self.is_older else set()
+        return Report(Keys(held, missing), process_seed(self._members.groups), never_saved)
 
     def compare(self, reports: list[Report]) -> list[Verdict]:
         """The missing and the unexpected keys, over all members."""
@@ -124,15 +134,18 @@ class Loading:
         missing = sorted(set().union(*(member.missing for member in keys)))
         untaken = unexpected_keys(self._reader.tensors, keys)
         unexpected = [key for key in untaken if not self._passes_over(key)]
-        if self._strict and (missing or unexpected):
-            kinds = (("Missing from it", missing), ("Unexpected in it", unexpected))
+        never_saved = set().union(*(report.never_saved for report in reports))
+        lost = [key for key in missing if key not in never_saved]
+        if self._strict and (lost or unexpected):
+            kinds = (("Missing from it", lost), ("Unexpected in it", unexpected))
             problems = " ".join(f"{kind}: {listed(names)}." for kind, names in kinds if names)
             raise CheckpointError(
                 f"{self._reader.folder} does not fit. {problems} To load the rest all the same, "
                 "pass strict=False."
             )
         vary = replicas_vary(report.seed for report in reports)
-        return [Verdict(tuple(missing), tuple(unexpected), vary)] * len(keys)
+        verdict = Verdict(tuple(missing), tuple(unexpected), vary, tuple(sorted(never_saved)))
+        return [verdict] * len(keys)
 
     def check(self) -> None:
         """Verify every byte that this rank will use, and decode the objects."""
@@ -212,6 +225,8 @@ class Loading:
             return None
         if OPTIMIZER_ITEM in reader.items:
             settings: dict[str, Any] = reader.read_object(OPTIMIZER_ITEM)
+            if self.is_older:
+                scale_by_group(settings)
             for group in settings["groups"]:
                 for name in dist_checkpoint.settings_kept_by(self._scheduler):
                     group["settings"].pop(name, None)

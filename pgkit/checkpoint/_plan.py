@@ -22,6 +22,7 @@ class Offer(NamedTuple):
         main: Whether the rank is the main replica.
         exclusive: Whether a second main replica is a mistake.
         stacked_axes: How many of the first axes count layers or experts.
+        stage: As in `Shard`. Only the lowest stage's offers of a key are taken.
     """
 
     key: str
@@ -32,6 +33,7 @@ class Offer(NamedTuple):
     main: bool
     exclusive: bool
     stacked_axes: int = 0
+    stage: int = 0
 
 
 def plan_writes(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
@@ -44,8 +46,13 @@ def plan_writes(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
     first: dict[str, Offer] = {}
     holders: dict[tuple[str, Box], list[tuple[int, int]]] = defaultdict(list)
     mains: dict[tuple[str, Box], Offer] = {}
+    lowest: dict[str, int] = {}
+    for offer in (offer for own in offers for offer in own if offer.stage):
+        lowest[offer.key] = min(offer.stage, lowest.get(offer.key, offer.stage))
     for place, own in enumerate(offers):
         for index, offer in enumerate(own):
+            if offer.stage > lowest.get(offer.key, 0):
+                continue
             _require_alike(first.setdefault(offer.key, offer), offer)
             part = offer.key, offer.box
             holders[part].append((place, index))

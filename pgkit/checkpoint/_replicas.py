@@ -19,11 +19,15 @@ _SAMPLED_ELEMENTS = 4096
 
 
 def sample_parameters(shards: Iterable[Shard]) -> Samples:
-    """A checksum of a grid of each one's elements. Buffers, such as running means, may differ."""
+    """A checksum of a grid of each one's elements.
+
+    Buffers, such as running means, may differ, but a whole pipeline stage's is not lost in silence.
+    """
     return {
         (shard.key, shard.box): checksum(bytes_of(_grid(shard.tensor).contiguous().cpu()))
         for shard in shards
-        if type(shard.owner) is torch.nn.Parameter and not is_bystander_key(shard.key)
+        if (shard.stage or type(shard.owner) is torch.nn.Parameter)
+        and not is_bystander_key(shard.key)
     }
 
 

@@ -13,6 +13,7 @@ import torch
 from pgkit._errors import ConfigError
 from pgkit.checkpoint._contents import (
     MARK_ITEM,
+    REVISION_ITEM,
     SCHEDULER_ITEM,
     SPLIT_ITEM,
     Entry,
@@ -55,7 +56,8 @@ class Snapshot:
             raise ConfigError(f"{shard.key} is on the meta device. Give it values before saving.")
         self.parts.append(shard)
         described = (shard.key, shard.global_shape, str(tensor.dtype), shard.box, tensor.nbytes)
-        self.offers.append(Offer(*described, is_main(shard), exclusive, shard.stacked_axes))
+        place = (shard.stacked_axes, shard.stage)
+        self.offers.append(Offer(*described, is_main(shard), exclusive, *place))
 
     def add_object(
         self,
@@ -122,6 +124,7 @@ def take_snapshot(
     snapshot.rng_origin = {name: rng.data["streams"][name] for name in _ORIGIN}
     snapshot.add_object(rng_item(groups), encode([rng.data]))
     snapshot.add_object(MARK_ITEM, encode([FORMAT_VERSION]))
+    snapshot.add_object(REVISION_ITEM, encode([1]))
     return snapshot
 
 

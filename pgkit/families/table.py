@@ -16,10 +16,6 @@ MODEL_NAMES: Names = {
 }
 
 
-# Transformer Engine's MoE layer has no linear to fuse its norm with, and keeps the norm's own key.
-KEY_ALIASES = {"pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight"}
-
-
 def _linear(key: str, *names: str) -> dict[str, tuple[str, ...]]:
     return {f"{key}.{kind}": tuple(f"{n}.{kind}" for n in names) for kind in ("weight", "bias")}
 

@@ -11,7 +11,6 @@ from pgkit.families.table import (
     EMBEDDING,
     FAMILIES,
     FUSED_MOE_NAMES,
-    KEY_ALIASES,
     MODEL_NAMES,
     OUTPUT,
 )
@@ -67,7 +66,7 @@ def address_of(key: str, stacked: tuple[int, ...]) -> Address:
     if not found:
         return Address(key)
     indexes = (int(found[1]), *stacked) if found[1] else stacked
-    return Address(KEY_ALIASES.get(found[2], found[2]), *indexes[:2])
+    return Address(found[2], *indexes[:2])
 
 
 def weights_of(model: Architecture) -> list[Weight]:

@@ -4,6 +4,7 @@ Shapes are checked as the weights are cut. Here are the settings that leave no t
 """
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -44,22 +45,32 @@ def require_same_weights(model: Model, described: dict[str, Any]) -> None:
         _refuse_differences(_compare(chunk.config, expected))
 
 
-def config_as_built(model: Model, described: dict[str, Any], *, trims: bool) -> dict[str, Any]:
+def config_as_built(
+    model: Model, described: dict[str, Any], *, trims: bool, with_head: bool = True
+) -> dict[str, Any]:
     """`described`, with the model's dropout; or an error if the two compute different things.
 
     Args:
         model: This rank's chunks.
         described: The Hugging Face config.
         trims: Whether the caller gave `described`, and so says that further tokens are padding.
+        with_head: False if the caller leaves out the output layer, whose tying then does not count.
     """
     # A user may have built what convert_config does not: another activation, or the routers' noise.
     settings = read_settings(described | {"hidden_act": "silu", "router_jitter_noise": 0})
     activation = read_fields(described).get("hidden_act")
     chunks = [unwrap(chunk) for chunk in chunks_of(model)]
     for chunk in chunks:
-        of_gpt = _gpt(chunk, settings, trims) if isinstance(chunk, GPTModel) else ()
+        of_gpt = _gpt(chunk, settings, with_head) if isinstance(chunk, GPTModel) else ()
         of_config = [*_transformer(chunk.config, settings), *_activation(chunk.config, activation)]
         _refuse_differences([*of_config, *of_gpt])
+    vocab = settings.architecture.vocab
+    if not trims and isinstance(chunks[0], GPTModel) and (own := _vocabulary(chunks[0])) > vocab:
+        warnings.warn(
+            f"The model has vocab_size={own}, and the export is trimmed to its config's {vocab}. "
+            "If the further tokens are real, pass hf_config= with the larger vocab_size.",
+            stacklevel=2,
+        )
     dropout = chunks[0].config.attention_dropout
     same = dropout == settings.training["attention_dropout"]
     return described if same else described | {"attention_dropout": dropout}
@@ -111,13 +122,17 @@ def _activation(config: Any, name: str) -> Iterator[Comparison]:
         yield "activation_func", config.activation_func, name
 
 
-def _gpt(chunk: Any, settings: Settings, trims: bool) -> Iterator[Comparison]:
+def _vocabulary(chunk: Any) -> int:
+    return int(getattr(chunk.vocab_size, "unpadded", chunk.vocab_size))
+
+
+def _gpt(chunk: Any, settings: Settings, with_head: bool) -> Iterator[Comparison]:
     gpt, vocab = settings.gpt, settings.architecture.vocab
-    real = getattr(chunk.vocab_size, "unpadded", chunk.vocab_size)
-    if not (trims and real > vocab):
-        yield "vocab_size", real, vocab
-    tying = "share_embeddings_and_output_weights"
-    yield tying, bool(getattr(chunk, tying)), gpt[tying]
+    if _vocabulary(chunk) < vocab:
+        yield "vocab_size", _vocabulary(chunk), vocab
+    if with_head:
+        tying = "share_embeddings_and_output_weights"
+        yield tying, bool(getattr(chunk, tying)), gpt[tying]
     # A norm keeps the value that the config had when it was built.
     epsilon = settings.model["layernorm_epsilon"]
     for name, module in chunk.decoder.named_modules():

@@ -83,6 +83,7 @@ class Export:
         limits: The caller's sizes in bytes, as numbers of elements.
         own: This rank's parts, as views of the model.
         senders: For each weight and box, the sender's rank in the weight's group.
+        ignored: The caller's patterns.
     """
 
     groups: ProcessGroupCollection
@@ -92,6 +93,7 @@ class Export:
     limits: dict[str, int]
     own: dict[Part, Tensor]
     senders: dict[str, dict[Box, int]] = attrs.Factory(dict)
+    ignored: list[str] = attrs.Factory(list)
 
     @classmethod
     def of(
@@ -125,6 +127,9 @@ class Export:
         with groups.activate():
             sync_params(model)
         return export
+
+    def ignores(self, key: str) -> bool:
+        return any(fnmatch.fnmatchcase(key, pattern) for pattern in self.ignored)
 
     def require_memory(self, model: Model) -> None:
         """The caller runs between buckets, and an offload frees the memory behind `own`."""
@@ -172,12 +177,12 @@ class Export:
 
     def _find_own(self, model: Model, ignore: str | Iterable[str]) -> None:
         pieces, others = cut(model_shards(model, self.groups), self.weights)
-        patterns = _patterns(ignore)
+        self.ignored = _patterns(ignore)
         unknown = {
             shard.key
             for shard in others
             if not is_bystander_key(shard.key)
-            and not any(fnmatch.fnmatchcase(shard.key, pattern) for pattern in patterns)
+            and not self.ignores(shard.key)
             and not (shard.key.endswith(".bias") and not shard.tensor.any())  # as good as none
         }
         if unknown:

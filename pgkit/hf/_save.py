@@ -18,6 +18,7 @@ from pgkit._spellings import as_flag, dtype_spelled
 from pgkit.collections import ProcessGroupCollection
 from pgkit.families.fields import CONFIG
 from pgkit.families.generation import GENERATION_CONFIG, generation_config_of
+from pgkit.families.table import OUTPUT
 from pgkit.families.weights import Weight
 from pgkit.families.writing import portable_config
 from pgkit.hf._built import config_as_built
@@ -102,7 +103,10 @@ def _file_names(runs: list[list[Weight]]) -> dict[str, list[Weight]]:
 def _documents(
     export: Export, model: Model, hf_config: Any, files: Mapping[str, list[Weight]], total: int
 ) -> dict[str, Any]:
-    built = config_as_built(model, export.hf_config, trims=hf_config is not None)
+    with_head = not export.ignores(OUTPUT)
+    built = config_as_built(
+        model, export.hf_config, trims=hf_config is not None, with_head=with_head
+    )
     documents: dict[str, Any] = {CONFIG: portable_config(built, dtype_spelled(export.dtype))}
     generation = getattr(unwrap(chunks_of(model)[0]).config, "hf_generation_config", None)
     if generation is None and is_first(export.groups):

@@ -17,25 +17,28 @@ from pgkit.mcore.declarations import Home
 from pgkit.shards.box import Box
 from pgkit.shards.shard import Shard
 
+_INDEX = re.compile(r"\b(?:local_)?(layers|experts)\.\d+\.")
+
 
 def as_marked(shard: Shard, home: Home | None, groups: ProcessGroupCollection) -> list[Shard]:
     """`shard`, or the shards that its owner's marks make of it."""
     if home is None or not shard.owner.dim():
         return [shard]
+    if not _is_whole(shard) or _is_placed_by_user(shard, home):
+        return [shard]
     roles = vars(groups)  # borrowed groups may have none for experts
     own_expert = (
         not getattr(shard.owner, "allreduce", True)
-        and not (home.among_experts or home.declared_by_user)
+        and not home.among_experts
         and roles.get("ep") is not None
     )
     parts = [shard]
-    if _is_whole(shard) and not _is_renamed(shard, home):
-        group = home.tp_group or roles.get("expt_tp" if own_expert or home.among_experts else "tp")
-        marked = getattr(shard.owner, "tensor_model_parallel", False) and home.marks_hold
-        if group is not None and marked and group.size() > 1:
-            parts = list(_split(shard, group))
-        elif group is not None and own_expert:
-            parts = [attrs.evolve(shard, replica_id=(0, group.rank(), 0))]
+    group = home.tp_group or roles.get("expt_tp" if own_expert or home.among_experts else "tp")
+    marked = getattr(shard.owner, "tensor_model_parallel", False) and home.marks_hold
+    if group is not None and marked and group.size() > 1:
+        parts = list(_split(shard, group))
+    elif group is not None and own_expert:
+        parts = [attrs.evolve(shard, replica_id=(0, group.rank(), 0))]
     return [_among_experts(part, groups) for part in parts] if own_expert else parts
 
 
@@ -44,10 +47,13 @@ def _is_whole(shard: Shard) -> bool:
     return shard.global_shape[stacked:] == shard.box.shape[stacked:] == tuple(shard.owner.shape)
 
 
-def _is_renamed(shard: Shard, home: Home) -> bool:
-    """A user's own declaration may keep ranks' parts apart by key."""
-    key, name = (re.sub(r"\.\d+\.", ".", each) for each in (shard.key, home.name))
-    return home.declared_by_user and key != name
+def _is_placed_by_user(shard: Shard, home: Home) -> bool:
+    """A user's own declaration may keep ranks' parts apart by key, or along an axis of its own.
+
+    Megatron only turns the numbers of layers and experts in a name into axes, or renumbers them.
+    """
+    (key, kept), (name, numbers) = (_INDEX.subn(r"\1.", each) for each in (shard.key, home.name))
+    return home.declared_by_user and (key, kept + shard.stacked_axes) != (name, numbers)
 
 
 def _split(shard: Shard, group: ProcessGroup) -> Iterator[Shard]:

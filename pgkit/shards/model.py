@@ -10,6 +10,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.mcore.declarations import declared_state, homes_of_marked
+from pgkit.mcore.heads import adopt_head
 from pgkit.mcore.wrappers import Model, chunks_of, unwrap
 from pgkit.shards.aliases import canonical_keys
 from pgkit.shards.box import Box
@@ -23,9 +24,11 @@ def model_shards(model: Model, groups: ProcessGroupCollection) -> list[Shard]:
     The keys are the same with Transformer Engine's layers and with torch's.
     """
     shards: list[Shard] = []
-    for module in map(unwrap, chunks_of(model)):
+    for chunk in chunks_of(model):
+        adopt_head(chunk)
+        module = unwrap(chunk)
         with groups.activate():
-            state = declared_state(module, {"dp_cp_group": groups.dp_cp}, groups.tp)
+            state = declared_state(module, {"dp_cp_group": groups.dp_cp}, groups.tp).state
         homes = homes_of_marked(module)
         for shard in shards_in(state):
             shards += as_marked(shard, homes.get(id(shard.owner)), groups)

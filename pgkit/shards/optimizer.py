@@ -119,6 +119,24 @@ def load_optimizer_settings(
             load_scaler(scaler, settings["loss_scaler"])
 
 
+def scale_by_group(settings: Mapping[str, Any]) -> None:
+    """Correct the first release's settings, if every Megatron group has the same decay or rate.
+
+    It left each group's `wd_mult` and `max_lr` for a scheduler to apply.
+    """
+    groups = [group["settings"] for group in settings["groups"]]
+    if not all({"wd_mult", "max_lr", "weight_decay", "lr"} <= group.keys() for group in groups):
+        return
+    decays, rates = ({group[name] for group in groups} for name in ("weight_decay", "lr"))
+    plain_decays = {group["weight_decay"] for group in groups if group["wd_mult"] in (0, 1)}
+    plain_rates = {group["max_lr"] for group in groups if group.get("default_config", True)}
+    for group in groups:
+        if len(decays) == 1 and decays == plain_decays:
+            group["weight_decay"] *= group["wd_mult"]
+        if len(rates) == 1 and rates == plain_rates:
+            group["lr"] = group["max_lr"]
+
+
 def groups_in_settings(
     optimizer: Any, shards: Sequence[Shard], settings: Mapping[str, Any]
 ) -> list[bool]:

@@ -17,6 +17,8 @@ class Shard:
         owner: The parameter or buffer. A gated MLP's weight owns two shards, gate and up.
         replica_id: All zeros on exactly one of the ranks that hold this box.
         padded: Whether the first axis may be longer under another layout, as a vocabulary is.
+        stage: If several pipeline stages may each claim to be the main replica, this one's number,
+            from 1. The lowest counts.
     """
 
     key: str
@@ -27,3 +29,4 @@ class Shard:
     owner: torch.Tensor
     replica_id: tuple[int, ...]
     padded: bool
+    stage: int = 0

@@ -202,10 +202,12 @@ def test_a_users_own_declaration_outranks_the_marks():
 def test_megatron_still_mishandles_what_is_added_to_an_mlp():
     with ProcessGroupCollection.create(Layout(2, tp=2)) as groups, groups.activate():
         decoder = unwrap(build(groups)[0][0]).decoder
+        experts = unwrap(build(groups, **MOE)[0][0]).decoder.layers[0].mlp.experts
         metadata, mlp = build_sharded_state_dict_metadata(), decoder.layers[0].mlp
-        for module in (decoder, mlp):
+        for module in (decoder, mlp, experts):
+            module.register_buffer("mean", torch.ones(1))
             module.scale = torch.nn.Parameter(torch.ones(1))
-            assert "scale" not in module.sharded_state_dict(metadata=metadata)
+            assert not {"scale", "mean"} & module.sharded_state_dict(metadata=metadata).keys()
         mlp.adapter = torch.nn.Linear(1, 1)
         try:
             claim = mlp.sharded_state_dict(metadata=metadata)["adapter.weight"].replica_id
@@ -242,6 +244,7 @@ def test_a_checkpoint_that_ignored_the_marks_still_loads(tmp_path):
         torch.nn.init.ones_(module.weight)
         metadata = build_sharded_state_dict_metadata()
         state = sharded_state_dict_default(module, metadata=metadata, tp_group=groups.tp)
+        state["weight"].data = module.weight.detach()  # which has no marks
         save_checkpoint(tmp_path, 1, state)
         torch.nn.init.zeros_(module.weight)
         with pytest.warns(UserWarning, match="only one rank's part of weight"):
