@@ -51,11 +51,10 @@ def test_names_and_shapes_are_those_on_disk(family, tmp_path):
     assert {weight.name: weight.shape for weight in weights} == on_disk
 
 
-def test_both_kinds_of_layer_and_both_kinds_of_key_have_one_address():
+def test_both_kinds_of_key_have_one_address():
     norm = Address("mlp.linear_fc1.layer_norm_weight", 3)
     assert address_of("decoder.layers.mlp.linear_fc1.layer_norm_weight", (3,)) == norm
-    assert address_of("decoder.layers.pre_mlp_layernorm.weight", (3,)) == norm
-    assert address_of("decoder.layers.3.pre_mlp_layernorm.weight", ()) == norm
+    assert address_of("decoder.layers.3.mlp.linear_fc1.layer_norm_weight", ()) == norm
 
 
 @pytest.mark.parametrize("rope_type", ["default", "linear"])

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
-from pgkit.mcore import heads
 from pgkit.shards.model import model_shards
 from pgkit.training import (
     compute_log_probs,
@@ -122,6 +121,8 @@ def test_megatron_takes_a_head_for_the_copy_of_a_tied_embedding():
         model = critic(groups, wrap=False)
         if groups.pp.rank() == 1:
             head = model[0].output_layer.weight
-            for key in ("embedding.word_embeddings.weight", "output_layer.weight"):
-                assert [s.key for s in model_shards(model, groups) if s.owner is head] == [key]
-                heads.adopt_head(model[0])
+            with groups.activate():
+                state = model[0].sharded_state_dict(metadata={"dp_cp_group": groups.dp_cp})
+            assert state["output_layer.weight"].key == "embedding.word_embeddings.weight"
+            keys = [s.key for s in model_shards(model, groups) if s.owner is head]
+            assert keys == ["output_layer.weight"]
