@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import attrs
 import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
@@ -59,6 +60,7 @@ def config_as_built(
     # A user may have built what convert_config does not: another activation, or the routers' noise.
     settings = read_settings(described | {"hidden_act": "silu", "router_jitter_noise": 0})
     activation = read_fields(described).get("hidden_act")
+    settings = attrs.evolve(settings, activation=activation)
     chunks = [unwrap(chunk) for chunk in chunks_of(model)]
     for chunk in chunks:
         of_gpt = _gpt(chunk, settings, with_head) if isinstance(chunk, GPTModel) else ()

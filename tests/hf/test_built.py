@@ -136,6 +136,7 @@ def test_megatron_settings_that_change_the_model_are_refused_at_once_or_on_expor
     settings = {
         "softmax_type": "off-by-one",
         "no_rope_freq": 2,
+        "bias_activation_fusion": True,
         "moe_apply_probs_on_input": True,
         "moe_router_load_balancing_type": "sinkhorn",
         "attn_logit_softcapping": 5.0,

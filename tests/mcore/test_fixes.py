@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
-from pgkit import Layout, ProcessGroupCollection
+from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.collections import _activation
 from pgkit.mcore import building, fixes, stepping
 from pgkit.mcore.versions import MEGATRON
@@ -54,7 +54,7 @@ def alone():
             "te_general_gemm",
             marks=before(17),
         ),
-        ("sequence_parallel_norm", Layout(tp=2), {}, AssertionError, "sequence parallel"),
+        ("sequence_parallel_norm", Layout(tp=2), {}, ConfigError, "sequence parallel"),
         ("lone_expert_bias", Layout(2), MODELS["moe with biases"], RuntimeError, "inplace"),
         pytest.param(
             "expert_bias_with_padding",
@@ -189,5 +189,5 @@ def test_a_group_cannot_be_copied_outside_activate():
 @pytest.mark.ranks(2)
 def test_stock_attention_refuses_context_parallelism():
     _layer_spec.TorchAttention = _layer_spec.TorchAttention.__base__
-    with create(Layout(cp=2)) as groups, pytest.raises(AssertionError, match="Context parallelism"):
+    with create(Layout(cp=2)) as groups, pytest.raises(ConfigError, match="Context parallelism"):
         get_model(provider(tiny_config(groups.layout)), groups=groups)
