@@ -13,6 +13,7 @@ from megatron.core.distributed import finalize_model_grads as finalize
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
@@ -67,6 +68,8 @@ def stock_steps(groups, weights, config, steps):
     optimizer = get_megatron_optimizer(
         optimizer_config, [model], use_gloo_process_groups=False, pg_collection=groups
     )
+    # It is the scheduler that gives each parameter group its own weight decay.
+    OptimizerParamScheduler(optimizer, 1e-3, 1e-3, 0, 0, 9, "constant", 0.01, 0.01, 9, "constant")
     config.finalize_model_grads_func = finalize
 
     def forward(batches, model):
