@@ -13,7 +13,7 @@ VENV := .venv$(if $(filter-out default,$(LANE)),-$(LANE))
 # uv compiles nothing as it installs, so without a cache every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-verl test-minors test-gpu lint docs bench
+.PHONY: demo test test-newest test-verl test-minors test-installs test-gpu lint docs bench
 .SECONDARY:
 
 demo: $(VENV)/.ready
@@ -22,8 +22,13 @@ demo: $(VENV)/.ready
 test: $(VENV)/.ready
 	$(VENV)/bin/python -m pytest
 
-test-newest test-verl: test-%: .venv-%/.ready
-	.venv-$*/bin/python -m pytest -m "newest or rebinding"
+test-newest: .venv-newest/.ready
+	.venv-newest/bin/python -m pytest -m "newest or rebinding"
+
+# Of those, the ones that depend on the version of torch or transformers.
+test-verl: .venv-verl/.ready
+	.venv-verl/bin/python -m pytest -m "newest or rebinding" \
+		-k "rebinding or collections or testing or recovery or hf or families"
 
 test-minors: $(MINORS:%=test-megatron-%)
 
@@ -33,6 +38,10 @@ test-megatron-%: .venv-megatron-%/.installed
 # One GPU is enough, since ranks share it.
 test-gpu: $(VENV)/.ready
 	$(VENV)/bin/python -m pytest --rank-backend nccl
+
+test-installs: .venv/.ready .venv-newest/.ready .venv-verl/.ready .venv-megatron-0.20.1/.installed
+	.ci/installs
+	for lane in default newest verl; do $(MAKE) demo LANE=$$lane || exit 1; done
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
