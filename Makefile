@@ -4,7 +4,7 @@ PYTHON ?= python3
 # pyenv hides a version that is not selected. If there is none at all, uv downloads one.
 NEWEST_PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null || echo 3.12)
 # The megatron-core minors that no lane has. They run on verl's lane, in place of its own.
-MINORS := 0.17.1 0.19.2 0.20.1
+MINORS := 0.17.1 0.18.2 0.19.2 0.20.1
 
 BIN := .venv/bin
 UV_INSTALL := $(BIN)/uv pip install --quiet --system-certs

@@ -24,8 +24,9 @@ class Lane:
 LANES = (
     Lane(torch=(2, 13), megatron=(0, 16)),
     Lane(torch=(2, 11), megatron=(0, 17), short=True),
-    Lane(torch=(2, 11), megatron=(0, 18)),
+    Lane(torch=(2, 11), megatron=(0, 18), short=True),
     Lane(torch=(2, 11), megatron=(0, 19), short=True),
     Lane(torch=(2, 11), megatron=(0, 20), short=True),
+    Lane(torch=(2, 11), megatron=(0, 21)),
     Lane(torch=(2, 16), megatron=(0, 21)),
 )

@@ -1,5 +1,6 @@
 """Imported once by the forkserver, so that no rank pays for these imports."""
 
+import atexit
 import gc
 import os
 import warnings
@@ -13,3 +14,4 @@ with warnings.catch_warnings():
         import_module(module)
 
 gc.freeze()  # or each rank's collector would touch, and so copy, every page
+atexit.register(gc.unfreeze)  # or triton reports its frozen objects as leaks
