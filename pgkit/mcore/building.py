@@ -12,7 +12,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.timers import Timers
 
-from pgkit.mcore import ddp_settings
+from pgkit.mcore import ddp_settings, fixes
 from pgkit.mcore.bindings import Bindings
 from pgkit.mcore.wrappers import inner_optimizers
 
@@ -75,6 +75,7 @@ def _ddp(chunk: Any, config: Any, ddp_config: Any, groups: Any, *, first: bool) 
         bucketed = first and ddp_config.overlap_grad_reduce and groups.pp.rank() == 0
         if bucketed and ddp_config.bucket_size is None:
             return DistributedDataParallel(config, ddp_config, chunk, **options)  # it picks a size
+        fixes.mark_experts(chunk)  # DDP would only after the layout, which goes by these marks
         options["full_param_layout"] = DistributedOptimizer.compute_full_param_layout(
             [parameter for parameter in chunk.parameters() if parameter.requires_grad],
             ddp_config.bucket_size if bucketed else None,

@@ -117,6 +117,16 @@ def optimizer_on_part_of_the_world(members: Callable[[], dist.ProcessGroup]) -> 
     return [(megatron.core.optimizer, {"torch": _Overlay(torch, distributed=within)})]
 
 
+def mark_experts(chunk: torch.nn.Module) -> None:
+    """Have DDP reduce experts over their own groups, where those differ from the dense ones."""
+    for layer in chunk.modules():
+        if isinstance(layer, BaseMoELayer):
+            settings = layer.config
+            if settings.expert_tensor_parallel_size != settings.tensor_model_parallel_size:
+                for parameter in layer.experts.parameters():
+                    parameter.allreduce = parameter.sequence_parallel = False
+
+
 def expert_gradient_groups() -> list[Change]:
     """An expert's output bias is summed over TP, whose ranks may hold different experts.
 
@@ -126,12 +136,7 @@ def expert_gradient_groups() -> list[Change]:
 
     @functools.wraps(stock)
     def wrap(self: Any, config: Any, ddp_config: Any, module: Any, *args: Any, **kw: Any) -> None:
-        for layer in module.modules():
-            if isinstance(layer, BaseMoELayer):
-                settings = layer.config
-                if settings.expert_tensor_parallel_size != settings.tensor_model_parallel_size:
-                    for parameter in layer.experts.parameters():
-                        parameter.allreduce = parameter.sequence_parallel = False
+        mark_experts(module)
         stock(self, config, ddp_config, module, *args, **kw)
 
     return [(DistributedDataParallel, {"__init__": wrap})]

@@ -76,14 +76,14 @@ def test_a_step_fails_without(fix, layout, options, error, message):
 def test_expert_biases_get_other_experts_gradients_without_expert_gradient_groups():
     options = MODELS["moe with biases"]
     _, expected = step(alone(), **options)
-    leave_out("expert_gradient_groups")
+    fixes.mark_experts = lambda chunk: None
     assert step(Layout(tp=2, ep=2, expt_tp=1), **options)[1] > expected * 1.01
 
 
 @before(19)
 @pytest.mark.ranks(2)
 def test_expert_replicas_drift_apart_without_expert_gradient_groups():
-    leave_out("expert_gradient_groups")
+    fixes.mark_experts = lambda chunk: None
     with create(Layout(tp=2, expt_tp=1)) as groups:
         model, optimizer = build(groups, **MOE)
         train(model, optimizer, groups, [0], ragged)
@@ -165,13 +165,21 @@ def test_megatron_applies_nan_gradients_unless_told_to_skip_them():
         assert next(model[0].parameters()).isnan().any()
 
 
-@before(19)
+@before(18)
 @pytest.mark.ranks(1)
-def test_megatron_leaves_uninitialised_weights_unmarked_and_caches_rotary_embeddings():
+def test_megatron_leaves_uninitialised_weights_unmarked():
     with create(Layout()) as groups, groups.activate():
         config = tiny_config(Layout(), perform_initialization=False)
         gpt = provider(config)(True, True, pg_collection=groups)
         assert not hasattr(gpt.output_layer.weight, "tensor_model_parallel")
+
+
+@before(21)
+@pytest.mark.ranks(1)
+def test_megatron_caches_rotary_embeddings():
+    with create(Layout()) as groups, groups.activate():
+        config = tiny_config(Layout(), perform_initialization=False)
+        gpt = provider(config)(True, True, pg_collection=groups)
         gpt.rotary_pos_emb(4)
         rotary = weakref.ref(gpt.rotary_pos_emb)
         del gpt
