@@ -30,7 +30,7 @@ def training_settings(chunks: list[Any], optimizer: Any) -> Bindings:
 def token_alignment(config: Any) -> int:
     """Transformer Engine's FP8 and FP4 products fail unless the tokens are a multiple of this."""
     if getattr(config, "fp4", None):
-        return get_fp4_align_size(config.fp4_recipe)
+        return int(get_fp4_align_size(config.fp4_recipe))
     return get_fp8_align_size(config.fp8_recipe) if getattr(config, "fp8", None) else 1
 
 
