@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from pgkit._errors import ConfigError
@@ -99,6 +100,13 @@ def check_optimizer_fits(config: Any, chunks: list[Any], groups: ProcessGroupCol
             "Megatron's distributed optimizer cannot run SGD. Use Adam, or build the model with "
             "ddp_config={'use_distributed_optimizer': False}."
         )
+    if chunks[0].config.params_dtype == torch.float64:
+        mixed = any(p.dtype != torch.float64 for chunk in chunks for p in chunk.parameters())
+        if mixed or config.use_distributed_optimizer:
+            raise ConfigError(
+                "Megatron's norms and its distributed optimizer do not follow "
+                "params_dtype=torch.float64. Give torch.float32."
+            )
     for name in ("embedding_min_norm", "use_precision_aware_optimizer", "optimizer_cpu_offload"):
         if getattr(config, name, None) and not config.use_distributed_optimizer:
             raise ConfigError(

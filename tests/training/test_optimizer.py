@@ -15,7 +15,7 @@ from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.mcore import ddp_settings
 from pgkit.training import get_model, get_optimizer, train_step, wrap_model
 from pgkit.training._configs import ddp_config_from
-from tests.models import MOE, OVERLAP, global_batch, own_share, provider, tiny_config, train
+from tests.models import MOE, OVERLAP, build, global_batch, own_share, provider, tiny_config, train
 
 pytestmark = pytest.mark.newest
 create = ProcessGroupCollection.create
@@ -258,3 +258,13 @@ def test_a_bad_setting_on_one_rank_is_raised_on_all():
             get_optimizer(model, {"lr": 1e-3, "optimizer": ["adam", "muon"][dist.get_rank()]})
         optimizer = get_optimizer(model, {"lr": 1e-3})
         assert not train_step(model, optimizer, own_share(batches(0), groups)).skipped
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("distributed", [True, False])
+def test_float64_is_refused_by_name(distributed):
+    with (
+        ProcessGroupCollection.create(Layout()) as groups,
+        pytest.raises(ConfigError, match=r"params_dtype=torch\.float64"),
+    ):
+        build(groups, params_dtype=torch.float64, ddp={"use_distributed_optimizer": distributed})
