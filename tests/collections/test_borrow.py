@@ -77,6 +77,7 @@ def test_borrowed_groups_are_checked_and_never_destroyed():
     assert len(members(tp)) == 2
 
     gone, _ = dist.new_subgroups(2)
+    dist.barrier()  # or a rank may close its sockets while its peer is still connecting
     dist.destroy_process_group(gone)
     for message, given_groups in [
         ("only this rank in common", {"tp": tp, "pp": tp}),
