@@ -4,9 +4,9 @@ import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
-from pgkit.collections._together import gather
-from pgkit.shards.box import Box
-from pgkit.shards.model import model_shards
+from pgkit._core.collective import gather
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.model import model_shards
 from pgkit.training import get_model, get_optimizer, gpt_layer_spec, train_step
 
 VOCAB = 64

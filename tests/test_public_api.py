@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from pgkit import cli
-from pgkit.layout._roles import ALL_ROLES
+from pgkit._roles import ALL_ROLES
 
 RECORD = Path(__file__).with_name("public_api.txt")
 ROOMS = ("training", "checkpoint", "reshard", "hf", "witness", "recovery", "testing")

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, audit_globals
-from pgkit._spellings import as_count, as_flag
+from pgkit._core.arguments import as_count, as_flag
+from pgkit._core.compat.megatron.wrappers import is_ddp, is_offloaded
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
-from pgkit.mcore.wrappers import is_ddp, is_offloaded
 from pgkit.training import (
     get_model,
     load_megatron_param_and_grad,

@@ -1,8 +1,8 @@
 """Checkpoints that load on any layout and survive a crash."""
 
-import pgkit.mcore.loading  # noqa: F401
+import pgkit._core.compat.megatron  # noqa: F401
+from pgkit._core.storage.errors import CheckpointError, NoCheckpointError
 from pgkit.checkpoint._background import SaveHandle
-from pgkit.checkpoint._errors import CheckpointError, NoCheckpointError
 from pgkit.checkpoint._load import LoadResult, load_checkpoint
 from pgkit.checkpoint._metadata import (
     build_sharded_state_dict_metadata,

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
+from pgkit._core.arguments import as_directory
+from pgkit._core.storage.errors import CheckpointError
 from pgkit._errors import ConfigError
-from pgkit.checkpoint._directory import as_directory
-from pgkit.checkpoint._errors import CheckpointError
 from pgkit.checkpoint._groups import Members
 from pgkit.collections import ProcessGroupCollection
 

@@ -13,29 +13,28 @@ from megatron.core.dist_checkpointing.mapping import (
     ShardedTensor,
 )
 
+from pgkit._core.compat.megatron.declarations import (
+    Declared,
+    declared_state,
+    home_in_dict,
+    homes_of_marked,
+)
+from pgkit._core.compat.megatron.dist_checkpoint import ignores_extra_state, is_engine_module
+from pgkit._core.compat.megatron.heads import adopt_head
+from pgkit._core.compat.megatron.wrappers import (
+    chunks_of,
+    is_model,
+    is_offloaded,
+    sync_params,
+    unwrap,
+)
+from pgkit._core.shards.marks import as_marked
+from pgkit._core.shards.model import shards_in
+from pgkit._core.shards.shard import Shard
+from pgkit._core.storage.keys import OWN_PREFIX, item_key
 from pgkit._errors import ConfigError
 from pgkit.checkpoint._metadata import MAX_DEPTH, metadata_with
 from pgkit.collections import ProcessGroupCollection
-from pgkit.mcore.declarations import Declared, declared_state, home_in_dict, homes_of_marked
-from pgkit.mcore.dist_checkpoint import ignores_extra_state, is_engine_module
-from pgkit.mcore.heads import adopt_head
-from pgkit.mcore.wrappers import chunks_of, is_model, is_offloaded, sync_params, unwrap
-from pgkit.shards.marks import as_marked
-from pgkit.shards.model import Shard, shards_in
-
-OWN_PREFIX = "pgkit."
-
-
-def item_key(name: str) -> str:
-    """Megatron expects every object's key to end in its offset and shape."""
-    return f"{name}/shard_0_1"
-
-
-OPTIMIZER_ITEM = item_key("pgkit.optimizer")
-SCHEDULER_ITEM = item_key("pgkit.scheduler")
-SPLIT_ITEM = item_key("pgkit.split")  # there if a parameter was split as its marks say
-REVISION_ITEM = item_key("pgkit.revision")  # the first release and Megatron have none
-MARK_ITEM = item_key("pgkit.record")  # tells a lost pgkit.json from Megatron's own checkpoint
 
 
 @attrs.frozen(eq=False)

@@ -6,11 +6,11 @@ from typing import Any
 import attrs
 from torch.distributed import ProcessGroup
 
+from pgkit._core.compat.megatron.wrappers import chunks_of, is_model, unwrap
+from pgkit._core.groups.borrowing import checked_group, ranks_by_role
+from pgkit._core.groups.collection import mpu_collection, open_collections
+from pgkit._core.groups.resolve import check_agrees, find_collection, resolve_collection
 from pgkit.collections import ProcessGroupCollection, resolve_group
-from pgkit.collections._borrowing import checked_group, ranks_by_role
-from pgkit.collections._collection import mpu_collection, open_collections
-from pgkit.collections._resolve import check_agrees, find_collection, resolve_collection
-from pgkit.mcore.wrappers import chunks_of, is_model, unwrap
 
 _ROLES = ("tp", "pp", "dp_cp")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch.distributed.checkpoint import TensorStorageMetadata
 
-from pgkit.shards.stacks import Stacks
+from pgkit._core.shards.stacks import Stacks
 
 OPTIMIZER_KEYS = ("optimizer.", "chained_")  # pgkit's and Megatron's
 

@@ -9,15 +9,15 @@ from typing import Any
 import attrs
 from torch.distributed import ProcessGroup
 
+from pgkit._core.arguments import as_count, as_directory, as_flag
+from pgkit._core.storage.directory import TRACKER_FILE, locate, passed_over
+from pgkit._core.storage.errors import CheckpointError
+from pgkit._core.storage.reader import CheckingReader
 from pgkit._errors import ConfigError, listed
-from pgkit._spellings import as_count, as_flag
 from pgkit.checkpoint._background import finish_earlier_saves
 from pgkit.checkpoint._contents import bring_up_to_date
-from pgkit.checkpoint._directory import TRACKER_FILE, as_directory, locate, passed_over
-from pgkit.checkpoint._errors import CheckpointError
 from pgkit.checkpoint._groups import resolve_members
 from pgkit.checkpoint._loading import Loading
-from pgkit.checkpoint._reader import CheckingReader
 from pgkit.checkpoint._team import Team
 from pgkit.collections import ProcessGroupCollection
 

@@ -9,21 +9,32 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
-from pgkit._errors import listed
-from pgkit.checkpoint._contents import (
+from pgkit._core.compat.megatron import dist_checkpoint
+from pgkit._core.compat.megatron.bystanders import is_bystander_key
+from pgkit._core.compat.megatron.optimizers import Slot, master_slots, slots_by_optimizer
+from pgkit._core.compat.megatron.refit import require_reachable_masters
+from pgkit._core.shards.aliases import match_keys
+from pgkit._core.shards.optimizer import (
+    groups_in_settings,
+    load_optimizer_settings,
+    optimizer_shards,
+    scale_by_group,
+)
+from pgkit._core.shards.shard import Shard
+from pgkit._core.storage.errors import CheckpointError
+from pgkit._core.storage.keys import (
     OPTIMIZER_ITEM,
     OWN_PREFIX,
     REVISION_ITEM,
     SCHEDULER_ITEM,
     SPLIT_ITEM,
-    Entry,
-    contents_of,
 )
-from pgkit.checkpoint._errors import CheckpointError
+from pgkit._core.storage.reader import CheckingReader
+from pgkit._errors import listed
+from pgkit.checkpoint._contents import Entry, contents_of
 from pgkit.checkpoint._groups import Members
 from pgkit.checkpoint._keys import OPTIMIZER_KEYS, Keys, unexpected_keys
 from pgkit.checkpoint._partial import refresh_loaded_masters, with_new_groups
-from pgkit.checkpoint._reader import CheckingReader
 from pgkit.checkpoint._rng import (
     ProcessSeed,
     derive_rng,
@@ -34,18 +45,6 @@ from pgkit.checkpoint._rng import (
     same_places,
 )
 from pgkit.checkpoint._targets import ShardsPlanner
-from pgkit.mcore import dist_checkpoint
-from pgkit.mcore.bystanders import is_bystander_key
-from pgkit.mcore.optimizers import Slot, master_slots, slots_by_optimizer
-from pgkit.mcore.refit import require_reachable_masters
-from pgkit.shards.aliases import match_keys
-from pgkit.shards.model import Shard
-from pgkit.shards.optimizer import (
-    groups_in_settings,
-    load_optimizer_settings,
-    optimizer_shards,
-    scale_by_group,
-)
 
 _ABSENT = object()
 _NOT_EXTRA = ("content_metadata", "optimizer")

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
+from pgkit._core.compat.megatron.parallel_state import NativeCollection
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection, resolve_group
-from pgkit.mcore.parallel_state import NativeCollection
 
 MAX_DEPTH = 100
 _GROUPS = (ProcessGroup, NativeCollection)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from pgkit.mcore.optimizers import Slot
-from pgkit.shards.box import Box
-from pgkit.shards.model import Shard
-from pgkit.shards.optimizer import refresh_masters
+from pgkit._core.compat.megatron.optimizers import Slot
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.optimizer import refresh_masters
+from pgkit._core.shards.shard import Shard
 
 
 @torch.no_grad()

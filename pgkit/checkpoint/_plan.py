@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pgkit.checkpoint._errors import CheckpointError
-from pgkit.shards.box import Box
-from pgkit.shards.coverage import tiling_fault
-from pgkit.shards.stacks import Stacks
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.coverage import tiling_fault
+from pgkit._core.shards.stacks import Stacks
+from pgkit._core.storage.errors import CheckpointError
 
 _LARGEST_PADDING_UNIT = 1024
 _USUAL_PADDING_UNIT = 128  # Megatron's make_vocab_size_divisible_by
@@ -103,23 +103,6 @@ def _require_alike(one: Offer, other: Offer) -> None:
             f"shape {other.shape}. A value that differs by rank needs a ShardedTensor or "
             "ShardedObject with an offset of its own."
         )
-
-
-def split_box(box: Box, max_numel: int) -> list[Box]:
-    """`box` in row-major runs of at most `max_numel` elements."""
-    if box.numel <= max_numel:
-        return [box]
-    axis = next(axis for axis, length in enumerate(box.shape) if length > 1)
-    start, rows = box.offset[axis], box.shape[axis]
-    step = max(1, max_numel // (box.numel // rows))
-    runs = (
-        Box(
-            (*box.offset[:axis], start + row, *box.offset[axis + 1 :]),
-            (*box.shape[:axis], min(step, rows - row), *box.shape[axis + 1 :]),
-        )
-        for row in range(0, rows, step)
-    )
-    return [chunk for run in runs for chunk in split_box(run, max_numel)]
 
 
 def is_padding(saved: tuple[int, int], present: tuple[int, int]) -> bool:

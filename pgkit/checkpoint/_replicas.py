@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from pgkit._core.compat.megatron.bystanders import bystanders_of, is_bystander_key
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.shard import Shard
+from pgkit._core.storage.record import checksum
+from pgkit._core.storage.writer import bytes_of
 from pgkit._errors import listed
 from pgkit.checkpoint._contents import Contents
-from pgkit.checkpoint._record import checksum
-from pgkit.checkpoint._writer import bytes_of
-from pgkit.mcore.bystanders import bystanders_of, is_bystander_key
-from pgkit.shards.box import Box
-from pgkit.shards.model import Shard
 
 Samples = dict[tuple[str, Box], str]
 

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 from torch.distributed import ProcessGroup
 
+from pgkit._core.rng.streams import RandomStreams
 from pgkit.checkpoint._groups import Members, resolve_members
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
-from pgkit.rng import RandomStreams
 
 RNG_KEY = "rng_state"
 

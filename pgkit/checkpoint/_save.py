@@ -15,30 +15,30 @@ from torch.distributed.checkpoint import SavePlan
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.storage import WriteResult
 
-from pgkit._spellings import as_count, as_flag
-from pgkit.checkpoint._background import SaveHandle, finish_earlier_saves
-from pgkit.checkpoint._contents import OPTIMIZER_ITEM, bring_up_to_date
-from pgkit.checkpoint._directory import (
+from pgkit._core.arguments import as_count, as_directory, as_flag
+from pgkit._core.compat.megatron.dist_checkpoint import COMMON_FILE
+from pgkit._core.shards.optimizer import merge_settings
+from pgkit._core.storage.directory import (
     CONFIG_FILE,
     INDEX_FILE,
     Staging,
-    as_directory,
     folder_name,
     sync,
     write_synced,
 )
+from pgkit._core.storage.keys import OPTIMIZER_ITEM
+from pgkit._core.storage.pickles import encode
+from pgkit._core.storage.record import Block, Record
+from pgkit._core.storage.writer import ChecksumWriter, PartsPlanner
+from pgkit.checkpoint._background import SaveHandle, finish_earlier_saves
+from pgkit.checkpoint._contents import bring_up_to_date
 from pgkit.checkpoint._groups import resolve_members
-from pgkit.checkpoint._pickles import encode
 from pgkit.checkpoint._plan import Offer, plan_writes
-from pgkit.checkpoint._record import Block, Record
 from pgkit.checkpoint._replicas import Samples, losses
 from pgkit.checkpoint._snapshot import Snapshot, take_snapshot
 from pgkit.checkpoint._team import Team
-from pgkit.checkpoint._writer import ChecksumWriter, PartsPlanner
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
-from pgkit.mcore.dist_checkpoint import COMMON_FILE
-from pgkit.shards.optimizer import merge_settings
 
 _PLAN_STEP = "plan a save"
 _MEGATRON_CONFIG = {

@@ -10,28 +10,20 @@ import attrs
 import numpy as np
 import torch
 
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.optimizer import optimizer_settings, optimizer_shards
+from pgkit._core.shards.shard import Shard
+from pgkit._core.storage.keys import MARK_ITEM, REVISION_ITEM, SCHEDULER_ITEM, SPLIT_ITEM, item_key
+from pgkit._core.storage.pickles import encode, encode_loadable
+from pgkit._core.storage.record import FORMAT_VERSION, checksum
+from pgkit._core.storage.writer import Part, bytes_of
 from pgkit._errors import ConfigError
-from pgkit.checkpoint._contents import (
-    MARK_ITEM,
-    REVISION_ITEM,
-    SCHEDULER_ITEM,
-    SPLIT_ITEM,
-    Entry,
-    contents_of,
-    is_main,
-    item_key,
-)
+from pgkit.checkpoint._contents import Entry, contents_of, is_main
 from pgkit.checkpoint._metadata import cleaned
-from pgkit.checkpoint._pickles import encode, encode_loadable
 from pgkit.checkpoint._plan import Offer
-from pgkit.checkpoint._record import FORMAT_VERSION, checksum
 from pgkit.checkpoint._replicas import Samples, sample_parameters, undeclared_parameters
 from pgkit.checkpoint._rng import rng_item, rng_object
-from pgkit.checkpoint._writer import Part, bytes_of
 from pgkit.collections import ProcessGroupCollection
-from pgkit.shards.box import Box
-from pgkit.shards.model import Shard
-from pgkit.shards.optimizer import optimizer_settings, optimizer_shards
 
 _ALIGNMENT = 64
 _ORIGIN = ("seed", "seeded", "vary_across_replicas", "device")

@@ -8,16 +8,16 @@ from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, ReadItem
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from pgkit.checkpoint._directory import INDEX_FILE
-from pgkit.checkpoint._errors import CheckpointError, damaged
+from pgkit._core.shards.aliases import match_keys
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.coverage import tiling_fault
+from pgkit._core.shards.index import BoxIndex
+from pgkit._core.shards.optimizer import MASTER_PREFIX, PREFIX, weight_name
+from pgkit._core.shards.shard import Shard
+from pgkit._core.storage.directory import INDEX_FILE
+from pgkit._core.storage.errors import CheckpointError, damaged
+from pgkit._core.storage.reader import CheckingReader
 from pgkit.checkpoint._plan import is_padding
-from pgkit.checkpoint._reader import CheckingReader
-from pgkit.shards.aliases import match_keys
-from pgkit.shards.box import Box
-from pgkit.shards.coverage import tiling_fault
-from pgkit.shards.index import BoxIndex
-from pgkit.shards.model import Shard
-from pgkit.shards.optimizer import MASTER_PREFIX, PREFIX, weight_name
 
 
 class _Source(NamedTuple):

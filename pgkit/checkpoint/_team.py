@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.distributed import ProcessGroup
 
+from pgkit._core.storage.errors import CheckpointError
 from pgkit._errors import ConfigError, PgkitError
-from pgkit.checkpoint._errors import CheckpointError
 from pgkit.collections import ProcessGroupCollection
 
 Report = TypeVar("Report")

@@ -70,7 +70,7 @@ def _read_text(path: Path | None) -> bytes:
 
 
 def _on_rank(layout: Layout, text: bytes, steps: int, directory: Path | None) -> int:
-    import pgkit.mcore.loading  # noqa: F401
+    import pgkit._core.compat.megatron  # noqa: F401
     from pgkit.cli._demo_job import run_job
 
     return run_job(layout, text, steps, directory)

@@ -9,16 +9,17 @@ from typing import Any
 
 from rich.console import Console
 
+from pgkit._doctor.installation import survey
+from pgkit._doctor.report import local_report
+from pgkit._drawing.nodes import DISTINCT_ROLES, counted
 from pgkit._errors import ConfigError
-from pgkit.cli._doctor_report import local_report
+from pgkit._ranks import MAX_LOCAL_RANKS
 from pgkit.cli._layout_flags import add_layout_flags, given_layout_flags
 from pgkit.cli._terminal import new_console, print_notes, printable, table_of
 from pgkit.layout import Layout
-from pgkit.layout._nodes import DISTINCT_ROLES, counted
-from pgkit.mcore.installation import survey
-from pgkit.testing._launch import MAX_RANKS, run_ranks
+from pgkit.testing._launch import run_ranks
 
-_LIMITS = {"nproc": MAX_RANKS, "timeout": 86_400, "megabytes": 4096}
+_LIMITS = {"nproc": MAX_LOCAL_RANKS, "timeout": 86_400, "megabytes": 4096}
 _HOSTS_LISTED = 8
 
 
@@ -65,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     import torch
 
-    from pgkit.cli._doctor_exam import Request, examine
+    from pgkit._doctor.exam import Request, examine
 
     if nproc and not backend:
         backend = "nccl" if torch.cuda.device_count() >= nproc else "gloo"

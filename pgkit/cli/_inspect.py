@@ -25,9 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Megatron warns at length about absent GPU libraries
-        from pgkit.checkpoint._survey import survey
+        from pgkit._core.storage.listing import list_checkpoints
 
-    found = survey(arguments.directory, iteration=arguments.iteration, verify=arguments.verify)
+    found = list_checkpoints(
+        arguments.directory, iteration=arguments.iteration, verify=arguments.verify
+    )
     if arguments.json:
         print(json.dumps(found, indent=2))
     else:

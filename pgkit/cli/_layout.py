@@ -9,15 +9,16 @@ from typing import Any
 
 import attrs
 
+from pgkit._drawing import nodes, svg
+from pgkit._drawing.picture import MAX_DRAWN_RANKS
 from pgkit._errors import ConfigError, LayoutError
+from pgkit._ranks import whole_number
+from pgkit._roles import ROLES, check_role
 from pgkit.cli._layout_drawing import print_layout
 from pgkit.cli._layout_flags import add_layout_flags, given_layout_flags
 from pgkit.cli._layout_model import print_survey, survey
 from pgkit.cli._terminal import new_console
-from pgkit.layout import Layout, _nodes, _svg
-from pgkit.layout._checks import whole_number
-from pgkit.layout._picture import MAX_DRAWN_RANKS
-from pgkit.layout._roles import ROLES, check_role
+from pgkit.layout import Layout
 
 _FORMAT_VERSION = 1
 
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view.add_argument(
         "--gpus-per-node",
         type=int,
-        default=_nodes.USUAL_GPUS_PER_NODE,
+        default=nodes.USUAL_GPUS_PER_NODE,
         metavar="N",
         help="ranks on each node (default: %(default)s)",
     )
@@ -72,9 +73,9 @@ def _draw(arguments: argparse.Namespace, gpus_per_node: int) -> None:
     if rank is not None:
         layout.coords(rank)  # refuses a rank that the layout lacks, before anything is written
     if arguments.svg:
-        _write(arguments.svg, _svg.draw(layout, gpus_per_node, roles, rank))
+        _write(arguments.svg, svg.draw(layout, gpus_per_node, roles, rank))
     if arguments.json:
-        _print_json(_as_data(layout, gpus_per_node, roles or _nodes.DISTINCT_ROLES, rank))
+        _print_json(_as_data(layout, gpus_per_node, roles or nodes.DISTINCT_ROLES, rank))
     else:
         print_layout(new_console(), layout, gpus_per_node, roles, rank)
 
@@ -117,7 +118,7 @@ def _checked_roles(roles: Sequence[str]) -> list[str]:
         if role not in ROLES:
             raise LayoutError(
                 f"{role!r} belongs to a Megatron feature that layouts do not describe, so it has "
-                f"no groups. Choose from {', '.join(_nodes.DISTINCT_ROLES)}."
+                f"no groups. Choose from {', '.join(nodes.DISTINCT_ROLES)}."
             )
     return list(dict.fromkeys(roles))
 
@@ -139,8 +140,8 @@ def _as_data(
         "dp": layout.dp,
         "expt_dp": layout.expt_dp,
         "gpus_per_node": gpus_per_node,
-        "nodes": _nodes.node_count(layout, gpus_per_node),
-        "warnings": _nodes.crossing_warnings(layout, gpus_per_node),
+        "nodes": nodes.node_count(layout, gpus_per_node),
+        "warnings": nodes.crossing_warnings(layout, gpus_per_node),
     }
     if rank is None:
         return data | {"groups": {role: layout.groups(role) for role in roles}}

@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from pgkit._drawing.nodes import DISTINCT_ROLES, crossing_warnings, main_roles, spread_of
+from pgkit._drawing.picture import Cell, Gap, Panel, headline, legend, panel_of
+from pgkit._ranks import abbreviate
+from pgkit._roles import DENSE_AXES, EXPERT_AXES
 from pgkit.cli._terminal import print_notes, table_of
 from pgkit.layout import Layout
-from pgkit.layout._nodes import DISTINCT_ROLES, crossing_warnings, main_roles, spread_of
-from pgkit.layout._picture import Cell, Gap, Panel, headline, legend, panel_of
-from pgkit.layout._roles import DENSE_AXES, EXPERT_AXES
-from pgkit.layout._spans import abbreviate
 
 
 def print_layout(

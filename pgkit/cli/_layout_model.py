@@ -6,13 +6,13 @@ from typing import Any
 import attrs
 from rich.console import Console
 
+from pgkit._core.families.architecture import read_architecture
+from pgkit._core.families.blocks import dtype_name
+from pgkit._drawing.nodes import TENSOR_ROLES, counted
 from pgkit._errors import ConfigError
-from pgkit.cli._layout_memory import possible_layouts, stage_memory
+from pgkit._estimate.memory import possible_layouts, stage_memory
 from pgkit.cli._terminal import table_of
-from pgkit.families.architecture import read_architecture
 from pgkit.layout import Layout
-from pgkit.layout._nodes import TENSOR_ROLES, counted
-from pgkit.reshard._model_blocks import dtype_name
 
 _PARTS = ("weights", "gradients", "optimizer", "total")
 

@@ -1,10 +1,10 @@
 """Live process groups: create, share, look up, activate, close."""
 
-import pgkit.mcore.loading  # noqa: F401
-from pgkit.collections._collection import ProcessGroupCollection
-from pgkit.collections._resolve import get_pg_rank, get_pg_size, resolve_group
-from pgkit.mcore.audit import GlobalRead, audit_globals
-from pgkit.rng import RandomStreams
+import pgkit._core.compat.megatron  # noqa: F401
+from pgkit._core.compat.megatron.audit import GlobalRead, audit_globals
+from pgkit._core.groups.collection import ProcessGroupCollection
+from pgkit._core.groups.resolve import get_pg_rank, get_pg_size, resolve_group
+from pgkit._core.rng.streams import RandomStreams
 
 __all__ = [
     "GlobalRead",

@@ -1,6 +1,6 @@
 """Hugging Face models in and out, under any layout."""
 
-import pgkit.mcore.loading  # noqa: F401
+import pgkit._core.compat.megatron  # noqa: F401
 from pgkit.hf._gather import iter_weights
 from pgkit.hf._load import from_pretrained
 from pgkit.hf._save import save_pretrained

@@ -14,13 +14,13 @@ from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.utils import is_layer_window_attention
 
+from pgkit._core.compat.megatron.converted import ACTIVATIONS
+from pgkit._core.compat.megatron.wrappers import Model, chunks_of, unwrap
+from pgkit._core.families.architecture import read_architecture
+from pgkit._core.families.fields import read_fields
+from pgkit._core.families.settings import Settings, read_settings
 from pgkit._errors import ConfigError
-from pgkit.families.architecture import read_architecture
-from pgkit.families.fields import read_fields
-from pgkit.families.settings import Settings, read_settings
 from pgkit.hf._together import extra
-from pgkit.mcore.wrappers import Model, chunks_of, unwrap
-from pgkit.training._convert import ACTIVATIONS
 
 # A setting's name, the model's value, and the value that the Hugging Face config implies.
 Comparison = tuple[str, Any, Any]

@@ -9,18 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pgkit._errors import ConfigError
-from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._together import gather
-from pgkit.families.architecture import read_architecture
-from pgkit.families.fields import config_dict
-from pgkit.families.weights import Weight, weights_of
-from pgkit.hf._built import require_same_weights
-from pgkit.hf._pieces import cut
-from pgkit.hf._plan import Part, batches, senders
-from pgkit.hf._together import collection_of, exchange, require_same, some_of, together
-from pgkit.mcore.bystanders import is_bystander_key
-from pgkit.mcore.wrappers import (
+from pgkit._core.collective import gather
+from pgkit._core.compat.megatron.bystanders import is_bystander_key
+from pgkit._core.compat.megatron.wrappers import (
     Model,
     chunks_of,
     is_offloaded,
@@ -28,9 +19,18 @@ from pgkit.mcore.wrappers import (
     sync_params,
     unwrap,
 )
-from pgkit.shards.box import Box
-from pgkit.shards.model import model_shards
-from pgkit.training._settings import as_dtype, convert
+from pgkit._core.configs import as_dtype, convert
+from pgkit._core.families.architecture import read_architecture
+from pgkit._core.families.fields import config_dict
+from pgkit._core.families.weights import Weight, weights_of
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.model import model_shards
+from pgkit._errors import ConfigError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.hf._built import require_same_weights
+from pgkit.hf._pieces import cut
+from pgkit.hf._plan import Part, batches, senders
+from pgkit.hf._together import collection_of, exchange, require_same, some_of, together
 
 BUCKET_BYTES = 256 * 2**20
 _DOING = "Exporting the model"

@@ -8,24 +8,23 @@ from typing import Any
 import torch
 from megatron.core.models.gpt import GPTModel
 
+from pgkit._core.arguments import as_flag
+from pgkit._core.configs import as_dtype, ddp_config_from, declared_dtype, user_fields
+from pgkit._core.families.architecture import read_architecture
+from pgkit._core.families.fields import CONFIG, config_dict, read_json
+from pgkit._core.families.generation import GENERATION_CONFIG
+from pgkit._core.families.weights import Weight, weights_of
+from pgkit._core.groups.resolve import resolve_collection
+from pgkit._core.shards.model import model_shards
+from pgkit._core.shards.shard import Shard
 from pgkit._errors import ConfigError
-from pgkit._spellings import as_flag
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import resolve_collection
-from pgkit.families.architecture import read_architecture
-from pgkit.families.fields import CONFIG, config_dict, read_json
-from pgkit.families.generation import GENERATION_CONFIG
-from pgkit.families.weights import Weight, weights_of
 from pgkit.hf._files import Files, opened
 from pgkit.hf._pieces import Piece, cut
 from pgkit.hf._progress import progress_bar
 from pgkit.hf._source import Source
 from pgkit.hf._together import exchange, extra, is_first, require_same, some_of, together
-from pgkit.shards.model import Shard, model_shards
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs, wrap_model
-from pgkit.training._configs import ddp_config_from
-from pgkit.training._convert import declared_dtype, user_fields
-from pgkit.training._settings import as_dtype
 
 # They decide which collectives a rank makes.
 _SHARED_DDP_FIELDS = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 import attrs
 import torch
 
+from pgkit._core.families.weights import Address, Weight, address_of
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.shard import Shard
 from pgkit._errors import ConfigError
-from pgkit.families.weights import Address, Weight, address_of
-from pgkit.shards.box import Box
-from pgkit.shards.model import Shard
 
 
 @attrs.frozen(eq=False)

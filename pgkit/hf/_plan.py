@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
+from pgkit._core.families.weights import Weight
+from pgkit._core.shards.box import Box
 from pgkit._errors import ConfigError
-from pgkit.families.weights import Weight
 from pgkit.hf._together import some_of
-from pgkit.shards.box import Box
 
 Part = tuple[str, Box]
 

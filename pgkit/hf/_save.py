@@ -13,21 +13,21 @@ from typing import Any
 
 import torch
 
+from pgkit._core.arguments import as_flag, dtype_spelled
+from pgkit._core.compat.megatron.wrappers import Model, chunks_of, unwrap
+from pgkit._core.families.fields import CONFIG
+from pgkit._core.families.generation import GENERATION_CONFIG, generation_config_of
+from pgkit._core.families.table import OUTPUT
+from pgkit._core.families.weights import Weight
+from pgkit._core.families.writing import portable_config
 from pgkit._errors import ConfigError
-from pgkit._spellings import as_flag, dtype_spelled
 from pgkit.collections import ProcessGroupCollection
-from pgkit.families.fields import CONFIG
-from pgkit.families.generation import GENERATION_CONFIG, generation_config_of
-from pgkit.families.table import OUTPUT
-from pgkit.families.weights import Weight
-from pgkit.families.writing import portable_config
 from pgkit.hf._built import config_as_built
 from pgkit.hf._gather import BUCKET_BYTES, Export
 from pgkit.hf._plan import batches
 from pgkit.hf._progress import progress_bar
 from pgkit.hf._source import INDEX, SINGLE
 from pgkit.hf._together import PretrainedError, collection_of, extra, is_first, together
-from pgkit.mcore.wrappers import Model, chunks_of, unwrap
 
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import attrs
 
+from pgkit._core.families.fields import CONFIG, is_present, read_json
+from pgkit._core.families.generation import GENERATION_CONFIG
+from pgkit._core.families.hub import cached, is_offline, is_reported_absent
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.families.fields import CONFIG, is_present, read_json
-from pgkit.families.generation import GENERATION_CONFIG
-from pgkit.families.hub import cached, is_offline, is_reported_absent
 from pgkit.hf._together import PretrainedError, exchange, extra, require_same, together
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -7,6 +7,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from pgkit._core.collective import first_failure, gather
+from pgkit._core.compat.megatron.wrappers import Model, is_model
+from pgkit._core.groups.resolve import find_collection, resolve_collection
 from pgkit._errors import (
     ConfigError,
     GroupError,
@@ -15,11 +18,8 @@ from pgkit._errors import (
     PgkitError,
     listed,
 )
+from pgkit._ranks import describe_ranks
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import find_collection, resolve_collection
-from pgkit.collections._together import first_failure, gather
-from pgkit.layout._spans import describe_ranks
-from pgkit.mcore.wrappers import Model, is_model
 
 T = TypeVar("T")
 

@@ -8,8 +8,9 @@ from typing import Any, Self
 import attrs
 
 from pgkit._errors import LayoutError, did_you_mean
+from pgkit._ranks import placement, whole_number
+from pgkit._roles import DEFAULT_ORDER, DENSE_AXES, EXPERT_AXES, ROLES, Role, check_role
 from pgkit.layout import _checks
-from pgkit.layout._roles import DENSE_AXES, EXPERT_AXES, ROLES, Role, check_role
 
 _FORMAT_VERSION = 1
 
@@ -82,17 +83,17 @@ class Layout:
         ep: int = 1,
         expt_tp: int | None = None,
         vpp: int | None = None,
-        order: str = _checks.DEFAULT_ORDER,
+        order: str = DEFAULT_ORDER,
         ranks: Iterable[int] | None = None,
     ) -> None:
-        number = _checks.whole_number
+        number = whole_number
         tp, pp, cp, ep = number("tp", tp), number("pp", pp), number("cp", cp), number("ep", ep)
         expt_tp = tp if expt_tp is None else number("expt_tp", expt_tp)
         vpp = None if vpp is None or number("vpp", vpp) == 1 else int(vpp)
         if vpp and pp == 1:
             raise LayoutError(f"vpp={vpp} needs a pipeline. Set pp to 2 or more, or drop vpp.")
 
-        placed = None if ranks is None else _checks.placement(ranks)
+        placed = None if ranks is None else placement(ranks)
         if world_size is None:
             world_size = len(placed) if placed else math.lcm(tp * cp, expt_tp * ep) * pp
         world_size = number("world_size", world_size)
@@ -191,13 +192,13 @@ class Layout:
         defaults = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "expt_tp": self.tp, "vpp": None}
         shown = {name: getattr(self, name) for name in ("world_size", *defaults, "order")}
         shown["ranks"] = self._ranks_if_placed(_comparable)
-        usual: dict[str, object] = {**defaults, "order": _checks.DEFAULT_ORDER}
+        usual: dict[str, object] = {**defaults, "order": DEFAULT_ORDER}
         fields = (f"{name}={value!r}" for name, value in shown.items() if value != usual.get(name))
         return f"Layout({', '.join(fields)})"
 
     def _repr_svg_(self) -> str | None:
         """What a notebook shows: the picture of `pgkit layout --svg`, with 8 GPUs to a node."""
-        from pgkit.layout._svg import for_notebook
+        from pgkit._drawing.svg import for_notebook
 
         return for_notebook(self)
 
@@ -212,7 +213,7 @@ class Layout:
         return {rank: position for position, rank in enumerate(self.ranks)}
 
     def _position(self, rank: int) -> int:
-        rank = _checks.whole_number("rank", rank, least=0)
+        rank = whole_number("rank", rank, least=0)
         try:
             return self.ranks.index(rank) if type(self.ranks) is range else self._positions[rank]
         except (KeyError, ValueError):

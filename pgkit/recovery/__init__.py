@@ -1,9 +1,9 @@
 """Go on training after a rank dies or stalls."""
 
-import pgkit.mcore.loading  # noqa: F401
-from pgkit.layout._shrinking import largest_layout
+import pgkit._core.compat.megatron  # noqa: F401
 from pgkit.recovery._errors import EvictedError, RankLostError, RecoveryError, StoreLostError
 from pgkit.recovery._run import Recovery
+from pgkit.recovery._shrinking import largest_layout
 from pgkit.recovery._trainer import ResilientTrainer
 
 __all__ = [

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import torch.distributed as dist
 
-from pgkit.collections._agreement import is_absence
-from pgkit.collections._together import first_failure
+from pgkit._core.collective import first_failure
+from pgkit._core.groups.agreement import is_absence
 from pgkit.recovery._errors import RecoveryError
 from pgkit.recovery._plan import Report
 

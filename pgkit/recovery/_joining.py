@@ -9,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store
 
+from pgkit._core.compat.torch import aborting, internals
+from pgkit._core.groups.agreement import absence_error
+from pgkit._core.groups.backends import backend_of, is_fake, is_nccl
+from pgkit._core.groups.plain_store import is_plain
+from pgkit._core.polling import polls
 from pgkit._errors import ConfigError
-from pgkit.collections._agreement import absence_error, polls
-from pgkit.collections._backends import backend_of, is_fake, is_nccl
-from pgkit.collections._plain_store import is_plain
-from pgkit.layout._spans import describe_ranks
-from pgkit.mcore import severing, torch_private
+from pgkit._ranks import describe_ranks
 
 # Starting takes as long as torch allows, however short the timeout of a step is.
 START_TIMEOUT: timedelta = dist.default_pg_timeout
@@ -25,16 +26,16 @@ def prepare_world(backend: str | None) -> None:
     if not dist.is_initialized():
         backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
         if is_nccl(backend):
-            severing.outlive_nccl_errors()
+            aborting.outlive_nccl_errors()
         _join_world(backend)
         return
-    if is_nccl(backend_of()) and severing.nccl_dumps_on_timeout():
+    if is_nccl(backend_of()) and aborting.nccl_dumps_on_timeout():
         logging.getLogger("pgkit.recovery").warning(
             "torch will end this process some minutes after an NCCL timeout. Set "
             "TORCH_NCCL_DUMP_ON_TIMEOUT=0 before init_process_group, or let the trainer call that."
         )
     if is_nccl(backend or backend_of()):
-        severing.outlive_nccl_errors()
+        aborting.outlive_nccl_errors()
 
 
 def require_real_peers(ranks: Sequence[int]) -> None:
@@ -44,7 +45,7 @@ def require_real_peers(ranks: Sequence[int]) -> None:
             "The default group's backend is torch's fake one, so no other rank will come. "
             "Call train_step yourself, or use gloo or NCCL."
         )
-    if is_plain(torch_private.default_store()):
+    if is_plain(internals.default_store()):
         raise ConfigError(
             "Ranks regroup with calls that only torch's TCPStore, FileStore and HashStore have. "
             "Give init_process_group one of those as store=, or an init_method."

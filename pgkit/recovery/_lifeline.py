@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pgkit.collections._communicators import Communicators
-from pgkit.mcore import severing
+from pgkit._core.compat.torch import aborting
+from pgkit._core.groups.communicators import Communicators
 from pgkit.recovery._joining import START_TIMEOUT
 
 _FOR_EVER = timedelta(days=3650)
@@ -45,7 +45,7 @@ class Lifeline:
     def close(self) -> None:
         """To the others, this rank is then dead."""
         self.narrow([])
-        severing.sever(self._groups)
+        aborting.sever(self._groups)
         for listener in self._listeners.values():
             listener.join()
         self._groups.clear()

@@ -15,9 +15,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup
 
-from pgkit.collections._agreement import absence_error, polls, withdraw
-from pgkit.layout._spans import describe_ranks
-from pgkit.mcore import severing, torch_private
+from pgkit._core.compat.torch import aborting, internals
+from pgkit._core.groups.agreement import absence_error, withdraw
+from pgkit._core.polling import polls
+from pgkit._ranks import describe_ranks
 from pgkit.recovery._errors import EvictedError, StoreLostError
 from pgkit.recovery._joining import fresh_name
 from pgkit.recovery._lifeline import Lifeline
@@ -40,13 +41,13 @@ class Membership:
         self.needed: Collection[int] = ()
         self.interrupted = False
         # A connection of its own, because a client serves one call at a time.
-        self._shared = torch_private.default_store().clone()  # type: ignore[attr-defined]
+        self._shared = internals.default_store().clone()  # type: ignore[attr-defined]
         withdraw(self._shared, self.rank)  # this rank's namesake may have died in mid-request
         self._store = PrefixStore(fresh_name(self._shared, self.rank, ranks), self._shared)
         self._round = 0
         self._dead: set[int] = set()
         self._lifeline = Lifeline(ranks, terms, self._note_death)
-        self._foreign = set(severing.live_groups())
+        self._foreign = set(aborting.live_groups())
         self._tick = max(0.02, len(ranks) / 2000)  # the store gets 2,000 polls a second at most
         self._working: int | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -57,10 +58,10 @@ class Membership:
 
     def own_groups(self) -> list[ProcessGroup]:
         """The groups made since the run began, also by the user's code."""
-        return [group for group in severing.live_groups() if group not in self._foreign]
+        return [group for group in aborting.live_groups() if group not in self._foreign]
 
     def sever(self) -> None:
-        severing.sever(self.own_groups())
+        aborting.sever(self.own_groups())
 
     @contextlib.contextmanager
     def watching(self, needed: Collection[int]) -> Iterator[None]:
@@ -79,7 +80,7 @@ class Membership:
 
     def require_sound(self) -> None:
         """Raise unless the results of the collectives so far can be believed."""
-        if severing.may_have_failed_silently(self.own_groups(), lambda: self.interrupted):
+        if aborting.may_have_failed_silently(self.own_groups(), lambda: self.interrupted):
             raise absence_error("An NCCL collective timed out or was aborted.")
 
     def stand_by(self) -> None:
@@ -187,7 +188,7 @@ class Membership:
         if not store.check([self._key("end")]) or store.get(self._key("end")) != _ALARM.encode():
             return False
         withdraw(self._shared, self.rank)
-        if severing.is_connecting(self._working):
+        if aborting.is_connecting(self._working):
             store.add(self._key("connecting"), 1)  # nothing can break that wait, so ask for time
         return True
 
@@ -198,7 +199,7 @@ class Membership:
             silent = 0 if self._answered.is_set() else silent + 1
             self._answered.clear()
         if not self._closed.is_set():
-            severing.hang_up(self._shared)
+            aborting.hang_up(self._shared)
 
 
 class _Silence:

@@ -7,23 +7,24 @@ from typing import Any
 import attrs
 import torch
 
-from pgkit._errors import ConfigError
-from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._communicators import Communicators
-from pgkit.collections._resolve import resolve_collection
-from pgkit.collections._together import gather
-from pgkit.mcore.dist_checkpoint import load_scheduler_state
-from pgkit.mcore.optimizers import grad_scalers, slots_by_optimizer
-from pgkit.mcore.refit import refresh_caches
-from pgkit.recovery._plan import Holding, Version
-from pgkit.reshard._exchange import move_shards
-from pgkit.shards.model import Shard, model_shards
-from pgkit.shards.optimizer import (
+from pgkit._core.collective import gather
+from pgkit._core.compat.megatron.dist_checkpoint import load_scheduler_state
+from pgkit._core.compat.megatron.optimizers import grad_scalers, slots_by_optimizer
+from pgkit._core.compat.megatron.refit import refresh_caches
+from pgkit._core.groups.communicators import Communicators
+from pgkit._core.groups.resolve import resolve_collection
+from pgkit._core.shards.model import model_shards
+from pgkit._core.shards.optimizer import (
     load_optimizer_settings,
     merge_settings,
     optimizer_settings,
     optimizer_shards,
 )
+from pgkit._core.shards.shard import Shard
+from pgkit._core.shards.transfer.exchange import move_shards
+from pgkit._errors import ConfigError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.recovery._plan import Holding, Version
 from pgkit.training import StepResult, train_step
 from pgkit.training._optimizer import require_trainable
 

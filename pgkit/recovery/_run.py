@@ -12,18 +12,18 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from pgkit._core.collective import maxima
 from pgkit._errors import ConfigError, LayoutError
+from pgkit._ranks import describe_ranks
 from pgkit.checkpoint import NoCheckpointError, load_checkpoint, save_checkpoint
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._together import maxima
 from pgkit.layout import Layout
-from pgkit.layout._shrinking import largest_layout
-from pgkit.layout._spans import describe_ranks
 from pgkit.recovery import _blame
 from pgkit.recovery._errors import RankLostError
 from pgkit.recovery._membership import Membership
 from pgkit.recovery._plan import Report, Source, choose_source
 from pgkit.recovery._replica import Batches, Build, Replica, Snapshot, transfer
+from pgkit.recovery._shrinking import largest_layout
 from pgkit.training import StepResult
 
 _log = logging.getLogger("pgkit.recovery")

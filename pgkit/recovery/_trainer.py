@@ -7,14 +7,13 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
+from pgkit._core.arguments import as_count, as_directory
+from pgkit._core.configs import convert
+from pgkit._core.groups.communicators import as_timeout
 from pgkit._errors import ConfigError, GroupError, LayoutError
-from pgkit._spellings import as_count
-from pgkit.checkpoint._directory import as_directory
+from pgkit._ranks import describe_ranks, placement, spans
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._communicators import as_timeout
 from pgkit.layout import Layout
-from pgkit.layout._checks import placement
-from pgkit.layout._spans import describe_ranks, spans
 from pgkit.recovery._errors import RankLostError
 from pgkit.recovery._joining import prepare_world, require_real_peers
 from pgkit.recovery._membership import Membership
@@ -22,7 +21,6 @@ from pgkit.recovery._replica import Batches, Build
 from pgkit.recovery._run import Job, Recovery, Run, Settings
 from pgkit.training import StepResult
 from pgkit.training._schedule import OutputFn
-from pgkit.training._settings import convert
 from pgkit.training._step import LossFn
 
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from pgkit.reshard._errors import ReshardError
-from pgkit.reshard._paper import RankCost, ReshardPlan, plan_reshard
+from pgkit.reshard._estimate import RankCost, ReshardPlan, plan_reshard
 
 if TYPE_CHECKING:
     from pgkit.reshard._resharder import Resharder

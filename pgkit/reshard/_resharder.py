@@ -7,21 +7,21 @@ from typing import Self
 import attrs
 import torch.distributed as dist
 
+from pgkit._core.collective import gather
+from pgkit._core.compat.megatron.optimizers import master_slots
+from pgkit._core.compat.megatron.refit import refresh_caches, require_reachable_masters
+from pgkit._core.compat.megatron.wrappers import Model
+from pgkit._core.groups.communicators import Communicators
+from pgkit._core.shards.optimizer import refresh_masters
+from pgkit._core.shards.shard import Shard
+from pgkit._core.shards.transfer.exchange import Exchange, failing_together
+from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES, check_bucket
 from pgkit._errors import ConfigError, GroupError
+from pgkit._ranks import describe_ranks
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._communicators import Communicators
-from pgkit.collections._together import gather
 from pgkit.layout import Layout
-from pgkit.layout._spans import describe_ranks
-from pgkit.mcore.optimizers import master_slots
-from pgkit.mcore.refit import refresh_caches, require_reachable_masters
-from pgkit.mcore.wrappers import Model
 from pgkit.reshard._errors import ReshardError
-from pgkit.reshard._exchange import Exchange, failing_together
-from pgkit.reshard._rounds import DEFAULT_BUCKET_BYTES, check_bucket
 from pgkit.reshard._side import TIED, Side
-from pgkit.shards.model import Shard
-from pgkit.shards.optimizer import refresh_masters
 
 _USUAL_VOCAB_MULTIPLE = 128  # Megatron pads a vocabulary to a multiple of this, times TP
 

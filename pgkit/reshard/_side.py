@@ -9,14 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pgkit._core.compat.megatron.bystanders import bystanders_of, is_bystander_key
+from pgkit._core.compat.megatron.wrappers import Model, chunks_of, sync_params, unwrap
+from pgkit._core.groups.resolve import resolve_collection
+from pgkit._core.shards.model import model_shards
+from pgkit._core.shards.shard import Shard
 from pgkit._errors import ConfigError
+from pgkit._ranks import describe_ranks
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import resolve_collection
 from pgkit.layout import Layout
-from pgkit.layout._spans import describe_ranks
-from pgkit.mcore.bystanders import bystanders_of, is_bystander_key
-from pgkit.mcore.wrappers import Model, chunks_of, sync_params, unwrap
-from pgkit.shards.model import Shard, model_shards
 
 TIED = "share_embeddings_and_output_weights"
 # Two models that differ in these may have weights of the same names and shapes, and other meanings.

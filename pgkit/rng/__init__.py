@@ -1,6 +1,6 @@
 """Random streams from a seed and a rank's coordinates."""
 
-import pgkit.mcore.loading  # noqa: F401
-from pgkit.rng._streams import RandomStreams
+import pgkit._core.compat.megatron  # noqa: F401
+from pgkit._core.rng.streams import RandomStreams
 
 __all__ = ["RandomStreams"]

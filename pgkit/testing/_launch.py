@@ -19,11 +19,11 @@ from typing import Any, TypeVar
 import attrs
 
 from pgkit._errors import ConfigError, PgkitError
+from pgkit._ranks import MAX_LOCAL_RANKS
 from pgkit.testing import _gpus
 
 T = TypeVar("T")
 
-MAX_RANKS = 256
 _DEATH_NOTICE_SECONDS = 1.0
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -96,10 +96,10 @@ def run_ranks(
         RankError: A rank raised or died.
         RankTimeoutError: The time ran out.
     """
-    from pgkit.mcore.pickling import dumps
+    from pgkit._core.compat.torch.pickling import dumps
 
-    if type(world_size) is not int or not 1 <= world_size <= MAX_RANKS:
-        raise ConfigError(f"world_size={world_size!r}: give an int from 1 to {MAX_RANKS}.")
+    if type(world_size) is not int or not 1 <= world_size <= MAX_LOCAL_RANKS:
+        raise ConfigError(f"world_size={world_size!r}: give an int from 1 to {MAX_LOCAL_RANKS}.")
     if type(timeout) not in (int, float) or not timeout > 0:
         raise ConfigError(f"timeout={timeout!r}: give a number of seconds above zero.")
     try:
@@ -134,7 +134,7 @@ def _started(
     context.set_forkserver_preload([*test_tools, "pgkit.testing._preload"])
 
     # The caller hosts the store, as torchrun's agent does, so it outlives any rank.
-    listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_RANKS)
+    listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_LOCAL_RANKS)
     host, port = listener.getsockname()
     store = TCPStore(
         host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()

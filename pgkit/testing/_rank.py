@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from pgkit.mcore.pickling import dumps
-from pgkit.mcore.torch_private import replace_gloo_in_new_worlds
+from pgkit._core.compat.torch.internals import replace_gloo_in_new_worlds
+from pgkit._core.compat.torch.pickling import dumps
 from pgkit.testing._gpus import NCCL_FOR_GLOO
 
 

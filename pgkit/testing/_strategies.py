@@ -5,8 +5,9 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from pgkit._errors import ConfigError, LayoutError, MissingExtraError, did_you_mean
+from pgkit._ranks import divisors, whole_number
+from pgkit._roles import DEFAULT_ORDER
 from pgkit.layout import Layout
-from pgkit.layout._checks import DEFAULT_ORDER, divisors, whole_number
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

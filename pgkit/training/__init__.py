@@ -1,6 +1,6 @@
 """Build, step and offload Megatron models. A `model` is a list of chunks, one per virtual stage."""
 
-import pgkit.mcore.loading  # noqa: F401
+import pgkit._core.compat.megatron  # noqa: F401
 from pgkit.training._build import get_model, unwrap_model, wrap_model
 from pgkit.training._configs import init_megatron_optim_config, init_model_parallel_config
 from pgkit.training._convert import convert_config, gpt_model_kwargs

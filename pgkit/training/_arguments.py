@@ -7,12 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
+from pgkit._core.compat.megatron import heads, ownership
+from pgkit._core.compat.megatron.optimizers import grad_scalers
+from pgkit._core.compat.megatron.wrappers import (
+    Model,
+    chunks_of,
+    is_model,
+    require_on_device,
+    unwrap,
+)
+from pgkit._core.groups.resolve import find_collection, resolve_collection
 from pgkit._errors import ConfigError, GroupError, listed
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import find_collection, resolve_collection
-from pgkit.mcore import heads, ownership
-from pgkit.mcore.optimizers import grad_scalers
-from pgkit.mcore.wrappers import Model, chunks_of, is_model, require_on_device, unwrap
 from pgkit.training._batch import agree_on_failure
 from pgkit.training._offload import require_optimizer_on_device
 

@@ -10,11 +10,11 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from pgkit._core.collective import first_failure, gather
+from pgkit._core.compat.megatron.stepping import token_alignment
+from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._together import first_failure, gather
-from pgkit.mcore.stepping import token_alignment
-from pgkit.mcore.wrappers import unwrap
 from pgkit.training._microbatch import Microbatch, read_microbatch
 from pgkit.training._placement import Placement, Split
 

@@ -10,18 +10,18 @@ from megatron.core import utils as megatron_utils
 from megatron.core.enums import ModelType
 from megatron.core.transformer.module import Float16Module
 
+from pgkit._core.arguments import as_flag
+from pgkit._core.collective import gather
+from pgkit._core.compat.megatron import building
+from pgkit._core.compat.megatron.routers import Routers
+from pgkit._core.compat.megatron.tied_init import stages_built_apart
+from pgkit._core.compat.megatron.wrappers import Model, chunks_of, is_ddp, unwrap
+from pgkit._core.configs import ddp_config_from, parallel_sizes
+from pgkit._core.groups.resolve import remember_collection, resolve_collection
 from pgkit._errors import ConfigError
-from pgkit._spellings import as_flag
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import remember_collection, resolve_collection
-from pgkit.collections._together import gather
 from pgkit.layout import Layout
-from pgkit.mcore import building
-from pgkit.mcore.routers import Routers
-from pgkit.mcore.tied_init import stages_built_apart
-from pgkit.mcore.wrappers import Model, chunks_of, is_ddp, unwrap
 from pgkit.training import _refusals as refusals
-from pgkit.training._configs import ddp_config_from, parallel_sizes
 from pgkit.training._initial_weights import redraw_weights, seed_generators
 from pgkit.training._tied import settle_tied_weights
 

@@ -5,29 +5,25 @@ from typing import Any
 
 import torch
 from megatron.core import ModelParallelConfig
-from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 
-from pgkit._errors import ConfigError
-from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import find_collection
-from pgkit.layout import Layout
-from pgkit.mcore import building
-from pgkit.training._optimizer_checks import (
-    check_ddp_settings,
-    check_optimizer_settings,
-    check_optimizer_supported,
-)
-from pgkit.training._settings import (
+from pgkit._core.configs import (
     DTYPE_ALIASES,
+    PARALLEL_ALIASES,
     as_dict,
     build,
     defaults_of,
     naming_settings,
+    parallel_sizes,
     read_fields,
     read_object,
     with_precision,
 )
+from pgkit._core.groups.resolve import find_collection
+from pgkit._errors import ConfigError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.layout import Layout
+from pgkit.training._optimizer_checks import check_optimizer_settings, check_optimizer_supported
 from pgkit.training._timers import FakeTimers
 
 _OPTIMIZER_ALIASES = DTYPE_ALIASES | {
@@ -40,18 +36,6 @@ _OPTIMIZER_ALIASES = DTYPE_ALIASES | {
     "max_norm": "clip_grad",
     "grad_clip": "clip_grad",
 }
-
-
-def parallel_sizes(layout: Layout) -> dict[str, int | None]:
-    """A layout's sizes under their names in Megatron's configs."""
-    return {
-        "tensor_model_parallel_size": layout.tp,
-        "pipeline_model_parallel_size": layout.pp,
-        "virtual_pipeline_model_parallel_size": layout.vpp,
-        "context_parallel_size": layout.cp,
-        "expert_model_parallel_size": layout.ep,
-        "expert_tensor_parallel_size": layout.expt_tp,
-    }
 
 
 def init_megatron_optim_config(optim_config: Mapping[str, Any]) -> OptimizerConfig:
@@ -116,8 +100,9 @@ def init_model_parallel_config(
     Raises:
         ConfigError: A key is unknown, a value is invalid, or two settings contradict each other.
     """
-    aliases = DTYPE_ALIASES | {"sequence_parallel_enabled": "sequence_parallel"}
-    given = read_fields(ModelParallelConfig, as_dict(config, "The parallel config"), aliases)
+    given = read_fields(
+        ModelParallelConfig, as_dict(config, "The parallel config"), PARALLEL_ALIASES
+    )
     for name in parallel_sizes(Layout()):
         if given.get(name, 1) < 1:
             raise ConfigError(f"{name}={given[name]} is out of range. Give 1 or more.")
@@ -129,19 +114,3 @@ def init_model_parallel_config(
         fields["virtual_pipeline_model_parallel_size"] = None
     defaults = {"pipeline_dtype": fields["params_dtype"], "timers": FakeTimers()}
     return build(ModelParallelConfig, defaults | fields)
-
-
-def ddp_config_from(ddp_config: object) -> Any:
-    """A fresh config, since DDP writes to the one that it is given."""
-    kind = DistributedDataParallelConfig
-    if isinstance(ddp_config, kind):
-        config = read_object(kind, ddp_config)
-    else:
-        settings = {} if ddp_config is None else as_dict(ddp_config, "ddp_config")
-        defaults = {"use_distributed_optimizer": True, "grad_reduce_in_fp32": True}
-        config = kind()
-        vars(config).update(defaults | read_fields(kind, settings, {}))
-    check_ddp_settings(vars(config))
-    with naming_settings(kind, vars(config)):
-        building.validate(config)
-    return config

@@ -1,46 +1,27 @@
 """Megatron's config, and `GPTModel`'s arguments, from a Hugging Face config."""
 
-import argparse
-import dataclasses
-import functools
-import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core import ModelParallelConfig
 from megatron.core.transformer import TransformerConfig
-from torch.nn import functional
 
+from pgkit._core.compat.megatron.converted import ACTIVATIONS
+from pgkit._core.compat.megatron.padding import PaddedVocab
+from pgkit._core.configs import build, declared_dtype, parallel_sizes, user_fields, with_precision
+from pgkit._core.families.architecture import (
+    Architecture,
+    check_layout,
+    layers_per_chunk,
+    padded_vocab,
+)
+from pgkit._core.families.fields import config_dict
+from pgkit._core.families.generation import generation_config_of
+from pgkit._core.families.settings import read_settings
+from pgkit._core.groups.resolve import find_collection, resolve_collection
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import find_collection, resolve_collection
-from pgkit.families.architecture import Architecture, check_layout, layers_per_chunk, padded_vocab
-from pgkit.families.fields import config_dict
-from pgkit.families.generation import generation_config_of
-from pgkit.families.settings import read_settings
 from pgkit.layout import Layout
-from pgkit.mcore.padding import PaddedVocab
-from pgkit.training._configs import parallel_sizes
-from pgkit.training._settings import (
-    DTYPE_ALIASES,
-    as_dict,
-    as_dtype,
-    build,
-    read_fields,
-    with_precision,
-)
 
-_ALIASES = DTYPE_ALIASES | {"sequence_parallel_enabled": "sequence_parallel"}
-_TANH_GELU = functools.partial(functional.gelu, approximate="tanh")
-ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
-    "silu": functional.silu,
-    "swish": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_pytorch_tanh": _TANH_GELU,
-    "gelu_new": _TANH_GELU,
-    "relu": functional.relu,
-}
 # Other departures from the model are the user's choice, and only an export refuses them.
 _FIXED = (
     "softmax_scale",
@@ -139,34 +120,6 @@ def gpt_model_kwargs(
     real = settings.architecture.vocab
     padded = padded_vocab(settings.architecture, found.layout.tp if found else 1)
     return {"vocab_size": real if padded == real else PaddedVocab.of(padded, real), **settings.gpt}
-
-
-def declared_dtype(hf_config: dict[str, Any]) -> torch.dtype | None:
-    """transformers 4 called it `torch_dtype`."""
-    names = (name for name in ("dtype", "torch_dtype") if hf_config.get(name) not in (None, "auto"))
-    return next((as_dtype(name, hf_config[name]) for name in names), None)
-
-
-def user_fields(megatron_config: Any) -> dict[str, Any]:
-    """What the user set, under the field names of `TransformerConfig`."""
-    if megatron_config is None:
-        return {}
-    if isinstance(megatron_config, TransformerConfig):  # a ModelParallelConfig, but with more
-        raise ConfigError(
-            "megatron_config is a TransformerConfig, which describes a model of its own. "
-            "Pass a dict of the fields to set."
-        )
-    if isinstance(megatron_config, ModelParallelConfig):
-        held = vars(megatron_config)
-        fields = dataclasses.fields(ModelParallelConfig)
-        chosen = {field.name for field in fields if held[field.name] != field.default}
-        # Megatron derives these two from sizes that may have been left at 1.
-        chosen -= {"expert_tensor_parallel_size", "microbatch_group_size_per_vp_stage"}
-        chosen |= set() if held["bf16"] or held["fp16"] else {"params_dtype"}
-        return {name: held[name] for name in chosen}
-    if isinstance(megatron_config, argparse.Namespace | types.SimpleNamespace):
-        megatron_config = vars(megatron_config)
-    return read_fields(TransformerConfig, as_dict(megatron_config, "megatron_config"), _ALIASES)
 
 
 def _uneven_split(model: Architecture, layout: Layout) -> list[list[str]] | None:

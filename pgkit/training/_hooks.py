@@ -8,8 +8,8 @@ import torch
 from megatron.core.utils import WrappedTensor
 from torch import Tensor
 
+from pgkit._core.compat.megatron.wrappers import Model, chunks_of, unwrap
 from pgkit._errors import ConfigError
-from pgkit.mcore.wrappers import Model, chunks_of, unwrap
 
 PreDecoderHook = Callable[[Any, Tensor], Tensor | None]
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from megatron.core.models.gpt import GPTModel
 
+from pgkit._core.rng.live import generator_of
+from pgkit._core.rng.seeds import derive_seed
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.model import shards_in
+from pgkit._core.shards.shard import Shard
 from pgkit.collections import ProcessGroupCollection
-from pgkit.rng._live import generator_of
-from pgkit.rng._seeds import derive_seed
-from pgkit.shards.box import Box
-from pgkit.shards.model import Shard, shards_in
 
 # Changing either of these changes the model that a seed gives.
 _ROWS_PER_DRAW = 128

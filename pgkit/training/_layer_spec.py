@@ -7,12 +7,12 @@ from megatron.core.extensions.kitchen import HAVE_KITCHEN
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
+from pgkit._core.compat.megatron.attention import TorchAttention, require_torch_attention
+from pgkit._core.compat.megatron.engine_attention import engine_attention, why_no_backend
+from pgkit._core.compat.megatron.versions import HAS_TRANSFORMER_ENGINE
+from pgkit._core.groups.resolve import resolve_collection
 from pgkit._errors import ConfigError, did_you_mean
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import resolve_collection
-from pgkit.mcore.attention import TorchAttention, require_torch_attention
-from pgkit.mcore.engine_attention import engine_attention, why_no_backend
-from pgkit.mcore.versions import HAS_TRANSFORMER_ENGINE
 
 _LAYERS = ("torch", "transformer_engine")
 # Each asks for a kind of layer that Megatron's GPT spec does not build, or that pgkit cannot run.

@@ -8,12 +8,18 @@ import attrs
 import torch
 from torch import Tensor
 
+from pgkit._core.arguments import as_flag
+from pgkit._core.compat.megatron import wrappers
+from pgkit._core.compat.megatron.wrappers import (
+    Model,
+    chunks_of,
+    flat_buffers,
+    inner_optimizers,
+    unwrap,
+)
+from pgkit._core.compat.torch.internals import is_view
+from pgkit._core.groups.resolve import find_collection, resolve_group
 from pgkit._errors import ConfigError
-from pgkit._spellings import as_flag
-from pgkit.collections._resolve import find_collection, resolve_group
-from pgkit.mcore import wrappers
-from pgkit.mcore.torch_private import is_view
-from pgkit.mcore.wrappers import Model, chunks_of, flat_buffers, inner_optimizers, unwrap
 
 _HOST = torch.device("cpu")
 _offloaded_optimizers: "weakref.WeakKeyDictionary[Any, _Away]" = weakref.WeakKeyDictionary()

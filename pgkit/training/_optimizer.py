@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
+from pgkit._core.compat.megatron import building, ddp_settings
+from pgkit._core.compat.megatron.bystanders import bystanders_of
+from pgkit._core.compat.megatron.chained import UnanimousOptimizer
+from pgkit._core.compat.megatron.refit import note_cpu_offload
+from pgkit._core.compat.megatron.wrappers import Model, chunks_of, is_ddp, require_on_device
+from pgkit._core.configs import naming_settings
+from pgkit._core.groups.resolve import resolve_collection
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import resolve_collection
-from pgkit.mcore import building, ddp_settings
-from pgkit.mcore.bystanders import bystanders_of
-from pgkit.mcore.chained import UnanimousOptimizer
-from pgkit.mcore.refit import note_cpu_offload
-from pgkit.mcore.wrappers import Model, chunks_of, is_ddp, require_on_device
 from pgkit.training import _configs
 from pgkit.training._optimizer_checks import check_optimizer_fits
 from pgkit.training._refusals import on_every_member
-from pgkit.training._settings import naming_settings
 
 
 def get_optimizer(

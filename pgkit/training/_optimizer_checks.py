@@ -1,4 +1,4 @@
-"""Refuse, by name, the optimizer and DDP settings that would be ignored or fail in mid-step."""
+"""Refuse, by name, the optimizer settings that would be ignored or fail in mid-step."""
 
 import math
 from typing import Any
@@ -6,21 +6,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pgkit._core.compat.megatron import building
+from pgkit._core.compat.megatron.ddp_settings import QUANTIZED, refuse_flags
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.mcore import building
 
-_FSDP = "pgkit wraps models in Megatron's DDP, never in FSDP"
-_QUANTIZED = "pgkit does not train weights that are kept in fp8 or fp4"
-_REFUSED_FOR_DDP = {
-    "use_megatron_fsdp": _FSDP,
-    "use_custom_fsdp": _FSDP,
-    "reuse_grad_buf_for_mxfp8_param_ag": _QUANTIZED,
-    "fp8_param_gather": _QUANTIZED,
-    "fp4_param_gather": _QUANTIZED,
-}
 _REFUSED_FOR_OPTIMIZER = {
-    "reuse_grad_buf_for_mxfp8_param_ag": _QUANTIZED,
+    "reuse_grad_buf_for_mxfp8_param_ag": QUANTIZED,
     "use_layer_wise_distributed_optimizer": "it serves only optimizers other than Adam and SGD",
     "optimizer_cuda_graph": "only Megatron's training script captures that graph",
 }
@@ -30,40 +22,13 @@ _FINITE_AND_NOT_NEGATIVE = (
 )
 
 
-def check_ddp_settings(settings: dict[str, Any]) -> None:
-    """What no model can run. `settings` has a value for each field."""
-    _refuse_flags(settings, _REFUSED_FOR_DDP)
-    instances = settings["num_distributed_optimizer_instances"]
-    if instances < 1:
-        raise ConfigError(f"num_distributed_optimizer_instances={instances} is below 1. Give 1.")
-    accumulates = settings["reduce_scatter_with_fp32_accumulation"]
-    for name, on in (
-        ("overlap_param_gather", settings["overlap_param_gather"]),
-        ("reduce_scatter_with_fp32_accumulation", accumulates),
-        ("num_distributed_optimizer_instances", instances > 1),
-    ):
-        if on and not settings["use_distributed_optimizer"]:
-            raise ConfigError(
-                f"{name}={settings[name]} needs use_distributed_optimizer=True. Change one of them."
-            )
-    for name, on in (
-        ("average_in_collective", settings["average_in_collective"]),
-        ("num_distributed_optimizer_instances", instances > 1),
-    ):
-        if on and accumulates:
-            raise ConfigError(
-                f"Megatron cannot use reduce_scatter_with_fp32_accumulation=True with "
-                f"{name}={settings[name]}. Change one of them."
-            )
-
-
 def check_optimizer_supported(settings: dict[str, Any]) -> None:
     """What `get_optimizer` builds for no model. `settings` has a value for each field."""
     if settings["optimizer"] not in ("adam", "sgd"):
         raise ConfigError(
             f"optimizer={settings['optimizer']!r} is not supported. Give 'adam' or 'sgd'."
         )
-    _refuse_flags(settings, _REFUSED_FOR_OPTIMIZER)
+    refuse_flags(settings, _REFUSED_FOR_OPTIMIZER)
     if settings["use_precision_aware_optimizer"] and not building.has_transformer_engine_adam():
         raise ConfigError(
             "use_precision_aware_optimizer=True needs GPUs and Transformer Engine. Turn it off."
@@ -164,9 +129,3 @@ def _check_gather_during_step(chunks: list[Any], groups: ProcessGroupCollection)
             f"With {name} Megatron gathers the first chunk's experts before it has updated them. "
             "Turn it off."
         )
-
-
-def _refuse_flags(settings: dict[str, Any], reasons: dict[str, str]) -> None:
-    for name, reason in reasons.items():
-        if settings.get(name):
-            raise ConfigError(f"{name}=True is not supported: {reason}. Turn it off.")

@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from pgkit.mcore.attention import context_positions
+from pgkit._core.compat.megatron.attention import context_positions
 from pgkit.training._microbatch import Microbatch
 
 _PADDING = -1

@@ -8,12 +8,12 @@ from typing import Any
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
+from pgkit._core.collective import first_failure, gather
+from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron import model_settings
+from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._errors import ConfigError, PgkitError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._together import first_failure, gather
-from pgkit.mcore import model_settings
-from pgkit.mcore.bindings import Bindings
-from pgkit.mcore.wrappers import unwrap
 
 # How Megatron's constructors say no. A RuntimeError may as well be a lost peer or a full GPU.
 _REFUSALS = (AssertionError, ValueError, NotImplementedError, ImportError)

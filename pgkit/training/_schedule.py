@@ -14,13 +14,17 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor
 
+from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron.heads import feeding_head_its_dtype
+from pgkit._core.compat.megatron.pipeline import (
+    communicator_for,
+    in_place_of_the_world,
+    sends_on_the_world,
+)
+from pgkit._core.compat.megatron.routers import giving_routers
+from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.mcore.bindings import Bindings
-from pgkit.mcore.heads import feeding_head_its_dtype
-from pgkit.mcore.pipeline import communicator_for, in_place_of_the_world, sends_on_the_world
-from pgkit.mcore.routers import giving_routers
-from pgkit.mcore.wrappers import unwrap
 from pgkit.training._batch import Batch, Item
 from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
 

@@ -11,14 +11,14 @@ import torch.distributed as dist
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
+from pgkit._core.collective import gather
+from pgkit._core.compat.megatron import stepping
+from pgkit._core.compat.megatron.buffers import SavedBuffers, keeping_largest_logits
+from pgkit._core.compat.megatron.parallel_state import clear_aux_loss_log
+from pgkit._core.compat.megatron.routers import Routers
+from pgkit._core.compat.megatron.wrappers import Model, unwrap
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._together import gather
-from pgkit.mcore import stepping
-from pgkit.mcore.buffers import SavedBuffers, keeping_largest_logits
-from pgkit.mcore.parallel_state import clear_aux_loss_log
-from pgkit.mcore.routers import Routers
-from pgkit.mcore.wrappers import Model, unwrap
 from pgkit.training._arguments import (
     check_callable,
     check_optimizer,

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pgkit._core.compat.megatron import heads
+from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit.collections import ProcessGroupCollection, get_pg_size
-from pgkit.mcore import heads
-from pgkit.mcore.wrappers import unwrap
 
 
 def settle_tied_weights(chunks: list[Any], groups: ProcessGroupCollection) -> None:

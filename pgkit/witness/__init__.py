@@ -1,6 +1,6 @@
 """Show which samples' gradients really reached the optimizer."""
 
-import pgkit.mcore.loading  # noqa: F401
+import pgkit._core.compat.megatron  # noqa: F401
 from pgkit.witness._audit import Audit, StageAudit
 from pgkit.witness._install import install_witness
 from pgkit.witness._witness import Witness

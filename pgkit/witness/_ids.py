@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from pgkit._core.compat.megatron.attention import context_positions
 from pgkit._errors import ConfigError
-from pgkit.mcore.attention import context_positions
 from pgkit.training._placement import Split
 
 NO_ID = -1

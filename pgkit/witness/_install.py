@@ -7,11 +7,11 @@ import attrs
 import torch
 from torch import Tensor
 
+from pgkit._core.compat.megatron.bystanders import setting_that_skips_hooks
+from pgkit._core.compat.megatron.wrappers import Model, chunks_of, is_ddp, require_on_device, unwrap
+from pgkit._core.groups.resolve import resolve_collection
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._resolve import resolve_collection
-from pgkit.mcore.bystanders import setting_that_skips_hooks
-from pgkit.mcore.wrappers import Model, chunks_of, is_ddp, require_on_device, unwrap
 from pgkit.training import register_pre_decoder_hook
 from pgkit.training._batch import Item, input_checks
 from pgkit.training._microbatch import Microbatch

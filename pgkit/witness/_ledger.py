@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pgkit.mcore.bystanders import Bystander, declare
+from pgkit._core.compat.megatron.bystanders import Bystander, declare
 
 FORMAT = "v1"  # part of every checkpoint key
 # The embedding, multi-token prediction and the loss may each have a stage without layers.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pgkit.mcore.bystanders import Bystander, declare, keep_out_of_grad_norm
+from pgkit._core.compat.megatron.bystanders import Bystander, declare, keep_out_of_grad_norm
 from pgkit.witness._ledger import FORMAT
 
 ENDS = ("head", "tail")

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pgkit._core.collective import first_failure, gather, maxima
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections._together import first_failure, gather, maxima
 
 
 def on_any_rank(flags: Tensor, groups: ProcessGroupCollection) -> Tensor:

@@ -11,6 +11,9 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 
 from pgkit import Layout, ProcessGroupCollection
+from pgkit._core.compat.megatron.wrappers import unwrap
+from pgkit._core.shards.model import model_shards
+from pgkit._core.storage.directory import ROLLBACK_FILE
 from pgkit.checkpoint import (
     CheckpointError,
     _snapshot,
@@ -18,9 +21,6 @@ from pgkit.checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
-from pgkit.checkpoint._directory import ROLLBACK_FILE
-from pgkit.mcore.wrappers import unwrap
-from pgkit.shards.model import model_shards
 from pgkit.training import get_model, get_optimizer
 from tests.checkpoint.test_own_parameters import build_with, marked, own_part
 from tests.models import MOE, provider, tiny_config

@@ -13,8 +13,8 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from pgkit import Layout, ProcessGroupCollection
+from pgkit._core.compat.megatron.optimizers import grad_scalers
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
-from pgkit.mcore.optimizers import grad_scalers
 from pgkit.training import (
     get_model,
     get_optimizer,

@@ -6,9 +6,9 @@ import os
 import pytest
 
 from pgkit import Layout
-from pgkit.checkpoint import _directory
-from pgkit.checkpoint._directory import TRACKER_FILE, Staging
-from pgkit.checkpoint._record import Record
+from pgkit._core.storage import directory
+from pgkit._core.storage.directory import TRACKER_FILE, Staging
+from pgkit._core.storage.record import Record
 
 
 def test_of_overlapping_saves_of_one_iteration_the_last_stays(tmp_path):
@@ -22,10 +22,10 @@ def test_of_overlapping_saves_of_one_iteration_the_last_stays(tmp_path):
 
 
 def test_a_lock_that_a_frozen_save_holds_is_named_and_nothing_is_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr(_directory, "_LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(directory, "_LOCK_SECONDS", 0.05)
     record = Record(1, Layout(1), {"seed": 0}, [None], {})
     waiting = Staging(tmp_path, 1)
-    with _directory._exclusive(tmp_path):
+    with directory._exclusive(tmp_path):
         with pytest.raises(TimeoutError, match=r"held the lock on .* may be frozen"):
             waiting.commit(record, keep=None)
         waiting.close()
@@ -44,14 +44,14 @@ def test_a_commit_while_the_latest_is_looked_up_is_no_damage(
         staging.commit(Record(iteration, Layout(1), {"seed": 0}, [None], {}), keep=1)
         staging.close()
 
-    listings, list_them = itertools.count(), _directory.checkpoints_in
+    listings, list_them = itertools.count(), directory.checkpoints_in
 
-    def list_then_commit(directory):
-        found = list_them(directory)
+    def list_then_commit(path):
+        found = list_them(path)
         if next(listings) == listings_before:
             save(2)
         return found
 
     save(1)
-    monkeypatch.setattr(_directory, "checkpoints_in", list_then_commit)
-    assert _directory.locate(tmp_path, None).name == "iter_0000002"
+    monkeypatch.setattr(directory, "checkpoints_in", list_then_commit)
+    assert directory.locate(tmp_path, None).name == "iter_0000002"

@@ -12,6 +12,8 @@ from megatron.core import dist_checkpointing, tensor_parallel
 from megatron.core import parallel_state as mpu
 
 from pgkit import ConfigError, GroupError, Layout, MissingGroupError, ProcessGroupCollection
+from pgkit._core.compat.megatron.wrappers import unwrap
+from pgkit._core.shards.model import shards_in
 from pgkit.checkpoint import (
     build_sharded_state_dict_metadata,
     clean_metadata_for_serialization,
@@ -19,8 +21,6 @@ from pgkit.checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
-from pgkit.mcore.wrappers import unwrap
-from pgkit.shards.model import shards_in
 from pgkit.training import get_optimizer, wrap_model
 from tests.checkpoint.helpers import assert_identical, holds, rows_of
 from tests.models import (

@@ -7,10 +7,10 @@ import warnings
 import pytest
 
 from pgkit import Layout, ProcessGroupCollection
+from pgkit._core.storage.directory import TRACKER_FILE, Staging, locate
+from pgkit._core.storage.listing import list_checkpoints
+from pgkit._core.storage.record import Record
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
-from pgkit.checkpoint._directory import TRACKER_FILE, Staging, locate
-from pgkit.checkpoint._record import Record
-from pgkit.checkpoint._survey import survey
 from tests.checkpoint.helpers import holds, rows_of
 
 
@@ -34,7 +34,7 @@ def test_saves_into_a_checkpoints_own_folder(tmp_path):
         assert load(copy, groups) == 100
         save(copy, 200, groups, keep=1)
         assert (load(copy, groups), load(copy, groups, iteration=100)) == (200, 100)
-        listed = survey(str(copy), iteration=None, verify=True)["checkpoints"]
+        listed = list_checkpoints(str(copy), iteration=None, verify=True)["checkpoints"]
         assert [(each["iteration"], each["latest"]) for each in listed] == [(100, 0), (200, 1)]
 
         (tmp_path / "link").symlink_to(first)

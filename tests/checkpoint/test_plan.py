@@ -3,9 +3,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgkit.checkpoint._plan import Offer, is_padding, plan_writes, split_box
-from pgkit.shards.box import Box
-from pgkit.shards.coverage import tiling_fault
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.coverage import tiling_fault
+from pgkit._core.shards.flat import split_box
+from pgkit.checkpoint._plan import Offer, is_padding, plan_writes
 
 
 @settings(max_examples=50)

@@ -9,6 +9,8 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
 
 from pgkit import Layout, ProcessGroupCollection
+from pgkit._core.compat.megatron.wrappers import unwrap
+from pgkit._core.storage.listing import list_checkpoints
 from pgkit.checkpoint import (
     CheckpointError,
     build_sharded_state_dict_metadata,
@@ -16,8 +18,6 @@ from pgkit.checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
-from pgkit.checkpoint._survey import survey
-from pgkit.mcore.wrappers import unwrap
 from tests.checkpoint.helpers import assert_identical, flip, on_first_rank, scheduler_for
 from tests.models import BF16, MOE, build, full_weights
 
@@ -75,7 +75,7 @@ def test_pgkit_reads_megatrons_checkpoint(tmp_path):
         for key in ("embedding.word_embeddings.weight", "output_layer.weight"):
             saved[key] = saved[key][:72]
         assert_identical(full_weights(model, groups), saved)
-        (listed,) = survey(str(tmp_path), iteration=None, verify=True)["checkpoints"]
+        (listed,) = list_checkpoints(str(tmp_path), iteration=None, verify=True)["checkpoints"]
         assert (listed["written_by"], listed["verified"]) == ("megatron", True)
 
         on_first_rank(lambda: shutil.copytree(folder, tmp_path / "release"))

@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 
 from pgkit import GroupError, Layout
-from pgkit.cli import _doctor_probes, _doctor_verdicts, main
-from pgkit.layout._roles import ROLES
-from pgkit.mcore.installation import survey
+from pgkit._doctor import probes, verdicts
+from pgkit._doctor.installation import survey
+from pgkit._roles import ROLES
+from pgkit.cli import main
 from pgkit.testing import run_ranks
 
 
@@ -188,7 +189,7 @@ def test_a_rank_that_freezes_midway_is_named_and_its_peers_are_not():
 @pytest.mark.ranks(2)
 def test_members_in_another_order_fail_the_check():
     with pytest.raises(GroupError, match="holds ranks 0-1, not 1, 0"):
-        _doctor_probes.check_members(dist.group.WORLD, (1, 0), torch.device("cpu"))
+        probes.check_members(dist.group.WORLD, (1, 0), torch.device("cpu"))
 
 
 def test_a_role_reports_its_slowest_group():
@@ -199,7 +200,7 @@ def test_a_role_reports_its_slowest_group():
             [("a", 1, 90), ("a", 7, 80), ("a", 2, 10), ("b", 3, 20)]
         )
     ]
-    assert _doctor_verdicts.judge_role(notes, "tp")["role"] == {
+    assert verdicts.judge_role(notes, "tp")["role"] == {
         **{"size": 2, "groups": 2, "hosts": 2},
         **{"latency_seconds": 7, "bytes_per_second": 10, "slowest_rank": 2},
     }

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from megatron.core.models.gpt import GPTModel
 
 from pgkit import Layout, ProcessGroupCollection
+from pgkit._core.compat.megatron.wrappers import flat_buffers, inner_optimizers
+from pgkit._core.families.architecture import read_architecture
+from pgkit._core.families.blocks import rank_blocks
+from pgkit._drawing.nodes import spread_of
+from pgkit._estimate.memory import possible_layouts, stage_memory
 from pgkit.cli import main
-from pgkit.cli._layout_memory import possible_layouts, stage_memory
 from pgkit.cli._layout_model import _crosses
-from pgkit.families.architecture import read_architecture
-from pgkit.layout._nodes import spread_of
-from pgkit.mcore.wrappers import flat_buffers, inner_optimizers
-from pgkit.reshard._model_blocks import rank_blocks
 from pgkit.testing import layouts, run_ranks
 from pgkit.training import (
     convert_config,

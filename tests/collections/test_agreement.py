@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from torch.distributed import FileStore, PrefixStore, TCPStore
 
 from pgkit import GroupError, PgkitError
-from pgkit.collections import _agreement
-from pgkit.collections._agreement import agree, withdraw
-from pgkit.layout._spans import describe_ranks
+from pgkit._core.groups import agreement
+from pgkit._core.groups.agreement import agree, withdraw
+from pgkit._ranks import describe_ranks
 
 pytestmark = pytest.mark.newest
 LONG, SHORT = timedelta(seconds=20), timedelta(seconds=0.01)
@@ -141,7 +141,7 @@ def test_a_file_store_serves_too(tmp_path):
 
 @pytest.mark.parametrize("withdrawn", [False, True])
 def test_nobody_waits_for_ever_for_a_member_that_froze_while_answering(monkeypatch, withdrawn):
-    monkeypatch.setattr(_agreement, "_REPLY_SECONDS", 0.05)
+    monkeypatch.setattr(agreement, "_REPLY_SECONDS", 0.05)
     store, frozen, thawed = new_store(), threading.Event(), threading.Event()
 
     def freeze(call):

@@ -8,8 +8,8 @@ from megatron.core.process_groups_config import ProcessGroupCollection as Native
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from pgkit import GroupError, Layout, LayoutError, MissingGroupError, ProcessGroupCollection
-from pgkit.layout._roles import ROLES
-from pgkit.mcore import parallel_state
+from pgkit._core.compat.megatron import parallel_state
+from pgkit._roles import ROLES
 from pgkit.testing import layouts, run_ranks
 from tests.collections.helpers import init_mpu, members
 

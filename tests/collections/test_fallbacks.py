@@ -18,7 +18,7 @@ from pgkit import (
     get_pg_size,
     resolve_group,
 )
-from pgkit.mcore import parallel_state
+from pgkit._core.compat.megatron import parallel_state
 from pgkit.training import get_optimizer
 from tests.collections.helpers import init_mpu
 from tests.models import build

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.collections._backends import checked_backend, device_of
-from pgkit.mcore import severing, torch_private
+from pgkit._core.compat.torch import aborting, internals
+from pgkit._core.groups.backends import checked_backend, device_of
+from pgkit._core.shards.transfer.exchange import failing_together
 from pgkit.recovery._joining import prepare_world
-from pgkit.reshard._exchange import failing_together
 from pgkit.testing import run_ranks
 
 pytestmark = pytest.mark.newest
@@ -28,7 +28,7 @@ def pretend_gpus(count):
     chosen = []
     torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: count
     torch.cuda.is_initialized, torch.cuda.set_device = lambda: bool(chosen), chosen.append
-    torch_private.current_cuda_index = lambda: chosen[-1]
+    internals.current_cuda_index = lambda: chosen[-1]
     return chosen
 
 
@@ -51,7 +51,7 @@ def test_every_spelling_of_nccl_gets_the_gpu_and_recoverys_settings():
         pretend_world(name, config)
         assert ProcessGroupCollection(dp=dist.group.WORLD).device.type == kind
         with (
-            mock.patch("pgkit.reshard._exchange.maxima", return_value=[0]) as maxima,
+            mock.patch("pgkit._core.shards.transfer.exchange.maxima", return_value=[0]) as maxima,
             failing_together(dist.group.WORLD),
         ):
             pass
@@ -100,7 +100,7 @@ def test_nccl2_is_bound_to_the_chosen_gpu_and_not_split_from_the_world():
             with pytest.raises(Reached, match="cuda:2"):
                 create(Layout(), backend=backend)
         with pytest.raises(Reached, match="cuda:0"):  # once this fails, torch needs no telling
-            torch_private.new_named_group("left", [0], "nccl", dist.default_pg_timeout, "alone")
+            internals.new_named_group("left", [0], "nccl", dist.default_pg_timeout, "alone")
     assert dist.group.WORLD.bound_device_id == torch.device("cuda", 0)
 
 
@@ -112,14 +112,14 @@ def group_on(backend):
 def test_nccl2_groups_are_aborted_at_the_same_time(name):
     together = threading.Barrier(3, timeout=20)
     aborts = mock.Mock(side_effect=together.wait)
-    severing.sever([group_on(SimpleNamespace(name=lambda: name, abort=aborts))] * 3)
+    aborting.sever([group_on(SimpleNamespace(name=lambda: name, abort=aborts))] * 3)
     assert len(aborts.call_args_list) == 3
 
 
 def test_groups_of_the_older_nccl_are_aborted_in_one_call():
     backend = mock.Mock(spec=["name", "abort", "_group_start", "_group_end"])
     backend.name.return_value = "nccl"
-    severing.sever([group_on(backend)] * 2)
+    aborting.sever([group_on(backend)] * 2)
     calls = [call[0] for call in backend.method_calls if call[0] != "name"]
     assert calls == ["_group_start", "abort", "abort", "_group_end"]
 
@@ -133,8 +133,8 @@ def test_the_guard_against_an_aborted_collective_knows_torchs_own_nccl2():
     # Kept until the rank is ended, because destroying it needs a GPU.
     torch.cuda.synchronize = lambda kept=backend: None
     assert not hasattr(backend, "_group_start")
-    assert not severing.may_have_failed_silently([group_on(backend)], lambda: False)
-    assert severing.may_have_failed_silently([group_on(backend)], lambda: True)
+    assert not aborting.may_have_failed_silently([group_on(backend)], lambda: False)
+    assert aborting.may_have_failed_silently([group_on(backend)], lambda: True)
 
 
 def sum_over_gpus(backend):
@@ -155,15 +155,15 @@ def test_each_way_to_ask_for_nccl(backend):
 @pytest.mark.cuda
 @pytest.mark.ranks(2, backend="nccl")
 def test_severing_ends_a_wait_on_nccl_and_the_guard_tells():
-    severing.outlive_nccl_errors()
+    aborting.outlive_nccl_errors()
     groups = create(Layout(2))
     value, severed = torch.ones(1, device=groups.device), threading.Event()
     dist.all_reduce(value, group=groups.dp)
-    assert not severing.may_have_failed_silently([groups.dp], severed.is_set)
+    assert not aborting.may_have_failed_silently([groups.dp], severed.is_set)
     if dist.get_rank() == 0:
         dist.all_reduce(value, group=groups.dp, async_op=True)
         severed.set()
-        severing.sever([groups.dp])
-        assert severing.may_have_failed_silently([groups.dp], severed.is_set)
-        torch_private.default_store().set("severed", "")
-    torch_private.default_store().wait(["severed"])
+        aborting.sever([groups.dp])
+        assert aborting.may_have_failed_silently([groups.dp], severed.is_set)
+        internals.default_store().set("severed", "")
+    internals.default_store().wait(["severed"])

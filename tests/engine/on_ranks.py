@@ -10,14 +10,14 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
+from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron import cpu, cpu_kernels
+from pgkit._core.compat.megatron.attention import TorchAttention
+from pgkit._core.compat.megatron.wrappers import inner_optimizers
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.model import model_shards
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
-from pgkit.mcore import cpu, cpu_kernels
-from pgkit.mcore.attention import TorchAttention
-from pgkit.mcore.bindings import Bindings
-from pgkit.mcore.wrappers import inner_optimizers
 from pgkit.reshard import Resharder
-from pgkit.shards.box import Box
-from pgkit.shards.model import model_shards
 from pgkit.training import _layer_spec, get_model, get_optimizer, gpt_layer_spec, unwrap_model
 from tests.engine.stand_ins import CUDA_ONLY
 from tests.models import BF16, MOE, VOCAB, global_batch, tiny_config, train

@@ -9,9 +9,9 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit.mcore.attention import TorchAttention
-from pgkit.mcore.engine_attention import engine_attention, why_no_backend
-from pgkit.mcore.versions import HAS_TRANSFORMER_ENGINE
+from pgkit._core.compat.megatron.attention import TorchAttention
+from pgkit._core.compat.megatron.engine_attention import engine_attention, why_no_backend
+from pgkit._core.compat.megatron.versions import HAS_TRANSFORMER_ENGINE
 from pgkit.training import gpt_layer_spec, unwrap_model
 from tests.engine.on_ranks import model_of, steps, trainable
 from tests.models import BF16, MOE, tiny_config

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgkit import ConfigError, Layout, LayoutError
-from pgkit.families.architecture import (
+from pgkit._core.families.architecture import (
     check_layout,
     layers_per_chunk,
     padded_vocab,
     read_architecture,
 )
-from pgkit.families.fields import MAX_JSON_BYTES
+from pgkit._core.families.fields import MAX_JSON_BYTES
 
 SMOL = {
     "model_type": "llama",
@@ -30,7 +30,7 @@ MOE = SMOL | {"model_type": "qwen3_moe", "num_experts": 12, "moe_intermediate_si
 
 def test_it_needs_no_torch():
     code = (
-        "import sys, pgkit.families.settings, pgkit.families.weights;"
+        "import sys, pgkit._core.families.settings, pgkit._core.families.weights;"
         "assert not {'torch', 'megatron', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

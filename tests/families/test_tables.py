@@ -3,10 +3,10 @@
 import pytest
 
 from pgkit import ConfigError
-from pgkit.families.settings import read_settings
-from pgkit.families.table import FAMILIES, REQUIRED
-from pgkit.families.weights import Address, address_of, weights_of
-from pgkit.families.writing import portable_config
+from pgkit._core.families.settings import read_settings
+from pgkit._core.families.table import FAMILIES, REQUIRED
+from pgkit._core.families.weights import Address, address_of, weights_of
+from pgkit._core.families.writing import portable_config
 from tests.hf import tiny
 
 pytestmark = pytest.mark.newest

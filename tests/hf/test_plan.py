@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgkit.families.architecture import read_architecture
-from pgkit.families.weights import weights_of
+from pgkit._core.families.architecture import read_architecture
+from pgkit._core.families.weights import weights_of
 from pgkit.hf._plan import batches
 from tests.hf import tiny
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from rich.color import Color, ColorSystem
 
 from pgkit import Layout
-from pgkit.layout._nodes import DISTINCT_ROLES, crossing_warnings
-from pgkit.layout._picture import MAX_DRAWN_RANKS, PALETTE, Gap, panel_of
-from pgkit.layout._spans import abbreviate
-from pgkit.layout._svg import draw
+from pgkit._drawing.nodes import DISTINCT_ROLES, crossing_warnings
+from pgkit._drawing.picture import MAX_DRAWN_RANKS, PALETTE, Gap, panel_of
+from pgkit._drawing.svg import draw
+from pgkit._ranks import abbreviate
 from pgkit.testing import layouts
 
 SVG = "{http://www.w3.org/2000/svg}"

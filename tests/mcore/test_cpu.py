@@ -8,8 +8,9 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.mcore import cpu, torch_private
-from pgkit.mcore.attention import TorchAttention
+from pgkit._core.compat.megatron import cpu
+from pgkit._core.compat.megatron.attention import TorchAttention
+from pgkit._core.compat.torch import internals
 from pgkit.testing import run_ranks
 from tests.models import MOE, build, global_batch, tiny_config, train
 
@@ -131,8 +132,8 @@ def test_torch_still_cannot_make_member_only_groups_itself():
         dist.new_group([0], use_local_synchronization=True)
     with pytest.raises(RuntimeError):
         dist.new_group([0, 1], timeout=timedelta(seconds=1), use_local_synchronization=True)
-    group = torch_private.new_named_group("ours", [1, 0], "gloo", timedelta(seconds=60), "test")
+    group = internals.new_named_group("ours", [1, 0], "gloo", timedelta(seconds=60), "test")
     assert (dist.get_process_group_ranks(group), group.rank()) == ([1, 0], 1 - dist.get_rank())
     dist.barrier(group)
-    torch_private.destroy_group(group)
-    assert not torch_private.is_alive(group)
+    internals.destroy_group(group)
+    assert not internals.is_alive(group)

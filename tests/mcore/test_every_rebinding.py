@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.collections import _activation
-from pgkit.mcore import fixes
-from pgkit.mcore.bindings import Bindings
+from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron import fixes
+from pgkit._core.groups import activation
 from pgkit.testing import run_ranks
 from tests.models import OVERLAP, build, train
 from tests.training.test_parity import MODELS, even, ragged
@@ -49,7 +49,7 @@ def watch_the_fixes():
             for owner, values in changes
         )
     )
-    _activation._FIXES = fixes.all_fixes(_activation._active_members)
+    activation._FIXES = fixes.all_fixes(activation._active_members)
     return unused
 
 

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit.collections import _activation
-from pgkit.mcore import building, fixes, stepping
-from pgkit.mcore.versions import MEGATRON
+from pgkit._core.compat.megatron import building, fixes, stepping
+from pgkit._core.compat.megatron.versions import MEGATRON
+from pgkit._core.groups import activation
 from pgkit.training import _layer_spec, _schedule, get_model, get_optimizer
 from tests.models import MOE, build, full_weights, global_batch, provider, tiny_config, train
 from tests.training.test_parity import AUX, MODELS, ragged
@@ -30,7 +30,7 @@ def leave_out(name):
     """Only this rank's process is affected."""
     assert callable(getattr(fixes, name))
     setattr(fixes, name, lambda *args: [])
-    _activation._FIXES = fixes.all_fixes(_activation._active_members)
+    activation._FIXES = fixes.all_fixes(activation._active_members)
 
 
 def step(layout, batches=ragged, **options):

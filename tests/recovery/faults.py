@@ -15,7 +15,7 @@ import torch.distributed as dist
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.mcore.wrappers import inner_optimizers
+from pgkit._core.compat.megatron.wrappers import inner_optimizers
 from pgkit.recovery import EvictedError, ResilientTrainer
 from pgkit.testing import run_ranks
 from pgkit.training import get_model, get_optimizer, train_step, unwrap_model, wrap_model

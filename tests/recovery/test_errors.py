@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection
-from pgkit.mcore.severing import live_groups, sever
+from pgkit._core.compat.torch.aborting import live_groups, sever
 from pgkit.recovery import (
     EvictedError,
     RankLostError,

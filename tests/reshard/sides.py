@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.collections._together import gather
+from pgkit._core.collective import gather
 from pgkit.reshard import Resharder
 from pgkit.training import get_model
 from tests import models

@@ -5,11 +5,12 @@ import torch
 import torch.distributed as dist
 
 from pgkit import Layout
-from pgkit.collections._together import gather
-from pgkit.reshard._exchange import move_shards
-from pgkit.shards.box import Box
-from pgkit.shards.model import Shard, model_shards
-from pgkit.shards.optimizer import optimizer_shards
+from pgkit._core.collective import gather
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.model import model_shards
+from pgkit._core.shards.optimizer import optimizer_shards
+from pgkit._core.shards.shard import Shard
+from pgkit._core.shards.transfer.exchange import move_shards
 from tests import models
 from tests.reshard.sides import assert_same, side
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from megatron.core.models.gpt import GPTModel
 
 from pgkit import ConfigError, Layout, LayoutError, ProcessGroupCollection
-from pgkit.families.architecture import read_architecture
+from pgkit._core.families.architecture import read_architecture
+from pgkit._core.families.blocks import rank_blocks
+from pgkit._core.shards.model import model_shards
+from pgkit._core.shards.transfer.exchange import block_of
 from pgkit.reshard import Resharder, plan_reshard
-from pgkit.reshard._exchange import block_of
-from pgkit.reshard._model_blocks import rank_blocks
-from pgkit.shards.model import model_shards
 from pgkit.testing import layouts, run_ranks
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs
 

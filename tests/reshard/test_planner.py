@@ -10,12 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgkit import ConfigError
-from pgkit.reshard import ReshardError
-from pgkit.reshard._holdings import Block, Holdings, decode, encode
-from pgkit.reshard._planner import plan_rank
-from pgkit.reshard._rounds import Pace, rounds_of
-from pgkit.reshard._streams import ALIGNMENT
-from pgkit.shards.box import Box
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.transfer.holdings import Block, Holdings, decode, encode
+from pgkit._core.shards.transfer.planner import plan_rank
+from pgkit._core.shards.transfer.rounds import Pace, rounds_of
+from pgkit._core.shards.transfer.streams import ALIGNMENT
 
 RANKS = range(5)
 DTYPES = st.sampled_from([("float32", 4), ("bfloat16", 2), ("int64", 8)])
@@ -154,7 +153,7 @@ def test_replicas_send_equal_shares(senders, receivers, length):
     ],
 )
 def test_a_source_that_cannot_fill_the_target_is_named(held, wanted, message):
-    with pytest.raises(ReshardError, match=message):
+    with pytest.raises(ConfigError, match=message):
         plans_of([held], [[wanted]], max_padding=2)
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from megatron.core import tensor_parallel
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit.mcore import rng_tracker
-from pgkit.rng._seeds import STREAMS, stream_seeds
+from pgkit._core.compat.megatron import rng_tracker
+from pgkit._core.rng.seeds import STREAMS, stream_seeds
 from pgkit.testing import layouts, run_ranks
 from tests.models import DROPOUT, MOE, build, full_weights, provider, tiny_config, train
 

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgkit.shards.box import Box
-from pgkit.shards.coverage import tiling_fault
-from pgkit.shards.flat import boxes_of_range
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.coverage import tiling_fault
+from pgkit._core.shards.flat import boxes_of_range
 
 shapes = st.lists(st.integers(1, 4), max_size=4).map(tuple)
 

@@ -4,8 +4,8 @@ from unittest import mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pgkit.shards.box import Box
-from pgkit.shards.index import BoxIndex
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.index import BoxIndex
 
 
 @given(st.integers(0, 3), st.data())

@@ -4,11 +4,11 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.mcore.optimizers import master_slots, slots_by_optimizer
-from pgkit.shards.box import Box
-from pgkit.shards.coverage import tiling_fault
-from pgkit.shards.model import model_shards, shards_in
-from pgkit.shards.optimizer import (
+from pgkit._core.compat.megatron.optimizers import master_slots, slots_by_optimizer
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.coverage import tiling_fault
+from pgkit._core.shards.model import model_shards, shards_in
+from pgkit._core.shards.optimizer import (
     MASTER_PREFIX,
     load_optimizer_settings,
     merge_settings,

@@ -12,8 +12,8 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.mcore.bindings import Bindings
-from pgkit.mcore.stepping import token_alignment
+from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron.stepping import token_alignment
 from pgkit.testing import run_ranks
 from pgkit.training import _batch, register_pre_decoder_hook
 from tests.models import BF16, build, tiny_config, train

@@ -12,8 +12,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit.mcore.bindings import Bindings
-from pgkit.mcore.versions import MEGATRON
+from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit.testing import run_ranks
 from pgkit.training import (
     _build,

@@ -9,8 +9,8 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer.moe.router import Router
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit.mcore.routers import Routers
-from pgkit.mcore.versions import MEGATRON
+from pgkit._core.compat.megatron.routers import Routers
+from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit.training import compute_log_probs, train_step
 from tests.models import BF16, MOE, build, global_batch, train
 from tests.training.test_parity import ragged

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit.mcore.wrappers import inner_optimizers
+from pgkit._core.compat.megatron.wrappers import inner_optimizers
 from pgkit.training import (
     compute_log_probs,
     get_model,

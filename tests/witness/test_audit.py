@@ -7,7 +7,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.packed_seq_params import PackedSeqParams
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.mcore.wrappers import inner_optimizers
+from pgkit._core.compat.megatron.wrappers import inner_optimizers
 from pgkit.training import (
     compute_log_probs,
     load_megatron_optimizer,

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.mcore.bystanders import is_bystander_key
-from pgkit.mcore.wrappers import sync_params
-from pgkit.shards.model import model_shards
+from pgkit._core.compat.megatron.bystanders import is_bystander_key
+from pgkit._core.compat.megatron.wrappers import sync_params
+from pgkit._core.shards.model import model_shards
 from pgkit.testing import run_ranks
 from tests import models
 from tests.witness.runs import FP16, SHAPES, WHOLE_OPTIMIZER, start

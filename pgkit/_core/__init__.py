@@ -1,0 +1,1 @@
+"""What features share. It is private to pgkit, and docs/architecture.md describes it."""

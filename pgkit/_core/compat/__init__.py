@@ -1,0 +1,1 @@
+"""Every rebinding, private call and version difference of Megatron and torch."""

@@ -1,0 +1,158 @@
+"""Attention in plain torch that takes packed sequences and context parallelism."""
+
+import contextlib
+import copy
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from pgkit._errors import ConfigError
+from pgkit._pickled import pickled_as
+
+
+def context_positions(length: int, cp_size: int, device: torch.device | None = None) -> Tensor:
+    """[cp_size, length / cp_size]: the positions that each context-parallel rank holds.
+
+    Megatron gives a rank one piece from each end, which evens out causal attention's work.
+    """
+    positions = torch.arange(length, device=device)
+    if cp_size == 1:
+        return positions[None]
+    pieces = positions.view(2 * cp_size, -1)
+    return torch.cat([pieces[:cp_size], pieces[cp_size:].flip(0)], dim=1)
+
+
+def require_torch_attention(config: Any) -> None:
+    """Refuse the settings that `TorchAttention` would pass over."""
+    layout = getattr(config, "attention_cp_layout", "zigzag")
+    refused = {
+        "qk_clip": config.qk_clip,
+        "use_kitchen_attention": config.use_kitchen and config.use_kitchen_attention,
+        "attention_cp_layout": config.context_parallel_size > 1 and layout != "zigzag",
+    }
+    for name in (name for name, applies in refused.items() if applies):
+        raise ConfigError(
+            f"torch's attention cannot run {name}={getattr(config, name)!r}. Leave it out."
+        )
+
+
+@pickled_as("pgkit.mcore.attention")
+class TorchAttention(DotProductAttention):  # type: ignore[misc]
+    """Under context parallelism a rank keeps its queries and gathers all keys and values."""
+
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        unsplit = copy.copy(config)
+        unsplit.context_parallel_size = 1  # the base class refuses any other
+        super().__init__(unsplit, *args, **kwargs)
+        self.config = config
+        self._softcap: float | None = getattr(config, "attn_logit_softcapping", None)
+        # For each head, under the name that Megatron's `clip_qk` reads and resets.
+        self.current_max_attn_logits: Tensor | None = None
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        attn_mask_type: Any = None,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: Any = None,
+    ) -> Tensor:
+        """Takes [sequence, batch, heads, size], or [tokens, heads, size] when packed."""
+        cp_size = self.config.context_parallel_size
+        if attention_bias is not None:
+            raise ConfigError(
+                "torch's attention takes no attention_bias. Leave it out, or build the model with "
+                "layers='transformer_engine'."
+            )
+        causal = "causal" in (attn_mask_type or self.attn_mask_type).name
+        if cp_size > 1:
+            both = torch.cat([key, value], dim=-1)
+            both = tensor_parallel.gather_from_sequence_parallel_region(
+                both, tensor_parallel_output_grad=True, group=self.pg_collection.cp
+            )
+            key, value = both.split([key.size(-1), value.size(-1)], dim=-1)
+        key, value = key.unflatten(0, (cp_size, -1)), value.unflatten(0, (cp_size, -1))
+        if packed_seq_params is None:
+            return self._attend(query, key, value, causal, attention_mask).flatten(-2)
+
+        bounds = packed_seq_params.cu_seqlens_q_padded
+        bounds = packed_seq_params.cu_seqlens_q if bounds is None else bounds
+        lengths = (bounds.diff() // cp_size).tolist()
+        sequences = zip(
+            query[:, None].split(lengths),
+            key[:, :, None].split(lengths, dim=1),
+            value[:, :, None].split(lengths, dim=1),
+            strict=True,
+        )
+        return torch.cat([self._attend(q, k, v, causal, None) for q, k, v in sequences]).flatten(1)
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, hidden: Tensor | None
+    ) -> Tensor:
+        """`key` and `value` have a first axis for the rank that they came from."""
+        cp_size, length = key.size(0), key.size(0) * key.size(1)
+        key, value = key.flatten(0, 1), value.flatten(0, 1)
+        window = self.scale_mask_softmax.window_size
+        needs_scores = (
+            self._softcap is not None
+            or self.softmax_offset is not None
+            or self.config.log_max_attention_logit
+        )
+        plain = hidden is None and window is None and query.size(0) == length and not needs_scores
+        visible = None
+        if not plain:
+            held = context_positions(length, cp_size, query.device)
+            # With a key-value cache there are fewer queries than keys: the last ones.
+            own = held[self.pg_collection.cp.rank() if cp_size > 1 else 0, -query.size(0) :]
+            behind = own[:, None] - held.flatten()
+            visible = behind >= 0 if causal else torch.ones_like(behind, dtype=torch.bool)
+            if hidden is not None:
+                visible = visible & ~hidden[..., held.flatten()].bool()
+            if window is not None:
+                back, ahead = (length if side == -1 else side for side in window)
+                visible = visible & (behind <= back) & (-behind <= ahead)
+
+        dropout = self.attention_dropout.p if self.training else 0.0
+        # Heads differ across TP. Under sequence parallelism the block has forked already.
+        forks = dropout > 0 and not self.config.sequence_parallel
+        query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+        scale = self.softmax_scale * (self.scale_mask_softmax.scale or 1)
+        with tensor_parallel.get_cuda_rng_tracker().fork() if forks else contextlib.nullcontext():
+            if needs_scores and visible is not None:
+                context = self._attend_by_scores(query, key, value, visible, scale)
+            else:
+                context = scaled_dot_product_attention(
+                    *(query, key, value),
+                    attn_mask=visible,
+                    dropout_p=dropout,
+                    is_causal=plain and causal,
+                    scale=scale,
+                    enable_gqa=query.size(1) != key.size(1),
+                )
+        return context.permute(2, 0, 1, 3)
+
+    def _attend_by_scores(
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float
+    ) -> Tensor:
+        """For settings that change or read the scores, which torch's kernel never shows."""
+        repeats = query.size(1) // key.size(1)
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        scores = (query * scale @ key.mT).float()
+        if self._softcap is not None:
+            scores = self._softcap * torch.tanh(scores / self._softcap)
+        scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+        if self.config.log_max_attention_logit and scores.numel():
+            most, before = scores.detach().amax((0, 2, 3)), self.current_max_attn_logits
+            self.current_max_attn_logits = most if before is None else most.maximum(before)
+        if self.softmax_offset is not None:  # one more key, which has no value
+            offset = self.softmax_offset.to(scores).view(1, -1, 1, 1)
+            scores = torch.cat([scores, offset.expand(*scores.shape[:-1], 1)], dim=-1)
+        weights = scores.softmax(-1)[..., : key.size(2)].to(value.dtype)
+        context: Tensor = self.attention_dropout(weights) @ value
+        return context

@@ -1,0 +1,207 @@
+"""Megatron behaviour that `activate()` corrects on every device.
+
+Each fix says what upstream does. tests/mcore/test_fixes.py fails when upstream no longer does it.
+"""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import megatron.core.optimizer
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.pipeline_parallel import p2p_communication
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.moe.moe_layer import BaseMoELayer
+from megatron.core.transformer.moe.router import TopKRouter
+
+from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron.padding import inert_padding
+
+try:
+    from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+except ModuleNotFoundError:  # its home before 0.21
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+Change = tuple[object, Mapping[str, object]]
+
+
+def router_without_transformer_engine() -> list[Change]:
+    """The MoE router names `te_general_gemm`, which only Transformer Engine defines."""
+    return [] if hasattr(moe_utils, "te_general_gemm") else [(moe_utils, {"te_general_gemm": None})]
+
+
+def sequence_parallel_norm() -> list[Change]:
+    """torch's norms are refused under sequence parallelism, though they need only a mark."""
+    stock = WrappedTorchNorm.__new__
+
+    def build(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
+        unsplit = copy.copy(config)
+        unsplit.sequence_parallel = False
+        norm: torch.nn.Module = stock(cls, unsplit, *args, **kwargs)
+        for parameter in norm.parameters():
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel  # sum grads over TP
+        return norm
+
+    return [(WrappedTorchNorm, {"__new__": staticmethod(build)})]
+
+
+class _Overlay:
+    """A module with a few names replaced."""
+
+    def __init__(self, module: object, **names: object) -> None:
+        vars(self).update(names, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _sends_gradient_first() -> bool:
+    """Have Megatron queue an activation and a gradient for one peer, and send neither."""
+    unsent = _Overlay(dist, P2POp=lambda _, tensor, *rest: tensor, batch_isend_irecv=list)
+    with Bindings((p2p_communication, {"torch": _Overlay(torch, distributed=unsent)})):
+        queued = p2p_communication._batched_p2p_ops(
+            tensor_send_prev="gradient",
+            tensor_send_next="activation",
+            tensor_recv_prev=None,
+            tensor_recv_next=None,
+            group=None,
+            prev_pipeline_rank=1,
+            next_pipeline_rank=1,
+        )
+    return bool(queued == ["gradient", "activation"])
+
+
+def two_stage_message_order() -> list[Change]:
+    """With two stages, previous and next are one peer, and messages match in the order sent.
+
+    Before 0.20 the gradient is sent before the activation, but the activation is received first.
+    """
+    if not _sends_gradient_first():
+        return []
+    stock_tensors = p2p_communication._batched_p2p_ops
+    stock_shapes = p2p_communication.P2PCommunicator._communicate_shapes
+
+    def tensors(*, tensor_send_prev: Any, tensor_send_next: Any, **rest: Any) -> Any:
+        if rest["prev_pipeline_rank"] == rest["next_pipeline_rank"]:
+            tensor_send_prev, tensor_send_next = tensor_send_next, tensor_send_prev
+        return stock_tensors(
+            tensor_send_prev=tensor_send_prev, tensor_send_next=tensor_send_next, **rest
+        )
+
+    def shapes(self: Any, send_next: Any, send_prev: Any, *receives: bool) -> Any:
+        if self.prev_rank == self.next_rank and not self.config.use_ring_exchange_p2p:
+            send_next, send_prev = send_prev, send_next
+        return stock_shapes(self, send_next, send_prev, *receives)
+
+    return [
+        (p2p_communication, {"_batched_p2p_ops": tensors}),
+        (p2p_communication.P2PCommunicator, {"_communicate_shapes": shapes}),
+    ]
+
+
+def optimizer_on_part_of_the_world(members: Callable[[], dist.ProcessGroup]) -> list[Change]:
+    """Building an optimizer gathers parameter-group keys over the whole world."""
+
+    def size(group: dist.ProcessGroup | None = None) -> int:
+        return (group or members()).size()
+
+    def gather(gathered: list[Any], own: Any, group: dist.ProcessGroup | None = None) -> None:
+        dist.all_gather_object(gathered, own, group or members())
+
+    within = _Overlay(dist, get_world_size=size, all_gather_object=gather)
+    return [(megatron.core.optimizer, {"torch": _Overlay(torch, distributed=within)})]
+
+
+def mark_experts(chunk: torch.nn.Module) -> None:
+    """Have DDP reduce experts over their own groups, where those differ from the dense ones."""
+    for layer in chunk.modules():
+        if isinstance(layer, BaseMoELayer):
+            settings = layer.config
+            if settings.expert_tensor_parallel_size != settings.tensor_model_parallel_size:
+                for parameter in layer.experts.parameters():
+                    parameter.allreduce = parameter.sequence_parallel = False
+
+
+def expert_gradient_groups() -> list[Change]:
+    """An expert's output bias is summed over TP, whose ranks may hold different experts.
+
+    And with EP 1, older releases reduce experts as dense weights even if expert TP differs.
+    """
+    stock = DistributedDataParallel.__init__
+
+    @functools.wraps(stock)
+    def wrap(self: Any, config: Any, ddp_config: Any, module: Any, *args: Any, **kw: Any) -> None:
+        mark_experts(module)
+        stock(self, config, ddp_config, module, *args, **kw)
+
+    return [(DistributedDataParallel, {"__init__": wrap})]
+
+
+def lone_expert_bias() -> list[Change]:
+    """With EP and expert TP both 1, an expert adds its bias in place to a view, which autograd
+    refuses. The view comes from a reduction over one rank, which this skips."""
+    stock = SequentialMLP.__init__
+
+    @functools.wraps(stock)
+    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        for expert in self.local_experts:
+            expert.linear_fc2.explicit_expert_comm = True
+
+    return [(SequentialMLP, {"__init__": build})]
+
+
+def collectable_ddp() -> list[Change]:
+    """DDP's gradient hooks hold DDP, and an MoE layer keeps its last graph, which holds the hooks.
+
+    The collector cannot see through a graph, so such a model and its groups are never freed.
+    Where the layer lets go of its graph, a weak hook changes nothing.
+    """
+    stock = DistributedDataParallel._make_backward_post_hook
+
+    def make_hook(self: Any, parameter: torch.nn.Parameter) -> Callable[..., None]:
+        ddp, hook = weakref.ref(self), stock(weakref.proxy(self), parameter)
+        return lambda *unused: None if ddp() is None else hook()
+
+    return [(DistributedDataParallel, {"_make_backward_post_hook": make_hook})]
+
+
+def expert_bias_with_padding() -> list[Change]:
+    """Before 0.20, counting tokens for the expert bias lines a padding mask up with experts.
+
+    Applying the mask beforehand is right whichever way Megatron would have read it.
+    """
+    stock = TopKRouter._apply_expert_bias
+
+    def count(self: Any, routing_map: torch.Tensor, padding_mask: Any = None) -> None:
+        if self.enable_expert_bias and padding_mask is not None and routing_map.dtype == torch.bool:
+            routing_map, padding_mask = routing_map & ~padding_mask.reshape(-1, 1), None
+        stock(self, routing_map, padding_mask)
+
+    return [(TopKRouter, {"_apply_expert_bias": count})]
+
+
+def copyable_groups() -> list[Change]:
+    """Modules keep process groups as attributes, and a group refuses `copy.deepcopy`."""
+    return [(dist.ProcessGroup, {"__deepcopy__": lambda group, memo: group})]
+
+
+def all_fixes(members: Callable[[], dist.ProcessGroup]) -> Bindings:
+    """`members` gives the group of all ranks of the active collection."""
+    return Bindings(
+        *router_without_transformer_engine(),
+        *sequence_parallel_norm(),
+        *two_stage_message_order(),
+        *optimizer_on_part_of_the_world(members),
+        *expert_gradient_groups(),
+        *lone_expert_bias(),
+        *collectable_ddp(),
+        *expert_bias_with_padding(),
+        *copyable_groups(),
+        *inert_padding(),
+    )

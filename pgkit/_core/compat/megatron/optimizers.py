@@ -1,0 +1,134 @@
+"""What Megatron's optimizers keep for each parameter, which is private to them.
+
+None of the distributed optimizer's own checkpoint formats both reshards freely and stays small,
+and its `state_dict` fails before the first step. tests/shards/test_optimizer.py holds this module
+to what the optimizers really update.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
+
+from pgkit._core.compat.megatron import cpu
+from pgkit._core.compat.megatron.wrappers import Model, chunks_of, flat_buffers, inner_optimizers
+from pgkit._errors import ConfigError
+
+_OPAQUE_STATE = ("use_precision_aware_optimizer", "optimizer_cpu_offload")
+
+
+@attrs.frozen(eq=False)
+class Slot:
+    """The elements of `parameter`, from flat index `start`, that this rank's optimizer updates.
+
+    Attributes:
+        stepped: What the torch optimizer knows them as, and the key of their state.
+        is_master: Whether `stepped` is an fp32 copy, rather than the parameter's own memory.
+        instance: Which of the distributed optimizer's instances this is; `None` if not distributed.
+    """
+
+    parameter: torch.Tensor
+    start: int
+    stepped: torch.Tensor
+    is_master: bool
+    instance: int | None = None
+
+
+def slots_by_optimizer(optimizer: Any) -> list[tuple[torch.optim.Optimizer, list[Slot]]]:
+    """Each torch optimizer inside a Megatron or torch optimizer, with its slots."""
+    if isinstance(optimizer, torch.optim.Optimizer):
+        return [(optimizer, _whole_slots(optimizer, {}))]
+    if not isinstance(optimizer, MegatronOptimizer):
+        raise ConfigError(
+            f"The optimizer is a {type(optimizer).__name__}. Pass a Megatron or torch optimizer."
+        )
+    return [(inner.optimizer, list(_slots(inner))) for inner in inner_optimizers(optimizer)]
+
+
+def grad_scalers(optimizer: Any) -> list[Any]:
+    """The loss scalers. A stage with nothing to train has one too."""
+    if links := getattr(optimizer, "chained_optimizers", None):
+        return [scaler for link in links for scaler in grad_scalers(link)]
+    scaler = getattr(optimizer, "grad_scaler", None)
+    return [] if scaler is None else [scaler]
+
+
+def load_scaler(scaler: Any, state: dict[str, Any]) -> None:
+    """`state` has the scale as a float. Megatron moves it to a GPU, wherever the scaler is."""
+    was_on = cpu.switch(scaler.scale.is_cpu)
+    try:
+        scaler.load_state_dict(state | {"scale": torch.full_like(scaler.scale, state["scale"])})
+    finally:
+        cpu.switch(was_on)
+
+
+def master_slots(model: Model) -> list[Slot]:
+    """The fp32 copies that some optimizer keeps of `model`, found without that optimizer."""
+    slots = []
+    for chunk in chunks_of(model):
+        held = {
+            name: parameter
+            for name, parameter in chunk.named_parameters()
+            if getattr(parameter, "main_param", None) is not None
+        }
+        split = any(getattr(parameter, "main_param_sharded", False) for parameter in held.values())
+        starts = _flat_starts(chunk) if split else {}
+        for name, parameter in held.items():
+            master = parameter.main_param
+            if master.numel() != parameter.numel() and parameter not in starts:
+                raise ConfigError(
+                    f"An optimizer holds part of {name} in fp32, and its next step would undo the "
+                    "change. Pass that optimizer too, or the model in its DDP wrapper."
+                )
+            slots.append(Slot(parameter, starts.get(parameter, 0), master, is_master=True))
+    return slots
+
+
+def _flat_starts(chunk: Any) -> dict[torch.Tensor, int]:
+    return {
+        parameter: ranges["param"].start
+        for buffer in flat_buffers(chunk)
+        for buckets in DistributedOptimizer._build_gbuf_range_map(buffer).values()
+        for bucket in buckets
+        for parameter, ranges in bucket["param_map"].items()
+    }
+
+
+def _slots(inner: Any) -> Iterator[Slot]:
+    for setting in _OPAQUE_STATE:
+        if getattr(inner.config, setting, False):
+            raise ConfigError(
+                f"pgkit cannot map the state of an optimizer with {setting}=True. Turn it off, "
+                "or leave the optimizer out."
+            )
+    if not isinstance(inner, DistributedOptimizer):
+        masters = _pairs(
+            getattr(inner, "fp32_from_float16_groups", []), getattr(inner, "float16_groups", [])
+        )
+        yield from _whole_slots(inner.optimizer, dict(masters))
+        return
+    if inner.ddp_config.use_megatron_fsdp:
+        raise ConfigError("pgkit cannot map an optimizer with use_megatron_fsdp=True. Turn it off.")
+    for parameters, shards, is_master in (
+        (inner.model_fp32_groups, inner.shard_fp32_groups, False),
+        (inner.model_float16_groups, inner.shard_fp32_from_float16_groups, True),
+    ):
+        for parameter, shard in _pairs(parameters, shards):
+            start = inner._get_model_param_range_map(parameter)["param"].start
+            yield Slot(parameter, start, shard, is_master, inner.distributed_optimizer_instance_id)
+
+
+def _whole_slots(optimizer: Any, parameter_of: dict[torch.Tensor, torch.Tensor]) -> list[Slot]:
+    return [
+        Slot(parameter_of.get(stepped, stepped), 0, stepped, is_master=stepped in parameter_of)
+        for group in optimizer.param_groups
+        for stepped in group["params"]
+        if stepped.requires_grad or stepped in parameter_of
+    ]
+
+
+def _pairs(left: list[list[Any]], right: list[list[Any]]) -> Iterator[tuple[Any, Any]]:
+    for one, other in zip(left, right, strict=True):
+        yield from zip(one, other, strict=True)

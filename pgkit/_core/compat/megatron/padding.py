@@ -1,0 +1,76 @@
+"""Parts that Megatron needs and a model lacks, made to have no effect on it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from megatron.core.models.gpt import GPTModel
+
+from pgkit._core.arguments import number_spelled
+from pgkit._pickled import pickled_as
+
+# Its exponential is exactly 0. Unlike minus infinity, it does not turn an entropy into NaN.
+PADDING_LOGIT = -1e4
+
+
+@pickled_as("pgkit.mcore.padding")
+class PaddedVocab(int):
+    """A `vocab_size` that knows how much of it is real."""
+
+    unpadded: int
+
+    @classmethod
+    def of(cls, padded: int, unpadded: int) -> Self:
+        size = cls(padded)
+        size.unpadded = unpadded
+        return size
+
+
+def inert_padding() -> list[tuple[object, Mapping[str, object]]]:
+    """`GPTModel` counts the rows that pad its vocabulary for TP as tokens.
+
+    And one switch gives all its linears a bias, so those in `config.absent_biases` stay at zero.
+    And its embedding has no `padding_idx`, the token whose lookups transformers does not train.
+    """
+    stock = GPTModel.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        if isinstance(self.vocab_size, PaddedVocab) and self.post_process:
+            hide = functools.partial(_hide_padding, self.vocab_size, self.pg_collection.tp.rank())
+            self.output_layer.register_forward_hook(hide)
+        absent = getattr(self.config, "absent_biases", ())
+        for name, module in self.decoder.named_modules() if absent else ():
+            if name.endswith(absent):
+                module.bias.requires_grad_(False).zero_()
+        described = getattr(self.config, "hf_config", {})
+        pad = number_spelled(described.get("pad_token_id"))
+        if pad.is_integer() and hasattr(self, "embedding"):
+            token = int(pad + number_spelled(described["vocab_size"]) * (pad < 0))
+            hold = functools.partial(_hold_pad_token, token)
+            self.embedding.word_embeddings.register_forward_hook(hold)
+
+    return [(GPTModel, {"__init__": init})]
+
+
+def _hide_padding(
+    vocab: PaddedVocab, tp_rank: int, _layer: object, _inputs: object, output: tuple[Any, ...]
+) -> None:
+    logits: torch.Tensor = output[0]
+    width = logits.size(-1)
+    first = 0 if width == vocab else tp_rank * width
+    # Behind autograd's back, which spares a copy of the logits: a softmax gives these no gradient.
+    logits.detach()[..., max(vocab.unpadded - first, 0) :] = PADDING_LOGIT
+
+
+def _hold_pad_token(
+    token: int, layer: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor
+) -> torch.Tensor:
+    if not output.requires_grad:
+        return output
+    is_pad = inputs[0] == token
+    if layer.reduce_scatter_embeddings:  # the output is this rank's part of [sequence, batch]
+        is_pad = is_pad.T.chunk(layer.tp_group.size())[layer.tp_group.rank()]
+    return torch.where(is_pad[..., None], output.detach(), output).contiguous()

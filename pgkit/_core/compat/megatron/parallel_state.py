@@ -1,0 +1,147 @@
+"""Megatron's global parallel state: read it, and make it answer with other groups."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core import parallel_state as mpu
+from megatron.core.models.common.embeddings import RotaryEmbedding, YarnRotaryEmbedding
+from megatron.core.process_groups_config import ProcessGroupCollection as NativeCollection
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.utils import GlobalMemoryBuffer
+
+from pgkit._core.compat.bindings import Bindings
+
+__all__ = ["NativeCollection"]
+
+NATIVE_ROLES = tuple(field.name for field in dataclasses.fields(NativeCollection))
+
+# role: the global that holds its group, then any global that holds its ranks
+GLOBALS_OF_ROLE = {
+    "tp": ("_TENSOR_MODEL_PARALLEL_GROUP", "_TENSOR_MODEL_PARALLEL_GLOBAL_RANKS"),
+    "pp": ("_PIPELINE_MODEL_PARALLEL_GROUP", "_PIPELINE_GLOBAL_RANKS"),
+    "cp": ("_CONTEXT_PARALLEL_GROUP", "_CONTEXT_PARALLEL_GLOBAL_RANKS"),
+    "dp": ("_DATA_PARALLEL_GROUP", "_DATA_PARALLEL_GLOBAL_RANKS"),
+    "dp_cp": ("_DATA_PARALLEL_GROUP_WITH_CP", "_DATA_PARALLEL_GLOBAL_RANKS_WITH_CP"),
+    "mp": ("_MODEL_PARALLEL_GROUP", "_MODEL_PARALLEL_GLOBAL_RANKS"),
+    "embd": ("_EMBEDDING_GROUP", "_EMBEDDING_GLOBAL_RANKS"),
+    "pos_embd": ("_POSITION_EMBEDDING_GROUP", "_POSITION_EMBEDDING_GLOBAL_RANKS"),
+    "ep": ("_EXPERT_MODEL_PARALLEL_GROUP", "_EXPERT_MODEL_PARALLEL_RANKS"),
+    "expt_tp": ("_EXPERT_TENSOR_PARALLEL_GROUP",),
+    "expt_dp": ("_EXPERT_DATA_PARALLEL_GROUP",),
+    "tp_ep": ("_EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP",),
+    "tp_ep_pp": ("_EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP",),
+    "tp_cp": ("_TENSOR_AND_CONTEXT_PARALLEL_GROUP",),
+    "tp_dp": ("_TENSOR_AND_DATA_PARALLEL_GROUP",),
+    "tp_dp_cp": ("_TENSOR_AND_DATA_PARALLEL_GROUP_WITH_CP",),
+    "intra_dp_cp": ("_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP",),
+    "intra_expt_dp": ("_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP",),
+    "intra_dist_opt": ("_INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP",),
+    "inter_expt_dist_opt": ("_INTER_PARTIAL_EXPERT_DATA_PARALLEL_GROUP",),
+    "inter_dist_opt": (
+        "_INTER_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP"
+        if "inter_expt_dist_opt" in NATIVE_ROLES
+        else "_INTER_PARTIAL_EXPERT_DATA_PARALLEL_GROUP",
+    ),
+    "hcp": ("_HIERARCHICAL_CONTEXT_PARALLEL_GROUPS",),
+    "dynamic_cp": ("_DYNAMIC_DP_CP_GROUPS",),
+    "dynamic_tp_cp": ("_DYNAMIC_TENSOR_DATA_CONTEXT_PARALLEL_GROUPS",),
+    "dp_cp_ag": ("_DATA_PARALLEL_GROUP_WITH_CP_AG",),
+    "intra_dp_cp_gloo": ("_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP_GLOO",),
+    "intra_expt_dp_gloo": ("_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP_GLOO",),
+    "gtp_remat": ("_GTP_WEIGHT_REMAT_GROUP", "_GTP_WEIGHT_REMAT_GLOBAL_RANKS"),
+    "expt_gtp_remat": ("_EXPERT_GTP_WEIGHT_REMAT_GROUP", "_EXPERT_GTP_WEIGHT_REMAT_GLOBAL_RANKS"),
+    "dp_gtp_remat": ("_DATA_PARALLEL_GROUP_WITH_GTP_REMAT",),
+    "dp_cp_gtp_remat": ("_DATA_PARALLEL_GROUP_WITH_CP_WITH_GTP_REMAT",),
+    "expt_dp_gtp_remat": ("_EXPERT_DATA_PARALLEL_GROUP_WITH_GTP_REMAT",),
+    "tp_ep_pp_with_egtp_remat": ("_EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP_WITH_EGTP",),
+}
+_SECOND_NAMES = {
+    "_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP_WITH_GTP_REMAT": "intra_dp_cp",
+    "_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP_WITH_GTP_REMAT": "intra_expt_dp",
+}
+_GLOO_TWINS = {
+    "_DATA_PARALLEL_GROUP_GLOO": "dp",
+    "_DATA_PARALLEL_GROUP_WITH_CP_GLOO": "dp_cp",
+    "_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP_GLOO": "intra_dp_cp",
+    "_EXPERT_DATA_PARALLEL_GROUP_GLOO": "expt_dp",
+    "_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP_GLOO": "intra_expt_dp",
+}
+_BUFFER = "_GLOBAL_MEMORY_BUFFER"
+_VPP = "_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE"
+
+STATE_NAMES = tuple(
+    name
+    for name in vars(mpu)
+    if re.fullmatch(r"_[A-Z][A-Z_]+", name) and not name.endswith("_CALLBACKS")
+)
+
+
+def off_value(role: str) -> object:
+    """What Megatron holds for the role of a feature that is off."""
+    return {} if role.startswith("dynamic_") else None
+
+
+def snapshot() -> dict[str, Any]:
+    return {name: vars(mpu)[name] for name in STATE_NAMES}
+
+
+def roles_in(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The groups in a snapshot, by role."""
+    return {role: state[names[0]] for role, names in GLOBALS_OF_ROLE.items() if names[0] in state}
+
+
+def vpp_in(state: Mapping[str, Any]) -> int | None:
+    size: int | None = state[_VPP]
+    return size
+
+
+def lifetime_token(state: Mapping[str, Any]) -> object | None:
+    """An object that `initialize_model_parallel` makes and `destroy_model_parallel` drops."""
+    token: object | None = state[_BUFFER]
+    return token
+
+
+def state_for(roles: Mapping[str, Any], vpp: int | None) -> dict[str, Any]:
+    """What `initialize_model_parallel` would have left in the globals, given these groups."""
+    state: dict[str, Any] = {name: {} for name in STATE_NAMES if name.endswith("_CP_GROUPS")}
+    for role, (group_name, *rank_names) in GLOBALS_OF_ROLE.items():
+        if (group := roles.get(role)) is not None:
+            state[group_name] = group
+            state |= {name: dist.get_process_group_ranks(group) for name in rank_names}
+    state |= {name: roles.get(role) for name, role in _SECOND_NAMES.items()}
+    for name, role in _GLOO_TWINS.items():
+        if (group := roles.get(role)) is not None and "gloo" in dist.get_backend_config(group):
+            state.setdefault(name, group)
+    state |= {_VPP: vpp, "_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK": 0 if vpp else None}
+    return {name: state.get(name) for name in STATE_NAMES}
+
+
+def bindings_for(state: Mapping[str, Any]) -> Bindings:
+    """Bind `state`, with a scratch buffer and a log of auxiliary losses of its own."""
+    return Bindings((mpu, {**state, _BUFFER: GlobalMemoryBuffer()}), _own_aux_loss_log())
+
+
+def _own_aux_loss_log() -> tuple[object, dict[str, object]]:
+    # The log holds process groups, and is sized for the first model that writes to it.
+    if hasattr(moe_utils, "get_moe_metrics_tracker"):
+        from megatron.core.transformer.moe import moe_logging
+
+        return moe_logging, {"_MOE_METRICS_TRACKER": moe_logging.MoEMetricsTracker()}
+    return moe_utils, {"_MOE_LAYER_WISE_LOGGING_TRACKER": {}}
+
+
+def clear_aux_loss_log() -> None:
+    if hasattr(moe_utils, "get_moe_metrics_tracker"):
+        moe_utils.get_moe_metrics_tracker().metrics.clear()
+    else:
+        moe_utils.get_moe_layer_wise_logging_tracker().clear()
+
+
+def drop_cached_groups() -> None:
+    """Rotary embeddings are kept alive, with their `cp` group, by a cache on their class."""
+    for embedding in (RotaryEmbedding, YarnRotaryEmbedding):
+        if hasattr(embedding.forward, "cache_clear"):
+            embedding.forward.cache_clear()

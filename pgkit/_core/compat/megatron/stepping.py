@@ -1,0 +1,68 @@
+"""What a step sets in Megatron, or works around, for as long as it runs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.fp4_utils import get_fp4_align_size
+from megatron.core.fp8_utils import get_fp8_align_size
+
+from pgkit._core.compat.bindings import Bindings
+
+
+def training_settings(chunks: list[Any], optimizer: Any) -> Bindings:
+    """What Megatron's training script would have put in the config.
+
+    The caller divides the loss by the token count itself.
+    """
+    config = chunks[0].config
+    finalize = config.finalize_model_grads_func or finalize_model_grads
+    no_sync = [chunk.no_sync for chunk in chunks]
+    settings = {
+        "grad_scale_func": optimizer.scale_loss,
+        "no_sync_func": no_sync if len(chunks) > 1 else no_sync[0],
+        "finalize_model_grads_func": lambda model, _, **kwargs: finalize(model, None, **kwargs),
+    }
+    return Bindings(*((chunk.config, settings) for chunk in chunks))
+
+
+def token_alignment(config: Any) -> int:
+    """Transformer Engine's FP8 and FP4 products fail unless the tokens are a multiple of this."""
+    if getattr(config, "fp4", None):
+        return int(get_fp4_align_size(config.fp4_recipe))
+    return get_fp8_align_size(config.fp8_recipe) if getattr(config, "fp8", None) else 1
+
+
+def skipping_non_finite_steps(optimizer: Any) -> Bindings:
+    """Without a loss scaler Megatron applies NaN gradients, and the weights are lost.
+
+    An optimizer outside a chain measures no norm unless it clips. And a rank that holds no
+    parameter ignores `grad_norm_skip_threshold`, so it would report a step that the others skip.
+    """
+    step, apply = optimizer.step, optimizer.step_with_ready_grads
+    limit = getattr(getattr(optimizer, "config", None), "grad_norm_skip_threshold", math.inf)
+    norms: list[Any] = []
+
+    def noting(measure: Callable[..., Any]) -> Callable[..., Any]:
+        def measure_and_note(*args: Any, **kwargs: Any) -> Any:
+            norms.append(measure(*args, **kwargs))
+            return norms[-1]
+
+        return measure_and_note
+
+    def step_with_ready_grads() -> Any:
+        norm = float(norms[-1] if norms else optimizer.get_grad_norm())
+        return math.isfinite(norm) and norm <= limit and apply()
+
+    def step_with_norm() -> tuple[Any, Any, Any]:
+        applied, norm, zeros = step()
+        return applied, norms[-1] if norms else norm, zeros
+
+    changes = {
+        "get_grad_norm": noting(optimizer.get_grad_norm),
+        "clip_grad_norm": noting(optimizer.clip_grad_norm),
+        "step_with_ready_grads": step_with_ready_grads,
+        "step": step_with_norm,
+    }
+    return Bindings((optimizer, changes))

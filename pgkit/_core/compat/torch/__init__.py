@@ -1,0 +1,1 @@
+"""torch's private parts, and what it has no call for."""

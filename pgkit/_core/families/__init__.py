@@ -1,0 +1,1 @@
+"""One table of config fields and weight names per model family. It needs no torch."""

@@ -1,0 +1,163 @@
+"""A model's sizes, and the layouts that they allow. Pure arithmetic."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from pgkit._core.families.fields import Fields, read_fields
+from pgkit._errors import LayoutError
+from pgkit._ranks import divisors
+from pgkit.layout import Layout
+
+MAX_LAYERS = 10_000
+
+
+@attrs.frozen(kw_only=True)
+class Architecture:
+    """Everything that decides the shapes of a decoder's weights. Its MLPs are gated.
+
+    Attributes:
+        family: The `model_type`, a key of `FAMILIES`.
+        ffn: The width of a dense layer's MLP.
+        vocab: The real vocabulary, without padding.
+        tied: Whether the output layer is the embedding.
+        proj_bias: Whether attention's output projection has a bias.
+        qk_norm: Whether each query and key head is normalised.
+        experts: Per MoE layer; 0 in a dense model.
+        moe_layers: The layers, counted from 0, that have experts in place of a dense MLP.
+    """
+
+    family: str
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    ffn: int
+    vocab: int
+    tied: bool = False
+    qkv_bias: bool = False
+    proj_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_ffn: int = 0
+    moe_layers: tuple[int, ...] = ()
+
+    @property
+    def qkv_rows(self) -> int:
+        """The rows of Megatron's one matrix for queries, keys and values."""
+        return (self.heads + 2 * self.kv_heads) * self.head_size
+
+
+def read_architecture(config: Any) -> Architecture:
+    """From a transformers config, a dict, a config.json or its folder.
+
+    Raises:
+        ConfigError: The family is unknown, or a size is missing or invalid.
+    """
+    fields = read_fields(config)
+    layers = fields.count("num_hidden_layers", most=MAX_LAYERS)
+    hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
+    kv_heads, ffn = fields.count("num_key_value_heads", heads), fields.count("intermediate_size")
+    if heads % kv_heads:
+        raise fields.refuse(
+            "num_key_value_heads",
+            f"does not divide num_attention_heads={heads}. Give {_one_of(divisors(heads))}.",
+        )
+    return Architecture(
+        family=fields.get("model_type"),
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=fields.count("head_dim", hidden // heads),
+        ffn=ffn,
+        vocab=fields.count("vocab_size"),
+        tied=fields.flag("tie_word_embeddings"),
+        qkv_bias=fields.flag("attention_bias") or fields.flag("qkv_bias"),
+        proj_bias=fields.flag("attention_bias"),
+        mlp_bias=fields.flag("mlp_bias"),
+        qk_norm=fields.flag("qk_norm"),
+        **_experts(fields, layers, ffn),
+    )
+
+
+def _experts(fields: Fields, layers: int, ffn: int) -> dict[str, Any]:
+    experts = fields.count("num_local_experts", zero=True)
+    step, dense = fields.count("decoder_sparse_step"), fields.items("mlp_only_layers")
+    if not all(type(layer) is int for layer in dense):
+        raise fields.refuse("mlp_only_layers", "is not valid. List layer numbers, from 0.")
+    moe_layers = tuple(sorted(set(range(step - 1, layers, step)).difference(dense)))
+    if not (experts and moe_layers):
+        return {}
+    return {
+        "experts": experts,
+        "experts_per_token": fields.count("num_experts_per_tok", most=experts),
+        "expert_ffn": fields.count("moe_intermediate_size", ffn),
+        "moe_layers": moe_layers,
+    }
+
+
+def check_layout(architecture: Architecture, layout: Layout) -> None:
+    """Raise `LayoutError`, with the sizes that would fit, if the model cannot take `layout`."""
+    if problems := list(_problems(architecture, layout)):
+        raise LayoutError(" ".join(problems))
+
+
+def _problems(model: Architecture, layout: Layout) -> Iterator[str]:
+    if reason := _against_tp(model, layout.tp):
+        fits = [tp for tp in divisors(model.heads) if not _against_tp(model, tp)]
+        yield f"tp={layout.tp} does not fit {reason}. Set tp to {_one_of(fits)}."
+    if layout.pp * (layout.vpp or 1) > model.layers:
+        asked = f"pp*vpp = {layout.pp}*{layout.vpp}" if layout.vpp else f"pp={layout.pp}"
+        yield (
+            f"{asked} is more than the model's {model.layers} layers. "
+            f"Set {'pp*vpp' if layout.vpp else 'pp'} to {model.layers} or less."
+        )
+    if layout.ep > 1 and not model.experts:
+        yield f"ep={layout.ep} needs experts, and the model has none. Set ep to 1."
+    elif model.experts % layout.ep:
+        yield (
+            f"ep={layout.ep} does not divide the model's {model.experts} experts. "
+            f"Set ep to {_one_of(divisors(model.experts))}."
+        )
+    if model.expert_ffn % layout.expt_tp:
+        yield (
+            f"expt_tp={layout.expt_tp} does not divide the experts' width, {model.expert_ffn}. "
+            f"Set expt_tp to {_one_of(divisors(model.expert_ffn))}."
+        )
+
+
+def _against_tp(model: Architecture, tp: int) -> str | None:
+    if model.heads % tp:
+        return f"the model's {model.heads} attention heads"
+    # With fewer key-value heads than ranks, Megatron cuts the rows evenly and gathers the result.
+    if (model.kv_heads % tp and tp % model.kv_heads) or model.qkv_rows % tp:
+        return f"the model's {model.kv_heads} key-value heads of size {model.head_size}"
+    if model.ffn % tp and len(model.moe_layers) < model.layers:
+        return f"the model's intermediate size, {model.ffn}"
+    return None
+
+
+def layers_per_chunk(architecture: Architecture, layout: Layout) -> tuple[int, ...]:
+    """How many layers each chunk has, in model order: the index is `vp_stage * pp + pp_rank`.
+
+    Spare layers go to the middle chunks first, since the ends have the embedding and the loss.
+    """
+    chunks = layout.pp * (layout.vpp or 1)
+    each, spare = divmod(architecture.layers, chunks)
+    start = min(1, chunks - 1 - spare)
+    return tuple(each + (start <= chunk < start + spare) for chunk in range(chunks))
+
+
+def padded_vocab(architecture: Architecture, tp: int) -> int:
+    """The least vocabulary that holds the real one and divides by `tp`."""
+    return -(-architecture.vocab // tp) * tp
+
+
+def _one_of(sizes: list[int]) -> str:
+    *others, last = map(str, sizes[:16])
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,0 +1,130 @@
+"""A Hugging Face config's fields, however it was handed over."""
+
+import json
+import math
+import os
+import reprlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from pgkit._core.arguments import number_spelled, truth_spelled
+from pgkit._core.families.table import FAMILIES, LOOKALIKES, REQUIRED, UNREAD
+from pgkit._errors import ConfigError, did_you_mean
+
+CONFIG = "config.json"
+MAX_JSON_BYTES = 2**26
+MAX_NESTING = 16
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is over {MAX_JSON_BYTES >> 20} MiB")
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"Cannot read {path} as JSON: {error}. Give a model as transformers saves it."
+        ) from error
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} holds no JSON object. Give a model as transformers saves it.")
+    return content
+
+
+def is_present(path: Path) -> bool:
+    """A file that cannot be reached, such as a broken link, is not an absent one."""
+    try:
+        path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def config_dict(config: Any) -> dict[str, Any]:
+    """A plain copy of a transformers config, a mapping, a config.json or its folder."""
+    if isinstance(config, str | os.PathLike):
+        path = Path(config).expanduser()
+        config = read_json(path / CONFIG if os.path.isdir(path) else path)
+    elif hasattr(config, "to_json_string"):
+        config = json.loads(config.to_json_string())
+    elif not isinstance(config, Mapping):
+        raise ConfigError(
+            f"The Hugging Face config is a {type(config).__name__}. Pass a transformers config, "
+            "a dict, or the path of a config.json."
+        )
+    return dict(_plain(config, MAX_NESTING))
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if depth < 0:
+        raise ConfigError(f"The config nests over {MAX_NESTING} levels. Pass a model's config.")
+    if hasattr(value, "tolist"):  # a number or an array of NumPy's or torch's
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_plain(item, depth - 1) for item in value]
+    return value
+
+
+@attrs.frozen
+class Fields:
+    """Typed reads of `values`, with errors that name the field."""
+
+    values: Mapping[str, Any]
+    prefix: str = ""
+
+    def get(self, name: str) -> Any:
+        return self.values.get(name)
+
+    def refuse(self, name: str, why: str) -> ConfigError:
+        return ConfigError(f"{self.prefix}{name}={reprlib.repr(self.get(name))} {why}")
+
+    def number(self, name: str, default: float | None = None, *, zero: bool = False) -> float:
+        number = number_spelled(default if self.get(name) is None else self.get(name))
+        if not (0 < number < math.inf or (zero and number == 0)):
+            least = "of 0 or more" if zero else "above 0"
+            raise self.refuse(name, f"is not valid. Give a number {least}.")
+        return number
+
+    def count(
+        self, name: str, default: int | None = None, *, zero: bool = False, most: int = 2**30
+    ) -> int:
+        number = self.number(name, default, zero=zero)
+        if not number.is_integer() or number > most:
+            raise self.refuse(name, f"is not valid. Give a whole number up to {most}.")
+        return int(number)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = default if self.get(name) is None else self.get(name)
+        if (truth := truth_spelled(value)) is None:
+            raise self.refuse(name, "is neither true nor false. Give one of those.")
+        return truth
+
+    def items(self, name: str) -> list[Any]:
+        if not isinstance(value := self.get(name) or [], list):
+            raise self.refuse(name, "is not a list. Give one, or leave it out.")
+        return value
+
+
+def read_fields(config: Any) -> Fields:
+    """The fields as the family's model in transformers sees them: defaults in, the unread off."""
+    given = config_dict(config)
+    model_type = given.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        hint = "" if str(model_type).lower() in LOOKALIKES else did_you_mean(model_type, FAMILIES)
+        raise Fields(given).refuse(
+            "model_type", f"is not supported.{hint} The families are {', '.join(FAMILIES)}."
+        )
+    if missing := [name for name in REQUIRED if given.get(name) is None]:
+        raise ConfigError(f"The config lacks {', '.join(missing)}. Pass a model's whole config.")
+    experts = given.get("num_experts")  # Qwen3-MoE's name for it in transformers 4
+    if experts is not None and given.setdefault("num_local_experts", experts) != experts:
+        raise Fields(given).refuse(
+            "num_local_experts", f"and num_experts={experts!r} differ. Keep one of them."
+        )
+    family = FAMILIES[model_type]
+    unread = {name: value for name, value in UNREAD.items() if name not in family.defaults}
+    return Fields({**family.defaults, **given, **unread, **family.fixed})

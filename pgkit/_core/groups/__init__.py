@@ -1,0 +1,1 @@
+"""A collection and its inner state: creating, borrowing, finding and closing groups."""

@@ -1,0 +1,140 @@
+"""Find a group, or a collection, in one order everywhere."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, is_initialized
+
+from pgkit._core.compat.megatron import audit
+from pgkit._core.compat.megatron.parallel_state import NativeCollection
+from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
+from pgkit._core.groups.activation import active_collection
+from pgkit._core.groups.borrowing import checked_group, is_optional, ranks_by_role
+from pgkit._core.groups.collection import ProcessGroupCollection, mpu_collection, open_collections
+from pgkit._errors import GroupError, MissingGroupError
+from pgkit._roles import check_role
+
+_WAYS = (
+    "pass a collection as groups=, enter `with groups.activate():`, "
+    "or call mpu.initialize_model_parallel()"
+)
+_of_model: "weakref.WeakKeyDictionary[torch.nn.Module, ProcessGroupCollection]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def get_pg_size(group: ProcessGroup | None = None) -> int:
+    """The size of `group`. As in Megatron, 1 for `None` or without `torch.distributed`."""
+    return 1 if group is None or not is_initialized() else group.size()
+
+
+def get_pg_rank(group: ProcessGroup | None = None) -> int:
+    """This rank's index in `group`. As in Megatron, 0 for `None` or without `torch.distributed`."""
+    return 0 if group is None or not is_initialized() else group.rank()
+
+
+def resolve_group(
+    role: str, group: ProcessGroup | None = None, *, groups: ProcessGroupCollection | None = None
+) -> Any:
+    """The group of `role`: `group`, else from `groups`, the active collection, or global `mpu`.
+
+    The result is `None` where this rank is no member, such as `embd` on a middle stage. It is never
+    the world group by default.
+
+    Raises:
+        MissingGroupError: None of the four has the role.
+    """
+    check_role(role)
+    if group is not None:
+        return checked_group(role, group)
+    for source in _sources(groups, f"resolve_group({role!r})"):
+        roles = source._open_state().roles
+        if role in roles and (roles[role] is not None or is_optional(role)):
+            return roles[role]
+    raise MissingGroupError(f"No {role} group was found. Pass the group itself, {_WAYS}.")
+
+
+def resolve_collection(
+    groups: ProcessGroupCollection | None,
+    model: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
+) -> ProcessGroupCollection:
+    """`groups`, else the model's own, the active collection or `mpu`'s; open, and never `None`."""
+    if found := find_collection(groups, model):
+        return found
+    raise MissingGroupError(
+        f"No process groups (tp, pp, dp_cp and the rest) were found. To supply them, {_WAYS}."
+    )
+
+
+def find_collection(
+    groups: ProcessGroupCollection | None,
+    model: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
+) -> ProcessGroupCollection | None:
+    """As `resolve_collection`, but `None` when there are no groups anywhere."""
+    own = None if model is None else _collection_of(unwrap(chunks_of(model)[0]))
+    if own is None:
+        return next(_sources(groups, "groups=None"), None)
+    if groups is None or groups is own:
+        own._open_state()
+        return own
+    given = _as_collection(groups)
+    check_agrees(own, given._open_state().roles)
+    return given
+
+
+def check_agrees(own: ProcessGroupCollection, given: dict[str, Any]) -> None:
+    """Refuse groups, by role, whose ranks are not those of a model's `own` collection."""
+    held = ranks_by_role(own._open_state().roles)
+    for role, ranks in ranks_by_role(given).items():
+        if held.get(role, ranks) != ranks:
+            raise GroupError(
+                f"The {role} group given has ranks {ranks}, but the model was built on "
+                f"{held[role]}. Pass the model's own groups, or none."
+            )
+
+
+def remember_collection(chunk: torch.nn.Module, groups: ProcessGroupCollection) -> None:
+    """Record whose a chunk is, for modules that keep no `pg_collection`."""
+    _of_model[chunk] = groups
+
+
+def _sources(groups: ProcessGroupCollection | None, read: str) -> Iterator[ProcessGroupCollection]:
+    if groups is not None:
+        yield _as_collection(groups)
+    if active := active_collection():
+        active._open_state()
+        yield active
+    if of_mpu := mpu_collection():
+        audit.note_fallback(read)
+        yield of_mpu
+
+
+def _as_collection(groups: object) -> ProcessGroupCollection:
+    if isinstance(groups, ProcessGroupCollection):
+        groups._open_state()
+        return groups
+    if not isinstance(groups, NativeCollection):
+        raise GroupError(
+            f"groups={groups!r} is not a collection. Pass ProcessGroupCollection.create(layout)."
+        )
+    # A model built without pg_collection= copies the globals into one of Megatron's collections.
+    # Finding where they came from keeps the model with that collection's random streams.
+    native = {role: g for role, g in vars(groups).items() if isinstance(g, dist.ProcessGroup)}
+    for candidate in (active_collection(), mpu_collection(), *open_collections):
+        held = candidate._state.roles if candidate else {}
+        own = {role: group for role, group in native.items() if not role.endswith("_gloo")}
+        if candidate and own and all(held.get(role) is group for role, group in own.items()):
+            return candidate
+    return ProcessGroupCollection.from_megatron(groups)
+
+
+def _collection_of(chunk: torch.nn.Module) -> ProcessGroupCollection | None:
+    held = getattr(chunk, "pg_collection", None)
+    if isinstance(held, ProcessGroupCollection):
+        return held
+    if chunk not in _of_model and held is not None:
+        _of_model[chunk] = _as_collection(held)
+    return _of_model.get(chunk)

@@ -1,0 +1,97 @@
+"""What a collection holds beside its roles, and its lifetime."""
+
+import contextlib
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron import parallel_state
+from pgkit._core.groups.backends import side_backend
+from pgkit._core.groups.borrowing import ranks_by_role
+from pgkit._core.groups.communicators import Communicators
+from pgkit._core.groups.inference import infer_layout
+from pgkit._core.groups.sharing import plan_communicators
+from pgkit._core.rng.streams import RandomStreams
+from pgkit._ranks import spans
+from pgkit.layout import Layout
+
+
+def open_roles(
+    layout: Layout, backend: str | None, timeout: timedelta | float | None, given: dict[str, Any]
+) -> tuple[dict[str, Any], Communicators]:
+    """Create the groups of `layout` for all roles that are not `given`."""
+    terms = attrs.asdict(layout, recurse=False) | {"ranks": spans(layout.ranks)}
+    owner = Communicators(layout.ranks, terms, backend=backend, timeout=timeout)
+    roles: dict[str, Any] = {"embd": None, "pos_embd": None}
+    try:
+        for planned in plan_communicators(layout, dist.get_rank()):
+            known = [given[role] for role in planned.roles if role in given]
+            group = known[0] if known else owner.open(planned.roles[0], planned.ranks)
+            roles |= dict.fromkeys(planned.roles, group)
+    except BaseException:
+        owner.close(abort=True)
+        raise
+    return roles | given, owner
+
+
+@attrs.define(slots=False, eq=False)
+class State:
+    roles: dict[str, Any]
+    device: torch.device
+    known_layout: Layout | None
+    vpp: int | None
+    owner: Communicators | None = None
+    mpu_globals: dict[str, Any] | None = None
+    closed: bool = False
+    rank: int = attrs.Factory(dist.get_rank)
+    closers: list[Callable[[bool], None]] = attrs.Factory(list)
+    side_groups: dict[str, tuple[Communicators, ProcessGroup]] = attrs.Factory(dict)
+
+    def layout(self) -> Layout:
+        if self.known_layout is None:
+            self.known_layout = infer_layout(ranks_by_role(self.roles), self.rank, self.vpp)
+        return self.known_layout
+
+    @cached_property
+    def streams(self) -> RandomStreams:
+        return RandomStreams(self.layout, self.rank, self.device)
+
+    @cached_property
+    def bindings(self) -> Bindings:
+        state = self.mpu_globals or parallel_state.state_for(self.roles, self.vpp)
+        return parallel_state.bindings_for(state)
+
+    def side_group(self, label: str, backend: str | None) -> ProcessGroup:
+        if label not in self.side_groups:
+            backend = side_backend(backend, self.device, self.layout().world_size)
+            ranks, timeout = self.layout().ranks, self.owner.timeout if self.owner else None
+            owner = Communicators(ranks, {"purpose": label}, backend=backend, timeout=timeout)
+            self.side_groups[label] = owner, owner.open(label, ranks)
+        return self.side_groups[label][1]
+
+    def drop_side_group(self, label: str) -> None:
+        owner, _ = self.side_groups.pop(label)
+        owner.close(abort=True)
+
+    def close(self, abort: bool) -> None:
+        # The stack runs every step, last pushed first, even if one of them raises.
+        with contextlib.ExitStack() as steps:
+            steps.callback(self._release, abort)
+            while self.closers:
+                steps.callback(self.closers.pop(0), abort)
+
+    def _release(self, abort: bool) -> None:
+        self.closed = True
+        owners = [self.owner, *(owner for owner, _ in self.side_groups.values())]
+        for owner in filter(None, owners):
+            owner.close(abort=abort)
+        self.roles, self.side_groups, self.mpu_globals = {}, {}, None
+        vars(self).pop("bindings", None)
+        parallel_state.drop_cached_groups()

@@ -1,0 +1,1 @@
+"""Random streams from a seed and a rank's coordinates."""

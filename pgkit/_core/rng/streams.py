@@ -1,0 +1,190 @@
+"""`groups.rng`."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from pgkit._core.arguments import as_flag
+from pgkit._core.compat.megatron import cpu, rng_tracker
+from pgkit._core.compat.megatron.rng_tracker import TRACKER_NAMES
+from pgkit._core.rng.live import Parked, generator_of, make_live
+from pgkit._core.rng.seeds import stream_seeds
+from pgkit._errors import ConfigError, did_you_mean
+from pgkit.layout import Layout
+
+_FORMAT_VERSION = 1
+_in_use: "RandomStreams | None" = None
+
+
+def use(streams: "RandomStreams | None") -> "RandomStreams | None":
+    """Make `streams` the ones that code draws from. Returns those it replaces."""
+    global _in_use
+    previous, _in_use = _in_use, streams
+    make_live(streams._parked if streams else None)
+    return previous
+
+
+class RandomStreams:
+    """One rank's random streams, as `groups.rng`.
+
+    Once seeded, they are what torch and Megatron draw from inside `groups.activate()`, and the
+    process's own generators are left alone. Until then, this object stands for the process's
+    generators and Megatron's global tracker.
+    """
+
+    def __init__(self, layout: Callable[[], Layout], rank: int, device: torch.device) -> None:
+        self._layout, self._rank, self._device = layout, rank, device
+        self._parked: Parked | None = None
+        self._seed = 0
+        self._vary_across_replicas = False
+        self._adopted: int | None = None
+
+    @property
+    def seeded(self) -> bool:
+        """Whether these streams are the collection's own."""
+        return self._parked is not None
+
+    @property
+    def initial_seed(self) -> int:
+        """The seed given to `seed` or, before that, to the process's generator."""
+        if self.seeded:
+            return self._seed
+        with self._using():
+            return generator_of(self._device).initial_seed()
+
+    def seed(self, seed: int, *, iteration: int = 0, vary_across_replicas: bool = False) -> None:
+        """Start every stream afresh. All members pass the same arguments.
+
+        Args:
+            seed: Any int.
+            iteration: Gives other streams from the same seed, for a run that resumes there.
+            vary_across_replicas: Give data- and context-parallel replicas different streams, so
+                different dropout masks. Weights must then come from `get_model`, or be broadcast.
+        """
+        seed, iteration = _integer("seed", seed), _integer("iteration", iteration)
+        vary_across_replicas = as_flag("vary_across_replicas", vary_across_replicas)
+        seeds = stream_seeds(self._layout(), self._rank, seed, iteration, vary_across_replicas)
+
+        def start(name: str, device: torch.device) -> torch.Tensor:
+            return torch.Generator(device).manual_seed(seeds[name]).get_state()
+
+        states = {name: start(name, gen.device) for name, gen in self._generators().items()}
+        tracked = {key: start(name, self._device) for name, key in TRACKER_NAMES.items()}
+        self._own(seed, vary_across_replicas, states, tracked)
+        self._adopted = None
+
+    @contextlib.contextmanager
+    def fork(self, name: str = "tensor-parallel") -> Iterator[None]:
+        """Draw from one named stream inside the block, on the collection's device.
+
+        Args:
+            name: `"data-parallel"`, `"tensor-parallel"` or `"expert"`, or Megatron's name for one.
+        """
+        with self._using():
+            tracker = rng_tracker.live_tracker()
+            if tracker is None or not tracker.get_states():
+                raise ConfigError("The streams are not seeded. Call groups.rng.seed(...) first.")
+            key = TRACKER_NAMES.get(name, name)
+            if key not in tracker.get_states():
+                raise ConfigError(
+                    f"{name!r} is not a stream.{did_you_mean(name, TRACKER_NAMES)} "
+                    f"The streams are {', '.join(TRACKER_NAMES)}."
+                )
+            was_on = cpu.switch(self._device.type == "cpu")
+            try:
+                with tracker.fork(key):
+                    yield
+            finally:
+                cpu.switch(was_on)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's streams as they stand, in plain values and CPU tensors."""
+        with self._using():
+            tracker = rng_tracker.live_tracker()
+            tracked = tracker.get_states() if tracker else {}
+            return {
+                "version": _FORMAT_VERSION,
+                "device": self._device.type,
+                "seeded": self.seeded,
+                "seed": self.initial_seed,
+                "vary_across_replicas": self._vary_across_replicas,
+                "generators": {name: gen.get_state() for name, gen in self._generators().items()},
+                "tracker": {
+                    # A tracker made for CUDA graphs holds generators.
+                    key: state.get_state() if isinstance(state, torch.Generator) else state.clone()
+                    for key, state in tracked.items()
+                },
+            }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to what `state_dict` returned, on the same kind of device."""
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if version != _FORMAT_VERSION:
+            raise ConfigError(
+                f"The RNG state has format version {version!r}, not {_FORMAT_VERSION}. "
+                "Pass the result of groups.rng.state_dict()."
+            )
+        if state["device"] != self._device.type:
+            raise ConfigError(
+                f"The RNG state is from {state['device']}, and this collection is on "
+                f"{self._device.type}. Call groups.rng.seed({state['seed']}) instead."
+            )
+        states = {name: value.clone() for name, value in state["generators"].items()}
+        tracked = {key: value.clone() for key, value in state["tracker"].items()}
+        if state["seeded"] or self.seeded:
+            self._own(state["seed"], state["vary_across_replicas"], states, tracked)
+            return
+        with self._using():
+            for name, generator in self._generators().items():
+                generator.set_state(states[name])
+            if tracked:
+                rng_tracker.load_live_tracker(tracked)
+
+    def _seed_of_weights(self, of_first_member: Callable[[int], int]) -> int:
+        """The seed for a new model. Streams that nobody has seeded follow `torch.manual_seed`."""
+        if self._adopted is None and self.state_dict()["tracker"]:
+            return of_first_member(self.initial_seed)
+        previous = use(None)
+        own = generator_of(self._device).initial_seed()
+        use(previous)
+        if (seed := of_first_member(own)) != self._adopted:
+            self.seed(seed)
+            self._adopted = seed
+        return self._seed
+
+    def _generators(self) -> dict[str, torch.Generator]:
+        generators = {"default": generator_of(self._device)}
+        if self._device.type != "cpu":
+            generators["host"] = torch.default_generator  # Megatron draws router weights there
+        return generators
+
+    def _own(
+        self,
+        seed: int,
+        vary_across_replicas: bool,
+        states: Mapping[str, torch.Tensor],
+        tracked: dict[str, torch.Tensor],
+    ) -> None:
+        # One tracker for good: Transformer Engine's attention keeps the one that it was built with.
+        tracker = self._parked.tracker if self._parked else rng_tracker.new_tracker()
+        tracker.set_states(tracked)
+        self._seed, self._vary_across_replicas = seed, vary_across_replicas
+        self._parked = Parked({g: states[name] for name, g in self._generators().items()}, tracker)
+        use(_in_use)
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[None]:
+        previous = use(self)
+        try:
+            yield
+        finally:
+            use(previous)
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ConfigError(f"{name}={value!r} is a {type(value).__name__}. Give an int.")
+    return operator.index(value)

@@ -1,0 +1,1 @@
+"""Slice arithmetic over sharded tensors."""

@@ -1,0 +1,110 @@
+"""Move any lists of `Shard`s between ranks: weights, optimizer state, or both."""
+
+import contextlib
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pgkit._core.arguments import dtype_spelled
+from pgkit._core.collective import first_failure, gather, maxima
+from pgkit._core.groups.backends import device_of
+from pgkit._core.shards.shard import Shard
+from pgkit._core.shards.transfer.executor import Executor
+from pgkit._core.shards.transfer.holdings import Block, Holdings, decode, encode
+from pgkit._core.shards.transfer.planner import plan_rank
+from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES, Pace, rounds_of
+from pgkit._errors import PgkitError
+from pgkit.reshard._errors import ReshardError
+
+
+class Exchange:
+    """A plan to fill `target` shards from `source` shards. Every rank of `group` makes it.
+
+    Either list may be empty. A source box may be on any number of ranks, which then share the
+    sending. It keeps no tensor, and does not own `group`, which nothing else may use during a run.
+
+    Args:
+        max_padding: The most rows by which a `padded` tensor may differ between the two sides.
+
+    Raises:
+        ReshardError: On every rank, if some target element would not be written exactly once.
+    """
+
+    def __init__(
+        self,
+        source: Sequence[Shard],
+        target: Sequence[Shard],
+        group: dist.ProcessGroup,
+        *,
+        bucket_bytes: int = DEFAULT_BUCKET_BYTES,
+        max_padding: int | None = None,
+    ) -> None:
+        self._group = group
+        self._held, self._needed = list(map(block_of, source)), list(map(block_of, target))
+        holdings = _holdings(self._held, group), _holdings(self._needed, group)
+        with failing_together(group):
+            self.plan = plan_rank(dist.get_rank(), self._held, self._needed, *holdings, max_padding)
+        load = self.plan.sent_bytes + self.plan.received_bytes
+        streams = len(self.plan.sends) + len(self.plan.receives)
+        most = maxima([load, streams], group, device_of(group))
+        self._rounds = rounds_of(self.plan, Pace.of(bucket_bytes, *most))
+
+    @torch.inference_mode()  # which may also write to tensors that were made in it
+    def run(self, source: Sequence[Tensor], target: Sequence[Tensor]) -> None:
+        """Fill `target`. The lists have each shard's present tensor, in the order planned."""
+        filled = dict(zip(self._needed, target, strict=True))
+        held = dict(zip(self._held, source, strict=True))
+        Executor(held, filled, self._group, device_of(self._group)).run(self.plan, self._rounds)
+        for block, tensor in zip(self._needed, target, strict=True):
+            if tensor is not filled[block]:  # a rank that holds a block twice receives it once
+                tensor.copy_(filled[block])
+
+
+def move_shards(
+    source: Sequence[Shard], target: Sequence[Shard], group: dist.ProcessGroup, **options: Any
+) -> None:
+    """Plan an `Exchange` and run it once."""
+    exchange = Exchange(source, target, group, **options)
+    exchange.run([shard.tensor for shard in source], [shard.tensor for shard in target])
+
+
+def block_of(shard: Shard) -> Block:
+    dtype = shard.tensor.dtype
+    name = dtype_spelled(dtype)
+    return Block(shard.key, shard.global_shape, shard.box, name, dtype.itemsize, shard.padded)
+
+
+@contextlib.contextmanager
+def failing_together(group: dist.ProcessGroup) -> Iterator[None]:
+    """If the block, which must not communicate, raises on any rank, it raises on all."""
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    if not maxima([failure is not None], group, device_of(group))[0]:
+        return
+    text = str(failure) if isinstance(failure, PgkitError) else repr(failure)
+    ranks, first = first_failure(gather(text if failure else None, group))
+    raise ReshardError(f"{first} (Found on rank {ranks}.)") from failure
+
+
+def _holdings(blocks: Sequence[Block], group: dist.ProcessGroup) -> Holdings:
+    """Replicas find each other by a digest, and only the first of them lists what they hold."""
+    own = encode(blocks)
+    replicas: dict[tuple[bytes, int], list[int]] = defaultdict(list)
+    for rank, summary in gather((hashlib.sha256(own).digest(), len(own)), group).items():
+        replicas[summary].append(rank)
+    lengths = [length for _, length in replicas]
+    listed = torch.zeros(sum(lengths), dtype=torch.uint8, device=device_of(group))
+    for ranks, part in zip(replicas.values(), listed.split(lengths), strict=True):
+        if ranks[0] == dist.get_rank():
+            part.copy_(torch.frombuffer(bytearray(own), dtype=torch.uint8))
+    dist.all_reduce(listed, group=group)  # all_gather would pad every rank's part to the longest
+    inventories = (decode(part.numpy().tobytes()) for part in listed.cpu().split(lengths))
+    return Holdings(zip(replicas.values(), inventories, strict=True))

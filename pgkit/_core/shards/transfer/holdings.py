@@ -1,0 +1,93 @@
+"""Which ranks hold which parts of which tensors, on one side of a move. Pure."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from pgkit._core.shards.box import Box
+
+Ranks = tuple[int, ...]
+
+
+@attrs.frozen(cache_hash=True)
+class Block:
+    """A `Shard` without its data. Replicas hold equal blocks."""
+
+    key: str
+    global_shape: tuple[int, ...]
+    box: Box
+    dtype: str
+    itemsize: int
+    padded: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.numel * self.itemsize
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """Its fields as plain values, which sort and serialise."""
+        box = self.box
+        whole = self.global_shape
+        return self.key, whole, box.offset, box.shape, self.dtype, self.itemsize, self.padded
+
+
+def encode(blocks: Iterable[Block]) -> bytes:
+    """The same bytes on every rank that holds the same blocks."""
+    return json.dumps(sorted({block.place for block in blocks})).encode()
+
+
+def decode(data: bytes) -> list[Block]:
+    return [
+        Block(key, tuple(global_shape), Box(tuple(offset), tuple(shape)), *rest)
+        for key, global_shape, offset, shape, *rest in json.loads(data)
+    ]
+
+
+class Holdings:
+    """Built from `(ranks, the blocks that each of them holds)`, so replicas are listed once."""
+
+    def __init__(self, inventories: Iterable[tuple[Sequence[int], Iterable[Block]]]) -> None:
+        listed_in: dict[Block, list[int]] = defaultdict(list)
+        ranks_of = []
+        for number, (ranks, blocks) in enumerate(inventories):
+            ranks_of.append(ranks)
+            for block in dict.fromkeys(blocks):
+                listed_in[block].append(number)
+        distinct = dict.fromkeys(map(tuple, listed_in.values()))
+        position = {numbers: index for index, numbers in enumerate(distinct)}
+        self.replica_sets: list[Ranks] = [
+            tuple(sorted({rank for number in numbers for rank in ranks_of[number]}))
+            for numbers in distinct
+        ]
+        self.replica_set_of = {block: position[tuple(at)] for block, at in listed_in.items()}
+        self.shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+        # For each key, a tree with one level for each axis, whose branches are spans of that axis.
+        self._trees: dict[tuple[str, int], dict[Any, Any]] = defaultdict(dict)
+        for block in listed_in:
+            self.shapes[block.key].add(block.global_shape)
+            node = self._trees[block.key, len(block.global_shape)]
+            for span in _spans(block.box):
+                node = node.setdefault(span, {})
+            node[block] = None
+
+    def overlapping(self, key: str, box: Box) -> Iterator[tuple[Block, Box]]:
+        """Each block of `key` that has elements of `box`, and those elements."""
+        nodes = [self._trees.get((key, len(box.shape)), {})]
+        for start, stop in _spans(box):
+            nodes = [
+                branch
+                for node in nodes
+                for (first, last), branch in node.items()
+                if first < stop and start < last
+            ]
+        for block in (block for node in nodes for block in node):
+            if shared := block.box.intersect(box):
+                yield block, shared
+
+
+def _spans(box: Box) -> Iterator[tuple[int, int]]:
+    return ((start, start + length) for start, length in zip(box.offset, box.shape, strict=True))

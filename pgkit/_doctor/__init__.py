@@ -1,0 +1,1 @@
+"""The checks of `pgkit doctor`. They start even where Megatron cannot be imported."""

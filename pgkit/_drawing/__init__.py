@@ -1,0 +1,1 @@
+"""A layout on nodes, and its picture. It needs no torch."""

@@ -1,1 +1,0 @@
-"""Internal. One table of config fields and weight names per model family. It needs no torch."""

@@ -1,1 +1,0 @@
-"""Internal. The seam: every rebinding of Megatron, every version difference, running on a CPU."""

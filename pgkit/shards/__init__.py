@@ -1,1 +1,0 @@
-"""Internal. Slice arithmetic over sharded tensors."""
