@@ -9,14 +9,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pgkit._core.arguments import as_directory
+from pgkit._core.groups.collection import state_of
 from pgkit._core.storage.errors import CheckpointError
 from pgkit._errors import ConfigError
-from pgkit.checkpoint._groups import Members
+from pgkit.checkpoint._groups import CallGroups
 from pgkit.collections import ProcessGroupCollection
 
 _ABORT_WAIT_SECONDS = 1.0
 _log = logging.getLogger("pgkit.checkpoint")
-_unfinished: dict["SaveHandle", Members] = {}
+_unfinished: dict["SaveHandle", CallGroups] = {}
 _watched: "weakref.WeakSet[ProcessGroupCollection]" = weakref.WeakSet()
 
 
@@ -40,17 +41,17 @@ class SaveHandle:
         self._cancelled = threading.Event()
         self._error: Exception | None = None
 
-    def _start(self, members: Members, run: Callable[[threading.Event], None]) -> None:
+    def _start(self, call: CallGroups, run: Callable[[threading.Event], None]) -> None:
         # Not a daemon, so a script that ends still finishes its checkpoint.
         self._thread = threading.Thread(
             target=self._work, args=(run,), name="pgkit-checkpoint", daemon=False
         )
         self._thread.start()
-        _unfinished[self] = members
-        if (groups := members.groups) not in _watched:
+        _unfinished[self] = call
+        if (groups := call.groups) not in _watched:
             _watched.add(groups)
             reference = weakref.ref(groups)
-            groups._on_close(lambda abort: _close(reference(), abort))
+            state_of(groups).closers.append(lambda abort: _close(reference(), abort))
 
     def done(self) -> bool:
         """Whether the save has ended, well or badly. It does not block."""
@@ -68,8 +69,8 @@ class SaveHandle:
         """
         if not self._ends_within(timeout):
             raise _TimedOutError(f"{self.path} is still being saved after {timeout} s.")
-        if members := _unfinished.pop(self, None):
-            members.release()
+        if call := _unfinished.pop(self, None):
+            call.release()
         if self._error:
             raise self._error
         return self.path
@@ -89,24 +90,25 @@ class SaveHandle:
             self._error = error.with_traceback(None)
 
 
-def finish_earlier_saves(groups: ProcessGroupCollection, directory: object) -> Exception | None:
-    """Wait for the saves that a new call would cross. Returns a failure that nobody has seen."""
+def finish_earlier_saves(groups: ProcessGroupCollection, directory: object) -> None:
+    """Wait for the saves that a new call would cross, and raise a failure that nobody has seen."""
     failure = None
     path = None
     with contextlib.suppress(ConfigError):  # the caller refuses it, on every rank
         path = os.path.realpath(as_directory(directory))
-    for handle, members in list(_unfinished.items()):
+    for handle, call in list(_unfinished.items()):
         places = [os.path.realpath(place) for place in (handle.path, handle.path.parent)]
-        if members.groups is groups or path in places:
+        if call.groups is groups or path in places:
             try:
                 handle.wait()
             except Exception as error:
                 failure = CheckpointError(f"The background save of {handle.path} failed: {error}")
-    return failure
+    if failure:
+        raise failure
 
 
 def _close(groups: ProcessGroupCollection | None, abort: bool) -> None:
-    for handle in [handle for handle, members in _unfinished.items() if members.groups is groups]:
+    for handle in [handle for handle, call in _unfinished.items() if call.groups is groups]:
         if abort:
             del _unfinished[handle]
             handle._cancelled.set()

@@ -6,18 +6,21 @@ from typing import Any
 import attrs
 from torch.distributed import ProcessGroup
 
+from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.wrappers import chunks_of, is_model, unwrap
 from pgkit._core.groups.borrowing import checked_group, ranks_by_role
-from pgkit._core.groups.collection import mpu_collection, open_collections
+from pgkit._core.groups.collection import members_of, mpu_collection, open_collections, state_of
 from pgkit._core.groups.resolve import check_agrees, find_collection, resolve_collection
+from pgkit._core.storage.errors import CheckpointError
+from pgkit._errors import PgkitError
 from pgkit.collections import ProcessGroupCollection, resolve_group
 
 _ROLES = ("tp", "pp", "dp_cp")
 
 
 @attrs.frozen
-class Members:
-    """The ranks that save or load together. A `temporary` collection was made for one call."""
+class CallGroups:
+    """The collection that one call uses. A `temporary` one was made for that call."""
 
     groups: ProcessGroupCollection
     temporary: bool = False
@@ -27,14 +30,17 @@ class Members:
         """Whether the script, which may never activate these groups, uses the global generators."""
         return not self.groups.rng.seeded and (self.temporary or self.groups is mpu_collection())
 
+    def collective(self, channel: str = "reports") -> Collective:
+        return Collective(members_of(self.groups), CheckpointError, PgkitError, channel)
+
     def release(self) -> None:
         if self.temporary:
             self.groups.close()
 
 
-def resolve_members(
+def resolve_call_groups(
     model: Any, groups: ProcessGroupCollection | None, *explicit: ProcessGroup | None
-) -> Members:
+) -> CallGroups:
     """`explicit` is the tp, pp and dp_cp group. A collection that holds them brings its streams."""
     # Given a collection, a rank can tell the others that its model is not one, so that waits.
     unusable = groups is not None and not is_model(model)
@@ -44,14 +50,14 @@ def resolve_members(
     found = find_collection(groups, module) if given else resolve_collection(groups, module)
     if found and module is not None and _has_own_groups(module):
         check_agrees(found, given)
-        return Members(found)
+        return CallGroups(found)
     roles = {role: resolve_group(role, given.get(role), groups=found) for role in _ROLES}
     if found and ranks_by_role(roles).items() <= ranks_by_role(vars(found)).items():
-        return Members(found)
+        return CallGroups(found)
     for held in open_collections:
-        if held._state.owner and all(vars(held).get(role) is roles[role] for role in _ROLES):
-            return Members(held)
-    return Members(ProcessGroupCollection(**roles), temporary=True)
+        if state_of(held).owner and all(vars(held).get(role) is roles[role] for role in _ROLES):
+            return CallGroups(held)
+    return CallGroups(ProcessGroupCollection(**roles), temporary=True)
 
 
 def _has_own_groups(model: Any) -> bool:

@@ -16,9 +16,8 @@ from pgkit._core.storage.reader import CheckingReader
 from pgkit._errors import ConfigError, listed
 from pgkit.checkpoint._background import finish_earlier_saves
 from pgkit.checkpoint._contents import bring_up_to_date
-from pgkit.checkpoint._groups import resolve_members
+from pgkit.checkpoint._groups import resolve_call_groups
 from pgkit.checkpoint._loading import Loading
-from pgkit.checkpoint._team import Team
 from pgkit.collections import ProcessGroupCollection
 
 
@@ -86,46 +85,39 @@ def load_checkpoint(
         NoCheckpointError: The directory is absent, or holds no checkpoint.
         CheckpointError: On every member, naming the damaged file or the key that does not fit.
     """
-    members = resolve_members(model, groups, tp_group, pp_group, dp_cp_group)
+    call = resolve_call_groups(model, groups, tp_group, pp_group, dp_cp_group)
     try:
-        bring_up_to_date(model, members.groups)
-        failure = finish_earlier_saves(members.groups, directory)
-        team = Team.of(members.groups)
-        with team.failing_in("find a checkpoint"):
-            if failure:
-                raise failure
-            path = as_directory(directory)
-            iteration = None if iteration is None else as_count("iteration", iteration, 0)
-            weights_only = as_flag("weights_only", weights_only)
-            strict = as_flag("strict", strict, absent=True)
-        own = {
-            "directory": str(path),
-            "iteration": iteration,
-            "weights_only": weights_only,
-            "strict": strict,
-            "optimizer is None": optimizer is None,
-            "opt_param_scheduler is None": opt_param_scheduler is None,
-        }
+        collective = call.collective()
+        own: dict[str, Any] = {}
 
-        def find(arguments: list[dict[str, Any]]) -> list[tuple[Path, dict[int, bool]]]:
-            team.require_same(arguments)
-            found = locate(path, iteration)
-            later = passed_over(path, found) if iteration is None else {}
-            return [(found, later)] * len(arguments)
+        def read_arguments() -> dict[str, Any]:
+            finish_earlier_saves(call.groups, directory)
+            own["directory"] = str(as_directory(directory))
+            own["iteration"] = None if iteration is None else as_count("iteration", iteration, 0)
+            own["weights_only"] = as_flag("weights_only", weights_only)
+            own["strict"] = as_flag("strict", strict, absent=True)
+            own["optimizer is None"] = optimizer is None
+            own["opt_param_scheduler is None"] = opt_param_scheduler is None
+            return own
 
-        folder, others = team.step("find a checkpoint", lambda: own, find)
-        with team.failing_in("match a checkpoint"):
+        def find(arguments: list[dict[str, Any]]) -> tuple[Path, dict[int, bool]]:
+            collective.require_same(arguments)
+            found = locate(path := Path(own["directory"]), own["iteration"])
+            return found, passed_over(path, found) if iteration is None else {}
+
+        folder, others = collective.begin("load a checkpoint", read_arguments, find)
+        iteration, weights_only, strict = own["iteration"], own["weights_only"], own["strict"]
+        bring_up_to_date(model, call.groups)
+        with collective.before("match a checkpoint"):
             reader = CheckingReader(folder, _as_allowed(allow))
-            job = Loading(
-                reader, members, model, optimizer, opt_param_scheduler, weights_only, strict
-            )
+            job = Loading(reader, call, model, optimizer, opt_param_scheduler, weights_only, strict)
             if iteration not in (None, job.iteration):
                 raise CheckpointError(f"{folder} holds iteration {job.iteration}, not {iteration}.")
-        verdict = team.step("match a checkpoint", job.report, job.compare)
-        team.step("check a checkpoint", job.check)
-        team.step("load a checkpoint", lambda: job.apply(verdict))
+        verdict = collective.step("match a checkpoint", job.report, job.compare)
+        collective.step("check a checkpoint", job.check)
+        collective.step("read a checkpoint", lambda: job.apply(verdict))
     finally:
-        members.release()
+        call.release()
     if later := [number for number, certain in others.items() if certain or not job.is_older]:
         warnings.warn(
             f"Loaded {folder}, as {TRACKER_FILE} says, though iterations {listed(later)} were "

@@ -32,7 +32,7 @@ from pgkit._core.storage.keys import (
 from pgkit._core.storage.reader import CheckingReader
 from pgkit._errors import listed
 from pgkit.checkpoint._contents import Entry, contents_of
-from pgkit.checkpoint._groups import Members
+from pgkit.checkpoint._groups import CallGroups
 from pgkit.checkpoint._keys import OPTIMIZER_KEYS, Keys, unexpected_keys
 from pgkit.checkpoint._partial import refresh_loaded_masters, with_new_groups
 from pgkit.checkpoint._rng import (
@@ -67,16 +67,16 @@ class Loading:
     def __init__(
         self,
         reader: CheckingReader,
-        members: Members,
+        call: CallGroups,
         model: Any,
         optimizer: Any,
         scheduler: Any,
         weights_only: bool,
         strict: bool,
     ) -> None:
-        self._reader, self._members, self._strict = reader, members, strict
+        self._reader, self._call, self._strict = reader, call, strict
         self._optimizer, self._scheduler, self._resumes = optimizer, scheduler, not weights_only
-        groups = members.groups
+        groups = call.groups
         self._place = groups.layout.ranks.index(dist.get_rank())
         self._common = reader.read_common()
         saved = reader.iteration()
@@ -125,9 +125,9 @@ class Loading:
         for shard in (shard for shard in shards if shard.key in stored):
             held[stored[shard.key]].add(shard.box.offset[: shard.stacked_axes])
         never_saved = missing & self._contents.added if self.is_older else set()
-        return Report(Keys(held, missing), process_seed(self._members.groups), never_saved)
+        return Report(Keys(held, missing), process_seed(self._call.groups), never_saved)
 
-    def compare(self, reports: list[Report]) -> list[Verdict]:
+    def compare(self, reports: list[Report]) -> Verdict:
         """The missing and the unexpected keys, over all members."""
         keys = [report.keys for report in reports]
         missing = sorted(set().union(*(member.missing for member in keys)))
@@ -143,12 +143,11 @@ class Loading:
                 "pass strict=False."
             )
         vary = replicas_vary(report.seed for report in reports)
-        verdict = Verdict(tuple(missing), tuple(unexpected), vary, tuple(sorted(never_saved)))
-        return [verdict] * len(keys)
+        return Verdict(tuple(missing), tuple(unexpected), vary, tuple(sorted(never_saved)))
 
     def check(self) -> None:
         """Verify every byte that this rank will use, and decode the objects."""
-        reader, groups = self._reader, self._members.groups
+        reader, groups = self._reader, self._call.groups
         share = slice(self._place, None, groups.layout.world_size)
         for name, size in list(reader.file_sizes().items())[share]:
             reader.check_size(name, size)
@@ -182,7 +181,7 @@ class Loading:
             self.rng_state = reader.read_object(rng_item(groups))
 
     def apply(self, verdict: Verdict) -> None:
-        reader, groups = self._reader, self._members.groups
+        reader, groups = self._reader, self._call.groups
         self._planner.zero_padding()
         reader.read_data(self._plan, self._planner).wait()
         for entry, value in self._values:
@@ -198,13 +197,13 @@ class Loading:
             dist_checkpoint.load_scheduler_state(self._scheduler, self._scheduler_state)
         # Last, so that nothing draws from the streams afterwards.
         if self.rng_state is not None:
-            restore_rng(self._members, self.rng_state)
+            restore_rng(self._call, self.rng_state)
         elif self._resumes and reader.record:
-            derive_rng(self._members, reader.record.rng, self.iteration, verdict.replicas_vary)
+            derive_rng(self._call, reader.record.rng, self.iteration, verdict.replicas_vary)
 
     def _is_stored_unsplit(self, declared: Shard) -> bool:
         """Megatron, and pgkit before it honoured marks, stored one rank's part as the whole."""
-        reader, present = self._reader, self._members.groups.layout
+        reader, present = self._reader, self._call.groups.layout
         stored, saved = reader.tensors.get(declared.key), reader.record
         if not stored or SPLIT_ITEM in reader.items or stored.size != declared.global_shape:
             return False

@@ -10,7 +10,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject
 from torch.distributed import ProcessGroup
 
 from pgkit._core.rng.streams import RandomStreams
-from pgkit.checkpoint._groups import Members, resolve_members
+from pgkit.checkpoint._groups import CallGroups, resolve_call_groups
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
 
@@ -36,11 +36,11 @@ def get_rng_state(
         pp_group: The pipeline-parallel group, likewise.
         dp_cp_group: The data- and context-parallel group, likewise.
     """
-    members = resolve_members(None, groups, tp_group, pp_group, dp_cp_group)
+    call = resolve_call_groups(None, groups, tp_group, pp_group, dp_cp_group)
     try:
-        return rng_object(members.groups)
+        return rng_object(call.groups)
     finally:
-        members.release()
+        call.release()
 
 
 def rng_object(groups: ProcessGroupCollection) -> Any:
@@ -70,8 +70,8 @@ def same_places(saved: Layout, present: Layout) -> bool:
     )
 
 
-def restore_rng(members: Members, state: Mapping[str, Any]) -> None:
-    _load_streams(members, state["streams"])
+def restore_rng(call: CallGroups, state: Mapping[str, Any]) -> None:
+    _load_streams(call, state["streams"])
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
 
@@ -95,22 +95,22 @@ def replicas_vary(seeds: Iterable[ProcessSeed]) -> bool:
 
 
 def derive_rng(
-    members: Members, origin: Mapping[str, Any], iteration: int, seeded_apart: bool
+    call: CallGroups, origin: Mapping[str, Any], iteration: int, seeded_apart: bool
 ) -> None:
     """Start afresh from the saved run's seed, without replaying its draws.
 
     Replicas that draw different numbers go on doing so: the saved job may have had only one.
     """
-    groups = members.groups
+    groups = call.groups
     fresh = RandomStreams(lambda: groups.layout, dist.get_rank(), groups.device)
     vary = origin["vary_across_replicas"] or groups.rng.state_dict()["vary_across_replicas"]
     vary = vary or (seeded_apart and not origin["seeded"])
     fresh.seed(origin["seed"], iteration=iteration, vary_across_replicas=vary)
-    _load_streams(members, fresh.state_dict() | {"seeded": origin["seeded"]})
+    _load_streams(call, fresh.state_dict() | {"seeded": origin["seeded"]})
 
 
-def _load_streams(members: Members, streams: Mapping[str, Any]) -> None:
-    seeded = streams["seeded"] and not members.draws_from_process
-    rng = members.groups.rng
+def _load_streams(call: CallGroups, streams: Mapping[str, Any]) -> None:
+    seeded = streams["seeded"] and not call.draws_from_process
+    rng = call.groups.rng
     tracker = rng.state_dict()["tracker"] | streams["tracker"]  # a stream that it lacks goes on
     rng.load_state_dict({**streams, "seeded": seeded, "tracker": tracker})

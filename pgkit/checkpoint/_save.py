@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
+import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint import SavePlan
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.storage import WriteResult
 
 from pgkit._core.arguments import as_count, as_directory, as_flag
+from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.dist_checkpoint import COMMON_FILE
 from pgkit._core.shards.optimizer import merge_settings
 from pgkit._core.storage.directory import (
@@ -32,11 +34,10 @@ from pgkit._core.storage.record import Block, Record
 from pgkit._core.storage.writer import ChecksumWriter, PartsPlanner
 from pgkit.checkpoint._background import SaveHandle, finish_earlier_saves
 from pgkit.checkpoint._contents import bring_up_to_date
-from pgkit.checkpoint._groups import resolve_members
+from pgkit.checkpoint._groups import resolve_call_groups
 from pgkit.checkpoint._plan import Offer, plan_writes
 from pgkit.checkpoint._replicas import Samples, losses
 from pgkit.checkpoint._snapshot import Snapshot, take_snapshot
-from pgkit.checkpoint._team import Team
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
 
@@ -88,19 +89,24 @@ def save_checkpoint(
     Raises:
         CheckpointError: On every member, if any could not write. Earlier checkpoints are intact.
     """
-    members = resolve_members(model, groups, tp_group, pp_group, dp_cp_group)
+    call = resolve_call_groups(model, groups, tp_group, pp_group, dp_cp_group)
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(members.release)
-        groups = members.groups
+        cleanup.callback(call.release)
+        groups = call.groups
+
+        def is_async() -> bool:
+            finish_earlier_saves(groups, directory)
+            return as_flag("async_save", async_save)
+
+        collective = call.collective()
+        if collective.begin("save a checkpoint", is_async, any):
+            collective = call.collective("background")
+            collective.connect()
         bring_up_to_date(model, groups)
-        failure = finish_earlier_saves(groups, directory)
-        team = Team.of(groups)
-        with team.failing_in(_PLAN_STEP):
-            if failure:
-                raise failure
+        with collective.before(_PLAN_STEP):
             async_save = as_flag("async_save", async_save)
             job = _Job(
-                team,
+                collective,
                 groups.layout,
                 as_directory(directory),
                 as_count("iteration", iteration, 0),
@@ -112,7 +118,7 @@ def save_checkpoint(
                 job.snapshot.move_to_host()
         handle = SaveHandle(job.directory / folder_name(job.iteration))
         if async_save:
-            handle._start(members, job.run)
+            handle._start(call, job.run)
             cleanup.pop_all()
         else:
             job.run(threading.Event())
@@ -142,24 +148,25 @@ class _Job:
     Like Megatron, it drives torch's planner and writer itself.
     """
 
-    team: Team
+    collective: Collective
     layout: Layout
     directory: Path
     iteration: int
     keep: int | None
     has_scheduler: bool
     snapshot: Snapshot
-    # Only the leader has these.
+    rank: int = attrs.Factory(dist.get_rank)
+    # Only the first member has these.
     _staging: Staging | None = None
     _extra_keys: list[str | None] = attrs.Factory(list)
     _merged_settings: list[tuple[str, bytes]] = attrs.Factory(list)
 
     def run(self, cancelled: threading.Event) -> None:
         try:
-            folder, chosen, lost = self.team.step(_PLAN_STEP, self._declare, self._plan)
+            folder, chosen, lost = self.collective.scatter(_PLAN_STEP, self._declare, self._plan)
             parts = [*(self.snapshot.parts[index] for index in chosen), *self._merged_settings]
             # With the save's own mark in the name, a reader never mixes two saves of an iteration.
-            name = f"__{self.team.place}_{folder.name.rpartition('-')[2]}.distcp"
+            name = f"__{self.layout.ranks.index(self.rank)}_{folder.name.rpartition('-')[2]}.distcp"
             writer = ChecksumWriter(folder, name, cancelled)
 
             def write() -> _Written:
@@ -167,7 +174,9 @@ class _Job:
                 plan = planner.create_local_plan()
                 return _Written(plan, writer.write_data(plan, planner).wait(), name, writer.blocks)
 
-            self.team.step("write a checkpoint", write, lambda done: self._commit(writer, done))
+            self.collective.step(
+                "write a checkpoint", write, lambda done: self._commit(writer, done)
+            )
         finally:
             self._close_staging()
         for message in lost:
@@ -186,7 +195,7 @@ class _Job:
         return _Declared(arguments, *saved, snapshot.samples, snapshot.undeclared)
 
     def _plan(self, declared: list[_Declared]) -> list[tuple[Path, list[int], list[str]]]:
-        self.team.require_same([member.arguments for member in declared])
+        self.collective.require_same([member.arguments for member in declared])
         chosen = plan_writes([member.offers for member in declared])
         self._extra_keys = [member.extra_key for member in declared]
         if views := [member.settings for member in declared if member.settings is not None]:
@@ -196,7 +205,7 @@ class _Job:
         self._staging = Staging(self.directory, self.iteration)
         return [(self._staging.path, own, lost) for own in chosen]
 
-    def _commit(self, writer: ChecksumWriter, written: list[_Written]) -> list[None]:
+    def _commit(self, writer: ChecksumWriter, written: list[_Written]) -> None:
         assert self._staging is not None
         folder = self._staging.path
         _, index = create_default_global_save_plan([member.plan for member in written])
@@ -216,7 +225,6 @@ class _Job:
         record = Record(self.iteration, self.layout, origin, self._extra_keys, files)
         self._staging.commit(record, self.keep)
         self._close_staging()  # so that no member returns to a directory that is still changing
-        return [None] * len(written)
 
     def _close_staging(self) -> None:
         staging, self._staging = self._staging, None

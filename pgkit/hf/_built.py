@@ -20,7 +20,7 @@ from pgkit._core.families.architecture import read_architecture
 from pgkit._core.families.fields import read_fields
 from pgkit._core.families.settings import Settings, read_settings
 from pgkit._errors import ConfigError
-from pgkit.hf._together import extra
+from pgkit.hf._errors import extra
 
 # A setting's name, the model's value, and the value that the Hugging Face config implies.
 Comparison = tuple[str, Any, Any]

@@ -10,7 +10,7 @@ import torch
 
 from pgkit._core.families.weights import Stored, Weight
 from pgkit._core.shards.box import Box
-from pgkit.hf._together import PretrainedError, extra, some_of
+from pgkit.hf._errors import PretrainedError, extra, some_of
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _DERIVED = "rotary_emb.inv_freq"  # transformers once saved it, and has always recomputed it

@@ -23,17 +23,18 @@ from pgkit._core.configs import as_dtype, convert
 from pgkit._core.families.architecture import read_architecture
 from pgkit._core.families.fields import config_dict
 from pgkit._core.families.weights import Weight, weights_of
+from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.model import model_shards
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.hf._built import require_same_weights
+from pgkit.hf._errors import collective_of, some_of
 from pgkit.hf._pieces import cut
 from pgkit.hf._plan import Part, batches, senders
-from pgkit.hf._together import collection_of, exchange, require_same, some_of, together
 
 BUCKET_BYTES = 256 * 2**20
-_DOING = "Exporting the model"
+STEP = "export a model"
 
 
 def iter_weights(
@@ -63,13 +64,16 @@ def iter_weights(
     Raises:
         ConfigError: On every member, if the model is offloaded or does not match its config.
     """
-    groups = collection_of(model, groups, _DOING)
-    export = Export.of(model, groups, dtype, hf_config, ignore, bucket_bytes=bucket_bytes)
+    export = Export.of(
+        "iterate over weights", model, groups, dtype, hf_config, ignore, bucket_bytes=bucket_bytes
+    )
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         most = export.limits["bucket_bytes"]
         for bucket in batches(export.weights, most):
-            together(export.groups, _DOING, lambda: export.require_memory(model))
+            collective_of(export.groups).begin(
+                "gather weights", lambda: export.require_memory(model)
+            )
             yield from export.gather(bucket, most)
 
     return weights()
@@ -98,14 +102,18 @@ class Export:
     @classmethod
     def of(
         cls,
+        call: str,
         model: Model,
-        groups: ProcessGroupCollection,
+        given: ProcessGroupCollection | None,
         dtype: object,
         hf_config: Any,
         ignore: str | Iterable[str],
         **sizes: object,
     ) -> "Export":
-        """Collective."""
+        """All members make it, as the first step of `call`."""
+        groups = collection_to_tell(given, model)
+        collective = collective_of(groups)
+        collective.begin(call, lambda: resolve_collection(given, model) and None)
 
         def prepare() -> "Export":
             require_on_device(model)
@@ -117,13 +125,13 @@ class Export:
                 groups, described, weights_of(read_architecture(described)), cast, limits, {}
             )
 
-        export = together(groups, _DOING, prepare)
-        asked = exchange(groups, _DOING, lambda: (export.hf_config, export.dtype, export.limits))
-        require_same(groups, "the config, dtype or sizes of the export", asked)
-        together(groups, _DOING, lambda: export._find_own(model, ignore))
+        export = collective.run(STEP, prepare)
+        asked = {"the model's config": export.hf_config, "dtype": export.dtype}
+        collective.step(STEP, lambda: asked | export.limits, collective.require_same)
+        collective.run(STEP, lambda: export._find_own(model, ignore))
         held = export._parts_held()
-        export.senders = together(groups, _DOING, lambda: export._choose_senders(held))
-        together(groups, _DOING, lambda: require_same_weights(model, export.hf_config))
+        export.senders = collective.run(STEP, lambda: export._choose_senders(held))
+        collective.run(STEP, lambda: require_same_weights(model, export.hf_config))
         with groups.activate():
             sync_params(model)
         return export

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 
 from pgkit._core.arguments import as_flag
@@ -19,11 +20,11 @@ from pgkit._core.shards.model import model_shards
 from pgkit._core.shards.shard import Shard
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
+from pgkit.hf._errors import collective_of, extra, some_of
 from pgkit.hf._files import Files, opened
 from pgkit.hf._pieces import Piece, cut
 from pgkit.hf._progress import progress_bar
-from pgkit.hf._source import Source
-from pgkit.hf._together import exchange, extra, is_first, require_same, some_of, together
+from pgkit.hf._source import STEP, Source
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs, wrap_model
 
 # They decide which collectives a rank makes.
@@ -67,14 +68,14 @@ def from_pretrained(
         LayoutError: The model cannot take the layout. No weights have been downloaded yet.
     """
     groups = resolve_collection(groups)
-    together(groups, "Importing", lambda: extra("safetensors"))
+    collective = collective_of(groups)
+    collective.begin(STEP, lambda: extra("safetensors") and None)
     flags = {"wrap_with_ddp": wrap_with_ddp, "progress": progress}
-    wrap_with_ddp, progress = together(
-        groups, "Loading", lambda: [as_flag(*flag, absent=True) for flag in flags.items()]
+    wrap_with_ddp, progress = collective.run(
+        STEP, lambda: [as_flag(*flag, absent=True) for flag in flags.items()]
     )
-    source = Source.find(name_or_path, revision, groups)
-    doing = f"Loading {source.name}"
-    needed = any(exchange(groups, doing, lambda: hf_config is None))
+    source = Source.find(name_or_path, revision, collective)
+    needed = collective.step(STEP, lambda: hf_config is None, any)
     config_file = source.required(CONFIG) if needed else None
 
     def read_request() -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
@@ -85,22 +86,20 @@ def from_pretrained(
         shared |= {name: wrap_with_ddp and getattr(ddp, name) for name in _SHARED_DDP_FIELDS}
         return described, fields, shared
 
-    described, fields, shared = together(groups, doing, read_request)
-    asked = exchange(groups, doing, lambda: shared | {"the model's config": described})
-    for what in asked[0]:
-        require_same(groups, what, [request[what] for request in asked])
+    described, fields, shared = collective.run(STEP, read_request)
+    collective.step(
+        STEP, lambda: shared | {"the model's config": described}, collective.require_same
+    )
     weights = weights_of(read_architecture(described))
     generation = source.file(GENERATION_CONFIG)
     paths = source.weight_files(described.get("transformers_weights"))
-    files = together(groups, doing, lambda: Files.check(paths, weights, source.name))
+    files = collective.run(STEP, lambda: Files.check(paths, weights, source.name))
     stored = {"dtype": declared_dtype(described) or files.dtype(weights[0])}
-    config = together(
-        groups, doing, lambda: convert_config(described | stored, fields, groups=groups)
+    config = collective.run(STEP, lambda: convert_config(described | stored, fields, groups=groups))
+    config.hf_generation_config = collective.run(STEP, lambda: generation and read_json(generation))
+    collective.step(
+        STEP, lambda: {"the model's dtype": config.params_dtype}, collective.require_same
     )
-    config.hf_generation_config = together(
-        groups, doing, lambda: generation and read_json(generation)
-    )
-    require_same(groups, "the model's dtype", exchange(groups, doing, lambda: config.params_dtype))
 
     def provide(**chunk: Any) -> Any:
         spec = gpt_layer_spec(config, chunk["vp_stage"])
@@ -110,8 +109,8 @@ def from_pretrained(
     initializes, config.perform_initialization = config.perform_initialization, False
     model = get_model(provide, wrap_with_ddp=False, groups=groups)
     config.perform_initialization = initializes
-    show = progress and is_first(groups)
-    together(groups, doing, lambda: _fill(model_shards(model, groups), weights, files, doing, show))
+    show, label = progress and dist.get_rank() == groups.layout.ranks[0], f"Loading {source.name}"
+    collective.run(STEP, lambda: _fill(model_shards(model, groups), weights, files, label, show))
     source.require_unchanged()
     return wrap_model(model, ddp_config=ddp_config, groups=groups) if wrap_with_ddp else model
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pgkit._core.families.weights import Weight
 from pgkit._core.shards.box import Box
 from pgkit._errors import ConfigError
-from pgkit.hf._together import some_of
+from pgkit.hf._errors import some_of
 
 Part = tuple[str, Box]
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from pgkit._core.arguments import as_flag, dtype_spelled
 from pgkit._core.compat.megatron.wrappers import Model, chunks_of, unwrap
@@ -23,12 +24,13 @@ from pgkit._core.families.writing import portable_config
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.hf._built import config_as_built
+from pgkit.hf._errors import PretrainedError, collective_of, extra
 from pgkit.hf._gather import BUCKET_BYTES, Export
 from pgkit.hf._plan import batches
 from pgkit.hf._progress import progress_bar
 from pgkit.hf._source import INDEX, SINGLE
-from pgkit.hf._together import PretrainedError, collection_of, extra, is_first, together
 
+STEP = "save a model"
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -63,21 +65,18 @@ def save_pretrained(
         ConfigError: As in `iter_weights`, or if transformers would compute something else from
             the config than the model does. The message names the setting.
     """
-    doing = f"Saving to {path}"
-    groups = collection_of(model, groups, doing)
-    writes = is_first(groups)
-    save_file = together(groups, doing, lambda: extra("safetensors.torch").save_file)
-    show = together(groups, doing, lambda: as_flag("progress", progress, absent=True)) and writes
-    export = Export.of(model, groups, dtype, hf_config, ignore, max_file_bytes=max_file_bytes)
+    export = Export.of(STEP, model, groups, dtype, hf_config, ignore, max_file_bytes=max_file_bytes)
+    collective, first = collective_of(export.groups), export.groups.layout.ranks[0]
+    writes = dist.get_rank() == first
+    save_file = collective.run(STEP, lambda: extra("safetensors.torch").save_file)
+    show = collective.run(STEP, lambda: as_flag("progress", progress, absent=True)) and writes
     files = _file_names(batches(export.weights, export.limits["max_file_bytes"]))
     total = sum(weight.numel for weight in export.weights) * export.dtype.itemsize
-    documents = together(groups, doing, lambda: _documents(export, model, hf_config, files, total))
+    documents = collective.run(STEP, lambda: _documents(export, model, hf_config, files, total))
 
     with contextlib.ExitStack() as stack:
-        staging = together(
-            groups, doing, lambda: _stage(path, documents, stack) if writes else None
-        )
-        advance = stack.enter_context(progress_bar(doing, total, show=show))
+        staging = collective.run(STEP, lambda: _stage(path, documents, stack) if writes else None)
+        advance = stack.enter_context(progress_bar(f"Saving to {path}", total, show=show))
 
         def write(name: str, tensors: dict[str, torch.Tensor]) -> None:
             if staging:
@@ -88,10 +87,10 @@ def save_pretrained(
 
         bucket = BUCKET_BYTES // export.dtype.itemsize
         for name, weights in files.items():
-            gathered = export.gather(weights, bucket, to=groups.layout.ranks[0])
+            gathered = export.gather(weights, bucket, to=first)
             tensors = {key: tensor.cpu() for key, tensor in gathered if writes}
-            together(groups, doing, functools.partial(write, name, tensors))
-        together(groups, doing, lambda: _publish(staging) if staging else None)
+            collective.run(STEP, functools.partial(write, name, tensors))
+        collective.run(STEP, lambda: _publish(staging) if staging else None)
 
 
 def _file_names(runs: list[list[Weight]]) -> dict[str, list[Weight]]:
@@ -109,7 +108,7 @@ def _documents(
     )
     documents: dict[str, Any] = {CONFIG: portable_config(built, dtype_spelled(export.dtype))}
     generation = getattr(unwrap(chunks_of(model)[0]).config, "hf_generation_config", None)
-    if generation is None and is_first(export.groups):
+    if generation is None and dist.get_rank() == export.groups.layout.ranks[0]:
         generation = generation_config_of(hf_config)
     if generation is not None:
         documents[GENERATION_CONFIG] = generation

@@ -9,13 +9,14 @@ from typing import Any, Self
 
 import attrs
 
+from pgkit._core.collective import Collective
 from pgkit._core.families.fields import CONFIG, is_present, read_json
 from pgkit._core.families.generation import GENERATION_CONFIG
 from pgkit._core.families.hub import cached, is_offline, is_reported_absent
 from pgkit._errors import ConfigError
-from pgkit.collections import ProcessGroupCollection
-from pgkit.hf._together import PretrainedError, exchange, extra, require_same, together
+from pgkit.hf._errors import PretrainedError, extra
 
+STEP = "load a model"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _log = logging.getLogger("pgkit.hf")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -29,24 +30,25 @@ class Source:
         downloader: For a hub model, the member that downloads for this rank's machine.
     """
 
-    groups: ProcessGroupCollection
+    collective: Collective
     name: str
     revision: str | None
     downloader: int | None = None
     _stamps: dict[str, tuple[int, int]] | None = None
 
     @classmethod
-    def find(cls, name_or_path: Any, revision: str | None, groups: ProcessGroupCollection) -> Self:
-        if any(exchange(groups, "Finding the model", lambda: _is_local(name_or_path))):
+    def find(cls, name_or_path: Any, revision: str | None, collective: Collective) -> Self:
+        if collective.step(STEP, lambda: _is_local(name_or_path), any):
             folder = os.path.expanduser(name_or_path)
-            stamps = together(groups, "Finding the model", lambda: _stamps_in(folder))
-            return cls(groups, folder, None, stamps=stamps)
-        asked = exchange(groups, "Finding the model", lambda: (name_or_path, revision, _machine()))
-        require_same(groups, "the model's name or revision", [item[:2] for item in asked])
-        source = cls(groups, str(name_or_path), revision, [m for *_, m in asked].index(_machine()))
+            return cls(
+                collective, folder, None, stamps=collective.run(STEP, lambda: _stamps_in(folder))
+            )
+        asked = {"the model's name": name_or_path, "revision": revision}
+        collective.step(STEP, lambda: asked, collective.require_same)
+        downloader = collective.scatter(STEP, _machine, lambda all_: list(map(all_.index, all_)))
+        source = cls(collective, str(name_or_path), revision, downloader)
         # Every machine takes every file from one commit, even if the branch moves meanwhile.
-        commits = exchange(groups, "Downloading", lambda: source._download(CONFIG, 0))
-        source.revision = next(path.parent.name for path in commits if path)
+        source.revision = source._download_on(0, CONFIG)[0].parent.name
         return source
 
     def file(self, name: str) -> Path | None:
@@ -56,11 +58,9 @@ class Source:
         """
         if self.downloader is None:
             path = Path(self.name, name)
-            found = exchange(self.groups, f"Finding {path}", lambda: is_present(path))
-            return path if any(found) else None
-        own = self.downloader
-        paths = exchange(self.groups, f"Downloading {name}", lambda: self._download(name, own))
-        return paths[own] or next(filter(None, paths), None)
+            return path if self.collective.step(STEP, lambda: is_present(path), any) else None
+        paths = self._download_on(self.downloader, name)
+        return paths.get(self.downloader) or next(iter(paths.values()), None)
 
     def required(self, name: str) -> Path:
         if path := self.file(name):
@@ -85,9 +85,9 @@ class Source:
         )
 
     def _shards(self, index: Path) -> list[Path]:
-        names = exchange(self.groups, f"Reading {index}", lambda: _files_listed(index))
-        require_same(self.groups, "the content of the index", names)
-        return [self.required(name) for name in names[0]]
+        names = self.collective.run(STEP, lambda: _files_listed(index))
+        self.collective.step(STEP, lambda: {"the index": names}, self.collective.require_same)
+        return [self.required(name) for name in names]
 
     def require_unchanged(self) -> None:
         """Files are read one by one, so a save to the folder meanwhile would mix two models."""
@@ -99,15 +99,22 @@ class Source:
                     "or give each save a folder of its own."
                 )
 
-        together(self.groups, f"Loading {self.name}", compare)
+        self.collective.run(STEP, compare)
 
     def _where(self) -> str:
         offline = self.downloader is not None and is_offline()
         return ", as far as the cache has it, and HF_HUB_OFFLINE is set" if offline else ""
 
-    def _download(self, name: str, member: int) -> Path | None:
-        if self.groups._side_group("hf").rank() != member:
-            return None
+    def _download_on(self, member: int, name: str) -> dict[int, Path]:
+        """The file's path on each member that downloaded it."""
+        downloads = self.collective.connect().rank() == member
+        return self.collective.step(
+            STEP,
+            lambda: self._download(name) if downloads else None,
+            lambda paths: {place: path for place, path in enumerate(paths) if path},
+        )
+
+    def _download(self, name: str) -> Path | None:
         hub = extra("huggingface_hub")
         try:
             return Path(hub.hf_hub_download(self.name, name, revision=self.revision))

@@ -64,4 +64,4 @@ def fatal_error(
 
 def _first(errors: Mapping[int, str | None]) -> str:
     ranks, first = first_failure(errors)
-    return f"rank {ranks} met {first}"
+    return f"{ranks.lower()} met {first}"

@@ -1,5 +1,6 @@
 """One rank's model and optimizer on one collection, and a copy that outlives them."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import attrs
 import torch
 
-from pgkit._core.collective import gather
+from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron.dist_checkpoint import load_scheduler_state
 from pgkit._core.compat.megatron.optimizers import grad_scalers, slots_by_optimizer
 from pgkit._core.compat.megatron.refit import refresh_caches
 from pgkit._core.groups.communicators import Communicators
+from pgkit._core.groups.members import Members
 from pgkit._core.groups.resolve import resolve_collection
 from pgkit._core.shards.model import model_shards
 from pgkit._core.shards.optimizer import (
@@ -25,6 +27,7 @@ from pgkit._core.shards.transfer.exchange import move_shards
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.recovery._plan import Holding, Version
+from pgkit.reshard import ReshardError
 from pgkit.training import StepResult, train_step
 from pgkit.training._optimizer import require_trainable
 
@@ -142,14 +145,14 @@ def transfer(
     weights = model_shards(target.model, target.groups) if target else []
     needed = [*weights, *optimizer_shards(target.optimizer, weights)] if target else []
     owner = Communicators(ranks, {"iteration": iteration}, backend="gloo", timeout=timeout)
-    try:
-        group = owner.open("recovery", ranks)
+    with contextlib.ExitStack() as opened:
+        opened.push(lambda failed, *_: owner.close(abort=bool(failed)))
+        members = Members.of(group := owner.open("recovery", ranks), owner.timeout)
+        opened.push(lambda failed, *_: members.close(abort=bool(failed)))
         views = list(filter(None, gather(source.settings if source else None, group).values()))
-        move_shards(source.shards if source else [], needed, group)
-    except BaseException:
-        owner.close(abort=True)
-        raise
-    owner.close()
+        move_shards(
+            source.shards if source else [], needed, Collective(members, ReshardError, ReshardError)
+        )
     if target is None:
         return
     settings = merge_settings(view["optimizer"] for view in views)

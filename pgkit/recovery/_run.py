@@ -12,8 +12,9 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from pgkit._core.collective import maxima
-from pgkit._errors import ConfigError, LayoutError
+from pgkit._core.collective import Collective
+from pgkit._core.groups.collection import close_collection, members_of
+from pgkit._errors import LayoutError
 from pgkit._ranks import describe_ranks
 from pgkit.checkpoint import NoCheckpointError, load_checkpoint, save_checkpoint
 from pgkit.collections import ProcessGroupCollection
@@ -170,7 +171,8 @@ class Run:
         if (replica := self.replica) is None:
             self._membership.stand_by()
             return None
-        _require_same_end(job.until, replica.groups)
+        collective = Collective(members_of(replica.groups))
+        collective.require_same_number("begin training", "until", lambda: job.until)
         self._settle(replica, job)
         while replica.iteration < job.until:
             replica.step(job.batches, job.step_options, self._membership.require_sound)
@@ -232,7 +234,7 @@ class Run:
         if groups is not None:
             if not self._healthy:
                 self._membership.sever()
-            groups._close(abort=not self._healthy)
+            close_collection(groups, abort=not self._healthy)
 
     def _load(self, replica: Replica) -> _Origin:
         if (directory := self._settings.checkpoints) is None:
@@ -245,7 +247,7 @@ class Run:
         return "checkpoint"
 
     def _wait_for_members(self, groups: ProcessGroupCollection) -> None:
-        dist.all_reduce(torch.zeros(1, device=groups.device), group=groups._all_ranks())
+        dist.all_reduce(torch.zeros(1, device=groups.device), group=members_of(groups).group())
         self._membership.require_sound()
 
     def _roll_call(self, error: Exception | None, own_fault: bool) -> dict[int, Report]:
@@ -287,11 +289,3 @@ class Run:
                 "Ranks lost: %s. Going on with %r from iteration %d (%s), after %.2f s.",
                 *(describe_ranks(sorted(self._lost)) or "none", layout, iteration, origin, seconds),
             )
-
-
-def _require_same_end(until: int, groups: ProcessGroupCollection) -> None:
-    most, minus_least = maxima([until, -until], groups._all_ranks(), groups.device)
-    if most != -minus_least:
-        raise ConfigError(
-            f"until is {-minus_least} on some ranks and {most} on others. Pass the same on all."
-        )

@@ -5,16 +5,17 @@ from datetime import timedelta
 from typing import Self
 
 import attrs
-import torch.distributed as dist
 
-from pgkit._core.collective import gather
+from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron.optimizers import master_slots
 from pgkit._core.compat.megatron.refit import refresh_caches, require_reachable_masters
 from pgkit._core.compat.megatron.wrappers import Model
+from pgkit._core.groups.collection import members_of, state_of
 from pgkit._core.groups.communicators import Communicators
+from pgkit._core.groups.members import Members
 from pgkit._core.shards.optimizer import refresh_masters
 from pgkit._core.shards.shard import Shard
-from pgkit._core.shards.transfer.exchange import Exchange, failing_together
+from pgkit._core.shards.transfer.exchange import Exchange
 from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES, check_bucket
 from pgkit._errors import ConfigError, GroupError
 from pgkit._ranks import describe_ranks
@@ -23,6 +24,7 @@ from pgkit.layout import Layout
 from pgkit.reshard._errors import ReshardError
 from pgkit.reshard._side import TIED, Side
 
+_RUN = "run a Resharder"
 _USUAL_VOCAB_MULTIPLE = 128  # Megatron pads a vocabulary to a multiple of this, times TP
 
 
@@ -30,12 +32,15 @@ _USUAL_VOCAB_MULTIPLE = 128  # Megatron pads a vocabulary to a multiple of this,
 class _Open:
     source: Side
     target: Side
-    group: dist.ProcessGroup
+    collective: Collective
     exchange: Exchange
 
     def run(self) -> None:
         source, target = self.source, self.target
-        with failing_together(self.group):
+        for side in (source, target):  # a member may be in another call, on either collection
+            if side.groups and not state_of(side.groups, closed_ok=True).closed:
+                Collective(members_of(side.groups)).maxima(_RUN, tuple)
+        with self.collective.checking(_RUN):
             tensors = source.tensors(), target.tensors()
             masters = []
             if target.model is not None:
@@ -104,13 +109,16 @@ class Resharder:
         terms |= {"bucket_bytes": repr(bucket_bytes), "vocab_size": repr(vocab_size)}
         self._communicators = Communicators(members, terms, backend=backend, timeout=timeout)
         self._broken = False
+        self._members = Members.of(
+            self._communicators.open("reshard", members), self._communicators.timeout
+        )
+        collective = Collective(self._members, ReshardError, ReshardError)
         try:
-            group = self._communicators.open("reshard", members)
-            exchange = _plan(*sides, group, bucket_bytes, vocab_size)
+            exchange = _plan(*sides, collective, bucket_bytes, vocab_size)
         except BaseException:
-            self._communicators.close()
+            self.close()
             raise
-        self._open: _Open | None = _Open(*sides, group, exchange)
+        self._open: _Open | None = _Open(*sides, collective, exchange)
         self.sent_bytes = exchange.plan.sent_bytes
         self.received_bytes = exchange.plan.received_bytes
 
@@ -130,8 +138,8 @@ class Resharder:
             raise GroupError(f"This Resharder {state}. Make a new one.")
         try:
             self._open.run()
-        except ReshardError:
-            raise  # on every rank, with nothing sent
+        except (ReshardError, ConfigError):
+            raise  # with nothing sent
         except BaseException as error:
             self._broken = True  # messages that are left on their way would meet the next run's
             if not isinstance(error, RuntimeError):
@@ -144,7 +152,8 @@ class Resharder:
     def close(self) -> None:
         """Destroy its process group and let go of both models. A second call does nothing."""
         self._open = None
-        self._communicators.close(abort=self._broken)
+        for owner in (self._members, self._communicators):
+            owner.close(abort=self._broken)
 
     def __enter__(self) -> Self:
         return self
@@ -154,19 +163,20 @@ class Resharder:
 
 
 def _plan(
-    source: Side, target: Side, group: dist.ProcessGroup, bucket_bytes: int, vocab_size: int | None
+    source: Side, target: Side, collective: Collective, bucket_bytes: int, vocab_size: int | None
 ) -> Exchange:
     check_bucket(bucket_bytes)
-    with failing_together(group):
+    with collective.checking("make a Resharder"):
         held, needed = source.shards(), target.shards()
         target.check_declared(needed)
         if vocab_size is not None:
             _check_vocabulary([*held, *needed], vocab_size)
+    group = collective.members.group()
     shared = _shared_settings(gather((source.settings(), target.settings()), group).values())
     usual = _USUAL_VOCAB_MULTIPLE * max(source.layout.tp, target.layout.tp)
     # Unless somebody has said how long the vocabulary is, extra rows may be real tokens.
     max_padding = None if vocab_size is not None else usual if "vocab_size" in shared else 0
-    return Exchange(held, needed, group, bucket_bytes=bucket_bytes, max_padding=max_padding)
+    return Exchange(held, needed, collective, bucket_bytes=bucket_bytes, max_padding=max_padding)
 
 
 def _check_vocabulary(shards: Iterable[Shard], vocab_size: int) -> None:

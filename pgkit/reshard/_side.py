@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pgkit._core.compat.megatron.bystanders import bystanders_of, is_bystander_key
 from pgkit._core.compat.megatron.wrappers import Model, chunks_of, sync_params, unwrap
+from pgkit._core.groups.collection import state_of
 from pgkit._core.groups.resolve import resolve_collection
 from pgkit._core.shards.model import model_shards
 from pgkit._core.shards.shard import Shard
@@ -128,7 +129,7 @@ class Side:
     def tensors(self) -> list[Tensor]:
         """Each shard's tensor, where it is now."""
         if self.groups is not None:
-            self.groups._open_state()
+            state_of(self.groups)
         modules = {module for chunk in self._chunks() for module in chunk.modules()}
         if gone := next((place for place in self._places if place.module not in modules), None):
             raise ConfigError(

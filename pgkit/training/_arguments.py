@@ -12,34 +12,24 @@ from pgkit._core.compat.megatron.optimizers import grad_scalers
 from pgkit._core.compat.megatron.wrappers import (
     Model,
     chunks_of,
-    is_model,
     require_on_device,
     unwrap,
 )
-from pgkit._core.groups.resolve import find_collection, resolve_collection
-from pgkit._errors import ConfigError, GroupError, listed
+from pgkit._core.groups.resolve import resolve_collection
+from pgkit._errors import ConfigError, listed
 from pgkit.collections import ProcessGroupCollection
-from pgkit.training._batch import agree_on_failure
 from pgkit.training._offload import require_optimizer_on_device
 
 
-def collection_for(model: Model, groups: ProcessGroupCollection | None) -> ProcessGroupCollection:
-    """If one of the two is bad, the other still leads to the members, who are told."""
-    try:
-        return resolve_collection(groups, model)
-    except (ConfigError, GroupError) as error:
-        members = find_collection(None, model) if is_model(model) else find_collection(groups)
-        if members is None:
-            raise
-        agree_on_failure(error, members)
-
-
-def runnable_chunks(model: Model, groups: ProcessGroupCollection, output_fn: object) -> list[Any]:
+def runnable_chunks(
+    model: Model, groups: ProcessGroupCollection | None, output_fn: object
+) -> list[Any]:
     """All of this rank's chunks, ready for a forward pass."""
-    chunks, count = chunks_of(model), groups.layout.vpp or 1
+    layout = resolve_collection(groups, model).layout
+    chunks, count = chunks_of(model), layout.vpp or 1
     if len(chunks) != count:
         raise ConfigError(
-            f"The model has {len(chunks)} chunks, and each rank of {groups.layout!r} has {count}. "
+            f"The model has {len(chunks)} chunks, and each rank of {layout!r} has {count}. "
             "Pass the list that get_model returned."
         )
     stages = [getattr(unwrap(chunk), "vp_stage", None) for chunk in chunks]
@@ -87,7 +77,7 @@ def check_optimizer(optimizer: Any, chunks: list[Any]) -> None:
         warnings.warn(
             f"{named(beside)} came after DDP wrapped the model, so train_step neither averages "
             "their gradients nor updates them. To train them, add them before wrap_model.",
-            stacklevel=3,
+            stacklevel=8,
         )
     trainable -= beside
     if late := trainable - reduced:

@@ -4,15 +4,16 @@ import math
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import attrs
 import torch
 import torch.distributed as dist
 
-from pgkit._core.collective import first_failure, gather
+from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.stepping import token_alignment
 from pgkit._core.compat.megatron.wrappers import unwrap
+from pgkit._core.groups.collection import members_of
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._microbatch import Microbatch, read_microbatch
@@ -27,7 +28,7 @@ input_checks: "weakref.WeakKeyDictionary[torch.nn.Module, Callable[[Microbatch, 
 # replica tell whether they all had the same.
 _FINGERPRINTS = ("shapes", "inputs", "targets")
 _COLUMNS = (
-    *("failed", "trains", "only runs", "count", "idle", "tokens", "loss_tokens", "sizes"),
+    *("count", "idle", "tokens", "loss_tokens", "sizes"),
     *("masked", "largest", "-smallest"),
     *_FINGERPRINTS,
     *(f"-{name}" for name in _FINGERPRINTS),
@@ -49,7 +50,7 @@ class Item:
 
 @attrs.frozen
 class Batch:
-    """This rank's passes, and the whole step's tokens: all of them, and those in the loss.
+    """This rank's chunks and passes, and the whole step's tokens: all, and those in the loss.
 
     Attributes:
         has_fillers: Whether any rank runs a pass for which it has no microbatch.
@@ -57,6 +58,7 @@ class Batch:
         is_uniform: Whether all ranks' passes have one size, with no mask, padding or packing.
     """
 
+    chunks: list[Any]
     items: list[Item]
     tokens: float
     loss_tokens: float
@@ -85,56 +87,29 @@ def read_microbatches(
     return own
 
 
-def agree_on_failure(failure: Exception, groups: ProcessGroupCollection) -> NoReturn:
-    """Take the place of `agree_on_batch` on a rank whose checks failed. Every member raises."""
-    _by_replica({"failed": 1}, groups)
-    raise_together(failure, groups)
-
-
 def agree_on_batch(
-    own: list[Microbatch],
-    config: Any,
+    step: str,
+    check: Callable[[], tuple[list[Any], list[Microbatch]]],
     groups: ProcessGroupCollection,
     *,
-    trains: bool,
     has_output_fn: bool,
 ) -> Batch:
-    """One all-reduce. If any rank's input is bad, every member raises."""
-    layout = groups.layout
-    sp_size = layout.tp if config.sequence_parallel else 1
-    split = Split(layout.cp, groups.cp.rank(), sp_size, token_alignment(config))
-    placements = [Placement.of(microbatch, split) for microbatch in own]
-    sizes = [placement.index.numel() for placement in placements]
-    sizes = sizes[:1] if len(set(sizes)) == 1 else sizes
-    row: dict[str, float] = {
-        "trains" if trains else "only runs": 1,
-        "count": len(own),
-        "idle": any(len(m.kept) == 0 for m in own),
-        "tokens": sum(len(m.kept) for m in own),
-        "masked": any(m.lengths is not None or (m.weights != 1).any() for m in own)
-        or any(placement.padded for placement in placements),
-        "largest": max(sizes, default=0),
-        "-smallest": -min(sizes, default=0),
-        "sizes": _fingerprint(sizes) if _experts_need_equal_sizes(config, groups) else 0,
-        "shapes": _fingerprint([(m.input_ids.shape, m.lengths) for m in own]),
-    }
-    # Only the first stage reads the tokens, and only the last the labels.
-    if groups.pp.rank() == 0:
-        row["inputs"] = _fingerprint(None, (m.input_ids.flatten()[m.kept] for m in own))
-    if groups.pp.rank() == layout.pp - 1:
-        targets = (tensor for m in own for tensor in (m.labels, m.weights))
-        row["targets"] = _fingerprint(has_output_fn, targets)
-        row["loss_tokens"] = sum(float(m.weights.sum(dtype=torch.float64)) for m in own)
-    row |= {f"-{name}": -row[name] for name in _FINGERPRINTS if name in row}
-    replicas = _by_replica(row, groups)
+    """One all-reduce. `check` gives this rank's chunks and microbatches, or makes all raise."""
+    chunks: list[Any] = []
+    items: list[Item] = []
 
-    if replicas["failed"]:
-        raise_together(None, groups)
-    if replicas["trains"] and replicas["only runs"]:
-        raise ConfigError(
-            "Some ranks called train_step and others compute_log_probs. All members must make the "
-            "same calls, in the same order."
-        )
+    def own_row() -> list[float]:
+        chunks[:], own = check()
+        config = unwrap(chunks[0]).config
+        split = _split(config, groups)
+        items[:] = (Item(microbatch, Placement.of(microbatch, split)) for microbatch in own)
+        row = _row(items, config, groups, has_output_fn)
+        return [row.get(name, -math.inf) for name in _COLUMNS]
+
+    # For each column, the maximum over the ranks of each replica in which some rank gave it.
+    columns = zip(_COLUMNS, Collective(members_of(groups)).maxima(step, own_row), strict=True)
+    replicas = {name: [value for value in column if value > -math.inf] for name, column in columns}
+    config = unwrap(chunks[0]).config
     for name, what in zip(
         _FINGERPRINTS, ("shapes", "input_ids", "labels, loss_mask or output_fn"), strict=True
     ):
@@ -150,33 +125,50 @@ def agree_on_batch(
             "Use 'alltoall', without moe_pad_expert_input_to_capacity."
         )
     count = _schedulable(int(max(replicas["count"])), config)
-    filler = Item(None, Placement.empty(placements[0] if own else None, split))
-    items = [*map(Item, own, placements), *[filler] * (count - len(own))]
+    filler = Item(
+        None, Placement.empty(items[0].placement if items else None, _split(config, groups))
+    )
+    items += [filler] * (count - len(items))
     has_fillers = min(replicas["count"]) < count
     tokens, loss_tokens = (sum(replicas[name], 0.0) for name in ("tokens", "loss_tokens"))
     one_size = max(replicas["largest"]) == -max(replicas["-smallest"])
     is_uniform = one_size and not has_fillers and not any(replicas["masked"])
-    return Batch(items, tokens, loss_tokens, has_fillers, any(replicas["idle"]), is_uniform)
+    return Batch(chunks, items, tokens, loss_tokens, has_fillers, any(replicas["idle"]), is_uniform)
 
 
-def raise_together(failure: Exception | None, groups: ProcessGroupCollection) -> NoReturn:
-    """Raise this rank's own `failure`, or else one that tells of the others'. All members call."""
-    own = None if failure is None else f"{type(failure).__name__}: {failure}"
-    ranks, first = first_failure(gather(own, groups._all_ranks()))
-    raise failure or ConfigError(f"The step was given up, because ranks {ranks} met {first}")
+def _split(config: Any, groups: ProcessGroupCollection) -> Split:
+    sp_size = groups.tp.size() if config.sequence_parallel else 1
+    return Split(groups.cp.size(), groups.cp.rank(), sp_size, token_alignment(config))
 
 
-def _by_replica(row: Mapping[str, float], groups: ProcessGroupCollection) -> dict[str, list[float]]:
-    """For each column, the maximum over the ranks of each replica in which some rank gave it."""
-    table = torch.full((groups.layout.dp, len(_COLUMNS)), -math.inf, dtype=torch.float64)
-    values = [row.get(name, -math.inf) for name in _COLUMNS]
-    table[groups.dp.rank()] = torch.tensor(values, dtype=torch.float64)
-    table = table.to(groups.device)
-    dist.all_reduce(table, dist.ReduceOp.MAX, groups._all_ranks())
-    return {
-        name: [value for value in column if value > -math.inf]
-        for name, column in zip(_COLUMNS, table.T.tolist(), strict=True)
+def _row(
+    items: list[Item], config: Any, groups: ProcessGroupCollection, has_output_fn: bool
+) -> dict[str, float]:
+    own, placements = (
+        [item.microbatch for item in items if item.microbatch],
+        [item.placement for item in items],
+    )
+    sizes = [placement.index.numel() for placement in placements]
+    sizes = sizes[:1] if len(set(sizes)) == 1 else sizes
+    row: dict[str, float] = {
+        "count": len(own),
+        "idle": any(len(m.kept) == 0 for m in own),
+        "tokens": sum(len(m.kept) for m in own),
+        "masked": any(m.lengths is not None or (m.weights != 1).any() for m in own)
+        or any(placement.padded for placement in placements),
+        "largest": max(sizes, default=0),
+        "-smallest": -min(sizes, default=0),
+        "sizes": _fingerprint(sizes) if _experts_need_equal_sizes(config, groups) else 0,
+        "shapes": _fingerprint([(m.input_ids.shape, m.lengths) for m in own]),
     }
+    # Only the first stage reads the tokens, and only the last the labels.
+    if groups.pp.rank() == 0:
+        row["inputs"] = _fingerprint(None, (m.input_ids.flatten()[m.kept] for m in own))
+    if groups.pp.rank() == groups.pp.size() - 1:
+        targets = (tensor for m in own for tensor in (m.labels, m.weights))
+        row["targets"] = _fingerprint(has_output_fn, targets)
+        row["loss_tokens"] = sum(float(m.weights.sum(dtype=torch.float64)) for m in own)
+    return row | {f"-{name}": -row[name] for name in _FINGERPRINTS if name in row}
 
 
 def _fingerprint(value: object, tensors: Iterable[torch.Tensor] = ()) -> int:

@@ -11,13 +11,14 @@ from megatron.core.enums import ModelType
 from megatron.core.transformer.module import Float16Module
 
 from pgkit._core.arguments import as_flag
-from pgkit._core.collective import gather
+from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron import building
 from pgkit._core.compat.megatron.routers import Routers
 from pgkit._core.compat.megatron.tied_init import stages_built_apart
 from pgkit._core.compat.megatron.wrappers import Model, chunks_of, is_ddp, unwrap
 from pgkit._core.configs import ddp_config_from, parallel_sizes
-from pgkit._core.groups.resolve import remember_collection, resolve_collection
+from pgkit._core.groups.collection import members_of, require_roles
+from pgkit._core.groups.resolve import collection_to_tell, remember_collection, resolve_collection
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
@@ -25,6 +26,7 @@ from pgkit.training import _refusals as refusals
 from pgkit.training._initial_weights import redraw_weights, seed_generators
 from pgkit.training._tied import settle_tied_weights
 
+_BUILD = "build a model"
 _log = logging.getLogger("pgkit.training")
 
 
@@ -57,10 +59,12 @@ def get_model(
             it. The message names the setting.
     """
     groups = resolve_collection(groups)
-    groups._require("tp", "pp", "cp", "dp_cp", "embd")
-    wrap_with_ddp = as_flag("wrap_with_ddp", wrap_with_ddp, absent=True)
-    ddp_config = ddp_config_from(ddp_config)
-    calls = _provider_calls(model_provider_func, groups, pipeline_split_rank)
+    require_roles(groups, "tp", "pp", "cp", "dp_cp", "embd")
+    collective = Collective(members_of(groups))
+    with collective.checking(_BUILD):
+        wrap_with_ddp = as_flag("wrap_with_ddp", wrap_with_ddp, absent=True)
+        ddp_config = ddp_config_from(ddp_config)
+        calls = _provider_calls(model_provider_func, groups, pipeline_split_rank)
     with groups.activate():
         seed = groups.rng._seed_of_weights(lambda own: _of_first_member(own, groups))
 
@@ -73,7 +77,7 @@ def get_model(
             refusals.check_config(config, groups)
 
         streams = groups.rng.state_dict()
-        with refusals.on_every_member(groups):
+        with collective.checking(_BUILD):
             try:
                 with (
                     building.around_gpt_init(check_gpt, finish_gpt),
@@ -111,11 +115,13 @@ def wrap_model(
     Raises:
         ConfigError: On every member, if a setting of the model's config cannot be trained with.
     """
-    groups = resolve_collection(groups, model)
-    chunks, ddp_config = chunks_of(model), ddp_config_from(ddp_config)
-    if any(map(is_ddp, chunks)):
-        raise ConfigError("The model is in DDP already. Build it with wrap_with_ddp=False.")
-    groups._require("tp", "pp", "cp", "ep", "dp", "dp_cp", "expt_dp", "embd", "pos_embd")
+    given, groups = groups, collection_to_tell(groups, model)
+    require_roles(groups, "tp", "pp", "cp", "ep", "dp", "dp_cp", "expt_dp", "embd", "pos_embd")
+    with Collective(members_of(groups)).checking("wrap a model"):
+        resolve_collection(given, model)
+        chunks, ddp_config = chunks_of(model), ddp_config_from(ddp_config)
+        if any(map(is_ddp, chunks)):
+            raise ConfigError("The model is in DDP already. Build it with wrap_with_ddp=False.")
     refusals.check_model(chunks, groups, training=True)
     settle_tied_weights(chunks, groups)
     wrapped: list[Any] = []
@@ -190,7 +196,7 @@ def _encoder_decoder_call(layout: Layout, stage: int, split: int) -> dict[str, A
 
 
 def _of_first_member(value: int, groups: ProcessGroupCollection) -> int:
-    return next(iter(gather(value, groups._all_ranks()).values()))
+    return next(iter(gather(value, members_of(groups).group()).values()))
 
 
 def _check_sizes(config: Any, groups: ProcessGroupCollection) -> None:

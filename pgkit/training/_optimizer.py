@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
+from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron import building, ddp_settings
 from pgkit._core.compat.megatron.bystanders import bystanders_of
 from pgkit._core.compat.megatron.chained import UnanimousOptimizer
 from pgkit._core.compat.megatron.refit import note_cpu_offload
 from pgkit._core.compat.megatron.wrappers import Model, chunks_of, is_ddp, require_on_device
 from pgkit._core.configs import naming_settings
-from pgkit._core.groups.resolve import resolve_collection
+from pgkit._core.groups.collection import members_of, require_roles
+from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training import _configs
 from pgkit.training._optimizer_checks import check_optimizer_fits
-from pgkit.training._refusals import on_every_member
 
 
 def get_optimizer(
@@ -35,10 +36,11 @@ def get_optimizer(
     Raises:
         ConfigError: On every member, if any has a setting that is invalid or not supported.
     """
-    groups = resolve_collection(groups, model)
-    groups._require("mp", "tp_ep_pp", "intra_dist_opt", "tp_cp")
+    given, groups = groups, collection_to_tell(groups, model)
+    require_roles(groups, "mp", "tp_ep_pp", "intra_dist_opt", "tp_cp")
     with groups.activate():
-        with on_every_member(groups):  # building is collective
+        with Collective(members_of(groups)).checking("make an optimizer"):
+            resolve_collection(given, model)
             chunks = require_trainable(model)
             config = _config_for(chunks, optimizer_config, groups)
         offloads = config.optimizer_cpu_offload
@@ -56,7 +58,9 @@ def get_optimizer(
                 pg_collection=groups,
             )
     check_for_nan = chunks[0].ddp_config.check_for_nan_in_grad
-    optimizer = UnanimousOptimizer(chain.chained_optimizers, groups._all_ranks(), check_for_nan)
+    optimizer = UnanimousOptimizer(
+        chain.chained_optimizers, members_of(groups).group(), check_for_nan
+    )
     if check_for_nan:
         for chunk in chunks:
             ddp_settings.leave_nan_check_to_the_optimizer(chunk)

@@ -1,38 +1,22 @@
 """Refuse a model's settings by name, on every member, before any step."""
 
-import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
-from pgkit._core.collective import first_failure, gather
+from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron import model_settings
 from pgkit._core.compat.megatron.wrappers import unwrap
+from pgkit._core.groups.collection import members_of
 from pgkit._errors import ConfigError, PgkitError
 from pgkit.collections import ProcessGroupCollection
 
 # How Megatron's constructors say no. A RuntimeError may as well be a lost peer or a full GPU.
 _REFUSALS = (AssertionError, ValueError, NotImplementedError, ImportError)
-
-
-@contextlib.contextmanager
-def on_every_member(groups: ProcessGroupCollection) -> Iterator[None]:
-    """If the block raises `ConfigError` on any member, it raises on all."""
-    failure = None
-    try:
-        yield
-    except ConfigError as error:
-        failure = error
-    reports = gather(None if failure is None else str(failure), groups._all_ranks())
-    if failure is not None:
-        raise failure
-    if any(report is not None for report in reports.values()):
-        ranks, first = first_failure(reports)
-        raise ConfigError(f"On ranks {ranks}: {first}")
 
 
 def naming_the_field() -> Bindings:
@@ -62,10 +46,10 @@ def check_model(chunks: list[Any], groups: ProcessGroupCollection, *, training: 
     """All members call it, since the layer that a setting asks for may be on one stage alone."""
     chunks = [unwrap(chunk) for chunk in chunks]
     own = set().union(*map(model_settings.parts_of, chunks))
-    parts: set[str] = set().union(*gather(own, groups._all_ranks()).values())
+    parts: set[str] = set().union(*gather(own, members_of(groups).group()).values())
     if "TransformerLayer" not in parts:
         return  # a module of the user's own reads its config as it likes
-    with on_every_member(groups):
+    with Collective(members_of(groups)).checking("check a model's settings"):
         for chunk in chunks:
             config = getattr(chunk, "config", None)
             if isinstance(config, TransformerConfig):

@@ -23,6 +23,7 @@ from pgkit._core.compat.megatron.pipeline import (
 )
 from pgkit._core.compat.megatron.routers import giving_routers
 from pgkit._core.compat.megatron.wrappers import unwrap
+from pgkit._core.groups.collection import members_of
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._batch import Batch, Item
@@ -57,7 +58,6 @@ class Outcome:
 
 
 def run_schedule(
-    chunks: list[Any],
     batch: Batch,
     groups: ProcessGroupCollection,
     output_fn: OutputFn | None,
@@ -70,7 +70,7 @@ def run_schedule(
     and returns the loss to differentiate. An exception from it or from `output_fn` is returned,
     not raised, so that the other stages can finish.
     """
-    outcome = Outcome()
+    chunks, outcome = batch.chunks, Outcome()
     # Megatron multiplies a loss by the CP size and divides it by the number of microbatches.
     undo_scaling = len(batch.items) / groups.cp.size()
 
@@ -168,7 +168,7 @@ def _messages_stay_inside(
     if not sends_on_the_world(groups.pp, config):
         return contextlib.nullcontext()
     backend = dist.get_backend_config(groups.pp)
-    return in_place_of_the_world(groups._side_group("pipeline", backend))
+    return in_place_of_the_world(members_of(groups).side_group("pipeline", backend))
 
 
 def _picked(item: Item, field: str, device: torch.device) -> Tensor:

@@ -11,26 +11,25 @@ import torch.distributed as dist
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
-from pgkit._core.collective import gather
+from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron import stepping
 from pgkit._core.compat.megatron.buffers import SavedBuffers, keeping_largest_logits
 from pgkit._core.compat.megatron.parallel_state import clear_aux_loss_log
 from pgkit._core.compat.megatron.routers import Routers
 from pgkit._core.compat.megatron.wrappers import Model, unwrap
+from pgkit._core.groups.collection import members_of
+from pgkit._core.groups.resolve import collection_to_tell
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._arguments import (
     check_callable,
     check_optimizer,
-    collection_for,
     runnable_chunks,
 )
 from pgkit.training._batch import (
     Batch,
     Item,
     agree_on_batch,
-    agree_on_failure,
-    raise_together,
     read_microbatches,
 )
 from pgkit.training._hooks import register_pre_decoder_hook
@@ -38,6 +37,8 @@ from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
 from pgkit.training._optimizer import require_trainable, show_to_bystanders
 from pgkit.training._refusals import check_steppable
 from pgkit.training._schedule import OutputFn, own_padding, run_schedule
+
+_TRAIN, _RUN = "run train_step", "run compute_log_probs"
 
 LossFn = Callable[[Tensor, Mapping[str, Any]], Tensor]
 
@@ -98,29 +99,27 @@ def train_step(
             that error, and the rest this.
     """
     has_grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    with torch.inference_mode(False):  # in which gloo could not tell the others of an error
-        groups = collection_for(model, groups)
-        with groups.activate():
-            try:
-                if not has_grad:
-                    raise ConfigError(
-                        "train_step was called under torch.no_grad() or torch.inference_mode(), "
-                        "so there would be no gradients. Call it outside, or use compute_log_probs."
-                    )
-                chunks = require_trainable(runnable_chunks(model, groups, output_fn))
-                check_steppable(chunks[0])
-                check_callable("loss_fn", loss_fn)
-                own = read_microbatches(microbatches, chunks, needs_labels=output_fn is None)
-                check_optimizer(optimizer, chunks)
-                show_to_bystanders(optimizer, chunks)
-            except Exception as error:
-                agree_on_failure(error, groups)
-            config = chunks[0].config
-            batch = agree_on_batch(
-                own, config, groups, trains=True, has_output_fn=output_fn is not None
+    given, groups = groups, collection_to_tell(groups, model)
+
+    def check() -> tuple[list[Any], list[Microbatch]]:
+        if not has_grad:
+            raise ConfigError(
+                "train_step was called under torch.no_grad() or torch.inference_mode(), "
+                "so there would be no gradients. Call it outside, or use compute_log_probs."
             )
-            _check_trainable(batch, config, has_output_fn=output_fn is not None)
-            return _step(chunks, optimizer, batch, groups, loss_fn, output_fn)
+        chunks = require_trainable(runnable_chunks(model, given, output_fn))
+        check_steppable(chunks[0])
+        check_callable("loss_fn", loss_fn)
+        own = read_microbatches(microbatches, chunks, needs_labels=output_fn is None)
+        check_optimizer(optimizer, chunks)
+        show_to_bystanders(optimizer, chunks)
+        return chunks, own
+
+    # In inference mode, gloo could not tell the others of an error.
+    with torch.inference_mode(False), groups.activate():
+        batch = agree_on_batch(_TRAIN, check, groups, has_output_fn=output_fn is not None)
+        _check_trainable(batch, has_output_fn=output_fn is not None)
+        return _step(optimizer, batch, groups, loss_fn, output_fn)
 
 
 def compute_log_probs(
@@ -150,44 +149,41 @@ def compute_log_probs(
     def keep(_: Microbatch, values: Tensor) -> None:
         results.append(values)
 
+    def check() -> tuple[list[Any], list[Microbatch]]:
+        chunks = runnable_chunks(model, given, output_fn)
+        return chunks, read_microbatches(microbatches, chunks, needs_labels=output_fn is None)
+
+    given, groups = groups, collection_to_tell(groups, model)
     # Megatron keeps scratch buffers, and training cannot reuse one made in inference mode.
-    with torch.inference_mode(False), torch.no_grad():
-        groups = collection_for(model, groups)
-        with groups.activate():
-            try:
-                chunks = runnable_chunks(model, groups, output_fn)
-                own = read_microbatches(microbatches, chunks, needs_labels=output_fn is None)
-                config = unwrap(chunks[0]).config
-            except Exception as error:
-                agree_on_failure(error, groups)
-            batch = agree_on_batch(
-                own, config, groups, trains=False, has_output_fn=output_fn is not None
-            )
-            if not batch.items:
-                return []
-            with _mode(chunks, training=False), keeping_largest_logits(chunks):
-                failure = run_schedule(chunks, batch, groups, output_fn, keep, None).failure
-            failed = torch.tensor(float(failure is not None), device=groups.device)
-            dist.all_reduce(failed, group=groups._all_ranks())
-            if failed:
-                raise_together(failure, groups)
-            return _from_last_stage(results, groups)
+    with torch.inference_mode(False), torch.no_grad(), groups.activate():
+        batch = agree_on_batch(_RUN, check, groups, has_output_fn=output_fn is not None)
+        if not batch.items:
+            return []
+        with _mode(batch.chunks, training=False), keeping_largest_logits(batch.chunks):
+            failure = run_schedule(batch, groups, output_fn, keep, None).failure
+        _raise_on_all(_RUN, failure, groups)
+        return _from_last_stage(results, groups)
+
+
+def _raise_on_all(step: str, failure: Exception | None, groups: ProcessGroupCollection) -> None:
+    with Collective(members_of(groups)).checking(step):
+        if failure:
+            raise failure
 
 
 def _step(
-    chunks: list[Any],
     optimizer: Any,
     batch: Batch,
     groups: ProcessGroupCollection,
     loss_fn: LossFn | None,
     output_fn: OutputFn | None,
 ) -> StepResult:
-    routers = Routers(chunks)
+    routers = Routers(batch.chunks)
     routers.keep_in_float32()
-    buffers = SavedBuffers(chunks)
+    buffers = SavedBuffers(batch.chunks)
     routers.reset_counts()
     try:
-        loss = _forward_backward(chunks, optimizer, batch, groups, loss_fn, output_fn, routers)
+        loss = _forward_backward(optimizer, batch, groups, loss_fn, output_fn, routers)
     except BaseException:
         buffers.restore()
         raise
@@ -202,7 +198,6 @@ def _step(
 
 
 def _forward_backward(
-    chunks: list[Any],
     optimizer: Any,
     batch: Batch,
     groups: ProcessGroupCollection,
@@ -211,7 +206,7 @@ def _forward_backward(
     routers: Routers,
 ) -> float:
     """Leave the gradients in DDP's buffers, and give the loss."""
-    config = chunks[0].config
+    chunks, config = batch.chunks, batch.chunks[0].config
     # DDP averages over replicas unless told that the loss is per token. Here they must add up.
     summed = 1 if config.calculate_per_token_loss else groups.dp_cp.size()
     own_loss = torch.zeros((), dtype=torch.float64, device=groups.device)
@@ -237,13 +232,13 @@ def _forward_backward(
         routers.bindings(),
         _recompute_reaches_every_layer(chunks),
     ):
-        met = run_schedule(chunks, batch, groups, output_fn, finish, weigh_auxiliary_losses)
+        met = run_schedule(batch, groups, output_fn, finish, weigh_auxiliary_losses)
     totals = own_loss.new_tensor([0, met.failure is not None, met.attached, met.detached])
     totals[0] = own_loss
-    dist.all_reduce(totals, group=groups._all_ranks())
+    dist.all_reduce(totals, group=members_of(groups).group())
     loss, failed, attached, detached = totals.tolist()
     if failed:
-        raise_together(met.failure, groups)
+        _raise_on_all(_TRAIN, met.failure, groups)
     if detached and not attached:
         raise ConfigError(
             "No microbatch's loss depends on a trainable parameter, so only weight decay and "
@@ -289,7 +284,8 @@ def _loss_sum(microbatch: Microbatch, values: Tensor, loss_fn: LossFn | None) ->
     return (torch.where(weights > 0, loss, 0) * weights).sum()
 
 
-def _check_trainable(batch: Batch, config: Any, *, has_output_fn: bool) -> None:
+def _check_trainable(batch: Batch, *, has_output_fn: bool) -> None:
+    config = batch.chunks[0].config
     if not batch.items:
         raise ConfigError("No rank passed a microbatch. Pass at least one.")
     if getattr(config, "mtp_num_layers", None) and (has_output_fn or not batch.is_uniform):

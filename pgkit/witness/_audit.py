@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from pgkit.collections import ProcessGroupCollection
+from pgkit.witness._flags import by_place, on_any_rank
 from pgkit.witness._ledger import Ledger
 from pgkit.witness._probe import ENDS
-from pgkit.witness._together import by_place, on_any_rank
 
 
 @attrs.frozen

@@ -7,9 +7,11 @@ import attrs
 import torch
 from torch import Tensor
 
+from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.bystanders import setting_that_skips_hooks
 from pgkit._core.compat.megatron.wrappers import Model, chunks_of, is_ddp, require_on_device, unwrap
-from pgkit._core.groups.resolve import resolve_collection
+from pgkit._core.groups.collection import members_of
+from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training import register_pre_decoder_hook
@@ -21,7 +23,6 @@ from pgkit.witness._ids import NO_ID, check_range, check_tensor, like_activation
 from pgkit.witness._ledger import Ledger, max_stages
 from pgkit.witness._probe import Probe
 from pgkit.witness._recorder import Recorder
-from pgkit.witness._together import agree
 from pgkit.witness._witness import Witness, is_whole
 
 MAX_CAPACITY = 2**24
@@ -45,13 +46,12 @@ def install_witness(
         ConfigError: On every member, if the model is in DDP already, has a witness, or has a
             schedule that cannot carry ids. The model is then unchanged.
     """
-    groups = resolve_collection(groups, model)
-    failure = None
-    try:
-        _check_installable(chunks_of(model), capacity, groups)
-    except ConfigError as error:
-        failure = error
-    agree("The witness's capacity", 0 if failure else int(capacity), failure, groups)
+    given, groups = groups, collection_to_tell(groups, model)
+    Collective(members_of(groups)).require_same_number(
+        "install a witness",
+        "The witness's capacity",
+        lambda: _checked_capacity(chunks_of(model), capacity, resolve_collection(given, model)),
+    )
 
     chunks = [unwrap(chunk) for chunk in chunks_of(model)]
     config, pp, capacity = chunks[0].config, groups.pp, int(capacity)
@@ -138,7 +138,7 @@ def _add_around_decoder(chunk: Any, head: Probe, tail: Probe) -> None:
         chunk.add_module(name, child)
 
 
-def _check_installable(chunks: list[Any], capacity: Any, groups: ProcessGroupCollection) -> None:
+def _checked_capacity(chunks: list[Any], capacity: int, groups: ProcessGroupCollection) -> int:
     if not is_whole(capacity) or not 1 <= capacity <= MAX_CAPACITY:
         raise ConfigError(f"capacity={capacity!r}: give an int from 1 to {MAX_CAPACITY}.")
     require_on_device(chunks)
@@ -165,6 +165,7 @@ def _check_installable(chunks: list[Any], capacity: Any, groups: ProcessGroupCol
             f"The model has {stages} stages, and a witness on {config.num_layers} layers tells at "
             f"most {limit} apart. Leave fewer stages empty."
         )
+    return int(capacity)
 
 
 def _check_schedule(config: Any) -> None:

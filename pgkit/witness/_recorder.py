@@ -8,9 +8,9 @@ from torch import Tensor
 
 from pgkit._core.compat.megatron.bystanders import Bystander, around_update, reduced_part
 from pgkit.collections import ProcessGroupCollection
+from pgkit.witness._flags import by_place, on_any_rank
 from pgkit.witness._ledger import Ledger
 from pgkit.witness._probe import Probe
-from pgkit.witness._together import by_place, on_any_rank
 
 
 class Recorder(Bystander):

@@ -8,11 +8,12 @@ import torch
 from megatron.core.optimizer import MegatronOptimizer
 from torch import Tensor
 
+from pgkit._core.collective import Collective
+from pgkit._core.groups.collection import members_of
 from pgkit._errors import ConfigError
 from pgkit.witness._audit import Audit, run_audit
 from pgkit.witness._ids import expected_mask
 from pgkit.witness._recorder import Recorder
-from pgkit.witness._together import agree
 
 
 class Witness:
@@ -72,14 +73,15 @@ class Witness:
             ConfigError: On every member, if any passed an id beyond the capacity, or if they have
                 not allocated the same number of ids.
         """
-        recorder, failure = self._recorder, None
-        expected = torch.arange(self.capacity) < self.allocated
-        try:
+        recorder, expected = self._recorder, torch.arange(self.capacity) < self.allocated
+
+        def read_ids() -> int:
             if expected_ids is not None:
-                expected = expected_mask(expected_ids, self.capacity)
-        except ConfigError as error:
-            failure = error
-        agree("The number of ids allocated", self.allocated, failure, recorder.groups)
+                expected.copy_(expected_mask(expected_ids, self.capacity))
+            return self.allocated
+
+        collective = Collective(members_of(recorder.groups))
+        collective.require_same_number("audit ids", "The number of ids allocated", read_ids)
         places = [probe.place for probe in recorder.probes]
         return run_audit(recorder.ledger, places, expected, recorder.groups)
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 
 from pgkit import Layout, ProcessGroupCollection
+from pgkit._core.groups.collection import close_collection
 from pgkit.checkpoint import CheckpointError, NoCheckpointError, load_checkpoint, save_checkpoint
 from tests.checkpoint.helpers import assert_identical, full_state, holds, rows_of
 from tests.models import OVERLAP, build, global_batch, train
@@ -68,9 +69,9 @@ def test_aborting_does_not_wait_for_a_peer_that_never_comes(tmp_path):
     groups = ProcessGroupCollection.create(Layout(2), timeout=600)
     with rank_0_alone_has_started(tmp_path, groups) as handle:
         if handle:
-            groups._close(abort=True)
+            close_collection(groups, abort=True)
         dist.barrier()
-        groups._close(abort=True)
+        close_collection(groups, abort=True)
         if handle:
             with pytest.raises(CheckpointError, match="Rank 1 died"):
                 handle.wait()

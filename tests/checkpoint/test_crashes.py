@@ -12,6 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from pgkit import Layout, ProcessGroupCollection
+from pgkit._core.groups.collection import close_collection
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from pgkit.testing import run_ranks
 from tests.checkpoint.helpers import holds, on_first_rank, rows_of
@@ -53,9 +54,9 @@ def save_while_one_dies(directory, iteration, victim, number, async_save=False):
         options = {"keep": 1, "async_save": async_save, "groups": groups}
         save_checkpoint(directory, iteration, state, **options).wait()
     except CheckpointError as error:
-        groups._close(abort=True)
+        close_collection(groups, abort=True)
         return str(error)
-    groups._close(abort=True)
+    close_collection(groups, abort=True)
     return ""
 
 

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from pgkit import GroupError, Layout, LayoutError, MissingGroupError, ProcessGroupCollection
 from pgkit._core.compat.megatron import parallel_state
+from pgkit._core.groups.collection import members_of
 from pgkit._roles import ROLES
 from pgkit.testing import layouts, run_ranks
 from tests.collections.helpers import init_mpu, members
@@ -56,7 +57,7 @@ def test_from_mpu_borrows_for_as_long_as_mpu_lives():
         assert groups is ProcessGroupCollection.from_mpu()
         assert groups.cp is mpu.get_context_parallel_group()
         assert [len(groups.hcp), groups.intra_dp_cp.size(), groups.layout] == [2, 2, Layout(cp=4)]
-        assert members(groups._all_ranks()) == (0, 1, 2, 3)
+        assert members(members_of(groups).group()) == (0, 1, 2, 3)
     assert members(mpu.get_context_parallel_group()) == (0, 1, 2, 3)
     assert ProcessGroupCollection.from_mpu().cp.size() == 4
     mpu.destroy_model_parallel()

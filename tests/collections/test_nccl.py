@@ -14,6 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 from pgkit import Layout, ProcessGroupCollection
 from pgkit._core.compat.torch import aborting, internals
 from pgkit._core.groups.backends import checked_backend, device_of
+from pgkit._core.groups.collection import members_of
 from pgkit._core.shards.transfer.exchange import failing_together
 from pgkit.recovery._joining import prepare_world
 from pgkit.testing import run_ranks
@@ -68,7 +69,7 @@ def test_a_cpu_collection_in_an_nccl_world_gets_further_groups_on_gloo():
     own = dist.new_group(backend="gloo")
     pretend_world("nccl", "cuda:nccl")
     with ProcessGroupCollection(dp=own) as groups:
-        assert dist.get_backend(groups._all_ranks()) == "gloo"
+        assert dist.get_backend(members_of(groups).group()) == "gloo"
 
 
 @pytest.mark.ranks(1)

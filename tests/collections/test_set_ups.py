@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection
+from pgkit._core.groups.collection import members_of
 from pgkit.checkpoint import save_checkpoint
 from pgkit.recovery import ResilientTrainer
 from pgkit.testing import run_ranks
@@ -66,7 +67,7 @@ def use_groups(size, *, communicates=True):
                 assert borrowed.layout == groups.layout
             assert groups.to_device_mesh().get_group("tp") is groups.tp
     with ProcessGroupCollection(dp=dist.group.WORLD) as borrowed:
-        assert not communicates or members(borrowed._all_ranks()) == everyone
+        assert not communicates or members(members_of(borrowed).group()) == everyone
     assert len(dist.distributed_c10d._world.pg_map) == before
     mesh = init_device_mesh("cpu", (size,), mesh_dim_names=("dp",))
     with ProcessGroupCollection.from_device_mesh(mesh) as groups:

@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 
 from pgkit import Layout
-from pgkit._core.collective import gather
+from pgkit._core.collective import Collective, gather
+from pgkit._core.groups.members import Members
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.model import model_shards
 from pgkit._core.shards.optimizer import optimizer_shards
@@ -36,7 +37,7 @@ def test_odd_tensors():
         for key, whole in [*tensors.items(), ("half", tensors["half"])]
     ]
     sides = (shards, []) if sending else ([], shards)
-    move_shards(*sides, dist.group.WORLD, bucket_bytes=200)
+    move_shards(*sides, Collective(Members.of(dist.group.WORLD)), bucket_bytes=200)
     for arrived in shards:
         assert_same(arrived.tensor, tensors[arrived.key])
 
@@ -65,7 +66,7 @@ def test_a_distributed_optimizers_state():
     ):
         models.train(a.model, a.optimizer, a.groups, [0], lambda s: models.global_batch(s)[:3])
         held, needed = state_of(a), state_of(b) if b.model else []
-        move_shards(held, needed, dist.group.WORLD, bucket_bytes=30_000)
+        move_shards(held, needed, Collective(Members.of(dist.group.WORLD)), bucket_bytes=30_000)
         expected = assembled(held)
         assert any("exp_avg_sq" in key and tensor.any() for key, tensor in expected.items())
         assert_same(assembled(needed), expected)

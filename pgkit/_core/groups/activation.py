@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron import cpu, parallel_state
 from pgkit._core.compat.megatron.fixes import all_fixes
+from pgkit._core.groups.state import GroupState
 from pgkit._core.rng.streams import RandomStreams, use
 from pgkit._errors import GroupError
 
@@ -28,7 +29,7 @@ def mpu_state() -> dict[str, Any]:
 
 
 def _active_members() -> ProcessGroup:
-    return _stack[-1].groups._all_ranks()
+    return _stack[-1].state.members.group()
 
 
 _FIXES = all_fixes(_active_members)
@@ -39,9 +40,8 @@ class Activation:
     """One `activate()` block."""
 
     groups: "ProcessGroupCollection"
-    bindings: Bindings
-    streams: RandomStreams
-    on_cpu: bool
+    state: GroupState
+    bindings: Bindings = attrs.Factory(lambda self: self.state.bindings, takes_self=True)
     _outer: list[tuple[bool, RandomStreams | None]] = attrs.Factory(list)
 
     def __enter__(self) -> "ProcessGroupCollection":
@@ -49,7 +49,7 @@ class Activation:
             _FIXES.__enter__()
         _stack.append(self)
         self.bindings.__enter__()
-        self._outer.append((cpu.switch(self.on_cpu), use(self.streams)))
+        self._outer.append((cpu.switch(self.state.device.type == "cpu"), use(self.state.streams)))
         return self.groups
 
     def __exit__(

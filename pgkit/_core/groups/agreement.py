@@ -20,7 +20,7 @@ from typing import Any
 from torch.distributed import Store
 
 from pgkit._core.polling import polls
-from pgkit._errors import GroupError, LayoutError
+from pgkit._errors import GroupError, LayoutError, PgkitError
 from pgkit._ranks import describe_ranks, spans
 
 _Request = dict[str, Any]
@@ -30,9 +30,9 @@ _REPLY_SECONDS = 10.0
 _ABSENCE_MARK = "_pgkit_absence"
 
 
-def absence_error(message: str) -> GroupError:
+def absence_error(message: str, kind: type[PgkitError] = GroupError) -> PgkitError:
     """For ranks that did not come, or went away. Other `GroupError`s are the caller's mistakes."""
-    error = GroupError(message)
+    error = kind(message)
     setattr(error, _ABSENCE_MARK, True)
     return error
 
@@ -91,7 +91,7 @@ def absence(members: Sequence[int], here: Collection[int], seconds: float) -> _R
     }
 
 
-def fell_silent(rank: int, members: Sequence[int]) -> GroupError:
+def fell_silent(rank: int, members: Sequence[int]) -> PgkitError:
     return absence_error(
         f"One of ranks {describe_ranks(members)} began to answer rank {rank}, then fell "
         "silent. Look for a process that died or is frozen."

@@ -1,7 +1,6 @@
 """`ProcessGroupCollection`."""
 
 import weakref
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import TracebackType
@@ -18,14 +17,14 @@ from pgkit._core.groups import borrowing, device_mesh
 from pgkit._core.groups.activation import Activation, active_collection, mpu_state
 from pgkit._core.groups.backends import real_backend
 from pgkit._core.groups.communicators import require_distributed
-from pgkit._core.groups.state import State, open_roles
+from pgkit._core.groups.members import Members
+from pgkit._core.groups.state import GroupState, open_roles
 from pgkit._core.rng.streams import RandomStreams
 from pgkit._errors import GroupError, LayoutError, MissingGroupError, did_you_mean
 from pgkit._roles import ALL_ROLES, DENSE_AXES, EXPERT_AXES
 from pgkit.layout import Layout
 
 open_collections: "weakref.WeakSet[ProcessGroupCollection]" = weakref.WeakSet()
-_of_mpu: "weakref.WeakKeyDictionary[object, ProcessGroupCollection]" = weakref.WeakKeyDictionary()
 
 
 class _ReadOnlyError(GroupError, AttributeError):
@@ -54,7 +53,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
 
     # Roles live in __dict__, where Megatron looks for them with vars(). The rest must not.
     __slots__ = ("_state",)
-    _state: State
+    _state: GroupState
 
     tp: ProcessGroup
     pp: ProcessGroup
@@ -76,16 +75,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         roles = borrowing.checked_roles(groups, layout)
         first = next((group for group in roles.values() if isinstance(group, ProcessGroup)), None)
         vpp = layout.vpp if layout else None
-        self._start(State(roles, borrowing.checked_device(device, first), layout, vpp))
-
-    def _start(self, state: State) -> None:
-        state.roles = borrowing.with_defaults(state.roles)
-        object.__setattr__(self, "_state", state)
-        self.__dict__.update(
-            {role: state.roles[role] for role in NATIVE_ROLES if role in state.roles}
-        )
-        open_collections.add(self)
-        quiet.from_now_on(on_cpu=state.device.type == "cpu")
+        _start(self, GroupState(roles, borrowing.checked_device(device, first), layout, vpp))
 
     @classmethod
     def create(
@@ -126,7 +116,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         roles, owner = open_roles(layout, backend, timeout, given)
         chosen = chosen or borrowing.checked_device(None, roles["tp"])
         groups = cls.__new__(cls)
-        groups._start(State(roles, chosen, layout, layout.vpp, owner))
+        _start(groups, GroupState(roles, chosen, layout, layout.vpp, owner))
         return groups
 
     @classmethod
@@ -200,7 +190,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
     @property
     def rng(self) -> RandomStreams:
         """This rank's random streams."""
-        return self._open_state().streams
+        return state_of(self).streams
 
     def activate(self) -> AbstractContextManager["ProcessGroupCollection"]:
         """Inside the block, Megatron's global reads answer with this collection.
@@ -208,8 +198,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         Its random streams, once seeded, are the live ones. On a CPU collection, Megatron's CUDA
         calls land on the CPU. Blocks nest, hold for the whole process, and put everything back.
         """
-        state = self._open_state()
-        return Activation(self, state.bindings, state.streams, state.device.type == "cpu")
+        return Activation(self, state_of(self))
 
     def close(self) -> None:
         """Wait for background work, then destroy the groups that this collection made.
@@ -217,10 +206,10 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         A second call does nothing. gloo frees a group's threads and sockets with the last
         reference to it, so drop the models and optimizers that were built on the collection too.
         """
-        self._close(abort=False)
+        close_collection(self, abort=False)
 
     def __enter__(self) -> Self:
-        self._open_state()
+        state_of(self)
         return self
 
     def __exit__(
@@ -231,47 +220,10 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
     ) -> None:
         self.close()
 
-    def _close(self, *, abort: bool) -> None:
-        """With `abort`, wait for no peer and no open collective."""
-        if not self._state.closed:
-            try:
-                self._state.close(abort)
-            finally:
-                self.__dict__.clear()
-                open_collections.discard(self)
-
-    def _on_close(self, closer: Callable[[bool], None]) -> None:
-        """Have `close()` call `closer(abort)` while the groups still work, latest first."""
-        self._open_state().closers.append(closer)
-
-    def _side_group(self, label: str, backend: str | None = "gloo") -> ProcessGroup:
-        """A group of all members that training never uses. The first call is collective."""
-        return self._open_state().side_group(label, backend)
-
-    def _all_ranks(self) -> ProcessGroup:
-        """A group of all members, in the layout's order, for blocking calls between steps."""
-        state = self._open_state()
-        group: ProcessGroup | None = state.roles.get("intra_dist_opt")
-        if group is not None and state.roles["inter_dist_opt"] is None:
-            return group
-        return state.side_group("members", None)
-
-    def _require(self, *roles: str) -> None:
-        """Name a missing role now. Megatron would later, and advise passing `None`, the world."""
-        for role in roles:
-            getattr(self, role)
-
-    def _open_state(self) -> State:
-        if self._state.closed:
-            raise GroupError(
-                "This collection is closed. Make a new one with ProcessGroupCollection.create()."
-            )
-        return self._state
-
     def __getattr__(self, name: str) -> Any:
         if name not in ALL_ROLES:
             raise AttributeError(f"A collection has no {name!r}.{did_you_mean(name, ALL_ROLES)}")
-        roles = self._open_state().roles
+        roles = state_of(self).roles
         if name not in roles:
             raise MissingGroupError(
                 f"This collection has no {name} group. Pass {name}=... when you borrow groups, "
@@ -290,7 +242,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
     __hash__ = object.__hash__
 
     def __copy__(self) -> Any:
-        self._open_state()
+        state_of(self)
         return NativeCollection(**vars(self))  # Megatron assigns to its copies
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
@@ -309,14 +261,53 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         return f"<ProcessGroupCollection {held} {'closed' if state.closed else state.device}>"
 
 
+def state_of(groups: ProcessGroupCollection, *, closed_ok: bool = False) -> GroupState:
+    """The one way in to a collection's inner state."""
+    state = groups._state
+    if state.closed and not closed_ok:
+        raise GroupError(
+            "This collection is closed. Make a new one with ProcessGroupCollection.create()."
+        )
+    return state
+
+
+def members_of(groups: ProcessGroupCollection) -> Members:
+    return state_of(groups).members
+
+
+def require_roles(groups: ProcessGroupCollection, *roles: str) -> None:
+    """Name a missing role now. Megatron would later, and advise passing `None`, the world."""
+    for role in roles:
+        getattr(groups, role)
+
+
+def close_collection(groups: ProcessGroupCollection, *, abort: bool) -> None:
+    """With `abort`, wait for no peer and no open collective."""
+    if not (state := state_of(groups, closed_ok=True)).closed:
+        try:
+            state.close(abort)
+        finally:
+            vars(groups).clear()
+            open_collections.discard(groups)
+
+
+def _start(groups: ProcessGroupCollection, state: GroupState) -> None:
+    state.roles = borrowing.with_defaults(state.roles)
+    object.__setattr__(groups, "_state", state)
+    vars(groups).update({role: state.roles[role] for role in NATIVE_ROLES if role in state.roles})
+    open_collections.add(groups)
+    quiet.from_now_on(on_cpu=state.device.type == "cpu")
+
+
 def mpu_collection() -> ProcessGroupCollection | None:
     """The collection of `initialize_model_parallel`'s groups, whatever is active."""
-    state = mpu_state()
-    token = parallel_state.lifetime_token(state)
-    if token is None or not dist.is_initialized():
+    held = mpu_state()
+    notes = parallel_state.notes_on(held)
+    if notes is None or not dist.is_initialized():
         return None
-    if _of_mpu.get(token) not in open_collections:
-        groups = _of_mpu[token] = ProcessGroupCollection(**parallel_state.roles_in(state))
-        groups._state.vpp = parallel_state.vpp_in(state)
-        groups._state.mpu_globals = {k: None if v is token else v for k, v in state.items()}
-    return _of_mpu[token]
+    groups = notes.get("collection")
+    if groups not in open_collections:
+        groups = notes["collection"] = ProcessGroupCollection(**parallel_state.roles_in(held))
+        state_of(groups).vpp = parallel_state.vpp_in(held)
+        state_of(groups).mpu_globals = parallel_state.without_notes(held)
+    return groups

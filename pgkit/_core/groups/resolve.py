@@ -1,7 +1,7 @@
 """Find a group, or a collection, in one order everywhere."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,11 +10,16 @@ from torch.distributed import ProcessGroup, is_initialized
 
 from pgkit._core.compat.megatron import audit
 from pgkit._core.compat.megatron.parallel_state import NativeCollection
-from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
+from pgkit._core.compat.megatron.wrappers import Model, chunks_of, is_model, unwrap
 from pgkit._core.groups.activation import active_collection
 from pgkit._core.groups.borrowing import checked_group, is_optional, ranks_by_role
-from pgkit._core.groups.collection import ProcessGroupCollection, mpu_collection, open_collections
-from pgkit._errors import GroupError, MissingGroupError
+from pgkit._core.groups.collection import (
+    ProcessGroupCollection,
+    mpu_collection,
+    open_collections,
+    state_of,
+)
+from pgkit._errors import ConfigError, GroupError, MissingGroupError
 from pgkit._roles import check_role
 
 _WAYS = (
@@ -51,7 +56,7 @@ def resolve_group(
     if group is not None:
         return checked_group(role, group)
     for source in _sources(groups, f"resolve_group({role!r})"):
-        roles = source._open_state().roles
+        roles = state_of(source).roles
         if role in roles and (roles[role] is not None or is_optional(role)):
             return roles[role]
     raise MissingGroupError(f"No {role} group was found. Pass the group itself, {_WAYS}.")
@@ -59,7 +64,7 @@ def resolve_group(
 
 def resolve_collection(
     groups: ProcessGroupCollection | None,
-    model: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
+    model: Model | None = None,
 ) -> ProcessGroupCollection:
     """`groups`, else the model's own, the active collection or `mpu`'s; open, and never `None`."""
     if found := find_collection(groups, model):
@@ -69,25 +74,37 @@ def resolve_collection(
     )
 
 
+def collection_to_tell(
+    groups: ProcessGroupCollection | None, model: Model | None
+) -> ProcessGroupCollection:
+    """As `resolve_collection`. If one argument is bad, the other still leads to the members."""
+    try:
+        return resolve_collection(groups, model)
+    except (ConfigError, GroupError):
+        if found := find_collection(None, model) if is_model(model) else find_collection(groups):
+            return found
+        raise
+
+
 def find_collection(
     groups: ProcessGroupCollection | None,
-    model: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
+    model: Model | None = None,
 ) -> ProcessGroupCollection | None:
     """As `resolve_collection`, but `None` when there are no groups anywhere."""
     own = None if model is None else _collection_of(unwrap(chunks_of(model)[0]))
     if own is None:
         return next(_sources(groups, "groups=None"), None)
     if groups is None or groups is own:
-        own._open_state()
+        state_of(own)
         return own
     given = _as_collection(groups)
-    check_agrees(own, given._open_state().roles)
+    check_agrees(own, state_of(given).roles)
     return given
 
 
 def check_agrees(own: ProcessGroupCollection, given: dict[str, Any]) -> None:
     """Refuse groups, by role, whose ranks are not those of a model's `own` collection."""
-    held = ranks_by_role(own._open_state().roles)
+    held = ranks_by_role(state_of(own).roles)
     for role, ranks in ranks_by_role(given).items():
         if held.get(role, ranks) != ranks:
             raise GroupError(
@@ -105,7 +122,7 @@ def _sources(groups: ProcessGroupCollection | None, read: str) -> Iterator[Proce
     if groups is not None:
         yield _as_collection(groups)
     if active := active_collection():
-        active._open_state()
+        state_of(active)
         yield active
     if of_mpu := mpu_collection():
         audit.note_fallback(read)
@@ -114,7 +131,7 @@ def _sources(groups: ProcessGroupCollection | None, read: str) -> Iterator[Proce
 
 def _as_collection(groups: object) -> ProcessGroupCollection:
     if isinstance(groups, ProcessGroupCollection):
-        groups._open_state()
+        state_of(groups)
         return groups
     if not isinstance(groups, NativeCollection):
         raise GroupError(
@@ -124,7 +141,7 @@ def _as_collection(groups: object) -> ProcessGroupCollection:
     # Finding where they came from keeps the model with that collection's random streams.
     native = {role: g for role, g in vars(groups).items() if isinstance(g, dist.ProcessGroup)}
     for candidate in (active_collection(), mpu_collection(), *open_collections):
-        held = candidate._state.roles if candidate else {}
+        held = state_of(candidate, closed_ok=True).roles if candidate else {}
         own = {role: group for role, group in native.items() if not role.endswith("_gloo")}
         if candidate and own and all(held.get(role) is group for role, group in own.items()):
             return candidate

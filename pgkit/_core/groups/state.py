@@ -9,14 +9,13 @@ from typing import Any
 import attrs
 import torch
 import torch.distributed as dist
-from torch.distributed import ProcessGroup
 
 from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron import parallel_state
-from pgkit._core.groups.backends import side_backend
 from pgkit._core.groups.borrowing import ranks_by_role
 from pgkit._core.groups.communicators import Communicators
 from pgkit._core.groups.inference import infer_layout
+from pgkit._core.groups.members import Members
 from pgkit._core.groups.sharing import plan_communicators
 from pgkit._core.rng.streams import RandomStreams
 from pgkit._ranks import spans
@@ -42,7 +41,14 @@ def open_roles(
 
 
 @attrs.define(slots=False, eq=False)
-class State:
+class GroupState:
+    """The inside of a collection, which `state_of` gives.
+
+    Attributes:
+        owner: Of the groups that the collection made. `None` if it borrows them all.
+        closers: `close` calls each with `abort` while the groups still work, latest first.
+    """
+
     roles: dict[str, Any]
     device: torch.device
     known_layout: Layout | None
@@ -52,7 +58,6 @@ class State:
     closed: bool = False
     rank: int = attrs.Factory(dist.get_rank)
     closers: list[Callable[[bool], None]] = attrs.Factory(list)
-    side_groups: dict[str, tuple[Communicators, ProcessGroup]] = attrs.Factory(dict)
 
     def layout(self) -> Layout:
         if self.known_layout is None:
@@ -68,17 +73,14 @@ class State:
         state = self.mpu_globals or parallel_state.state_for(self.roles, self.vpp)
         return parallel_state.bindings_for(state)
 
-    def side_group(self, label: str, backend: str | None) -> ProcessGroup:
-        if label not in self.side_groups:
-            backend = side_backend(backend, self.device, self.layout().world_size)
-            ranks, timeout = self.layout().ranks, self.owner.timeout if self.owner else None
-            owner = Communicators(ranks, {"purpose": label}, backend=backend, timeout=timeout)
-            self.side_groups[label] = owner, owner.open(label, ranks)
-        return self.side_groups[label][1]
-
-    def drop_side_group(self, label: str) -> None:
-        owner, _ = self.side_groups.pop(label)
-        owner.close(abort=True)
+    @cached_property
+    def members(self) -> Members:
+        whole = self.roles.get("intra_dist_opt") if self.roles["inter_dist_opt"] is None else None
+        ranks = dist.get_process_group_ranks(whole) if whole else self.layout().ranks
+        place = (dp.rank(), dp.size()) if (dp := self.roles.get("dp")) else (0, 1)
+        return Members(
+            ranks, self.device, self.owner.timeout if self.owner else None, whole, *place
+        )
 
     def close(self, abort: bool) -> None:
         # The stack runs every step, last pushed first, even if one of them raises.
@@ -89,9 +91,8 @@ class State:
 
     def _release(self, abort: bool) -> None:
         self.closed = True
-        owners = [self.owner, *(owner for owner, _ in self.side_groups.values())]
-        for owner in filter(None, owners):
+        for owner in filter(None, (self.owner, vars(self).pop("members", None))):
             owner.close(abort=abort)
-        self.roles, self.side_groups, self.mpu_globals = {}, {}, None
+        self.roles, self.mpu_globals = {}, None
         vars(self).pop("bindings", None)
         parallel_state.drop_cached_groups()

@@ -98,10 +98,13 @@ def vpp_in(state: Mapping[str, Any]) -> int | None:
     return size
 
 
-def lifetime_token(state: Mapping[str, Any]) -> object | None:
-    """An object that `initialize_model_parallel` makes and `destroy_model_parallel` drops."""
-    token: object | None = state[_BUFFER]
-    return token
+def notes_on(state: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A dict that lasts from `initialize_model_parallel` to `destroy_model_parallel`."""
+    return None if state[_BUFFER] is None else vars(state[_BUFFER]).setdefault("_pgkit", {})
+
+
+def without_notes(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {**state, _BUFFER: None}
 
 
 def state_for(roles: Mapping[str, Any], vpp: int | None) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """Move any lists of `Shard`s between ranks: weights, optimizer state, or both."""
 
-import contextlib
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,47 +10,45 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pgkit._core.arguments import dtype_spelled
-from pgkit._core.collective import first_failure, gather, maxima
+from pgkit._core.collective import Collective, gather
 from pgkit._core.groups.backends import device_of
 from pgkit._core.shards.shard import Shard
 from pgkit._core.shards.transfer.executor import Executor
 from pgkit._core.shards.transfer.holdings import Block, Holdings, decode, encode
 from pgkit._core.shards.transfer.planner import plan_rank
 from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES, Pace, rounds_of
-from pgkit._errors import PgkitError
-from pgkit.reshard._errors import ReshardError
 
 
 class Exchange:
-    """A plan to fill `target` shards from `source` shards. Every rank of `group` makes it.
+    """A plan to fill `target` shards from `source` shards. Every member makes it.
 
     Either list may be empty. A source box may be on any number of ranks, which then share the
-    sending. It keeps no tensor, and does not own `group`, which nothing else may use during a run.
+    sending. It keeps no tensor, and nothing else may use the members' group during a run.
 
     Args:
+        collective: It fails on all, if some target element would not be written exactly once.
         max_padding: The most rows by which a `padded` tensor may differ between the two sides.
-
-    Raises:
-        ReshardError: On every rank, if some target element would not be written exactly once.
     """
 
     def __init__(
         self,
         source: Sequence[Shard],
         target: Sequence[Shard],
-        group: dist.ProcessGroup,
+        collective: Collective,
         *,
         bucket_bytes: int = DEFAULT_BUCKET_BYTES,
         max_padding: int | None = None,
     ) -> None:
-        self._group = group
+        self._group = group = collective.members.group()
         self._held, self._needed = list(map(block_of, source)), list(map(block_of, target))
         holdings = _holdings(self._held, group), _holdings(self._needed, group)
-        with failing_together(group):
-            self.plan = plan_rank(dist.get_rank(), self._held, self._needed, *holdings, max_padding)
-        load = self.plan.sent_bytes + self.plan.received_bytes
-        streams = len(self.plan.sends) + len(self.plan.receives)
-        most = maxima([load, streams], group, device_of(group))
+
+        def plan() -> list[int]:
+            own = plan_rank(dist.get_rank(), self._held, self._needed, *holdings, max_padding)
+            self.plan = own
+            return [own.sent_bytes + own.received_bytes, len(own.sends) + len(own.receives)]
+
+        most = (int(max(column)) for column in collective.maxima("plan a transfer", plan))
         self._rounds = rounds_of(self.plan, Pace.of(bucket_bytes, *most))
 
     @torch.inference_mode()  # which may also write to tensors that were made in it
@@ -66,10 +63,10 @@ class Exchange:
 
 
 def move_shards(
-    source: Sequence[Shard], target: Sequence[Shard], group: dist.ProcessGroup, **options: Any
+    source: Sequence[Shard], target: Sequence[Shard], collective: Collective, **options: Any
 ) -> None:
     """Plan an `Exchange` and run it once."""
-    exchange = Exchange(source, target, group, **options)
+    exchange = Exchange(source, target, collective, **options)
     exchange.run([shard.tensor for shard in source], [shard.tensor for shard in target])
 
 
@@ -77,21 +74,6 @@ def block_of(shard: Shard) -> Block:
     dtype = shard.tensor.dtype
     name = dtype_spelled(dtype)
     return Block(shard.key, shard.global_shape, shard.box, name, dtype.itemsize, shard.padded)
-
-
-@contextlib.contextmanager
-def failing_together(group: dist.ProcessGroup) -> Iterator[None]:
-    """If the block, which must not communicate, raises on any rank, it raises on all."""
-    failure = None
-    try:
-        yield
-    except Exception as error:
-        failure = error
-    if not maxima([failure is not None], group, device_of(group))[0]:
-        return
-    text = str(failure) if isinstance(failure, PgkitError) else repr(failure)
-    ranks, first = first_failure(gather(text if failure else None, group))
-    raise ReshardError(f"{first} (Found on rank {ranks}.)") from failure
 
 
 def _holdings(blocks: Sequence[Block], group: dist.ProcessGroup) -> Holdings:

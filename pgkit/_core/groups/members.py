@@ -1,0 +1,63 @@
+"""All the ranks of a collection, and the groups on which they talk between steps."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Self
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from pgkit._core.groups.backends import device_of, side_backend
+from pgkit._core.groups.communicators import Communicators
+
+
+@attrs.define(eq=False)
+class Members:
+    """The ranks that make a call together. It owns their side groups, which training never uses.
+
+    Attributes:
+        whole: A group of them all, in their order, if they have one already.
+        replica: This rank's data-parallel replica, out of `replicas`.
+        has_voted: Whether they have made a call that begins with `Collective.maxima`.
+        broken: The side groups to replace. After a timeout gloo closes their sockets for good.
+    """
+
+    ranks: Sequence[int]
+    device: torch.device
+    timeout: timedelta | None
+    whole: ProcessGroup | None
+    replica: int = 0
+    replicas: int = 1
+    has_voted: bool = False
+    broken: set[str] = attrs.Factory(set)
+    _side_groups: dict[str, tuple[Communicators, ProcessGroup]] = attrs.Factory(dict)
+
+    @classmethod
+    def of(cls, group: ProcessGroup, timeout: timedelta | None = None) -> Self:
+        return cls(dist.get_process_group_ranks(group), device_of(group), timeout, group)
+
+    def group(self) -> ProcessGroup:
+        """A group of all members, for blocking calls between steps."""
+        return self.whole or self.side_group("members", None)
+
+    def side_group(self, label: str, backend: str | None = "gloo") -> ProcessGroup:
+        """A further group of all members. The first call with a label is collective."""
+        if label in self.broken:
+            self._close(label, abort=True)
+        if label not in self._side_groups:
+            backend = side_backend(backend, self.device, len(self.ranks))
+            terms = {"purpose": label}
+            owner = Communicators(self.ranks, terms, backend=backend, timeout=self.timeout)
+            self._side_groups[label] = owner, owner.open(label, self.ranks)
+        return self._side_groups[label][1]
+
+    def close(self, *, abort: bool = False) -> None:
+        for label in list(self._side_groups):
+            self._close(label, abort=abort or label in self.broken)
+        self.whole = None
+
+    def _close(self, label: str, *, abort: bool) -> None:
+        self.broken.discard(label)
+        self._side_groups.pop(label)[0].close(abort=abort)

@@ -1,0 +1,38 @@
+"""What goes wrong with Hugging Face files, and how all members hear of it."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from pgkit._core.collective import Collective
+from pgkit._core.groups.collection import members_of
+from pgkit._errors import (
+    MissingExtraError,
+    PgkitError,
+    listed,
+)
+from pgkit._pickled import pickled_as
+from pgkit.collections import ProcessGroupCollection
+
+
+@pickled_as("pgkit.hf._together")
+class PretrainedError(PgkitError, OSError):
+    """A model's files cannot be fetched, read or written, or do not hold what its config says."""
+
+
+def collective_of(groups: ProcessGroupCollection) -> Collective:
+    return Collective(members_of(groups), PretrainedError, PgkitError)
+
+
+def extra(module: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{module} is not installed. Install pgkit's hf extra, megatron-pgkit[hf], or run: "
+            "pip install transformers safetensors"
+        ) from error
+
+
+def some_of(names: Sequence[str]) -> str:
+    return listed(names, most=4)  # Hugging Face's names are long
