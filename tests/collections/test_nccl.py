@@ -12,10 +12,11 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from pgkit import Layout, ProcessGroupCollection
+from pgkit._core.collective import Collective
 from pgkit._core.compat.torch import aborting, internals
 from pgkit._core.groups.backends import checked_backend, device_of
 from pgkit._core.groups.collection import members_of
-from pgkit._core.shards.transfer.exchange import failing_together
+from pgkit._core.groups.members import Members
 from pgkit.recovery._joining import prepare_world
 from pgkit.testing import run_ranks
 
@@ -51,12 +52,7 @@ def test_every_spelling_of_nccl_gets_the_gpu_and_recoverys_settings():
     ]:
         pretend_world(name, config)
         assert ProcessGroupCollection(dp=dist.group.WORLD).device.type == kind
-        with (
-            mock.patch("pgkit._core.shards.transfer.exchange.maxima", return_value=[0]) as maxima,
-            failing_together(dist.group.WORLD),
-        ):
-            pass
-        assert maxima.call_args.args[2].type == kind
+        assert Members.of(dist.group.WORLD).device.type == kind
         logger = logging.getLogger("pgkit.recovery")
         with mock.patch.dict(os.environ), mock.patch.object(logger, "warning") as warning:
             prepare_world(None)
@@ -141,7 +137,7 @@ def test_the_guard_against_an_aborted_collective_knows_torchs_own_nccl2():
 def sum_over_gpus(backend):
     dist.init_process_group(backend)
     with create(Layout(3)) as groups:
-        with failing_together(groups.dp):
+        with Collective(Members.of(groups.dp)).checking("make a tensor"):
             value = torch.ones(1, device=groups.device)
         dist.all_reduce(value, group=groups.dp)
         return groups.device.type, value.item()
