@@ -8,7 +8,8 @@ from megatron.core import parallel_state as mpu
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, audit_globals
 from pgkit._core.arguments import as_count, as_flag
-from pgkit._core.compat.megatron.wrappers import is_ddp, is_offloaded
+from pgkit._core.compat.megatron.wrappers import is_ddp
+from pgkit._core.model import is_offloaded
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from pgkit.training import (
     get_model,

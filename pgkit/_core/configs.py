@@ -121,7 +121,8 @@ def build(config_class: type, fields: Mapping[str, Any]) -> Any:
     try:
         return config_class(**fields)
     except (AssertionError, ValueError) as error:
-        raise ConfigError(f"Megatron refuses this {config_class.__name__}: {error}") from error
+        stock = next(c for c in config_class.__mro__ if c.__module__.startswith("megatron."))
+        raise ConfigError(f"Megatron refuses this {stock.__name__}: {error}") from error
 
 
 def defaults_of(config_class: type) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,8 +16,7 @@ from pgkit.collections import ProcessGroupCollection
 
 _ABORT_WAIT_SECONDS = 1.0
 _log = logging.getLogger("pgkit.checkpoint")
-_unfinished: dict["SaveHandle", CallGroups] = {}
-_watched: "weakref.WeakSet[ProcessGroupCollection]" = weakref.WeakSet()
+_unfinished: list["BackgroundSave"] = []
 
 
 class _TimedOutError(CheckpointError, TimeoutError):
@@ -35,27 +33,12 @@ class SaveHandle:
         path: The folder that the checkpoint will have once it is whole.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._thread: threading.Thread | None = None
-        self._cancelled = threading.Event()
-        self._error: Exception | None = None
-
-    def _start(self, call: CallGroups, run: Callable[[threading.Event], None]) -> None:
-        # Not a daemon, so a script that ends still finishes its checkpoint.
-        self._thread = threading.Thread(
-            target=self._work, args=(run,), name="pgkit-checkpoint", daemon=False
-        )
-        self._thread.start()
-        _unfinished[self] = call
-        if (groups := call.groups) not in _watched:
-            _watched.add(groups)
-            reference = weakref.ref(groups)
-            state_of(groups).closers.append(lambda abort: _close(reference(), abort))
+    def __init__(self, path: Path, save: "BackgroundSave | None" = None) -> None:
+        self.path, self._save = path, save
 
     def done(self) -> bool:
         """Whether the save has ended, well or badly. It does not block."""
-        return self._thread is None or not self._thread.is_alive()
+        return self._save is None or not self._save.is_alive()
 
     def wait(self, timeout: float | None = None) -> Path:
         """Block until the checkpoint is whole and synced, and return its folder.
@@ -67,22 +50,48 @@ class SaveHandle:
             CheckpointError: The save failed on some rank. If only the timeout passed, the error is
                 also a `TimeoutError`.
         """
-        if not self._ends_within(timeout):
-            raise _TimedOutError(f"{self.path} is still being saved after {timeout} s.")
-        if call := _unfinished.pop(self, None):
-            call.release()
-        if self._error:
-            raise self._error
+        if self._save:
+            self._save.wait(timeout)
         return self.path
 
-    def _ends_within(self, timeout: float | None) -> bool:
-        if self._thread:
-            self._thread.join(timeout)
-        return self.done()
 
-    def _work(self, run: Callable[[threading.Event], None]) -> None:
+class BackgroundSave(threading.Thread):
+    """Not a daemon, so a script that ends still finishes its checkpoint."""
+
+    def __init__(
+        self, path: Path, call: CallGroups, write: Callable[[threading.Event], None]
+    ) -> None:
+        super().__init__(target=self._work, args=[write], name="pgkit-checkpoint", daemon=False)
+        self.path, self.call, self._closers = path, call, state_of(call.groups).closers
+        self._cancelled = threading.Event()
+        self._error: Exception | None = None
+        self.start()
+        _unfinished.append(self)
+        self._closers.append(self._close)
+
+    def wait(self, timeout: float | None = None) -> None:
+        self.join(timeout)
+        if self.is_alive():
+            raise _TimedOutError(f"{self.path} is still being saved after {timeout} s.")
+        if self._close in self._closers:
+            self._closers.remove(self._close)
+        if self in _unfinished:
+            _unfinished.remove(self)
+            self.call.release()
+        if self._error:
+            raise self._error
+
+    def _close(self, abort: bool) -> None:
+        if abort:
+            _unfinished.remove(self)
+            self._cancelled.set()
+            self.join(_ABORT_WAIT_SECONDS)
+        else:
+            self.wait()
+
+    def _work(self, write: Callable[[threading.Event], None]) -> None:
         try:
-            run(self._cancelled)
+            write(self._cancelled)
         except Exception as error:
             _log.error("The background save of %s failed: %s", self.path, str(error))
             # Its traceback would keep the host copy and the group's sockets alive.
@@ -96,22 +105,12 @@ def finish_earlier_saves(groups: ProcessGroupCollection, directory: object) -> N
     path = None
     with contextlib.suppress(ConfigError):  # the caller refuses it, on every rank
         path = os.path.realpath(as_directory(directory))
-    for handle, call in list(_unfinished.items()):
-        places = [os.path.realpath(place) for place in (handle.path, handle.path.parent)]
-        if call.groups is groups or path in places:
+    for save in list(_unfinished):
+        places = [os.path.realpath(place) for place in (save.path, save.path.parent)]
+        if save.call.groups is groups or path in places:
             try:
-                handle.wait()
+                save.wait()
             except Exception as error:
-                failure = CheckpointError(f"The background save of {handle.path} failed: {error}")
+                failure = CheckpointError(f"The background save of {save.path} failed: {error}")
     if failure:
         raise failure
-
-
-def _close(groups: ProcessGroupCollection | None, abort: bool) -> None:
-    for handle in [handle for handle, call in _unfinished.items() if call.groups is groups]:
-        if abort:
-            del _unfinished[handle]
-            handle._cancelled.set()
-            handle._ends_within(_ABORT_WAIT_SECONDS)
-        else:
-            handle.wait()

@@ -21,13 +21,9 @@ from pgkit._core.compat.megatron.declarations import (
 )
 from pgkit._core.compat.megatron.dist_checkpoint import ignores_extra_state, is_engine_module
 from pgkit._core.compat.megatron.heads import adopt_head
-from pgkit._core.compat.megatron.wrappers import (
-    chunks_of,
-    is_model,
-    is_offloaded,
-    sync_params,
-    unwrap,
-)
+from pgkit._core.compat.megatron.wrappers import chunks_of, is_model, unwrap
+from pgkit._core.host import storage_address
+from pgkit._core.model import is_offloaded, sync_params, weights_changed
 from pgkit._core.shards.marks import as_marked
 from pgkit._core.shards.model import shards_in
 from pgkit._core.shards.shard import Shard
@@ -73,7 +69,7 @@ class Contents:
     def hand_to_modules(self) -> None:
         """Give modules what could not be loaded in place, such as `_extra_state`."""
         for module, state in self.modules:
-            own = {_address(tensor) for tensor in (*module.parameters(), *module.buffers())}
+            own = {storage_address(tensor) for tensor in (*module.parameters(), *module.buffers())}
             values = {
                 name: entry.data if isinstance(entry, ShardedBase) else entry
                 for name, entry in state.items()
@@ -81,10 +77,11 @@ class Contents:
             rest = {
                 name: value
                 for name, value in values.items()
-                if not (isinstance(value, torch.Tensor) and _address(value) in own)
+                if not (isinstance(value, torch.Tensor) and storage_address(value) in own)
             }
             if any(value is not None for value in rest.values()):
                 module.load_state_dict(rest, strict=False)
+            weights_changed(module)
 
 
 def bring_up_to_date(model: Any, groups: ProcessGroupCollection) -> None:
@@ -172,7 +169,3 @@ def _putter(holder: Any, name: Any) -> Callable[[Any], None]:
             holder[name] = value
 
     return put
-
-
-def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from torch.distributed.checkpoint import TensorStorageMetadata
 
 from pgkit._core.shards.stacks import Stacks
-
-OPTIMIZER_KEYS = ("optimizer.", "chained_")  # pgkit's and Megatron's
+from pgkit._core.storage.keys import is_optimizer_key
 
 
 class Keys(NamedTuple):
@@ -31,7 +30,7 @@ def unexpected_keys(
     for key, indexes in held.items():
         for index in indexes:
             stacks.add(key, counts[key], index)
-    found = [key for key in stored.keys() - held.keys() if not key.startswith(OPTIMIZER_KEYS)]
+    found = [key for key in stored.keys() - held.keys() if not is_optimizer_key(key, stored)]
     for key, indexes in held.items():
         others = {tuple(c.offsets[: len(counts[key])]) for c in stored[key].chunks} - indexes
         found += [f"{key}{list(index)}" for index in others if stacks.has(key, counts[key], index)]

@@ -10,9 +10,8 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from pgkit._core.compat.megatron import dist_checkpoint
-from pgkit._core.compat.megatron.bystanders import is_bystander_key
-from pgkit._core.compat.megatron.optimizers import Slot, master_slots, slots_by_optimizer
-from pgkit._core.compat.megatron.refit import require_reachable_masters
+from pgkit._core.compat.megatron.optimizers import Slot, slots_by_optimizer
+from pgkit._core.model import reachable_masters, state_tensors
 from pgkit._core.shards.aliases import match_keys
 from pgkit._core.shards.optimizer import (
     groups_in_settings,
@@ -28,12 +27,14 @@ from pgkit._core.storage.keys import (
     REVISION_ITEM,
     SCHEDULER_ITEM,
     SPLIT_ITEM,
+    WITNESS_KEYS,
+    is_optimizer_key,
 )
 from pgkit._core.storage.reader import CheckingReader
 from pgkit._errors import listed
 from pgkit.checkpoint._contents import Entry, contents_of
 from pgkit.checkpoint._groups import CallGroups
-from pgkit.checkpoint._keys import OPTIMIZER_KEYS, Keys, unexpected_keys
+from pgkit.checkpoint._keys import Keys, unexpected_keys
 from pgkit.checkpoint._partial import refresh_loaded_masters, with_new_groups
 from pgkit.checkpoint._rng import (
     ProcessSeed,
@@ -96,7 +97,10 @@ class Loading:
         self._planner = ShardsPlanner(
             reader, groups.layout.tp, strict=strict, any_padding=not is_model
         )
-        weights = [shard for shard in shards if not self._passes_over(shard.key)]
+        # What a witness knows is about the saved run, not about its weights.
+        self._weights_alone = weights_only and is_model
+        apart = state_tensors(model) if self._weights_alone else set()
+        weights = [shard for shard in shards if shard.owner not in apart]
         self._planner.add_weights(weights, from_masters=self.settings is not None)
         if self.settings is not None:
             state = optimizer_shards(optimizer, shards, self._contents.device)
@@ -104,8 +108,7 @@ class Loading:
         elif optimizer is not None:
             self._stale_masters = [s for _, slots in slots_by_optimizer(optimizer) for s in slots]
         elif is_model:
-            require_reachable_masters(model)
-            self._stale_masters = master_slots(model)
+            self._stale_masters = reachable_masters(model)
         self._plan = self._planner.create_local_plan()
 
     def report(self) -> Report:
@@ -132,7 +135,8 @@ class Loading:
         keys = [report.keys for report in reports]
         missing = sorted(set().union(*(member.missing for member in keys)))
         untaken = unexpected_keys(self._reader.tensors, keys)
-        unexpected = [key for key in untaken if not self._passes_over(key)]
+        passed_over = WITNESS_KEYS.values() if self._weights_alone else ()
+        unexpected = [key for key in untaken if key not in passed_over]
         never_saved = set().union(*(report.never_saved for report in reports))
         lost = [key for key in missing if key not in never_saved]
         if self._strict and (lost or unexpected):
@@ -213,10 +217,6 @@ class Loading:
         self.stored_unsplit.add(declared.key)
         return True
 
-    def _passes_over(self, key: str) -> bool:
-        """What a witness knows is about the saved run, not about its weights."""
-        return not self._resumes and bool(self._contents.modules) and is_bystander_key(key)
-
     def _optimizer_settings(self) -> dict[str, Any] | None:
         reader = self._reader
         if self._optimizer is None or not self._resumes:
@@ -229,7 +229,7 @@ class Loading:
                 for name in dist_checkpoint.settings_kept_by(self._scheduler):
                     group["settings"].pop(name, None)
             return settings
-        if any(key.startswith(OPTIMIZER_KEYS) for key in reader.items):
+        if any(is_optimizer_key(key, reader.items) for key in reader.items):
             raise CheckpointError(
                 f"{reader.folder} holds optimizer state in Megatron's own form, which pgkit does "
                 "not read. To take its weights and start the optimizer afresh, pass "

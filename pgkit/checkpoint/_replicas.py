@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from pgkit._core.compat.megatron.bystanders import bystanders_of, is_bystander_key
+from pgkit._core.model import state_tensors
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.shard import Shard
 from pgkit._core.storage.record import checksum
@@ -26,8 +26,7 @@ def sample_parameters(shards: Iterable[Shard]) -> Samples:
     return {
         (shard.key, shard.box): checksum(bytes_of(_grid(shard.tensor).contiguous().cpu()))
         for shard in shards
-        if (shard.stage or type(shard.owner) is torch.nn.Parameter)
-        and not is_bystander_key(shard.key)
+        if shard.stage or type(shard.owner) is torch.nn.Parameter
     }
 
 
@@ -43,7 +42,7 @@ def undeclared_parameters(contents: Contents) -> list[str]:
     saved = {shard.owner.data_ptr() for shard in contents.shards}
     saved |= {e.value.data_ptr() for e in contents.entries if isinstance(e.value, torch.Tensor)}
     modules = [module for module, _ in contents.modules]
-    saved |= {p.data_ptr() for module in bystanders_of(modules) for p in module.parameters()}
+    saved |= {tensor.data_ptr() for module in modules for tensor in state_tensors(module)}
     return [
         name
         for module in modules

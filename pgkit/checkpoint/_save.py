@@ -32,7 +32,7 @@ from pgkit._core.storage.keys import OPTIMIZER_ITEM
 from pgkit._core.storage.pickles import encode
 from pgkit._core.storage.record import Block, Record
 from pgkit._core.storage.writer import ChecksumWriter, PartsPlanner
-from pgkit.checkpoint._background import SaveHandle, finish_earlier_saves
+from pgkit.checkpoint._background import BackgroundSave, SaveHandle, finish_earlier_saves
 from pgkit.checkpoint._contents import bring_up_to_date
 from pgkit.checkpoint._groups import resolve_call_groups
 from pgkit.checkpoint._plan import Offer, plan_writes
@@ -116,13 +116,13 @@ def save_checkpoint(
             )
             if async_save:
                 job.snapshot.move_to_host()
-        handle = SaveHandle(job.directory / folder_name(job.iteration))
-        if async_save:
-            handle._start(call, job.run)
-            cleanup.pop_all()
-        else:
+        path = job.directory / folder_name(job.iteration)
+        if not async_save:
             job.run(threading.Event())
-        return handle
+            return SaveHandle(path)
+        save = BackgroundSave(path, call, job.run)
+        cleanup.pop_all()
+        return SaveHandle(path, save)
 
 
 class _Declared(NamedTuple):

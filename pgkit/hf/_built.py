@@ -15,10 +15,11 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.utils import is_layer_window_attention
 
 from pgkit._core.compat.megatron.converted import ACTIVATIONS
-from pgkit._core.compat.megatron.wrappers import Model, chunks_of, unwrap
+from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.families.architecture import read_architecture
 from pgkit._core.families.fields import read_fields
 from pgkit._core.families.settings import Settings, read_settings
+from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError
 from pgkit.hf._errors import extra
 

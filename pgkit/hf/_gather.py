@@ -10,22 +10,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pgkit._core.collective import gather
-from pgkit._core.compat.megatron.bystanders import is_bystander_key
-from pgkit._core.compat.megatron.wrappers import (
-    Model,
-    chunks_of,
-    is_offloaded,
-    require_on_device,
-    sync_params,
-    unwrap,
-)
+from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.configs import as_dtype, convert
 from pgkit._core.families.architecture import read_architecture
 from pgkit._core.families.fields import config_dict
 from pgkit._core.families.weights import Weight, weights_of
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
+from pgkit._core.model import is_offloaded, record_of, require_on_device, sync_params
+from pgkit._core.protocols import Chunk, Model
 from pgkit._core.shards.box import Box
-from pgkit._core.shards.model import model_shards
+from pgkit._core.shards.model import weight_shards
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.hf._built import require_same_weights
@@ -117,9 +111,8 @@ class Export:
 
         def prepare() -> "Export":
             require_on_device(model)
-            config = unwrap(chunks_of(model)[0]).config
-            described = _described(config, hf_config)
-            cast = _cast(config, dtype)
+            chunk = unwrap(chunks_of(model)[0])
+            described, cast = _described(chunk, hf_config), _cast(chunk.config, dtype)
             limits = {name: _elements(name, size, cast) for name, size in sizes.items()}
             return cls(
                 groups, described, weights_of(read_architecture(described)), cast, limits, {}
@@ -142,7 +135,7 @@ class Export:
     def require_memory(self, model: Model) -> None:
         """The caller runs between buckets, and an offload frees the memory behind `own`."""
         freed = (not part.untyped_storage().nbytes() for part in self.own.values())
-        if any(map(is_offloaded, chunks_of(model))) and any(freed):
+        if is_offloaded(model) and any(freed):
             require_on_device(model)
 
     def gather(
@@ -184,13 +177,12 @@ class Export:
         return whole
 
     def _find_own(self, model: Model, ignore: str | Iterable[str]) -> None:
-        pieces, others = cut(model_shards(model, self.groups), self.weights)
+        pieces, others = cut(weight_shards(model, self.groups), self.weights)
         self.ignored = _patterns(ignore)
         unknown = {
             shard.key
             for shard in others
-            if not is_bystander_key(shard.key)
-            and not self.ignores(shard.key)
+            if not self.ignores(shard.key)
             and not (shard.key.endswith(".bias") and not shard.tensor.any())  # as good as none
         }
         if unknown:
@@ -230,13 +222,15 @@ def _patterns(ignore: Any) -> list[str]:
     return patterns
 
 
-def _described(config: Any, hf_config: Any) -> dict[str, Any]:
-    if hf_config is None and not hasattr(config, "hf_config"):
+def _described(chunk: Chunk, hf_config: object) -> dict[str, Any]:
+    if hf_config is not None:
+        return config_dict(hf_config)
+    if (origin := record_of(chunk).origin) is None:
         raise ConfigError(
             "The model's config did not come from convert_config, so its Hugging Face config is "
             "not known. Pass it as hf_config=."
         )
-    return config_dict(config.hf_config if hf_config is None else hf_config)
+    return config_dict(origin.config)
 
 
 def _cast(config: Any, dtype: object) -> torch.dtype:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
@@ -16,6 +17,7 @@ from pgkit._core.families.fields import CONFIG, config_dict, read_json
 from pgkit._core.families.generation import GENERATION_CONFIG
 from pgkit._core.families.weights import Weight, weights_of
 from pgkit._core.groups.resolve import resolve_collection
+from pgkit._core.model import weights_changed
 from pgkit._core.shards.model import model_shards
 from pgkit._core.shards.shard import Shard
 from pgkit._errors import ConfigError
@@ -96,7 +98,8 @@ def from_pretrained(
     files = collective.run(STEP, lambda: Files.check(paths, weights, source.name))
     stored = {"dtype": declared_dtype(described) or files.dtype(weights[0])}
     config = collective.run(STEP, lambda: convert_config(described | stored, fields, groups=groups))
-    config.hf_generation_config = collective.run(STEP, lambda: generation and read_json(generation))
+    generating = collective.run(STEP, lambda: generation and read_json(generation))
+    config.origin = attrs.evolve(config.origin, generation_config=generating)
     collective.step(
         STEP, lambda: {"the model's dtype": config.params_dtype}, collective.require_same
     )
@@ -112,6 +115,7 @@ def from_pretrained(
     show, label = progress and dist.get_rank() == groups.layout.ranks[0], f"Loading {source.name}"
     collective.run(STEP, lambda: _fill(model_shards(model, groups), weights, files, label, show))
     source.require_unchanged()
+    weights_changed(model)
     return wrap_model(model, ddp_config=ddp_config, groups=groups) if wrap_with_ddp else model
 
 

@@ -15,12 +15,14 @@ import torch
 import torch.distributed as dist
 
 from pgkit._core.arguments import as_flag, dtype_spelled
-from pgkit._core.compat.megatron.wrappers import Model, chunks_of, unwrap
+from pgkit._core.compat.megatron.wrappers import chunks_of
 from pgkit._core.families.fields import CONFIG
 from pgkit._core.families.generation import GENERATION_CONFIG, generation_config_of
 from pgkit._core.families.table import OUTPUT
 from pgkit._core.families.weights import Weight
 from pgkit._core.families.writing import portable_config
+from pgkit._core.model import record_of
+from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.hf._built import config_as_built
@@ -107,7 +109,8 @@ def _documents(
         model, export.hf_config, trims=hf_config is not None, with_head=with_head
     )
     documents: dict[str, Any] = {CONFIG: portable_config(built, dtype_spelled(export.dtype))}
-    generation = getattr(unwrap(chunks_of(model)[0]).config, "hf_generation_config", None)
+    origin = record_of(chunks_of(model)[0]).origin
+    generation = origin.generation_config if origin else None
     if generation is None and dist.get_rank() == export.groups.layout.ranks[0]:
         generation = generation_config_of(hf_config)
     if generation is not None:

@@ -11,10 +11,10 @@ import torch
 from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron.dist_checkpoint import load_scheduler_state
 from pgkit._core.compat.megatron.optimizers import grad_scalers, slots_by_optimizer
-from pgkit._core.compat.megatron.refit import refresh_caches
 from pgkit._core.groups.communicators import Communicators
 from pgkit._core.groups.members import Members
 from pgkit._core.groups.resolve import resolve_collection
+from pgkit._core.model import require_trainable, weights_changed
 from pgkit._core.shards.model import model_shards
 from pgkit._core.shards.optimizer import (
     load_optimizer_settings,
@@ -29,7 +29,6 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.recovery._plan import Holding, Version
 from pgkit.reshard import ReshardError
 from pgkit.training import StepResult, train_step
-from pgkit.training._optimizer import require_trainable
 
 Build = Callable[[ProcessGroupCollection], tuple[Any, ...]]
 Batches = Callable[[int], Sequence[Mapping[str, Any]]]
@@ -160,6 +159,6 @@ def transfer(
         if target.scheduler is not None:
             load_scheduler_state(target.scheduler, views[0]["scheduler"])
         load_optimizer_settings(target.optimizer, weights, settings)
-        refresh_caches(target.model)
+        weights_changed(target.model)
     target.groups.rng.seed(iteration=iteration, **views[0]["streams"])
     target.iteration = iteration

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from pgkit._core.arguments import as_count, as_directory
 from pgkit._core.configs import convert
 from pgkit._core.groups.communicators import as_timeout
+from pgkit._core.protocols import LossFn, OutputFn
 from pgkit._errors import ConfigError, GroupError, LayoutError
 from pgkit._ranks import describe_ranks, placement, spans
 from pgkit.collections import ProcessGroupCollection
@@ -20,8 +21,6 @@ from pgkit.recovery._membership import Membership
 from pgkit.recovery._replica import Batches, Build
 from pgkit.recovery._run import Job, Recovery, Run, Settings
 from pgkit.training import StepResult
-from pgkit.training._schedule import OutputFn
-from pgkit.training._step import LossFn
 
 
 class ResilientTrainer:

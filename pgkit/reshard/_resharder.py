@@ -7,12 +7,11 @@ from typing import Self
 import attrs
 
 from pgkit._core.collective import Collective, gather
-from pgkit._core.compat.megatron.optimizers import master_slots
-from pgkit._core.compat.megatron.refit import refresh_caches, require_reachable_masters
-from pgkit._core.compat.megatron.wrappers import Model
 from pgkit._core.groups.collection import members_of, state_of
 from pgkit._core.groups.communicators import Communicators
 from pgkit._core.groups.members import Members
+from pgkit._core.model import reachable_masters, weights_changed
+from pgkit._core.protocols import Model
 from pgkit._core.shards.optimizer import refresh_masters
 from pgkit._core.shards.shard import Shard
 from pgkit._core.shards.transfer.exchange import Exchange
@@ -42,16 +41,13 @@ class _Open:
                 Collective(members_of(side.groups)).maxima(_RUN, tuple)
         with self.collective.checking(_RUN):
             tensors = source.tensors(), target.tensors()
-            masters = []
-            if target.model is not None:
-                require_reachable_masters(target.model)
-                masters = master_slots(target.model)
+            masters = [] if target.model is None else reachable_masters(target.model)
         source.finish_step()
         target.finish_step()  # or a gather on its way would overwrite the new weights with old ones
         self.exchange.run(*tensors)
         refresh_masters(masters)
         if target.model is not None:
-            refresh_caches(target.model)
+            weights_changed(target.model)
 
 
 class Resharder:

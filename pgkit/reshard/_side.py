@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pgkit._core.compat.megatron.bystanders import bystanders_of, is_bystander_key
-from pgkit._core.compat.megatron.wrappers import Model, chunks_of, sync_params, unwrap
+from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.groups.collection import state_of
 from pgkit._core.groups.resolve import resolve_collection
-from pgkit._core.shards.model import model_shards
+from pgkit._core.model import record_of, state_tensors, sync_params
+from pgkit._core.protocols import Model
+from pgkit._core.shards.model import weight_shards
 from pgkit._core.shards.shard import Shard
 from pgkit._errors import ConfigError
 from pgkit._ranks import describe_ranks
@@ -96,7 +97,7 @@ class Side:
                 f"{self.name}={self.layout!r}, but the model is on {self.groups.layout!r}. "
                 "Pass the model's own collection."
             )
-        shards = [s for s in model_shards(self.model, self.groups) if not is_bystander_key(s.key)]
+        shards = weight_shards(self.model, self.groups)
         homes = {id(tensor): (module, name) for module, name, tensor in self._own_tensors()}
         self._places = [_place(shard, homes) for shard in shards]
         return shards
@@ -106,7 +107,7 @@ class Side:
         declared: Counter[int] = Counter()
         for owner, _, box in {(id(shard.owner), shard.key, shard.box) for shard in shards}:
             declared[owner] += box.numel
-        no_weights = {p for module in bystanders_of(self._chunks()) for p in module.parameters()}
+        no_weights = set() if self.model is None else state_tensors(self.model)
         for chunk in self._chunks():
             for name, parameter in chunk.named_parameters():
                 if declared[id(parameter)] < parameter.numel() and parameter not in no_weights:
@@ -123,7 +124,8 @@ class Side:
         config = getattr(chunk, "config", None)
         settings = {name: getattr(config, name, None) for name in _SETTINGS}
         settings[TIED] = getattr(chunk, TIED, None)
-        settings["vocab_size"] = getattr(config, "hf_config", {}).get("vocab_size")  # unpadded
+        if origin := record_of(chunk).origin:
+            settings["vocab_size"] = origin.config.get("vocab_size")  # unpadded
         return {name: str(value) for name, value in settings.items() if value is not None}
 
     def tensors(self) -> list[Tensor]:

@@ -9,16 +9,12 @@ from torch import Tensor
 
 from pgkit._core.compat.megatron import heads, ownership
 from pgkit._core.compat.megatron.optimizers import grad_scalers
-from pgkit._core.compat.megatron.wrappers import (
-    Model,
-    chunks_of,
-    require_on_device,
-    unwrap,
-)
+from pgkit._core.compat.megatron.wrappers import chunks_of, inner_optimizers, unwrap
 from pgkit._core.groups.resolve import resolve_collection
+from pgkit._core.model import optimizer_record, require_on_device
+from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError, listed
 from pgkit.collections import ProcessGroupCollection
-from pgkit.training._offload import require_optimizer_on_device
 
 
 def runnable_chunks(
@@ -59,7 +55,8 @@ def check_optimizer(optimizer: Any, chunks: list[Any]) -> None:
         raise ConfigError(
             f"The optimizer is a {type(optimizer).__name__}. Pass one from get_optimizer(model)."
         )
-    require_optimizer_on_device(optimizer)
+    if any(optimizer_record(inner.optimizer).offloaded for inner in inner_optimizers(optimizer)):
+        raise ConfigError("The optimizer is offloaded. Call load_megatron_optimizer() first.")
     names = {p: name for chunk in chunks for name, p in chunk.named_parameters()}
     trainable = {parameter for parameter in names if parameter.requires_grad}
 

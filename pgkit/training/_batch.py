@@ -1,7 +1,6 @@
 """Members check their microbatches together, and agree on the size of a step."""
 
 import math
-import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -14,15 +13,11 @@ from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.stepping import token_alignment
 from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.groups.collection import members_of
+from pgkit._core.model import record_of
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._microbatch import Microbatch, read_microbatch
 from pgkit.training._placement import Placement, Split
-
-# For an unwrapped chunk, a higher room's own `check(microbatch, chunk)`, which raises if it is bad.
-input_checks: "weakref.WeakKeyDictionary[torch.nn.Module, Callable[[Microbatch, Any], None]]" = (
-    weakref.WeakKeyDictionary()
-)
 
 # What each replica reports. Ranks give a fingerprint and its negative, so that the maxima over the
 # replica tell whether they all had the same.
@@ -78,8 +73,8 @@ def read_microbatches(
     try:
         for given in microbatches:
             microbatch = read_microbatch(given, chunk, needs_labels=needs_labels)
-            if chunk in input_checks:
-                input_checks[chunk](microbatch, chunk)
+            for extension in record_of(chunk).extensions:
+                extension.check_microbatch(chunk, given, microbatch.kept)
             own.append(microbatch)
     except Exception as error:
         cause = None if isinstance(error, ConfigError) else error

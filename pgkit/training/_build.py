@@ -15,10 +15,12 @@ from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron import building
 from pgkit._core.compat.megatron.routers import Routers
 from pgkit._core.compat.megatron.tied_init import stages_built_apart
-from pgkit._core.compat.megatron.wrappers import Model, chunks_of, is_ddp, unwrap
+from pgkit._core.compat.megatron.wrappers import chunks_of, is_ddp
 from pgkit._core.configs import ddp_config_from, parallel_sizes
 from pgkit._core.groups.collection import members_of, require_roles
-from pgkit._core.groups.resolve import collection_to_tell, remember_collection, resolve_collection
+from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
+from pgkit._core.model import record_of, weights_changed
+from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
@@ -128,12 +130,13 @@ def wrap_model(
     with groups.activate():
         for chunk in chunks:
             building.set_tensor_parallel_attributes(chunk)
-            remember_collection(unwrap(chunk), groups)
+            record_of(chunk).groups = groups
             config = megatron_utils.get_model_config(chunk)
             wrapped.append(
                 building.wrap_in_ddp(chunk, config, ddp_config, groups, first=not wrapped)
             )
             wrapped[-1].broadcast_params()
+        weights_changed(wrapped)
     return wrapped
 
 
@@ -227,7 +230,7 @@ def _prepare(chunk: Any, model_type: Any, groups: ProcessGroupCollection) -> Any
         )
     config: Any = chunk.config
     _check_sizes(config, groups)
-    remember_collection(chunk, groups)
+    record_of(chunk).groups = groups
     chunk.model_type = model_type
     building.set_tensor_parallel_attributes(chunk)
     chunk.to(groups.device)

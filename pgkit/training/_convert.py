@@ -5,7 +5,12 @@ from typing import Any
 import torch
 from megatron.core.transformer import TransformerConfig
 
-from pgkit._core.compat.megatron.converted import ACTIVATIONS
+from pgkit._core.compat.megatron.converted import (
+    ACTIVATIONS,
+    ConfigWithAbsentBiases,
+    ConvertedConfig,
+    Origin,
+)
 from pgkit._core.compat.megatron.padding import PaddedVocab
 from pgkit._core.configs import build, declared_dtype, parallel_sizes, user_fields, with_precision
 from pgkit._core.families.architecture import (
@@ -89,16 +94,10 @@ def convert_config(
     fields["sequence_parallel"] &= layout.tp > 1
     if not any(given.get(name) for name in _OWN_SPLIT):
         fields["pipeline_model_parallel_layout"] = _uneven_split(model, layout)
-    # Megatron runs a lone expert at weight 1, but refuses to be asked: the router cannot learn.
-    lone_expert = {"moe_router_pre_softmax": True} if model.experts_per_token == 1 else {}
-    config: TransformerConfig = build(TransformerConfig, fields | lone_expert)
-    vars(config).update(
-        {name: fields[name] for name in lone_expert} | settings.yarn,
-        absent_biases=settings.absent_biases,
-        hf_config=source,
-        hf_generation_config=generation_config_of(hf_config),
-    )
-    return config
+    fields["origin"] = Origin(source, generation_config_of(hf_config), settings.yarn)
+    if settings.absent_biases:
+        return build(ConfigWithAbsentBiases, fields | {"absent_biases": settings.absent_biases})
+    return build(ConvertedConfig, fields)
 
 
 def gpt_model_kwargs(

@@ -1,73 +1,24 @@
 """Move a model's and an optimizer's tensors to the host, and back."""
 
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import torch
 from torch import Tensor
 
 from pgkit._core.arguments import as_flag
-from pgkit._core.compat.megatron import wrappers
 from pgkit._core.compat.megatron.wrappers import (
-    Model,
     chunks_of,
     flat_buffers,
     inner_optimizers,
-    unwrap,
+    restore_grad_hooks,
 )
 from pgkit._core.compat.torch.internals import is_view
 from pgkit._core.groups.resolve import find_collection, resolve_group
+from pgkit._core.host import HOST, Offloaded, same_place, storage_address
+from pgkit._core.model import optimizer_record, record_of, sync_params
+from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError
-
-_HOST = torch.device("cpu")
-_offloaded_optimizers: "weakref.WeakKeyDictionary[Any, _Away]" = weakref.WeakKeyDictionary()
-
-
-@attrs.define
-class _Away:
-    """Tensors that are on the host, and how to bring them back.
-
-    A flat buffer keeps its storage object, emptied: DDP's buckets and the optimizer's shards are
-    views of it, and they are all whole again once it is refilled.
-    """
-
-    device: torch.device
-    emptied: list[tuple[Tensor, Tensor]] = attrs.Factory(list)
-    views: list[tuple[Tensor, Tensor]] = attrs.Factory(list)
-    loose: list[Tensor] = attrs.Factory(list)
-
-    def take(self, flats: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
-        hosts = {_address(flat): (flat, _host_copy(flat)) for flat in flats if flat.numel()}
-        for tensor in {id(tensor): tensor for tensor in tensors}.values():
-            if _address(tensor) in hosts:
-                self.views.append((tensor, tensor.data))
-                tensor.data = _same_place(tensor, *hosts[_address(tensor)])
-            elif tensor.device == self.device:
-                self.loose.append(tensor)
-                tensor.data = _host_copy(tensor)
-        for flat, host in hosts.values():
-            self.emptied.append((flat, host))
-            if flat.untyped_storage().resizable():  # one on a CPU is not, once NumPy has seen it
-                flat.untyped_storage().resize_(0)
-
-    def bring_back(self) -> None:
-        for flat, host in self.emptied:
-            if (storage := flat.untyped_storage()).resizable():
-                storage.resize_(host.nbytes + int(flat.storage_offset()) * flat.itemsize)
-            flat.detach().copy_(host)
-        for tensor, view in self.views:
-            tensor.data = view
-        for tensor in self.loose:
-            tensor.data = tensor.data.to(self.device)
-
-
-@attrs.define
-class _AwayChunk:
-    device: torch.device
-    params: _Away | None = None
-    grads: _Away | None = None
 
 
 def offload_megatron_param_and_grad(
@@ -85,20 +36,19 @@ def offload_megatron_param_and_grad(
             the parameters that were views of them at the copies.
     """
     chunks, offload_grad = chunks_of(module_list), as_flag("offload_grad", offload_grad)
-    wrappers.sync_params(chunks)
+    sync_params(chunks)
     for chunk in chunks:
-        away = wrappers.offloaded.setdefault(unwrap(chunk), _AwayChunk(_device_of(chunk)))
-        flats = flat_buffers(chunk)
-        if away.params is None:
-            away.params = _Away(away.device)
+        record, flats = record_of(chunk), flat_buffers(chunk)
+        if record.offloaded_params is None:
+            record.offloaded_params = Offloaded(next(chunk.parameters(), torch.empty(0)).device)
             if hybrid_engine is None:
                 data = [flat.param_data for flat in flats if flat.param_data is not None]
-                away.params.take(data, chunk.parameters())
-        if offload_grad and away.grads is None:
-            away.grads = _Away(away.device)
-            away.grads.take([flat.grad_data for flat in flats], _gradients(chunk))
+                record.offloaded_params.take(data, chunk.parameters())
+        if offload_grad and record.offloaded_grads is None:
+            record.offloaded_grads = Offloaded(record.offloaded_params.device)
+            record.offloaded_grads.take([flat.grad_data for flat in flats], _gradients(chunk))
     if hybrid_engine is not None:
-        _move_engine(hybrid_engine, chunks, _HOST)
+        _move_engine(hybrid_engine, chunks, HOST)
     torch.cuda.empty_cache()
 
 
@@ -121,30 +71,26 @@ def load_megatron_param_and_grad(
     if hybrid_engine is not None:
         _move_engine(hybrid_engine, chunks, device)
     for chunk in chunks:
-        away = wrappers.offloaded.get(unwrap(chunk))
-        if away is None:
-            continue
-        if away.params:
+        record = record_of(chunk)
+        if away := record.offloaded_params:
             if away.device != device:
                 raise ConfigError(
                     f"device_id={device_id!r}, but the model came from {away.device}, "
                     "where its groups and buffers are. Load it there."
                 )
-            away.params.bring_back()
-            away.params = None
-            wrappers.restore_grad_hooks(chunk)
-        if load_grad and away.grads:
-            away.grads.bring_back()
-            away.grads = None
-        if away.grads is None:
-            del wrappers.offloaded[unwrap(chunk)]
+            away.bring_back()
+            record.offloaded_params = None
+            restore_grad_hooks(chunk)
+        if load_grad and record.offloaded_grads:
+            record.offloaded_grads.bring_back()
+            record.offloaded_grads = None
 
 
 def offload_megatron_optimizer(optimizer: Any) -> None:
     """Move an optimizer's state and fp32 master weights to the host. A second call is harmless."""
     for inner in inner_optimizers(optimizer):
         params = [param for group in inner.param_groups for param in group["params"]]
-        if inner in _offloaded_optimizers or not params:
+        if (record := optimizer_record(inner.optimizer)).offloaded or not params:
             continue
         # An fp32 model is its own master copy, and moves with the model's offload.
         masters = [p for p in params if not (isinstance(p, torch.nn.Parameter) or is_view(p))]
@@ -153,7 +99,7 @@ def offload_megatron_optimizer(optimizer: Any) -> None:
         state = [value for entry in inner.state.values() for value in entry.values()]
         devices = [p.device for p in params if not p.is_cpu]
         devices += [value.device for value in state if isinstance(value, Tensor) and value.is_cuda]
-        away = _offloaded_optimizers[inner] = _Away(devices[0] if devices else _HOST)
+        away = record.offloaded = Offloaded(devices[0] if devices else HOST)
         away.take([], [*masters, *(value for value in state if isinstance(value, Tensor))])
     torch.cuda.empty_cache()
 
@@ -161,13 +107,9 @@ def offload_megatron_optimizer(optimizer: Any) -> None:
 def load_megatron_optimizer(optimizer: Any) -> None:
     """Undo `offload_megatron_optimizer`. A second call is harmless."""
     for inner in inner_optimizers(optimizer):
-        if away := _offloaded_optimizers.pop(inner, None):
+        if away := (record := optimizer_record(inner.optimizer)).offloaded:
             away.bring_back()
-
-
-def require_optimizer_on_device(optimizer: Any) -> None:
-    if any(inner in _offloaded_optimizers for inner in inner_optimizers(optimizer)):
-        raise ConfigError("The optimizer is offloaded. Call load_megatron_optimizer() first.")
+            record.offloaded = None
 
 
 def _gradients(chunk: Any) -> list[Tensor]:
@@ -175,29 +117,11 @@ def _gradients(chunk: Any) -> list[Tensor]:
     return [gradient for gradient in held if gradient is not None]
 
 
-def _device_of(chunk: Any) -> torch.device:
-    device: torch.device = next(chunk.parameters(), torch.empty(0)).device
-    return device
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def _host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(_HOST, copy=True)
-
-
-def _same_place(view: Tensor, flat: Tensor, copy: Tensor) -> Tensor:
-    """The view of `copy` that `view` is of `flat`."""
-    return copy.as_strided(view.shape, view.stride(), view.storage_offset() - flat.storage_offset())
-
-
 def _device(device_id: torch.device | str | int, chunks: Sequence[Any]) -> torch.device:
     """As in `activate()`, a CUDA device means the CPU for a model on a CPU collection."""
     groups = find_collection(None, chunks)
     if (groups and groups.device.type == "cpu") or not torch.cuda.is_available():
-        return _HOST
+        return HOST
     return torch.empty(0, device=device_id).device  # fills in the index of a bare "cuda"
 
 
@@ -206,8 +130,8 @@ def _move_engine(engine: Any, chunks: list[Any], device: torch.device) -> None:
     tensors = [p for chunk in chunks for p in chunk.parameters()]
     for buffer in engine.memory_buffers[stage].values():
         flat = buffer.data
-        moved = flat.to(device, copy=flat.device == _HOST)
+        moved = flat.to(device, copy=flat.device == HOST)
         for tensor in tensors:
-            if _address(tensor) == _address(flat):
-                tensor.data = _same_place(tensor, flat, moved)
+            if storage_address(tensor) == storage_address(flat):
+                tensor.data = same_place(tensor, flat, moved)
         buffer.data = moved

@@ -7,14 +7,12 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron import building, ddp_settings
-from pgkit._core.compat.megatron.bystanders import bystanders_of
 from pgkit._core.compat.megatron.chained import UnanimousOptimizer
-from pgkit._core.compat.megatron.refit import note_cpu_offload
-from pgkit._core.compat.megatron.wrappers import Model, chunks_of, is_ddp, require_on_device
 from pgkit._core.configs import naming_settings
 from pgkit._core.groups.collection import members_of, require_roles
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
-from pgkit._errors import ConfigError
+from pgkit._core.model import extensions_of, record_of, require_trainable
+from pgkit._core.protocols import Model
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training import _configs
 from pgkit.training._optimizer_checks import check_optimizer_fits
@@ -66,9 +64,10 @@ def get_optimizer(
             ddp_settings.leave_nan_check_to_the_optimizer(chunk)
     building.count_experts_over_expert_tp(optimizer, groups)
     building.apply_group_settings(optimizer)
-    if offloads:
-        note_cpu_offload(chunks)
-    show_to_bystanders(optimizer, chunks)
+    for chunk in chunks:
+        record_of(chunk).stepped_on_host |= offloads
+    for extension in extensions_of(chunks):
+        extension.watch(optimizer)
     return optimizer
 
 
@@ -85,16 +84,3 @@ def _config_for(chunks: list[Any], given: object, groups: ProcessGroupCollection
     with naming_settings(OptimizerConfig, vars(config)):
         building.validate(config)
     return config
-
-
-def show_to_bystanders(optimizer: Any, chunks: list[Any]) -> None:
-    for bystander in bystanders_of(chunks):
-        bystander.watch(optimizer)
-
-
-def require_trainable(model: Model) -> list[Any]:
-    chunks = chunks_of(model)
-    if not all(map(is_ddp, chunks)):
-        raise ConfigError("Training needs a model in DDP. Pass it through wrap_model() first.")
-    require_on_device(chunks, with_grads=True)
-    return chunks

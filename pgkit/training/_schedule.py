@@ -2,8 +2,7 @@
 
 import collections
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -24,18 +23,12 @@ from pgkit._core.compat.megatron.pipeline import (
 from pgkit._core.compat.megatron.routers import giving_routers
 from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.groups.collection import members_of
+from pgkit._core.model import record_of
+from pgkit._core.protocols import OutputFn
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._batch import Batch, Item
 from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
-
-OutputFn = Callable[[Tensor, Tensor], Tensor]
-
-# For an unwrapped chunk, a function that gives further keyword arguments for its forward pass.
-# This is how a higher room has its own per-token inputs carried along.
-extra_inputs: "weakref.WeakKeyDictionary[torch.nn.Module, Callable[[Item], Mapping[str, Any]]]" = (
-    weakref.WeakKeyDictionary()
-)
 
 
 class _PeerFailedError(Exception):
@@ -196,7 +189,10 @@ def _inputs(item: Item, chunk: Any, device: torch.device) -> dict[str, Any]:
         )
     if not getattr(chunk, "parallel_output", True):
         inputs["runtime_gather_output"] = False  # the cross entropy takes split logits
-    return inputs | dict(extra_inputs[chunk](item) if chunk in extra_inputs else {})
+    if item.microbatch is not None:
+        for extension in record_of(chunk).extensions:
+            inputs |= extension.inputs(item.microbatch.given, item.placement.pick)
+    return inputs
 
 
 def _routers_skip_padding(

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -16,9 +16,11 @@ from pgkit._core.compat.megatron import stepping
 from pgkit._core.compat.megatron.buffers import SavedBuffers, keeping_largest_logits
 from pgkit._core.compat.megatron.parallel_state import clear_aux_loss_log
 from pgkit._core.compat.megatron.routers import Routers
-from pgkit._core.compat.megatron.wrappers import Model, unwrap
+from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.groups.collection import members_of
 from pgkit._core.groups.resolve import collection_to_tell
+from pgkit._core.model import extensions_of, require_trainable, state_modules
+from pgkit._core.protocols import LossFn, Model, OutputFn
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._arguments import (
@@ -34,13 +36,10 @@ from pgkit.training._batch import (
 )
 from pgkit.training._hooks import register_pre_decoder_hook
 from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
-from pgkit.training._optimizer import require_trainable, show_to_bystanders
 from pgkit.training._refusals import check_steppable
-from pgkit.training._schedule import OutputFn, own_padding, run_schedule
+from pgkit.training._schedule import own_padding, run_schedule
 
 _TRAIN, _RUN = "run train_step", "run compute_log_probs"
-
-LossFn = Callable[[Tensor, Mapping[str, Any]], Tensor]
 
 
 @attrs.frozen
@@ -112,7 +111,8 @@ def train_step(
         check_callable("loss_fn", loss_fn)
         own = read_microbatches(microbatches, chunks, needs_labels=output_fn is None)
         check_optimizer(optimizer, chunks)
-        show_to_bystanders(optimizer, chunks)
+        for extension in extensions_of(chunks):
+            extension.watch(optimizer)
         return chunks, own
 
     # In inference mode, gloo could not tell the others of an error.
@@ -180,7 +180,7 @@ def _step(
 ) -> StepResult:
     routers = Routers(batch.chunks)
     routers.keep_in_float32()
-    buffers = SavedBuffers(batch.chunks)
+    buffers = SavedBuffers(batch.chunks, apart=state_modules(batch.chunks))
     routers.reset_counts()
     try:
         loss = _forward_backward(optimizer, batch, groups, loss_fn, output_fn, routers)

@@ -1,14 +1,15 @@
-"""Check ids, and line them up with activations. It needs no processes."""
+"""Check ids, and line them up with activations."""
 
 import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from pgkit._core.compat.megatron.attention import context_positions
+from pgkit._core.groups.resolve import get_pg_rank, get_pg_size
 from pgkit._errors import ConfigError
-from pgkit.training._placement import Split
 
 NO_ID = -1
 
@@ -34,6 +35,14 @@ def check_tensor(ids: object) -> Tensor:
     return ids.long()
 
 
+def check_shape(ids: Tensor, shape: tuple[int, ...]) -> None:
+    if ids.shape != shape:
+        raise ConfigError(
+            f"witness_ids has shape {list(ids.shape)}. Give it that of input_ids, {list(shape)}, "
+            "which is [batch, sequence]."
+        )
+
+
 def expected_mask(expected: Iterable[int] | Tensor, capacity: int) -> Tensor:
     """Which of the `capacity` ids are among `expected`."""
     try:
@@ -48,24 +57,24 @@ def expected_mask(expected: Iterable[int] | Tensor, capacity: int) -> Tensor:
 
 
 def like_activations(
-    ids: Tensor, shape: Sequence[int], split: Split, sp_rank: int, bounds: Tensor | None
+    ids: Tensor,
+    shape: Sequence[int],
+    cp: ProcessGroup,
+    sp: ProcessGroup | None,
+    bounds: Tensor | None,
 ) -> Tensor:
     """From [batch, sequence] to the [sequence, batch] that activations of `shape` have here.
 
     The ids are this CP rank's, as `input_ids` are, or all of them. `bounds` are those of packed
-    sequences before the CP split.
+    sequences before the CP split. `sp` is the TP group, under sequence parallelism.
     """
-    slots, rows = shape[0] * split.sp_size, shape[1]
-    if split.cp_size > 1 and ids.shape == (rows, slots * split.cp_size):
+    slots, rows = shape[0] * get_pg_size(sp), shape[1]
+    if cp.size() > 1 and ids.shape == (rows, slots * cp.size()):
         edges = [0, ids.size(1)] if bounds is None else bounds.tolist()
         own = [
-            start + context_positions(end - start, split.cp_size)[split.cp_rank]
+            start + context_positions(end - start, cp.size())[cp.rank()]
             for start, end in itertools.pairwise(edges)
         ]
         ids = ids[:, torch.cat(own).to(ids.device)]
-    if ids.shape != (rows, slots):
-        raise ConfigError(
-            f"witness_ids has shape {list(ids.shape)}. Give it that of input_ids, {[rows, slots]}, "
-            "which is [batch, sequence]."
-        )
-    return ids.T.chunk(split.sp_size)[sp_rank]
+    check_shape(ids, (rows, slots))
+    return ids.T.chunk(get_pg_size(sp))[get_pg_rank(sp)]

@@ -1,25 +1,19 @@
 """Put a witness on a stock model, through hooks."""
 
-import functools
 from typing import Any
 
-import attrs
 import torch
-from torch import Tensor
 
 from pgkit._core.collective import Collective
-from pgkit._core.compat.megatron.bystanders import setting_that_skips_hooks
-from pgkit._core.compat.megatron.wrappers import Model, chunks_of, is_ddp, require_on_device, unwrap
+from pgkit._core.compat.megatron.decoder import require_decoder
+from pgkit._core.compat.megatron.wrappers import chunks_of, is_ddp, unwrap
 from pgkit._core.groups.collection import members_of
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
+from pgkit._core.model import record_of, require_on_device
+from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.training import register_pre_decoder_hook
-from pgkit.training._batch import Item, input_checks
-from pgkit.training._microbatch import Microbatch
-from pgkit.training._placement import Split
-from pgkit.training._schedule import extra_inputs
-from pgkit.witness._ids import NO_ID, check_range, check_tensor, like_activations
+from pgkit.witness._extension import WitnessExtension, check_schedule
 from pgkit.witness._ledger import Ledger, max_stages
 from pgkit.witness._probe import Probe
 from pgkit.witness._recorder import Recorder
@@ -68,63 +62,9 @@ def install_witness(
         )
         recorder.probes += [head, tail]
         _add_around_decoder(chunk, head, tail)
-        _Carrier(recorder, head, tail).hook(chunk)
-        input_checks[chunk] = functools.partial(_check_microbatch, capacity)
-        extra_inputs[chunk] = _ids_of_item
+        WitnessExtension(recorder, head, tail).attach(chunk)
     chunks[0].add_module("witness", recorder)
     return Witness(recorder)
-
-
-@attrs.frozen
-class _Checked:
-    """Ids known to be in range. Looking again would make the host wait for the GPU."""
-
-    ids: Tensor
-
-
-@attrs.define(eq=False)
-class _Carrier:
-    """Takes `witness_ids` out of a chunk's arguments, and brings them to its two probes."""
-
-    recorder: Recorder
-    head: Probe
-    tail: Probe
-    ids: Tensor | None = None
-    bounds: Tensor | None = None
-
-    def hook(self, chunk: Any) -> None:
-        chunk.register_forward_pre_hook(self._take_ids, with_kwargs=True)
-        register_pre_decoder_hook(chunk, self._before_decoder)
-        chunk.decoder.register_forward_hook(self._after_decoder)
-
-    def _take_ids(self, chunk: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        kwargs = dict(kwargs)
-        ids, self.bounds = kwargs.pop("witness_ids", None), None
-        if isinstance(ids, _Checked):
-            ids = ids.ids
-        elif ids is not None:
-            ids = check_tensor(ids).clone()  # the caller may refill its tensor before backward
-            check_range("witness_ids", ids, len(self.head.rows))
-        if packed := kwargs.get("packed_seq_params"):
-            padded = packed.cu_seqlens_q_padded
-            self.bounds = packed.cu_seqlens_q if padded is None else padded
-        self.ids = ids
-        if torch.is_grad_enabled():
-            self.recorder.begin_pass()
-        return args, kwargs
-
-    def _before_decoder(self, chunk: Any, hidden: Tensor) -> Any:
-        if self.ids is not None:
-            groups, scattered = self.recorder.groups, chunk.config.sequence_parallel
-            split = Split(groups.cp.size(), groups.cp.rank(), groups.tp.size() if scattered else 1)
-            sp_rank = groups.tp.rank() if scattered else 0
-            ids = like_activations(self.ids, hidden.shape, split, sp_rank, self.bounds)
-            self.ids = ids.to(hidden.device)
-        return self.head(hidden, self.ids)
-
-    def _after_decoder(self, decoder: Any, args: Any, hidden: Tensor) -> Any:
-        ids, self.ids = self.ids, None
-        return self.tail(hidden, ids)
 
 
 def _add_around_decoder(chunk: Any, head: Probe, tail: Probe) -> None:
@@ -149,11 +89,12 @@ def _checked_capacity(chunks: list[Any], capacity: int, groups: ProcessGroupColl
                 "install_witness comes too late: DDP has wrapped the model and would ignore it. "
                 "Call get_model(..., wrap_with_ddp=False), then install_witness, then wrap_model."
             )
-        if not isinstance(getattr(inner, "decoder", None), torch.nn.Module):
-            raise ConfigError(f"{type(inner).__name__} has no .decoder. Pass a GPTModel.")
-        if hasattr(inner, "witness_head"):
+        require_decoder(inner)
+        if any(isinstance(each, WitnessExtension) for each in record_of(chunk).extensions):
             raise ConfigError("The model has a witness already. Use the one that was returned.")
-        _check_schedule(inner.config)
+        for name in {"witness", "witness_head", "witness_tail"} & set(dir(inner)):
+            raise ConfigError(f"The model has a .{name} of its own, as a witness needs. Rename it.")
+        check_schedule(inner.config)
     config = unwrap(chunks[0]).config
     if len(chunks) != (wanted := config.virtual_pipeline_model_parallel_size or 1):
         raise ConfigError(
@@ -166,31 +107,3 @@ def _checked_capacity(chunks: list[Any], capacity: int, groups: ProcessGroupColl
             f"most {limit} apart. Leave fewer stages empty."
         )
     return int(capacity)
-
-
-def _check_schedule(config: Any) -> None:
-    if setting := setting_that_skips_hooks(config):
-        raise ConfigError(
-            f"With {setting}, the schedule does not call the model's forward, so it cannot carry "
-            "witness_ids. Turn that off, or train without a witness."
-        )
-
-
-def _check_microbatch(capacity: int, microbatch: Microbatch, chunk: Any) -> None:
-    _check_schedule(chunk.config)
-    if not all(probe.rows.requires_grad for probe in (chunk.witness_head, chunk.witness_tail)):
-        raise ConfigError("the witness is frozen. Freeze parameters before install_witness.")
-    if (given := microbatch.given.get("witness_ids")) is None:
-        return
-    ids, shape = check_tensor(given).cpu(), microbatch.input_ids.shape
-    if ids.shape != shape:
-        raise ConfigError(
-            f"witness_ids has shape {list(ids.shape)}. Give it that of input_ids, {list(shape)}."
-        )
-    check_range("witness_ids", ids.flatten()[microbatch.kept], capacity)
-
-
-def _ids_of_item(item: Item) -> dict[str, Any]:
-    if item.microbatch is None or (ids := item.microbatch.given.get("witness_ids")) is None:
-        return {}
-    return {"witness_ids": _Checked(item.placement.pick(ids.long(), NO_ID))}

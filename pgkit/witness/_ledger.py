@@ -3,14 +3,19 @@
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from torch import Tensor
 
-from pgkit._core.compat.megatron.bystanders import Bystander, declare
+from pgkit._core.storage.keys import WITNESS_KEYS
 
-FORMAT = "v1"  # part of every checkpoint key
 # The embedding, multi-token prediction and the loss may each have a stage without layers.
 _STAGES_WITHOUT_LAYERS = 3
 _BITS = 8
+
+
+def declare(name: str, tensor: Tensor, replica: tuple[int, int, int]) -> ShardedTensor:
+    """An entry of a sharded state dict. `replica` is (stage, TP rank, DP-CP rank)."""
+    return ShardedTensor.from_rank_offsets(WITNESS_KEYS[name], tensor, replica_id=replica)
 
 
 def max_stages(num_layers: int) -> int:
@@ -27,7 +32,7 @@ def place_masks(stages: int, depth: int) -> Tensor:
     return (bits.view(2 * stages, -1, _BITS) * weights).sum(-1).to(torch.uint8)
 
 
-class Ledger(Bystander):
+class Ledger(torch.nn.Module):
     """Every rank holds all of it.
 
     Attributes:
@@ -76,6 +81,6 @@ class Ledger(Bystander):
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {
-            prefix + name: declare(f"{FORMAT}.{name}", getattr(self, name), self.replica)
+            prefix + name: declare(name, getattr(self, name), self.replica)
             for name in ("steps", "reached", "allocated")
         }

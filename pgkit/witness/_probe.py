@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pgkit._core.compat.megatron.bystanders import Bystander, declare, keep_out_of_grad_norm
-from pgkit.witness._ledger import FORMAT
+from pgkit._core.compat.megatron.optimizers import keep_out_of_grad_norm
+from pgkit.witness._ledger import declare
 
 ENDS = ("head", "tail")
 
@@ -33,7 +33,7 @@ class _Join(torch.autograd.Function):
         return grad, reached[:-1], None
 
 
-class Probe(Bystander):
+class Probe(torch.nn.Module):
     """One parameter, whose gradient takes the same way to the optimizer as every weight's.
 
     Attributes:
@@ -59,5 +59,4 @@ class Probe(Bystander):
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The rows and their optimizer state stay zero, so all stages' are replicas of one."""
         stage, end = divmod(self.place, 2)
-        name = f"{FORMAT}.{ENDS[end]}"
-        return {f"{prefix}rows": declare(name, self.rows, (stage, *self.replica))}
+        return {f"{prefix}rows": declare(ENDS[end], self.rows, (stage, *self.replica))}

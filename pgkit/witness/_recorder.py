@@ -1,19 +1,19 @@
 """Enter each optimizer step in the ledger."""
 
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pgkit._core.compat.megatron.bystanders import Bystander, around_update, reduced_part
+from pgkit._core.compat.megatron.optimizers import around_update, reduced_part
+from pgkit._core.model import optimizer_record
 from pgkit.collections import ProcessGroupCollection
 from pgkit.witness._flags import by_place, on_any_rank
 from pgkit.witness._ledger import Ledger
 from pgkit.witness._probe import Probe
 
 
-class Recorder(Bystander):
+class Recorder(torch.nn.Module):
     """Takes the rows' gradients as the optimizer gets them, and records them once it has stepped.
 
     The optimizer itself then sees zeros. So clipping, weight decay, Adam's eps and its momentum
@@ -26,14 +26,13 @@ class Recorder(Bystander):
     def __init__(self, ledger: Ledger, probes: list[Probe], groups: ProcessGroupCollection) -> None:
         super().__init__()
         self.ledger, self.probes, self.groups = ledger, probes, groups
-        self.watched: weakref.WeakSet[Any] = weakref.WeakSet()
         self._taken: tuple[Tensor, Tensor | None] | None = None
 
     def watch(self, optimizer: Any) -> None:
-        if optimizer not in self.watched:
+        if self not in (watchers := optimizer_record(optimizer).watchers):
             parts = [reduced_part(optimizer, probe.rows) for probe in self.probes]
             around_update(optimizer, lambda: self._take(parts), self._record)
-            self.watched.add(optimizer)
+            watchers.append(self)
 
     def begin_pass(self) -> None:
         """New gradients are on their way, so any that were taken and not applied never will be."""

@@ -5,7 +5,8 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
-from pgkit._core.compat.megatron.wrappers import inner_optimizers, sync_params
+from pgkit._core.compat.megatron.wrappers import inner_optimizers
+from pgkit._core.model import sync_params
 from pgkit._core.shards.model import model_shards
 from tests.models import full_weights, global_batch, train
 

@@ -295,7 +295,7 @@ def export_a_model_built_by_hand(folder, described):
             config, gpt_layer_spec(config), **gpt_model_kwargs(described)
         )
     )
-    del config.hf_config
+    del config.origin
     with pytest.raises(ConfigError, match="Pass it as hf_config="):
         iter_weights(model)
     save_pretrained(model, folder, hf_config=described)

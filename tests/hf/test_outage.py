@@ -66,7 +66,7 @@ def load_through_faults(port, closed_port, root):
     def load():
         model = from_pretrained("team/tiny", groups=groups, wrap_with_ddp=False, progress=False)
         tiny.assert_same_bits(dict(iter_weights(model)), tiny.stored(root / "served"))
-        return model[0].config.hf_generation_config
+        return model[0].config.origin.generation_config
 
     def refused(name, cause):
         with pytest.raises(PretrainedError, match=f"hub did not give {name} of .*{cause}"):
@@ -102,10 +102,10 @@ def load_through_faults(port, closed_port, root):
         )
         fail(GENERATION, 503)
         with mock.patch.object(logging.getLogger("pgkit.hf"), "warning") as warning:
-            assert convert_config(named, groups=groups).hf_generation_config is None
+            assert convert_config(named, groups=groups).origin.generation_config is None
         assert warning.called
         fail(None)
-        assert convert_config(named, groups=groups).hf_generation_config["temperature"] == 0.25
+        assert convert_config(named, groups=groups).origin.generation_config["temperature"] == 0.25
 
         fail("*", 503)  # the cache is warm now
         assert load()["temperature"] == 0.25

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import sync_params
+from pgkit._core.model import sync_params
 from pgkit.recovery import ResilientTrainer
 from tests import models
 from tests.recovery import faults

@@ -7,6 +7,7 @@ import torch
 from megatron.core import ModelParallelConfig
 from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
 from omegaconf import OmegaConf
 
 from pgkit import ConfigError, Layout, LayoutError, MissingGroupError, ProcessGroupCollection
@@ -122,7 +123,7 @@ def test_megatron_still_needs_help_with_biases_yarn_and_a_lone_expert():
             model = GPTModel(config, gpt_layer_spec(config), **gpt_model_kwargs(described))
             assert model.decoder.layers[0].mlp.linear_fc2.bias.requires_grad == (not absent)
         with pytest.raises(ValueError, match="topk is 1"):
-            convert_config(MIXTRAL | {"num_experts_per_tok": 1}).__post_init__()
+            TransformerConfig.__post_init__(convert_config(MIXTRAL | {"num_experts_per_tok": 1}))
     torch.cuda.current_device = lambda: 0
     with pytest.raises(RuntimeError, match=r"accelerator|CUDA|NVIDIA"):
         YarnRotaryEmbedding(8)

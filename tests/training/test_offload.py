@@ -4,12 +4,8 @@ import pytest
 import torch
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import (
-    flat_buffers,
-    inner_optimizers,
-    restore_grad_hooks,
-    sync_params,
-)
+from pgkit._core.compat.megatron.wrappers import flat_buffers, inner_optimizers, restore_grad_hooks
+from pgkit._core.model import sync_params
 from pgkit.testing import run_ranks
 from pgkit.training import (
     compute_log_probs,

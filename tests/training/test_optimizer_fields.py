@@ -12,7 +12,8 @@ from megatron.core.timers import Timers
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit._core.compat.megatron.building import has_transformer_engine_adam
-from pgkit._core.compat.megatron.wrappers import flat_buffers, sync_params
+from pgkit._core.compat.megatron.wrappers import flat_buffers
+from pgkit._core.model import sync_params
 from pgkit.training import get_optimizer, train_step, wrap_model
 from tests.models import BF16, MOE, OVERLAP, full_weights, train
 from tests.training.test_optimizer import FP16, REPLICATED, alone, batches, model_on

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.bystanders import is_bystander_key
-from pgkit._core.compat.megatron.wrappers import sync_params
+from pgkit._core.model import sync_params
 from pgkit._core.shards.model import model_shards
 from pgkit.testing import run_ranks
 from tests import models
@@ -42,7 +41,7 @@ def train(groups, capacity, options):
     return {
         "losses": torch.tensor([result.loss for result in results], dtype=torch.float64),
         "norms": torch.tensor([result.grad_norm for result in results], dtype=torch.float64),
-        **{(s.key, s.box): s.tensor for s in shards if not is_bystander_key(s.key)},
+        **{(s.key, s.box): s.tensor for s in shards if not s.key.startswith("witness.")},
     }
 
 

@@ -1,6 +1,5 @@
 """Find a group, or a collection, in one order everywhere."""
 
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.distributed import ProcessGroup, is_initialized
 
 from pgkit._core.compat.megatron import audit
 from pgkit._core.compat.megatron.parallel_state import NativeCollection
-from pgkit._core.compat.megatron.wrappers import Model, chunks_of, is_model, unwrap
+from pgkit._core.compat.megatron.wrappers import chunks_of, is_model, unwrap
 from pgkit._core.groups.activation import active_collection
 from pgkit._core.groups.borrowing import checked_group, is_optional, ranks_by_role
 from pgkit._core.groups.collection import (
@@ -19,15 +18,14 @@ from pgkit._core.groups.collection import (
     open_collections,
     state_of,
 )
+from pgkit._core.model import record_of
+from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError, GroupError, MissingGroupError
 from pgkit._roles import check_role
 
 _WAYS = (
     "pass a collection as groups=, enter `with groups.activate():`, "
     "or call mpu.initialize_model_parallel()"
-)
-_of_model: "weakref.WeakKeyDictionary[torch.nn.Module, ProcessGroupCollection]" = (
-    weakref.WeakKeyDictionary()
 )
 
 
@@ -113,11 +111,6 @@ def check_agrees(own: ProcessGroupCollection, given: dict[str, Any]) -> None:
             )
 
 
-def remember_collection(chunk: torch.nn.Module, groups: ProcessGroupCollection) -> None:
-    """Record whose a chunk is, for modules that keep no `pg_collection`."""
-    _of_model[chunk] = groups
-
-
 def _sources(groups: ProcessGroupCollection | None, read: str) -> Iterator[ProcessGroupCollection]:
     if groups is not None:
         yield _as_collection(groups)
@@ -152,6 +145,7 @@ def _collection_of(chunk: torch.nn.Module) -> ProcessGroupCollection | None:
     held = getattr(chunk, "pg_collection", None)
     if isinstance(held, ProcessGroupCollection):
         return held
-    if chunk not in _of_model and held is not None:
-        _of_model[chunk] = _as_collection(held)
-    return _of_model.get(chunk)
+    record = record_of(chunk)
+    if record.groups is None and held is not None:
+        record.groups = _as_collection(held)
+    return record.groups

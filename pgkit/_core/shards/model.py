@@ -9,8 +9,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 
 from pgkit._core.compat.megatron.declarations import declared_state, homes_of_marked
 from pgkit._core.compat.megatron.heads import adopt_head
-from pgkit._core.compat.megatron.wrappers import Model, chunks_of, unwrap
+from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.groups.collection import ProcessGroupCollection
+from pgkit._core.model import state_tensors
+from pgkit._core.protocols import Model
 from pgkit._core.shards.aliases import canonical_keys
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.marks import as_marked
@@ -34,6 +36,12 @@ def model_shards(model: Model, groups: ProcessGroupCollection) -> list[Shard]:
             shards += as_marked(shard, homes.get(id(shard.owner)), groups)
     keys = canonical_keys(shard.key for shard in shards)
     return [s if keys[s.key] == s.key else attrs.evolve(s, key=keys[s.key]) for s in shards]
+
+
+def weight_shards(model: Model, groups: ProcessGroupCollection) -> list[Shard]:
+    """Those of `model_shards` that are no extension's state."""
+    apart = state_tensors(model)
+    return [shard for shard in model_shards(model, groups) if shard.owner not in apart]
 
 
 def shards_in(value: Any, owner: torch.Tensor | None = None) -> Iterator[Shard]:

@@ -19,6 +19,8 @@ from pgkit._core.compat.megatron.optimizers import (
     load_scaler,
     slots_by_optimizer,
 )
+from pgkit._core.host import HOST
+from pgkit._core.model import optimizer_record
 from pgkit._core.shards.aliases import match_keys
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.flat import boxes_of_range
@@ -42,7 +44,7 @@ def optimizer_shards(
     Keys are `optimizer.state.<name>.<the weight's key>`, as Megatron's are, where the name is
     `fp32_param` (16-bit weights only), `exp_avg`, `exp_avg_sq` or `momentum_buffer`. An optimizer
     that has not stepped gets the zero state that its first step would start from, on `device` if
-    that is not where its weights now are.
+    that is not where its weights now are. If it is offloaded, that state comes back with the rest.
     """
     owned = _by_owner(shards)
     found: list[Shard] = []
@@ -224,13 +226,21 @@ def _moments(
         raise ConfigError(
             f"pgkit cannot map the state of {kind}. Use Adam or SGD, or leave the optimizer out."
         )
-    state = optimizer.state[stepped]
+    state, away = optimizer.state[stepped], optimizer_record(optimizer).offloaded
+
+    def zeros(like: torch.Tensor) -> torch.Tensor:
+        if away is None:
+            return torch.zeros_like(like, device=device or stepped.device)
+        away.device = device or away.device  # an fp32 model that left first gave no sign of it
+        away.loose.append(torch.zeros_like(like, device=HOST))
+        return away.loose[-1]
+
     for name in names:
         if state.get(name) is None:
-            state[name] = torch.zeros_like(stepped, device=device)
+            state[name] = zeros(stepped)
     if _counts_steps_by_tensor(optimizer) and "step" not in state:
-        beside = group.get("fused") or group.get("capturable")
-        state["step"] = torch.zeros((), device=state["exp_avg"].device if beside else "cpu")
+        step = torch.zeros((), device=HOST)
+        state["step"] = zeros(step) if group.get("fused") or group.get("capturable") else step
     return {name: state[name] for name in names}
 
 

@@ -1,6 +1,21 @@
 """The keys that the format gives a meaning of its own."""
 
+import re
+from collections.abc import Container
+
 OWN_PREFIX = "pgkit."
+WITNESS_KEYS = {
+    name: f"witness.v1.{name}" for name in ("head", "tail", "steps", "reached", "allocated")
+}
+_OPTIMIZER_KEY = re.compile(
+    r"(?:chained_\d+\.)*optimizer\.(?:state\.\w+\.(.+)|distributed\.dp_group_idx_.+)"
+)
+
+
+def is_optimizer_key(key: str, stored: Container[str]) -> bool:
+    """Whether it is the state of a `stored` weight, or part of Megatron's own flat form."""
+    found = _OPTIMIZER_KEY.fullmatch(key)
+    return found is not None and (found[1] is None or found[1] in stored)
 
 
 def item_key(name: str) -> str:

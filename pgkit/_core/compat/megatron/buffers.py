@@ -1,5 +1,6 @@
 """Put back what passes through a model change in it, apart from gradients."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -7,7 +8,6 @@ from megatron.core.models.common.embeddings import RotaryEmbedding
 from torch import Tensor
 
 from pgkit._core.compat.bindings import Bindings
-from pgkit._core.compat.megatron.bystanders import bystanders_of
 
 # Transformer Engine's attention keeps this for qk-clip, as a plain attribute, in eval mode too.
 _LARGEST_LOGITS = "current_max_attn_logits"
@@ -20,9 +20,8 @@ class SavedBuffers:
     gradients. Both come before anyone knows whether the step will be taken.
     """
 
-    def __init__(self, chunks: list[Any]) -> None:
-        # A bystander records only steps that were taken, and a rotary embedding holds only caches.
-        apart = {module for bystander in bystanders_of(chunks) for module in bystander.modules()}
+    def __init__(self, chunks: list[Any], apart: Container[torch.nn.Module]) -> None:
+        # Those `apart` record only steps that were taken, and a rotary embedding holds only caches.
         modules = [module for chunk in chunks for module in chunk.modules() if module not in apart]
         self._buffers = [
             (module, name, buffer, None if buffer is None else buffer.detach().clone())

@@ -1,10 +1,16 @@
 """A Hugging Face model as Megatron's config."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import attrs
 import torch
+from megatron.core.transformer import TransformerConfig
 from torch.nn import functional
+
+from pgkit._core.compat.bindings import Bindings
 
 _TANH_GELU = functools.partial(functional.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
@@ -15,3 +21,41 @@ ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "gelu_new": _TANH_GELU,
     "relu": functional.relu,
 }
+
+
+@attrs.frozen(eq=False)
+class Origin:
+    """A Hugging Face model's `config.json` and `generation_config.json`, and its YaRN settings."""
+
+    config: dict[str, Any]
+    generation_config: dict[str, Any] | None = None
+    yarn: Mapping[str, object] = attrs.Factory(dict)
+
+
+@dataclasses.dataclass
+class ConvertedConfig(TransformerConfig):  # type: ignore[misc]
+    """As an `InitVar`, `origin` survives `dataclasses.replace` without being a field."""
+
+    origin: dataclasses.InitVar[Origin | None] = None
+
+    def __post_init__(self, origin: Origin | None = None) -> None:  # noqa: RUF033
+        # Megatron runs a lone expert at weight 1, but refuses to be asked: the router cannot learn.
+        lone_expert = {"moe_router_pre_softmax": True} if self.moe_router_topk == 1 else {}
+        with Bindings((self, lone_expert)):
+            super().__post_init__()
+        if origin:  # `GPTModel` reads YaRN's settings from its config, which has no such fields
+            vars(self).update(origin.yarn, origin=origin)
+
+
+@dataclasses.dataclass
+class ConfigWithAbsentBiases(ConvertedConfig):
+    """A real field, so that `TransformerConfig(**asdict(config))` fails rather than train them."""
+
+    absent_biases: tuple[str, ...] = ()
+
+
+def origin_of(config: object) -> Origin | None:
+    held = getattr(config, "__dict__", {})
+    if isinstance(held.get("hf_config"), dict):  # in a config that pgkit 0.1 pickled
+        return Origin(held["hf_config"], held.get("hf_generation_config"))
+    return held.get("origin") if isinstance(config, ConvertedConfig) else None

@@ -267,6 +267,17 @@ def refused_for_chunk(chunk: torch.nn.Module) -> Refusals:
                 yield "recompute_num_layers", f"does not divide a chunk's {count} layers. Give 1"
 
 
+def setting_that_skips_hooks(config: Any) -> str | None:
+    """A setting under which a chunk is trained without a call of its `forward`."""
+    if config.overlap_moe_expert_parallel_comm:
+        return "overlap_moe_expert_parallel_comm=True"  # runs build_schedule_plan's pieces
+    if config.cuda_graph_impl != "none" and "full_iteration" in (
+        f"{config.cuda_graph_impl} {config.cuda_graph_scope}"
+    ):
+        return "a full_iteration CUDA graph"
+    return None
+
+
 def _misspelled(config: Any) -> Refusals:
     for field in dataclasses.fields(config):
         value = getattr(config, field.name, None)

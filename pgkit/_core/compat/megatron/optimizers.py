@@ -5,7 +5,7 @@ and its `state_dict` fails before the first step. tests/shards/test_optimizer.py
 to what the optimizers really update.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -13,7 +13,8 @@ import torch
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
 
 from pgkit._core.compat.megatron import cpu
-from pgkit._core.compat.megatron.wrappers import Model, chunks_of, flat_buffers, inner_optimizers
+from pgkit._core.compat.megatron.wrappers import chunks_of, flat_buffers, inner_optimizers
+from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError
 
 _OPAQUE_STATE = ("use_precision_aware_optimizer", "optimizer_cpu_offload")
@@ -132,3 +133,47 @@ def _whole_slots(optimizer: Any, parameter_of: dict[torch.Tensor, torch.Tensor])
 def _pairs(left: list[list[Any]], right: list[list[Any]]) -> Iterator[tuple[Any, Any]]:
     for one, other in zip(left, right, strict=True):
         yield from zip(one, other, strict=True)
+
+
+def lacks_own_masters(chunk: torch.nn.Module) -> bool:
+    """`main_param` is also `None` on a parameter that only other replicas update."""
+    without = {p for p in chunk.parameters() if getattr(p, "main_param", p) is None}
+    return bool(without) and not without.isdisjoint(_flat_starts(chunk))
+
+
+def keep_out_of_grad_norm(parameter: torch.nn.Parameter) -> None:
+    """Megatron's norm and count of zeros skip a `shared` parameter, and its master copies too."""
+    vars(parameter)["shared"] = True
+
+
+def reduced_part(optimizer: Any, parameter: torch.nn.Parameter) -> slice:
+    """The part of a flat `main_grad` that this rank's optimizer applies.
+
+    Under the distributed optimizer the rest was never summed over replicas. Megatron tells which
+    part it is only through a private method.
+    """
+    for inner in inner_optimizers(optimizer):
+        if not isinstance(inner, DistributedOptimizer):
+            return slice(0, parameter.numel())
+        if parameter in inner.model_param_gbuf_map:
+            part = inner._get_model_param_range_map(parameter)["param"]
+            return slice(part.start, part.end)
+    return slice(0, 0)
+
+
+def around_update(
+    optimizer: Any, before_grads: Callable[[], None], after_update: Callable[[], None]
+) -> None:
+    """Call `before_grads` as a step begins, and `after_update` if it changes this rank's weights.
+
+    Megatron's optimizers have no hooks. Every `step` starts with `prepare_grads`, which some
+    training loops call once more beforehand, and only a step that is not skipped reaches torch's.
+    """
+    stock = optimizer.prepare_grads
+
+    def prepare_grads() -> Any:
+        before_grads()
+        return stock()
+
+    optimizer.prepare_grads = prepare_grads
+    inner_optimizers(optimizer)[-1].optimizer.register_step_post_hook(lambda *_: after_update())

@@ -8,6 +8,7 @@ import torch
 from megatron.core.models.gpt import GPTModel
 
 from pgkit._core.arguments import number_spelled
+from pgkit._core.compat.megatron.converted import origin_of
 from pgkit._pickled import pickled_as
 
 # Its exponential is exactly 0. Unlike minus infinity, it does not turn an entropy into NaN.
@@ -45,7 +46,7 @@ def inert_padding() -> list[tuple[object, Mapping[str, object]]]:
         for name, module in self.decoder.named_modules() if absent else ():
             if name.endswith(absent):
                 module.bias.requires_grad_(False).zero_()
-        described = getattr(self.config, "hf_config", {})
+        described = origin.config if (origin := origin_of(self.config)) else {}
         pad = number_spelled(described.get("pad_token_id"))
         if pad.is_integer() and hasattr(self, "embedding"):
             token = int(pad + number_spelled(described["vocab_size"]) * (pad < 0))

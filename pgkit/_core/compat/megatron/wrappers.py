@@ -1,21 +1,15 @@
 """Megatron's model wrappers, `Float16Module` and DDP, and what is private in them."""
 
 import inspect
-import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.transformer.module import MegatronModule
 from megatron.core.utils import unwrap_model
 
+from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError
-
-Model = torch.nn.Module | Sequence[torch.nn.Module]
-
-# For an unwrapped chunk, which of its `.params` and `.grads` are on the host. Marked here so that
-# every room can ask.
-offloaded: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
 
 
 def _as_list(model: object) -> list[Any]:
@@ -44,34 +38,23 @@ def is_ddp(chunk: torch.nn.Module) -> bool:
     return isinstance(chunk, DistributedDataParallel)
 
 
-def is_offloaded(chunk: torch.nn.Module, part: str = "params") -> bool:
-    return getattr(offloaded.get(unwrap(chunk)), part, None) is not None
-
-
-def require_on_device(model: Model, *, with_grads: bool = False) -> None:
-    chunks = chunks_of(model)
-    if any(map(is_offloaded, chunks)):
-        raise ConfigError("The model is offloaded. Call load_megatron_param_and_grad() first.")
-    if with_grads and any(is_offloaded(chunk, "grads") for chunk in chunks):
-        raise ConfigError(
-            "The gradients are offloaded. Call load_megatron_param_and_grad(load_grad=True) first."
-        )
-
-
 def flat_buffers(chunk: Any) -> list[Any]:
     """DDP's buffers, dense and expert. Each has `grad_data`, and `param_data` or `None`."""
     return [*chunk.buffers, *chunk.expert_parallel_buffers] if is_ddp(chunk) else []
 
 
-def sync_params(model: Model) -> None:
-    """Make every parameter that of the latest optimizer step. Collective over data parallelism.
+def gather_parameters(chunk: torch.nn.Module) -> None:
+    """With `overlap_param_gather`, a step updates only this rank's shard until the next pass."""
+    chunk = _gathering_ddp(chunk)
+    if is_ddp(chunk) and chunk.ddp_config.overlap_param_gather:
+        chunk.start_param_sync(force_sync=True)
 
-    With `overlap_param_gather`, a step updates only this rank's shard until the next forward pass.
-    """
-    for chunk in map(_gathering_ddp, chunks_of(model)):
-        # A chunk is brought up to date as it is offloaded.
-        if is_ddp(chunk) and chunk.ddp_config.overlap_param_gather and not is_offloaded(chunk):
-            chunk.start_param_sync(force_sync=True)
+
+def refresh_caches(chunk: torch.nn.Module) -> None:
+    """From 0.20, a module may cache values made from its weights until it is told to refresh."""
+    for module in chunk.modules() if hasattr(MegatronModule, "refresh_cache") else ():
+        if isinstance(module, MegatronModule):
+            module.refresh_cache()
 
 
 def _gathering_ddp(chunk: torch.nn.Module) -> Any:
