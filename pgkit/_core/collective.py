@@ -14,6 +14,7 @@ import pickle
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
@@ -64,8 +65,8 @@ class Collective:
 
     Attributes:
         error: What a failure of one member's work is raised as on the others.
-        shared: The errors that keep their own type on every member. If this is given, the member
-            that met any other error raises `error` too.
+        shared: The errors that keep their own type on every member. If this is given, all raise
+            the first member's failure. If not, a member that failed raises its own.
         channel: The side group for reports. Another thread needs another one.
     """
 
@@ -77,6 +78,7 @@ class Collective:
     def maxima(self, name: str, work: Callable[[], Sequence[float]]) -> list[list[float]]:
         """One all-reduce. For each number that `work` gives, its maximum in each replica."""
         values, cause = _attempt(work)
+        self.members.finish_opening()
         table = self._ballot(name, values or (), failed=cause is not None)
         report, interruption = self._report(name, None, cause), None
         if len(self.members.ranks) > 1:
@@ -119,19 +121,12 @@ class Collective:
         self, name: str, work: Callable[[], T], decide: Callable[[list[T]], Reply] | None = None
     ) -> Reply:
         """The first `step` of a call. Its vote is for members that are waiting in `maxima`."""
-        if len(self.members.ranks) == 1 or not (self._on_gloo() or self.members.has_voted):
-            return self.step(name, work, decide)
-        votes, voting = self._vote_group(), None
-        with contextlib.suppress(RuntimeError):  # the reports will say why
-            ballot = self._ballot(name, (), failed=False)
-            voting = dist.all_reduce(ballot, dist.ReduceOp.MAX, votes, async_op=True)
-        try:
-            return self.step(name, work, decide)
-        finally:
-            if self.channel in self.members.broken:
-                self._give_up_votes(votes)
-            elif voting:
-                voting.wait()
+        return self._opening(name, work, decide)()
+
+    def begin_in_background(self, name: str) -> Future[None]:
+        """As `begin`, for a call that must not wait for slow members. Their next call does."""
+        self.members.opening = ThreadPoolExecutor(1).submit(self._opening(name, tuple, None))
+        return self.members.opening
 
     def step(
         self, name: str, work: Callable[[], T], decide: Callable[[list[T]], Reply] | None = None
@@ -179,6 +174,28 @@ class Collective:
     def connect(self) -> ProcessGroup:
         """The group for reports. The first call is collective."""
         return self.members.side_group(self.channel)
+
+    def _opening(
+        self, name: str, work: Callable[[], T], decide: Callable[[list[T]], Reply] | None
+    ) -> Callable[[], Reply]:
+        """Vote now, in order with this rank's other calls. What this returns takes the step."""
+        self.members.finish_opening()
+        votes = voting = None
+        if len(self.members.ranks) > 1 and (self._on_gloo() or self.members.has_voted):
+            votes, ballot = self._vote_group(), self._ballot(name, (), failed=False)
+            with contextlib.suppress(RuntimeError):  # the reports will say why
+                voting = dist.all_reduce(ballot, dist.ReduceOp.MAX, votes, async_op=True)
+
+        def take_step() -> Reply:
+            try:
+                return self.step(name, work, decide)
+            finally:
+                if votes and self.channel in self.members.broken:
+                    self._give_up_votes(votes)
+                elif voting:
+                    voting.wait()
+
+        return take_step
 
     def _on_gloo(self) -> bool:
         return self.members.device.type == "cpu" and "gloo" in backend_of(self.members.whole)
@@ -281,7 +298,8 @@ class Collective:
         if verdict.lost:
             self.members.broken.add(self.channel)
             raise absence_error(verdict.message, verdict.kind) from own
-        if own is not None and isinstance(own, self.shared or Exception):
+        quoted = self.shared and isinstance(own, self.shared) and str(own) in verdict.message
+        if own is not None and (quoted or not self.shared):
             raise own
         raise verdict.kind(verdict.message) from own
 

@@ -99,8 +99,8 @@ class BackgroundSave(threading.Thread):
             self._error = error.with_traceback(None)
 
 
-def finish_earlier_saves(groups: ProcessGroupCollection, directory: object) -> None:
-    """Wait for the saves that a new call would cross, and raise a failure that nobody has seen."""
+def finish_earlier_saves(groups: ProcessGroupCollection, directory: object) -> Exception | None:
+    """Wait for the saves that a new call would cross, and give a failure that nobody has seen."""
     failure = None
     path = None
     with contextlib.suppress(ConfigError):  # the caller refuses it, on every rank
@@ -112,5 +112,4 @@ def finish_earlier_saves(groups: ProcessGroupCollection, directory: object) -> N
                 save.wait()
             except Exception as error:
                 failure = CheckpointError(f"The background save of {save.path} failed: {error}")
-    if failure:
-        raise failure
+    return failure

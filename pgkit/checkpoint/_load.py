@@ -91,7 +91,8 @@ def load_checkpoint(
         own: dict[str, Any] = {}
 
         def read_arguments() -> dict[str, Any]:
-            finish_earlier_saves(call.groups, directory)
+            if failure := finish_earlier_saves(call.groups, directory):
+                raise failure
             own["directory"] = str(as_directory(directory))
             own["iteration"] = None if iteration is None else as_count("iteration", iteration, 0)
             own["weights_only"] = as_flag("weights_only", weights_only)

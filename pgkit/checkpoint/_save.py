@@ -6,6 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from torch.distributed.checkpoint import SavePlan
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.storage import WriteResult
 
-from pgkit._core.arguments import as_count, as_directory, as_flag
+from pgkit._core.arguments import as_count, as_directory, as_flag, truth_spelled
 from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.dist_checkpoint import COMMON_FILE
 from pgkit._core.shards.optimizer import merge_settings
@@ -41,7 +42,8 @@ from pgkit.checkpoint._snapshot import Snapshot, take_snapshot
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
 
-_PLAN_STEP = "plan a save"
+_SAVE, _PLAN_STEP = "save a checkpoint", "plan a save"
+_CHANNEL = "checkpoint"  # apart from other calls', since a save may go on during them
 _MEGATRON_CONFIG = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
@@ -92,18 +94,17 @@ def save_checkpoint(
     call = resolve_call_groups(model, groups, tp_group, pp_group, dp_cp_group)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(call.release)
-        groups = call.groups
-
-        def is_async() -> bool:
-            finish_earlier_saves(groups, directory)
-            return as_flag("async_save", async_save)
-
-        collective = call.collective()
-        if collective.begin("save a checkpoint", is_async, any):
-            collective = call.collective("background")
+        groups, collective, opening = call.groups, call.collective(_CHANNEL), None
+        failure = finish_earlier_saves(groups, directory)
+        if truth_spelled(async_save) and collective.members.has_side_group(_CHANNEL):
+            opening = call.collective().begin_in_background(_SAVE)
+        else:
+            call.collective().begin(_SAVE, tuple)
             collective.connect()
         bring_up_to_date(model, groups)
         with collective.before(_PLAN_STEP):
+            if failure:
+                raise failure
             async_save = as_flag("async_save", async_save)
             job = _Job(
                 collective,
@@ -113,6 +114,7 @@ def save_checkpoint(
                 None if keep is None else as_count("keep", keep, 1),
                 opt_param_scheduler is not None,
                 take_snapshot(model, optimizer, opt_param_scheduler, extra, metadata, groups),
+                opening,
             )
             if async_save:
                 job.snapshot.move_to_host()
@@ -155,6 +157,7 @@ class _Job:
     keep: int | None
     has_scheduler: bool
     snapshot: Snapshot
+    opening: Future[None] | None
     rank: int = attrs.Factory(dist.get_rank)
     # Only the first member has these.
     _staging: Staging | None = None
@@ -162,6 +165,8 @@ class _Job:
     _merged_settings: list[tuple[str, bytes]] = attrs.Factory(list)
 
     def run(self, cancelled: threading.Event) -> None:
+        if self.opening:
+            self.opening.result()
         try:
             folder, chosen, lost = self.collective.scatter(_PLAN_STEP, self._declare, self._plan)
             parts = [*(self.snapshot.parts[index] for index in chosen), *self._merged_settings]

@@ -19,7 +19,7 @@ from tests.checkpoint.helpers import holds, on_first_rank, rows_of
 
 TRACKER = "latest_checkpointed_iteration.txt"
 DISK_CALLS = {"mkdir", "fsync", "rename", "replace", "rmdir"}
-MEMBER_STAGES = {"_send", "_receive", "_pieces"}  # each message, and each item that is written
+MEMBER_STAGES = {"send", "receive", "_pieces"}  # each message, and each item that is written
 # Longer than run_ranks waits, so a survivor that sat out the timeout would fail the test.
 TIMEOUT = 600
 
@@ -48,6 +48,8 @@ def save_while_one_dies(directory, iteration, victim, number, async_save=False):
     """The error, or "" if the save came through."""
     groups = ProcessGroupCollection.create(Layout(dist.get_world_size()), timeout=TIMEOUT)
     state = rows_of(groups, 9)
+    # A rank that dies while the first save connects the members is missed only at the timeout.
+    save_checkpoint(f"{directory}-first", 0, state, groups=groups)
     if dist.get_rank() == victim:
         die_before_call(number)
     try:

@@ -169,6 +169,6 @@ def test_bad_arguments_on_one_rank_are_refused_on_all(tmp_path):
             with pytest.raises(CheckpointError, match=message):
                 save_checkpoint(tmp_path, 1, {"w": state}, groups=groups)
         call = [save_checkpoint, load_checkpoint][rank]
-        with pytest.raises(ConfigError, match="must make the same checkpoint calls"):
+        with pytest.raises(ConfigError, match="must make the same calls"):
             call(**good, groups=groups)
         assert not os.listdir(tmp_path)

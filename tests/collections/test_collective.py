@@ -67,6 +67,9 @@ def test_calls_out_of_step_are_named_on_every_member_and_do_no_harm(tmp_path):
                 told = f"out of step: ranks 0, 2 came to {usual}, but rank 1 came to {stray}"
                 with pytest.raises(ConfigError, match=told):
                     calls[stray if dist.get_rank() == 1 else usual]()
+        in_background = functools.partial(save_checkpoint, tmp_path, 2, async_save=True)
+        with pytest.raises(ConfigError, match="out of step: rank 0 came to save a checkpoint"):
+            calls["audit ids"]() if dist.get_rank() else in_background({}, groups=groups).wait()
         assert not calls["run train_step"]().skipped
         assert calls["load a checkpoint"]().iteration == 0
 

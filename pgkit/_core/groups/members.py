@@ -1,6 +1,7 @@
 """All the ranks of a collection, and the groups on which they talk between steps."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Self
 
@@ -21,6 +22,7 @@ class Members:
         whole: A group of them all, in their order, if they have one already.
         replica: This rank's data-parallel replica, out of `replicas`.
         has_voted: Whether they have made a call that begins with `Collective.maxima`.
+        opening: The first step of their latest call, if it was left to run in the background.
         broken: The side groups to replace. After a timeout gloo closes their sockets for good.
     """
 
@@ -31,6 +33,7 @@ class Members:
     replica: int = 0
     replicas: int = 1
     has_voted: bool = False
+    opening: Future[None] | None = None
     broken: set[str] = attrs.Factory(set)
     _side_groups: dict[str, tuple[Communicators, ProcessGroup]] = attrs.Factory(dict)
 
@@ -52,6 +55,14 @@ class Members:
             owner = Communicators(self.ranks, terms, backend=backend, timeout=self.timeout)
             self._side_groups[label] = owner, owner.open(label, self.ranks)
         return self._side_groups[label][1]
+
+    def has_side_group(self, label: str) -> bool:
+        return label in self._side_groups and label not in self.broken
+
+    def finish_opening(self) -> None:
+        if self.opening:
+            wait([self.opening])  # its error is for the call that it opened
+            self.opening = None
 
     def close(self, *, abort: bool = False) -> None:
         for label in list(self._side_groups):
