@@ -4,10 +4,11 @@ import contextlib
 import math
 import operator
 import os
+import re
 from pathlib import Path
 from typing import Any
 
-from pgkit._errors import ConfigError
+from pgkit._errors import ConfigError, did_you_mean
 
 _SHORT_DTYPES = {
     "bf16": "bfloat16",
@@ -20,6 +21,7 @@ _SHORT_DTYPES = {
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _MAX_COUNT = 2**63 - 1
 
 
@@ -58,6 +60,17 @@ def as_count(name: str, value: Any, least: int) -> int:
         if not isinstance(value, bool) and least <= count <= _MAX_COUNT:
             return count
     raise ConfigError(f"{name}={value!r} cannot be used. Give an int of {least} or more.")
+
+
+def as_weight_dtype(dtype: object) -> str:
+    """torch's name for a dtype that is given as one, or by either of its usual names."""
+    if (name := dtype_spelled(dtype)) in ITEMSIZES:
+        return name
+    # Another number usually names another dtype, and gets no hint. But bfloat has only one width.
+    hint = did_you_mean(re.sub(r"^bf(loat)?\d\d$", "bfloat16", name), ITEMSIZES)
+    raise ConfigError(
+        f"{dtype!r} is not a dtype for weights.{hint} Give one of {', '.join(ITEMSIZES)}."
+    )
 
 
 def as_directory(directory: Any) -> Path:

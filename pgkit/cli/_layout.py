@@ -12,11 +12,12 @@ import attrs
 from pgkit._drawing import nodes, svg
 from pgkit._drawing.picture import MAX_DRAWN_RANKS
 from pgkit._errors import ConfigError, LayoutError
+from pgkit._estimate.layouts import describe_layouts
 from pgkit._ranks import whole_number
 from pgkit._roles import ROLES, check_role
 from pgkit.cli._layout_drawing import print_layout
 from pgkit.cli._layout_flags import add_layout_flags, given_layout_flags
-from pgkit.cli._layout_model import print_survey, survey
+from pgkit.cli._layout_model import print_layouts
 from pgkit.cli._terminal import new_console
 from pgkit.layout import Layout
 
@@ -93,11 +94,11 @@ def _list_layouts(arguments: argparse.Namespace, gpus_per_node: int) -> None:
     whole_nodes = math.lcm(gpus_per_node, tp * cp * pp, expt_tp * ep * pp)
     _check_size(whole_number("world_size", fixed.setdefault("world_size", whole_nodes)))
     distributed = arguments.distributed_optimizer
-    found = survey(arguments.model, fixed, gpus_per_node, arguments.dtype, distributed)
+    found = describe_layouts(arguments.model, fixed, gpus_per_node, arguments.dtype, distributed)
     if arguments.json:
         _print_json(found)
     else:
-        print_survey(new_console(), found, limit)
+        print_layouts(new_console(), found, limit)
 
 
 def _print_json(data: dict[str, Any]) -> None:

@@ -16,8 +16,7 @@ from megatron.core.transformer.utils import is_layer_window_attention
 
 from pgkit._core.compat.megatron.converted import ACTIVATIONS
 from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
-from pgkit._core.families.architecture import read_architecture
-from pgkit._core.families.fields import read_fields
+from pgkit._core.families.fields import read_architecture, read_fields
 from pgkit._core.families.settings import Settings, read_settings
 from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError

@@ -12,8 +12,7 @@ from torch import Tensor
 from pgkit._core.collective import gather
 from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.configs import as_dtype, convert
-from pgkit._core.families.architecture import read_architecture
-from pgkit._core.families.fields import config_dict
+from pgkit._core.families.fields import config_dict, read_architecture
 from pgkit._core.families.weights import Weight, weights_of
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.model import is_offloaded, record_of, require_on_device, sync_params

@@ -12,8 +12,7 @@ from megatron.core.models.gpt import GPTModel
 
 from pgkit._core.arguments import as_flag
 from pgkit._core.configs import as_dtype, ddp_config_from, declared_dtype, user_fields
-from pgkit._core.families.architecture import read_architecture
-from pgkit._core.families.fields import CONFIG, config_dict, read_json
+from pgkit._core.families.fields import CONFIG, config_dict, read_architecture, read_json
 from pgkit._core.families.generation import GENERATION_CONFIG
 from pgkit._core.families.weights import Weight, weights_of
 from pgkit._core.groups.resolve import resolve_collection

@@ -6,8 +6,10 @@ from typing import Any
 
 import attrs
 
-from pgkit._core.families.architecture import Architecture, check_layout, read_architecture
-from pgkit._core.families.blocks import dtype_name, rank_blocks
+from pgkit._core.arguments import as_weight_dtype
+from pgkit._core.families.architecture import Architecture, check_layout
+from pgkit._core.families.blocks import rank_blocks
+from pgkit._core.families.fields import read_architecture
 from pgkit._core.shards.transfer.holdings import Block, Holdings
 from pgkit._core.shards.transfer.planner import pieces_of, routes
 from pgkit._core.shards.transfer.rounds import BUCKETS, DEFAULT_BUCKET_BYTES, check_bucket
@@ -93,8 +95,8 @@ def plan_reshard(
     """
     check_bucket(bucket_bytes)
     model = read_architecture(config)
-    held = _inventories("source", model, source, dtype_name(dtype))
-    needed = _inventories("target", model, target, dtype_name(target_dtype or dtype))
+    held = _inventories("source", model, source, as_weight_dtype(dtype))
+    needed = _inventories("target", model, target, as_weight_dtype(target_dtype or dtype))
     holding, needing = Holdings(held), Holdings(needed)
     pieces = (piece for block in needing.replica_set_of for piece in pieces_of(block, holding))
     sent: Counter[int] = Counter()

@@ -10,12 +10,12 @@ from megatron.core.models.gpt import GPTModel
 
 from pgkit import Layout, ProcessGroupCollection
 from pgkit._core.compat.megatron.wrappers import flat_buffers, inner_optimizers
-from pgkit._core.families.architecture import read_architecture
 from pgkit._core.families.blocks import rank_blocks
+from pgkit._core.families.fields import read_architecture
 from pgkit._drawing.nodes import spread_of
-from pgkit._estimate.memory import possible_layouts, stage_memory
+from pgkit._estimate.layouts import _crosses, possible_layouts
+from pgkit._estimate.memory import stage_memory
 from pgkit.cli import main
-from pgkit.cli._layout_model import _crosses
 from pgkit.testing import layouts, run_ranks
 from pgkit.training import (
     convert_config,

@@ -8,13 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgkit import ConfigError, Layout, LayoutError
-from pgkit._core.families.architecture import (
-    check_layout,
-    layers_per_chunk,
-    padded_vocab,
-    read_architecture,
-)
-from pgkit._core.families.fields import MAX_JSON_BYTES
+from pgkit._core.families.architecture import check_layout, layers_per_chunk, padded_vocab
+from pgkit._core.families.fields import MAX_JSON_BYTES, read_architecture
 
 SMOL = {
     "model_type": "llama",

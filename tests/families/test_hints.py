@@ -4,7 +4,7 @@ import pytest
 
 from pgkit import ConfigError
 from pgkit._core.families.fields import read_fields
-from pgkit._core.families.table import FAMILIES
+from pgkit._core.families.registry import FAMILIES
 from pgkit._errors import did_you_mean
 from pgkit._roles import ALL_ROLES
 

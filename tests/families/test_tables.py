@@ -3,8 +3,9 @@
 import pytest
 
 from pgkit import ConfigError
+from pgkit._core.families.family import REQUIRED
+from pgkit._core.families.registry import FAMILIES
 from pgkit._core.families.settings import read_settings
-from pgkit._core.families.table import FAMILIES, REQUIRED
 from pgkit._core.families.weights import Address, address_of, weights_of
 from pgkit._core.families.writing import portable_config
 from tests.hf import tiny

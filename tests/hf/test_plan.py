@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgkit._core.families.architecture import read_architecture
+from pgkit._core.families.fields import read_architecture
 from pgkit._core.families.weights import weights_of
 from pgkit.hf._plan import batches
 from tests.hf import tiny

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from megatron.core.models.gpt import GPTModel
 
 from pgkit import ConfigError, Layout, LayoutError, ProcessGroupCollection
-from pgkit._core.families.architecture import read_architecture
 from pgkit._core.families.blocks import rank_blocks
+from pgkit._core.families.fields import read_architecture
 from pgkit._core.shards.model import model_shards
 from pgkit._core.shards.transfer.exchange import block_of
 from pgkit.reshard import Resharder, plan_reshard

@@ -1,1 +1,1 @@
-"""One table of config fields and weight names per model family. It needs no torch."""
+"""Model families: one module for each, and one table of weights. It needs no torch."""

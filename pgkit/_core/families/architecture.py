@@ -1,16 +1,12 @@
 """A model's sizes, and the layouts that they allow. Pure arithmetic."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import attrs
 
-from pgkit._core.families.fields import Fields, read_fields
 from pgkit._errors import LayoutError
 from pgkit._ranks import divisors
 from pgkit.layout import Layout
-
-MAX_LAYERS = 10_000
 
 
 @attrs.frozen(kw_only=True)
@@ -52,55 +48,6 @@ class Architecture:
         return (self.heads + 2 * self.kv_heads) * self.head_size
 
 
-def read_architecture(config: Any) -> Architecture:
-    """From a transformers config, a dict, a config.json or its folder.
-
-    Raises:
-        ConfigError: The family is unknown, or a size is missing or invalid.
-    """
-    fields = read_fields(config)
-    layers = fields.count("num_hidden_layers", most=MAX_LAYERS)
-    hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
-    kv_heads, ffn = fields.count("num_key_value_heads", heads), fields.count("intermediate_size")
-    if heads % kv_heads:
-        raise fields.refuse(
-            "num_key_value_heads",
-            f"does not divide num_attention_heads={heads}. Give {_one_of(divisors(heads))}.",
-        )
-    return Architecture(
-        family=fields.get("model_type"),
-        layers=layers,
-        hidden=hidden,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=fields.count("head_dim", hidden // heads),
-        ffn=ffn,
-        vocab=fields.count("vocab_size"),
-        tied=fields.flag("tie_word_embeddings"),
-        qkv_bias=fields.flag("attention_bias") or fields.flag("qkv_bias"),
-        proj_bias=fields.flag("attention_bias"),
-        mlp_bias=fields.flag("mlp_bias"),
-        qk_norm=fields.flag("qk_norm"),
-        **_experts(fields, layers, ffn),
-    )
-
-
-def _experts(fields: Fields, layers: int, ffn: int) -> dict[str, Any]:
-    experts = fields.count("num_local_experts", zero=True)
-    step, dense = fields.count("decoder_sparse_step"), fields.items("mlp_only_layers")
-    if not all(type(layer) is int for layer in dense):
-        raise fields.refuse("mlp_only_layers", "is not valid. List layer numbers, from 0.")
-    moe_layers = tuple(sorted(set(range(step - 1, layers, step)).difference(dense)))
-    if not (experts and moe_layers):
-        return {}
-    return {
-        "experts": experts,
-        "experts_per_token": fields.count("num_experts_per_tok", most=experts),
-        "expert_ffn": fields.count("moe_intermediate_size", ffn),
-        "moe_layers": moe_layers,
-    }
-
-
 def check_layout(architecture: Architecture, layout: Layout) -> None:
     """Raise `LayoutError`, with the sizes that would fit, if the model cannot take `layout`."""
     if problems := list(_problems(architecture, layout)):
@@ -110,7 +57,7 @@ def check_layout(architecture: Architecture, layout: Layout) -> None:
 def _problems(model: Architecture, layout: Layout) -> Iterator[str]:
     if reason := _against_tp(model, layout.tp):
         fits = [tp for tp in divisors(model.heads) if not _against_tp(model, tp)]
-        yield f"tp={layout.tp} does not fit {reason}. Set tp to {_one_of(fits)}."
+        yield f"tp={layout.tp} does not fit {reason}. Set tp to {one_of(fits)}."
     if layout.pp * (layout.vpp or 1) > model.layers:
         asked = f"pp*vpp = {layout.pp}*{layout.vpp}" if layout.vpp else f"pp={layout.pp}"
         yield (
@@ -122,12 +69,12 @@ def _problems(model: Architecture, layout: Layout) -> Iterator[str]:
     elif model.experts % layout.ep:
         yield (
             f"ep={layout.ep} does not divide the model's {model.experts} experts. "
-            f"Set ep to {_one_of(divisors(model.experts))}."
+            f"Set ep to {one_of(divisors(model.experts))}."
         )
     if model.expert_ffn % layout.expt_tp:
         yield (
             f"expt_tp={layout.expt_tp} does not divide the experts' width, {model.expert_ffn}. "
-            f"Set expt_tp to {_one_of(divisors(model.expert_ffn))}."
+            f"Set expt_tp to {one_of(divisors(model.expert_ffn))}."
         )
 
 
@@ -158,6 +105,6 @@ def padded_vocab(architecture: Architecture, tp: int) -> int:
     return -(-architecture.vocab // tp) * tp
 
 
-def _one_of(sizes: list[int]) -> str:
+def one_of(sizes: list[int]) -> str:
     *others, last = map(str, sizes[:16])
     return f"{', '.join(others)} or {last}" if others else last

@@ -11,12 +11,16 @@ from typing import Any
 import attrs
 
 from pgkit._core.arguments import number_spelled, truth_spelled
-from pgkit._core.families.table import FAMILIES, LOOKALIKES, REQUIRED, UNREAD
+from pgkit._core.families.architecture import Architecture, one_of
+from pgkit._core.families.family import REQUIRED, UNREAD
+from pgkit._core.families.registry import FAMILIES, LOOKALIKES
 from pgkit._errors import ConfigError, did_you_mean
+from pgkit._ranks import divisors
 
 CONFIG = "config.json"
 MAX_JSON_BYTES = 2**26
 MAX_NESTING = 16
+MAX_LAYERS = 10_000
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -128,3 +132,52 @@ def read_fields(config: Any) -> Fields:
     family = FAMILIES[model_type]
     unread = {name: value for name, value in UNREAD.items() if name not in family.defaults}
     return Fields({**family.defaults, **given, **unread, **family.fixed})
+
+
+def read_architecture(config: Any) -> Architecture:
+    """From a transformers config, a dict, a config.json or its folder.
+
+    Raises:
+        ConfigError: The family is unknown, or a size is missing or invalid.
+    """
+    fields = read_fields(config)
+    layers = fields.count("num_hidden_layers", most=MAX_LAYERS)
+    hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
+    kv_heads, ffn = fields.count("num_key_value_heads", heads), fields.count("intermediate_size")
+    if heads % kv_heads:
+        raise fields.refuse(
+            "num_key_value_heads",
+            f"does not divide num_attention_heads={heads}. Give {one_of(divisors(heads))}.",
+        )
+    return Architecture(
+        family=fields.get("model_type"),
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=fields.count("head_dim", hidden // heads),
+        ffn=ffn,
+        vocab=fields.count("vocab_size"),
+        tied=fields.flag("tie_word_embeddings"),
+        qkv_bias=fields.flag("attention_bias") or fields.flag("qkv_bias"),
+        proj_bias=fields.flag("attention_bias"),
+        mlp_bias=fields.flag("mlp_bias"),
+        qk_norm=fields.flag("qk_norm"),
+        **_experts(fields, layers, ffn),
+    )
+
+
+def _experts(fields: Fields, layers: int, ffn: int) -> dict[str, Any]:
+    experts = fields.count("num_local_experts", zero=True)
+    step, dense = fields.count("decoder_sparse_step"), fields.items("mlp_only_layers")
+    if not all(type(layer) is int for layer in dense):
+        raise fields.refuse("mlp_only_layers", "is not valid. List layer numbers, from 0.")
+    moe_layers = tuple(sorted(set(range(step - 1, layers, step)).difference(dense)))
+    if not (experts and moe_layers):
+        return {}
+    return {
+        "experts": experts,
+        "experts_per_token": fields.count("num_experts_per_tok", most=experts),
+        "expert_ffn": fields.count("moe_intermediate_size", ffn),
+        "moe_layers": moe_layers,
+    }

@@ -6,9 +6,9 @@ from typing import Any
 
 import attrs
 
-from pgkit._core.families.architecture import Architecture, read_architecture
-from pgkit._core.families.fields import Fields, read_fields
-from pgkit._core.families.table import FAMILIES
+from pgkit._core.families.architecture import Architecture
+from pgkit._core.families.fields import Fields, read_architecture, read_fields
+from pgkit._core.families.registry import FAMILIES
 
 ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu")
 _NO_EQUIVALENT = "changes the model, and Megatron has no equivalent."
@@ -90,9 +90,6 @@ def read_settings(config: Any) -> Settings:
     """Raises `ConfigError`, naming the field, if one cannot be carried over."""
     fields, shape = read_fields(config), read_architecture(config)
     _refuse_what_cannot_be_carried(fields, shape)
-    linear_bias = shape.proj_bias or shape.mlp_bias
-    biases = {"linear_qkv": shape.qkv_bias, "linear_proj": shape.proj_bias}
-    biases |= {"linear_fc1": shape.mlp_bias, "linear_fc2": shape.mlp_bias}
     model = {
         "num_layers": shape.layers,
         "hidden_size": shape.hidden,
@@ -105,7 +102,7 @@ def read_settings(config: Any) -> Settings:
         "layernorm_epsilon": fields.number("rms_norm_eps", zero=True),
         "layernorm_zero_centered_gamma": False,
         "rotary_interleaved": False,
-        "add_bias_linear": linear_bias,
+        "add_bias_linear": shape.proj_bias or shape.mlp_bias,
         "add_qkv_bias": shape.qkv_bias,
         "qk_layernorm": shape.qk_norm,
         "num_moe_experts": shape.experts or None,
@@ -127,7 +124,8 @@ def read_settings(config: Any) -> Settings:
         "share_embeddings_and_output_weights": shape.tied,
         **rotary,
     }
-    absent = tuple(name for name, present in biases.items() if linear_bias and not present)
+    rows = FAMILIES[shape.family].layer(shape, sparse=False)
+    absent = tuple(row.key.split(".")[-2] for row in rows if row.absent)
     return Settings(shape, fields.get("hidden_act"), model, training, yarn, gpt, absent)
 
 

@@ -1,156 +1,109 @@
-"""The model families: what their configs may say, and what their weights are called."""
+"""One row for each weight. Loading, export, reshard plans and memory estimates derive from it."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
 
 import attrs
 
-# Megatron's checkpoint key, and the Hugging Face weights whose rows it holds, in their order.
-Names = Mapping[str, tuple[str, ...]]
+from pgkit._core.families.architecture import Architecture
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
-MODEL_NAMES: Names = {
-    EMBEDDING: ("model.embed_tokens.weight",),
-    "decoder.final_layernorm.weight": ("model.norm.weight",),
-    OUTPUT: ("lm_head.weight",),
-}
+LM_HEAD = "lm_head.weight"
 
 
-def _linear(key: str, *names: str) -> dict[str, tuple[str, ...]]:
-    return {f"{key}.{kind}": tuple(f"{n}.{kind}" for n in names) for kind in ("weight", "bias")}
-
-
-_DENSE_LAYER = {
-    "self_attention.linear_qkv.layer_norm_weight": ("input_layernorm.weight",),
-    **_linear("self_attention.linear_qkv", *(f"self_attn.{x}_proj" for x in "qkv")),
-    **_linear("self_attention.linear_proj", "self_attn.o_proj"),
-    "self_attention.q_layernorm.weight": ("self_attn.q_norm.weight",),
-    "self_attention.k_layernorm.weight": ("self_attn.k_norm.weight",),
-    "mlp.linear_fc1.layer_norm_weight": ("post_attention_layernorm.weight",),
-    **_linear("mlp.linear_fc1", "mlp.gate_proj", "mlp.up_proj"),
-    **_linear("mlp.linear_fc2", "mlp.down_proj"),
-}
-
-
-def _moe_layer(block: str, gate: str, up: str, down: str) -> Names:
-    expert = f"{block}.experts.{{expert}}"
-    return _DENSE_LAYER | {
-        "mlp.router.weight": (f"{block}.gate.weight",),
-        "mlp.experts.experts.linear_fc1.weight": (
-            f"{expert}.{gate}.weight",
-            f"{expert}.{up}.weight",
-        ),
-        "mlp.experts.experts.linear_fc2.weight": (f"{expert}.{down}.weight",),
-    }
-
-
-# transformers 5 keeps a layer's experts in one tensor, and saves them so only if asked to.
-FUSED_MOE_NAMES = {
-    "mlp.router.weight": "mlp.gate.weight",
-    "mlp.experts.experts.linear_fc1.weight": "mlp.experts.gate_up_proj",
-    "mlp.experts.experts.linear_fc2.weight": "mlp.experts.down_proj",
-}
-
-
-@attrs.frozen(eq=False)
-class Family:
-    """One `model_type`.
+@attrs.frozen
+class Row:
+    """One of Megatron's weights, unsplit. In a layer, keys and names are relative to the layer.
 
     Attributes:
-        model_class: Its causal language model in transformers.
-        defaults: The optional fields that transformers reads for it, with their defaults.
-        fixed: What it always does, under the field that lets other families choose.
-        window: Which layers `sliding_window` applies to.
-        layer_names: The weights of a layer, as they are named on disk.
+        parts: The Hugging Face weights whose rows it holds, in order, and how many each has.
+        columns: The rest of its shape.
+        split: The axis that is cut for TP or, in an expert, for expert TP.
+        fusion: `"gated"` parts are each cut apart. `"by_kv_head"` parts are interleaved, so that
+            each key-value head lies with its queries.
+        per_expert: Whether each expert has one. Its names then have `{expert}` in them.
+        stacked_name: Its name where transformers 5 keeps a layer's experts in one tensor.
+        absent: Megatron has one switch for all biases, so it holds zeros for one that is absent.
+        padded: Whether its rows are the vocabulary, which is padded for TP.
     """
 
-    model_class: str
-    defaults: Mapping[str, Any]
-    fixed: Mapping[str, Any] = attrs.field(factory=dict)
-    window: Literal["none", "all", "by_layer"] = "none"
-    layer_names: Names = _DENSE_LAYER
+    key: str
+    parts: Mapping[str, int]
+    columns: tuple[int, ...] = ()
+    split: int | None = None
+    fusion: Literal["none", "gated", "by_kv_head"] = "none"
+    per_expert: bool = False
+    stacked_name: str | None = None
+    absent: bool = False
+    padded: bool = False
+
+    def shape(self, tp: int = 1) -> tuple[int, ...]:
+        rows = sum(self.parts.values())
+        return -(-rows // tp) * tp if self.padded else rows, *self.columns
 
 
-REQUIRED = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-)
-# What a field amounts to in a family that does not read it.
-UNREAD = {
-    "attention_bias": False,
-    "qkv_bias": False,
-    "mlp_bias": False,
-    "qk_norm": False,
-    "use_sliding_window": True,
-    "num_local_experts": 0,
-    "moe_intermediate_size": None,
-    "decoder_sparse_step": 1,
-    "mlp_only_layers": None,
-    "norm_topk_prob": True,
-    "router_jitter_noise": 0.0,
-}
-_ALL = {
-    "head_dim": None,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "initializer_range": 0.02,
-    "attention_dropout": 0.0,
-    "tie_word_embeddings": False,
-    "rope_theta": 1e4,
-}
-_MISTRAL = _ALL | {"num_key_value_heads": 8, "max_position_embeddings": 131072}
-_QWEN = _ALL | {
-    "num_key_value_heads": 32,
-    "max_position_embeddings": 32768,
-    "use_sliding_window": False,
-    "sliding_window": 4096,
-}
-_ROUTER = {"output_router_logits": False, "router_aux_loss_coef": 0.001}
+Rows = Callable[[Architecture], list[Row]]
 
-# Other models, whose names are one letter from a family's.
-LOOKALIKES = ("llava", "llada", "llasa")
 
-FAMILIES = {
-    "llama": Family(
-        "LlamaForCausalLM",
-        _ALL
-        | {"num_key_value_heads": None, "max_position_embeddings": 2048}
-        | {"attention_bias": False, "mlp_bias": False},
-    ),
-    "mistral": Family("MistralForCausalLM", _MISTRAL | {"sliding_window": 4096}, window="all"),
-    "qwen2": Family(
-        "Qwen2ForCausalLM",
-        _QWEN | {"max_window_layers": 28},
-        fixed={"qkv_bias": True},
-        window="by_layer",
-    ),
-    "qwen3": Family(
-        "Qwen3ForCausalLM",
-        _QWEN | {"max_window_layers": 28, "head_dim": 128, "attention_bias": False},
-        fixed={"qk_norm": True},
-        window="by_layer",
-    ),
-    "mixtral": Family(
-        "MixtralForCausalLM",
-        _MISTRAL
-        | _ROUTER
-        | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
-        | {"num_local_experts": 8, "num_experts_per_tok": 2, "router_jitter_noise": 0.0},
-        window="all",
-        layer_names=_moe_layer("block_sparse_moe", "w1", "w3", "w2"),
-    ),
-    "qwen3_moe": Family(
-        "Qwen3MoeForCausalLM",
-        _QWEN
-        | _ROUTER
-        | {"num_key_value_heads": 4, "attention_bias": False, "norm_topk_prob": False}
-        | {"num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-        | {"decoder_sparse_step": 1, "mlp_only_layers": None},
-        fixed={"qk_norm": True},
-        window="all",
-        layer_names=_moe_layer("mlp", "gate_proj", "up_proj", "down_proj"),
-    ),
-}
+def ends(model: Architecture) -> tuple[Row, Row, Row]:
+    """The embedding, the final norm and the output layer. A tied one is the embedding again."""
+    table = functools.partial(Row, columns=(model.hidden,), split=0, padded=True)
+    embedding = table(EMBEDDING, {"model.embed_tokens.weight": model.vocab})
+    norm = Row("decoder.final_layernorm.weight", {"model.norm.weight": model.hidden})
+    return embedding, norm, embedding if model.tied else table(OUTPUT, {LM_HEAD: model.vocab})
+
+
+def attention(model: Architecture) -> list[Row]:
+    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
+    parts = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+    qkv = Row("self_attention.linear_qkv", parts, (model.hidden,), 0, "by_kv_head")
+    proj = Row("self_attention.linear_proj", {"self_attn.o_proj": model.hidden}, (queries,), 1)
+    head_norms = [
+        Row(f"self_attention.{x}_layernorm.weight", {f"self_attn.{x}_norm.weight": model.head_size})
+        for x in ("qk" if model.qk_norm else "")
+    ]
+    return [
+        Row(f"{qkv.key}.layer_norm_weight", {"input_layernorm.weight": model.hidden}),
+        *_linear(model, qkv, model.qkv_bias),
+        *head_norms,
+        *_linear(model, proj, model.proj_bias),
+        Row("mlp.linear_fc1.layer_norm_weight", {"post_attention_layernorm.weight": model.hidden}),
+    ]
+
+
+def gated_mlp(model: Architecture) -> list[Row]:
+    return _mlp(model, "mlp", model.ffn, *(f"mlp.{name}_proj" for name in ("gate", "up", "down")))
+
+
+def routed_experts(
+    model: Architecture,
+    block: str = "mlp",
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> list[Row]:
+    gate = {f"{block}.gate.weight": model.experts}
+    rows = [Row("mlp.router.weight", gate, (model.hidden,), stacked_name="mlp.gate.weight")]
+    of_expert = (f"{block}.experts.{{expert}}.{name}" for name in names)
+    for row in _mlp(model, "mlp.experts.experts", model.expert_ffn, *of_expert):
+        stacked = f"mlp.experts.{'gate_up_proj' if row.fusion == 'gated' else 'down_proj'}"
+        rows.append(attrs.evolve(row, per_expert=True, stacked_name=stacked))
+    return rows
+
+
+def _mlp(model: Architecture, key: str, width: int, gate: str, up: str, down: str) -> list[Row]:
+    fc1 = Row(f"{key}.linear_fc1", {gate: width, up: width}, (model.hidden,), 0, "gated")
+    fc2 = Row(f"{key}.linear_fc2", {down: model.hidden}, (width,), 1)
+    return [*_linear(model, fc1, model.mlp_bias), *_linear(model, fc2, model.mlp_bias)]
+
+
+def _linear(model: Architecture, linear: Row, has_bias: bool) -> Iterator[Row]:
+    """A linear's weight, and its bias if Megatron has one."""
+
+    def row(kind: str) -> Row:
+        parts = {f"{name}.{kind}": rows for name, rows in linear.parts.items()}
+        return attrs.evolve(linear, key=f"{linear.key}.{kind}", parts=parts)
+
+    yield row("weight")
+    if has_bias or model.proj_bias or model.mlp_bias:
+        split = None if linear.split else 0
+        yield attrs.evolve(row("bias"), columns=(), split=split, absent=not has_bias)

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 import attrs
 
+from benchmarks.table import Row
 from pgkit._core.families.architecture import Architecture
-from pgkit._core.families.table import EMBEDDING, FAMILIES, FUSED_MOE_NAMES, MODEL_NAMES, OUTPUT
+from pgkit._core.families.registry import FAMILIES
+from pgkit._core.families.table import EMBEDDING, LM_HEAD, ends
 
 Shape = tuple[int, ...]
 
@@ -65,66 +67,34 @@ def address_of(key: str, stacked: tuple[int, ...]) -> Address:
 
 def weights_of(model: Architecture) -> list[Weight]:
     """Every weight, in the model's order. A tied output layer has none."""
-    table: list[Shape] = [(model.vocab, model.hidden)]
-    weights = list(_weights(model, Address(EMBEDDING), table))
+    embedding, norm, output = ends(model)
+    placed = [(embedding, Address(embedding.key))]
     for layer in range(model.layers):
-        sparse = layer in model.moe_layers
-        for key, shapes in _layer_shapes(model, sparse).items():
-            weights += _weights(model, Address(key, layer), shapes)
-        for expert in range(model.experts if sparse else 0):
-            for key, shapes in _mlp_shapes("mlp.experts.experts", model, model.expert_ffn).items():
-                weights += _weights(model, Address(key, layer, expert), shapes)
-    weights += _weights(model, Address("decoder.final_layernorm.weight"), [(model.hidden,)])
-    return weights if model.tied else [*weights, *_weights(model, Address(OUTPUT), table)]
+        rows = FAMILIES[model.family].layer(model, sparse=layer in model.moe_layers)
+        for expert in (None, *range(model.experts)):
+            own = (row for row in rows if row.per_expert == (expert is not None) and not row.absent)
+            placed += [(row, Address(row.key, layer, expert)) for row in own]
+    placed += [(row, Address(row.key)) for row in (norm, output) if row is not embedding]
+    return [weight for row, address in placed for weight in _weights(model, row, address)]
 
 
-def _linear(key: str, rows: list[int], columns: int, bias: bool) -> dict[str, list[Shape]]:
-    shapes: dict[str, list[Shape]] = {f"{key}.weight": [(count, columns) for count in rows]}
-    return shapes | {f"{key}.bias": [(count,) for count in rows]} if bias else shapes
-
-
-def _mlp_shapes(key: str, model: Architecture, width: int) -> dict[str, list[Shape]]:
-    return {
-        **_linear(f"{key}.linear_fc1", [width, width], model.hidden, model.mlp_bias),
-        **_linear(f"{key}.linear_fc2", [model.hidden], width, model.mlp_bias),
-    }
-
-
-def _layer_shapes(model: Architecture, sparse: bool) -> dict[str, list[Shape]]:
-    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
-    router = _linear("mlp.router", [model.experts], model.hidden, bias=False)
-    head_norms = ["q_layernorm", "k_layernorm"] if model.qk_norm else []
-    return {
-        "self_attention.linear_qkv.layer_norm_weight": [(model.hidden,)],
-        **_linear("self_attention.linear_qkv", [queries, keys, keys], model.hidden, model.qkv_bias),
-        **{f"self_attention.{norm}.weight": [(model.head_size,)] for norm in head_norms},
-        **_linear("self_attention.linear_proj", [model.hidden], queries, model.proj_bias),
-        "mlp.linear_fc1.layer_norm_weight": [(model.hidden,)],
-        **(router if sparse else _mlp_shapes("mlp", model, model.ffn)),
-    }
-
-
-def _weights(model: Architecture, address: Address, shapes: list[Shape]) -> Iterator[Weight]:
-    in_layer = address.layer is not None
-    prefix = f"model.layers.{address.layer}." if in_layer else ""
-    names = (FAMILIES[model.family].layer_names if in_layer else MODEL_NAMES)[address.key]
-    # Megatron keeps each key-value head together with its queries.
-    turns = model.kv_heads if len(names) == 3 else 1
-    rows, before = sum(shape[0] for shape in shapes), 0
-    for pattern, shape in zip(names, shapes, strict=True):
-        name, length = prefix + pattern.format(expert=address.expert), shape[0] // turns
-        runs = (
-            Run(turn * length, (turn * rows + before) // turns, length) for turn in range(turns)
-        )
+def _weights(model: Architecture, row: Row, address: Address) -> Iterator[Weight]:
+    prefix = "" if address.layer is None else f"model.layers.{address.layer}."
+    turns = model.kv_heads if row.fusion == "by_kv_head" else 1
+    rows, before = row.shape()[0], 0
+    for pattern, count in row.parts.items():
+        name, length = prefix + pattern.format(expert=address.expert), count // turns
+        runs = (Run(n * length, (n * rows + before) // turns, length) for n in range(turns))
+        shape = (count, *row.columns)
         places = [Stored(name, shape, (0,) * len(shape))]
-        if fused := FUSED_MOE_NAMES.get(address.key):
-            places.append(attrs.evolve(places[0], name=prefix + fused))
-            if address.expert is not None:
-                whole = (model.experts, rows, shape[1])
-                places[-1] = Stored(prefix + fused, whole, (address.expert, before, 0))
+        if row.stacked_name and address.expert is None:
+            places.append(attrs.evolve(places[0], name=prefix + row.stacked_name))
+        elif row.stacked_name and address.expert is not None:
+            whole, offset = (model.experts, *row.shape()), (address.expert, before, 0)
+            places.append(Stored(prefix + row.stacked_name, whole, offset))
         # A model saved without its head has no prefix.
         places += [attrs.evolve(place, name=place.name.removeprefix("model.")) for place in places]
-        if model.tied and address.key == EMBEDDING:
-            places.append(attrs.evolve(places[0], name=MODEL_NAMES[OUTPUT][0]))
+        if model.tied and row.key == EMBEDDING:
+            places.append(attrs.evolve(places[0], name=LM_HEAD))
         yield Weight(name, shape, address, tuple(runs), tuple(dict.fromkeys(places)))
-        before += shape[0]
+        before += count

@@ -5,7 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pgkit._core.families.table import FAMILIES, REQUIRED
+from pgkit._core.families.family import REQUIRED
+from pgkit._core.families.registry import FAMILIES
 
 _CONTEXT = "original_max_position_embeddings"
 
@@ -23,14 +24,13 @@ def portable_config(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     written.pop("auto_map", None)
     written.pop("transformers_weights", None)
     written |= _older_rotary(written, family.defaults["max_position_embeddings"])
-    if "num_local_experts" in written and config["model_type"] == "qwen3_moe":
-        written["num_experts"] = written["num_local_experts"]
-    if "num_experts" in written and config["model_type"] == "mixtral":
-        written["num_local_experts"] = written["num_experts"]
+    for name in ("num_local_experts", "num_experts"):
+        if family.experts_field and name in written:
+            written[family.experts_field] = written[name]
     return written | {"architectures": [family.model_class], "dtype": dtype, "torch_dtype": dtype}
 
 
-def _older_rotary(config: Mapping[str, Any], default_context: int) -> dict[str, Any]:
+def _older_rotary(config: Mapping[str, Any], default_context: object) -> dict[str, Any]:
     """`rope_theta` and `rope_scaling`, with what only transformers 5 would find or work out."""
     scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     older = {"rope_theta": scaling.pop("rope_theta")} if "rope_theta" in scaling else {}

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from pgkit._core.shards.box import Box
+from pgkit._core.shards.index import BoxIndex
 
 Ranks = tuple[int, ...]
 
@@ -65,29 +66,15 @@ class Holdings:
         ]
         self.replica_set_of = {block: position[tuple(at)] for block, at in listed_in.items()}
         self.shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
-        # For each key, a tree with one level for each axis, whose branches are spans of that axis.
-        self._trees: dict[tuple[str, int], dict[Any, Any]] = defaultdict(dict)
+        self._blocks: dict[tuple[str, int], list[Block]] = defaultdict(list)
+        self._indexes: dict[tuple[str, int], BoxIndex] = {}
         for block in listed_in:
             self.shapes[block.key].add(block.global_shape)
-            node = self._trees[block.key, len(block.global_shape)]
-            for span in _spans(block.box):
-                node = node.setdefault(span, {})
-            node[block] = None
+            self._blocks[block.key, len(block.global_shape)].append(block)
 
     def overlapping(self, key: str, box: Box) -> Iterator[tuple[Block, Box]]:
         """Each block of `key` that has elements of `box`, and those elements."""
-        nodes = [self._trees.get((key, len(box.shape)), {})]
-        for start, stop in _spans(box):
-            nodes = [
-                branch
-                for node in nodes
-                for (first, last), branch in node.items()
-                if first < stop and start < last
-            ]
-        for block in (block for node in nodes for block in node):
-            if shared := block.box.intersect(box):
-                yield block, shared
-
-
-def _spans(box: Box) -> Iterator[tuple[int, int]]:
-    return ((start, start + length) for start, length in zip(box.offset, box.shape, strict=True))
+        blocks = self._blocks[tensor := (key, len(box.shape))]
+        if tensor not in self._indexes:
+            self._indexes[tensor] = BoxIndex([block.box for block in blocks])
+        return ((blocks[at], shared) for at, shared in self._indexes[tensor].overlapping(box))
