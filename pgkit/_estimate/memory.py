@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 import attrs
 
-from benchmarks.table import Row
 from pgkit._core.families.architecture import Architecture, layers_per_chunk
 from pgkit._core.families.blocks import end_rows
 from pgkit._core.families.registry import FAMILIES
+from pgkit._core.families.table import Row
 from pgkit.layout import Layout
 
 _FP32 = 4

@@ -13,8 +13,8 @@ from megatron.core.transformer.module import Float16Module
 from pgkit._core.arguments import as_flag
 from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron import building
+from pgkit._core.compat.megatron.building import around_gpt_init, stages_built_apart
 from pgkit._core.compat.megatron.routers import Routers
-from pgkit._core.compat.megatron.tied_init import stages_built_apart
 from pgkit._core.compat.megatron.wrappers import chunks_of, is_ddp
 from pgkit._core.configs import ddp_config_from, parallel_sizes
 from pgkit._core.groups.collection import members_of, require_roles
@@ -81,11 +81,7 @@ def get_model(
         streams = groups.rng.state_dict()
         with collective.checking(_BUILD):
             try:
-                with (
-                    building.around_gpt_init(check_gpt, finish_gpt),
-                    refusals.naming_the_field(),
-                    stages_built_apart(),
-                ):
+                with around_gpt_init(check_gpt, finish_gpt), stages_built_apart():
                     seed_generators(groups, seed)
                     chunks = [model_provider_func(**arguments) for arguments in calls]
             finally:

@@ -1,13 +1,11 @@
 """The layers of a GPT: Transformer Engine's, or Megatron's in plain torch."""
 
-import copy
 from typing import Any, Literal
 
 from megatron.core.extensions.kitchen import HAVE_KITCHEN
-from megatron.core.models.backends import LocalSpecProvider
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
 from pgkit._core.compat.megatron.attention import TorchAttention, require_torch_attention
+from pgkit._core.compat.megatron.building import block_spec
 from pgkit._core.compat.megatron.engine_attention import engine_attention, why_no_backend
 from pgkit._core.compat.megatron.versions import HAS_TRANSFORMER_ENGINE
 from pgkit._core.groups.resolve import resolve_collection
@@ -53,30 +51,8 @@ def gpt_layer_spec(
             "multi_latent_attention=True needs Transformer Engine's layers, on a GPU. Leave it out."
         )
     attention = _attention(config, groups, use_engine, may_fill_in=layers is None)
-    config = copy.copy(config)
-    config.transformer_impl = "transformer_engine" if use_engine else "local"
-    # The weights of the grouped experts that are not Transformer Engine's cannot be resharded.
-    config.moe_grouped_gemm = config.moe_grouped_gemm and use_engine
-    config.moe_use_legacy_grouped_gemm = False
     with groups.activate():
-        try:
-            block = get_gpt_decoder_block_spec(
-                *(config, use_engine, config.normalization, config.qk_l2_norm),
-                vp_stage=vp_stage,
-                pp_rank=groups.pp.rank(),
-            )
-        except (AssertionError, ValueError) as error:
-            raise ConfigError(
-                f"Megatron cannot make the layers for vp_stage={vp_stage}: {error}"
-            ) from error
-        if not use_engine:
-            # Before 0.20 it is Apex's wherever that is installed, and Apex's refuses RMSNorm.
-            rms_norm = config.normalization == "RMSNorm"
-            block.layer_norm = LocalSpecProvider().layer_norm(rms_norm=rms_norm)
-    if not (config.multi_latent_attention or (config.use_kitchen and config.use_kitchen_attention)):
-        for layer in block.layer_specs:
-            layer.submodules.self_attention.submodules.core_attention = attention
-    return block
+        return block_spec(config, attention, vp_stage, groups.pp.rank(), use_engine=use_engine)
 
 
 def _uses_engine(layers: object, config: Any, groups: ProcessGroupCollection) -> bool:

@@ -1,40 +1,16 @@
 """Refuse a model's settings by name, on every member, before any step."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
-from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
 from pgkit._core.collective import Collective, gather
-from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron import model_settings
 from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.groups.collection import members_of
-from pgkit._errors import ConfigError, PgkitError
+from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-
-# How Megatron's constructors say no. A RuntimeError may as well be a lost peer or a full GPU.
-_REFUSALS = (AssertionError, ValueError, NotImplementedError, ImportError)
-
-
-def naming_the_field() -> Bindings:
-    """Turn the errors with which Megatron refuses to build a `GPTModel` into `ConfigError`."""
-    stock = GPTModel.__init__
-
-    @functools.wraps(stock)
-    def init(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            stock(self, config, *args, **kwargs)
-        except Exception as error:
-            field = model_settings.field_blamed_by(error, config)
-            if isinstance(error, PgkitError) or not (field or isinstance(error, _REFUSALS)):
-                raise
-            what = f"a model with {field}={getattr(config, field)!r}" if field else "this model"
-            raise ConfigError(f"Megatron cannot build {what}: {error}") from error
-
-    return Bindings((GPTModel, {"__init__": init}))
 
 
 def check_config(config: Any, groups: ProcessGroupCollection) -> None:

@@ -13,15 +13,15 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor
 
-from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron.heads import feeding_head_its_dtype
 from pgkit._core.compat.megatron.pipeline import (
     communicator_for,
-    in_place_of_the_world,
+    schedule_settings,
     sends_on_the_world,
 )
 from pgkit._core.compat.megatron.routers import giving_routers
 from pgkit._core.compat.megatron.wrappers import unwrap
+from pgkit._core.groups.backends import backend_of
 from pgkit._core.groups.collection import members_of
 from pgkit._core.model import record_of
 from pgkit._core.protocols import OutputFn
@@ -113,11 +113,10 @@ def run_schedule(
     parts = layout.tp if config.sequence_parallel else 1
     indexes = [item.placement.index for item in batch.items]
     shapes = [(index.size(1) // parts, index.size(0)) for index in indexes]
-    with (
-        Bindings((config, {"variable_seq_lengths": len(set(shapes)) > 1})),
-        _messages_stay_inside(groups, config),
-        feeding_head_its_dtype(chunks[-1]),
-    ):
+    second = None
+    if sends_on_the_world(groups.pp, config):
+        second = members_of(groups).side_group("pipeline", backend_of(groups.pp))
+    with schedule_settings(config, shapes, second), feeding_head_its_dtype(chunks[-1]):
         get_forward_backward_func(pp_size=layout.pp, vp_size=layout.vpp)(
             forward_step_func=forward,
             data_iterator=[iter(batch.items) for _ in chunks],
@@ -153,15 +152,6 @@ def _sources(loss: Tensor, output_nodes: set[Any]) -> tuple[bool, bool]:
         seen |= earlier
         nodes.extend(earlier)
     return False, has_parameter
-
-
-def _messages_stay_inside(
-    groups: ProcessGroupCollection, config: Any
-) -> contextlib.AbstractContextManager[object]:
-    if not sends_on_the_world(groups.pp, config):
-        return contextlib.nullcontext()
-    backend = dist.get_backend_config(groups.pp)
-    return in_place_of_the_world(members_of(groups).side_group("pipeline", backend))
 
 
 def _picked(item: Item, field: str, device: torch.device) -> Tensor:

@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 import torch
 import torch.distributed as dist
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
 from pgkit._core.collective import Collective, gather
@@ -217,10 +216,9 @@ def _forward_backward(
         return share * summed
 
     def weigh_auxiliary_losses(item: Item) -> None:
-        share = item.tokens / (batch.tokens or 1)
-        MoEAuxLossAutoScaler.set_loss_scale(optimizer.get_loss_scale() * share * summed)
+        scale = optimizer.get_loss_scale() * (item.tokens / (batch.tokens or 1)) * summed
         routed = int((~own_padding(item, config, groups)).sum())
-        routers.begin_pass(routed, item.tokens / groups.tp_cp.size())
+        routers.begin_pass(scale, routed, item.tokens / groups.tp_cp.size())
 
     for chunk in chunks:
         chunk.zero_grad_buffer()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from pgkit._core.collective import Collective
-from pgkit._core.compat.megatron.decoder import require_decoder
+from pgkit._core.compat.megatron.decoder import add_around_decoder, require_decoder
 from pgkit._core.compat.megatron.wrappers import chunks_of, is_ddp, unwrap
 from pgkit._core.groups.collection import members_of
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
@@ -61,21 +61,10 @@ def install_witness(
             for end in range(2)
         )
         recorder.probes += [head, tail]
-        _add_around_decoder(chunk, head, tail)
+        add_around_decoder(chunk, witness_head=head, witness_tail=tail)
         WitnessExtension(recorder, head, tail).attach(chunk)
     chunks[0].add_module("witness", recorder)
     return Witness(recorder)
-
-
-def _add_around_decoder(chunk: Any, head: Probe, tail: Probe) -> None:
-    """DDP overlaps its buckets on the belief that modules are registered in the order they run."""
-    children = list(chunk.named_children())
-    start = [name for name, _ in children].index("decoder")
-    later = children[start:]
-    for name, _ in later:
-        delattr(chunk, name)
-    for name, child in [("witness_head", head), later[0], ("witness_tail", tail), *later[1:]]:
-        chunk.add_module(name, child)
 
 
 def _checked_capacity(chunks: list[Any], capacity: int, groups: ProcessGroupCollection) -> int:

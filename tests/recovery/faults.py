@@ -26,7 +26,7 @@ STEPS, SAVE_EVERY = 5, 2
 SHAPES = ((2, 16),) * 4
 SAMPLES = 8  # in a step
 MOMENTS = ("forward", "backward", "optimizer step", "save")
-LONGEST_DELAY = {"forward": 1, "backward": 1, "optimizer step": 1, "save": 3}
+LONGEST_DELAY = {"forward": 1, "backward": 1, "optimizer step": 1, "save": 5}
 
 
 @attrs.frozen
@@ -171,7 +171,7 @@ def survive(scenario, directory, after_recovery=None):
             after_recovery()
         if step == STEPS - 1:
             outcome.audit = witness.audit(range(STEPS * SAMPLES))
-        saboteur.watch_calls("save", ["_send", "_receive"])
+        saboteur.watch_calls("save", ["send", "receive"])
 
     def on_rank_lost(error):
         sys.setprofile(None)

@@ -250,7 +250,9 @@ def stage_that_cannot_be_built(groups):
 def test_a_refusal_on_one_stage_reaches_a_stage_that_is_tied_to_it():
     with ProcessGroupCollection.create(Layout(pp=2), timeout=60) as groups:
         error = error_of(stage_that_cannot_be_built(groups), groups)
-        assert re.fullmatch("ConfigError: (On ranks 1: )?No layers for this stage.", error)
+        assert re.fullmatch(
+            "ConfigError: (Rank 1 failed to build a model: )?No layers for this stage.", error
+        )
 
         # Megatron's constructor still makes the call that would have waited.
         calls = []

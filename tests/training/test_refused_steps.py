@@ -65,7 +65,7 @@ def test_a_mistake_on_one_rank_raises_on_all(ddp, options):
         for mode in (torch.no_grad, torch.inference_mode):
             with mode() if at_fault else contextlib.nullcontext(), refused("no gradients"):
                 train_step(**good)
-        with refused("others compute_log_probs"):
+        with refused("rank 1 came to run compute_log_probs"):
             compute_log_probs(model, BATCH) if at_fault else train_step(**good)
 
         if at_fault:

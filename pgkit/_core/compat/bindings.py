@@ -5,6 +5,9 @@ from operator import itemgetter
 from types import ModuleType, TracebackType
 from typing import Any
 
+import torch
+
+Change = tuple[object, Mapping[str, object]]  # an owner, and new values for its attributes
 _ABSENT = object()
 _MANY = 8
 
@@ -12,7 +15,7 @@ _MANY = 8
 class Bindings:
     """New values for attributes of some owners. As a context manager it may be nested."""
 
-    def __init__(self, *changes: tuple[object, Mapping[str, object]]) -> None:
+    def __init__(self, *changes: Change) -> None:
         # activate() is on the path of every step, so a module's many names are swapped in bulk.
         self._bulk: list[tuple[dict[str, Any], itemgetter[Any], dict[str, object]]] = []
         self._single: list[tuple[object, Mapping[str, Any], str, object]] = []
@@ -54,3 +57,18 @@ class Bindings:
                 setattr(owner, name, value)
         for own, _, values in reversed(self._bulk):
             own.update(zip(values, bulk.pop(), strict=True))
+
+
+class _Overlay:
+    """A module with a few names replaced."""
+
+    def __init__(self, module: object, **names: object) -> None:
+        vars(self).update(names, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def with_distributed(module: ModuleType, **names: object) -> Change:
+    """Replace names of `torch.distributed`, for the code of one module alone."""
+    return module, {"torch": _Overlay(torch, distributed=_Overlay(torch.distributed, **names))}

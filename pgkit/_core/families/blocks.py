@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from benchmarks.table import Row
 from pgkit._core.arguments import ITEMSIZES, as_weight_dtype
 from pgkit._core.families.architecture import Architecture, layers_per_chunk
 from pgkit._core.families.registry import FAMILIES
-from pgkit._core.families.table import ends
+from pgkit._core.families.table import Row, ends
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.transfer.holdings import Block
 from pgkit.layout import Layout

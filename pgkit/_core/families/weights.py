@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 import attrs
 
-from benchmarks.table import Row
 from pgkit._core.families.architecture import Architecture
 from pgkit._core.families.registry import FAMILIES
-from pgkit._core.families.table import EMBEDDING, LM_HEAD, ends
+from pgkit._core.families.table import EMBEDDING, LM_HEAD, Row, ends
 
 Shape = tuple[int, ...]
 

@@ -1,17 +1,14 @@
 """See who reads Megatron's global parallel state."""
 
 import contextlib
-import inspect
 import sys
-from collections.abc import Callable, Iterator
-from types import FrameType, FunctionType
-from typing import Any
+from collections.abc import Iterator
+from types import FrameType
 
 import attrs
-from megatron.core import parallel_state as mpu
 
 from pgkit._core.arguments import as_flag
-from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron.parallel_state import getters_reporting
 from pgkit._errors import GlobalReadError
 from pgkit._pickled import pickled_as
 
@@ -38,7 +35,6 @@ class GlobalRead:
 
 
 _audits: list[tuple[list[GlobalRead], bool]] = []
-_PREFIXES = ("get_", "is_pipeline_", "is_rank_", "has_")
 
 
 @contextlib.contextmanager
@@ -57,7 +53,7 @@ def audit_globals(strict: bool = False) -> Iterator[list[GlobalRead]]:
         strict: Raise `GlobalReadError` at the first read instead.
     """
     reads: list[GlobalRead] = []
-    with contextlib.nullcontext() if _audits else _getters_reporting():
+    with contextlib.nullcontext() if _audits else getters_reporting(_note):
         _audits.append((reads, as_flag("strict", strict)))
         try:
             yield reads
@@ -84,41 +80,3 @@ def _note(name: str, caller: FrameType) -> None:
         reads.append(read)
     if any(strict for _, strict in _audits):
         raise GlobalReadError(f"Global parallel state was read: {read}. Pass the group instead.")
-
-
-def _relay(*args: Any, **kwargs: Any) -> Any:
-    # This body runs in place of a getter's, so its globals are those of Megatron's module.
-    return globals()["_pgkit_report"](*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _getters_reporting() -> Iterator[None]:
-    """Swap each getter's code, which also reaches callers that imported it by name."""
-    getters: dict[str, FunctionType] = {}
-    for name, value in vars(mpu).items():
-        if name.startswith(_PREFIXES) and name != "get_nccl_options":
-            getter = inspect.unwrap(value)
-            if isinstance(getter, FunctionType) and getter.__globals__ is vars(mpu):
-                getters[name] = getter
-    originals: dict[str, Callable[..., Any]] = {}
-    for name, getter in getters.items():
-        original = FunctionType(getter.__code__, vars(mpu), name, getter.__defaults__)
-        original.__kwdefaults__ = getter.__kwdefaults__
-        originals[name] = original
-
-    def report(*args: Any, **kwargs: Any) -> Any:
-        name, caller = sys._getframe(1).f_code.co_name, sys._getframe(2)
-        while caller.f_back and caller.f_code is getattr(vars(mpu)[name], "__code__", None):
-            caller = caller.f_back  # a decorator's wrapper
-        if caller.f_globals is not vars(mpu):
-            _note(name, caller)
-        return originals[name](*args, **kwargs)
-
-    with Bindings((mpu, {"_pgkit_report": report})):
-        for name, getter in getters.items():
-            getter.__code__ = _relay.__code__.replace(co_name=name)
-        try:
-            yield
-        finally:
-            for name, getter in getters.items():
-                getter.__code__ = originals[name].__code__

@@ -1,21 +1,31 @@
 """Rebindings and version differences that building a model and its optimizer needs."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.timers import Timers
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron import ddp_settings, fixes
+from pgkit._core.compat.megatron.model_settings import field_blamed_by
 from pgkit._core.compat.megatron.wrappers import inner_optimizers
+from pgkit._errors import ConfigError, PgkitError
 
+# How Megatron's constructors say no. A RuntimeError may as well be a lost peer or a full GPU.
+_REFUSALS = (AssertionError, ValueError, NotImplementedError, ImportError)
 _SPLIT_AXIS = (
     (tensor_parallel.ColumnParallelLinear, 0),
     (tensor_parallel.VocabParallelEmbedding, 0),
@@ -27,16 +37,67 @@ def around_gpt_init(before: Callable[[Any], None], after: Callable[[Any], None])
     """Call `before(config)` and `after(model)` for each `GPTModel` that is made.
 
     Megatron has no hook between a model's initialisation and its provider's own changes to it.
+    Its refusals to build one become `ConfigError`s that name the setting.
     """
     stock = GPTModel.__init__
 
     @functools.wraps(stock)
     def init(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         before(config)
-        stock(self, config, *args, **kwargs)
+        try:
+            stock(self, config, *args, **kwargs)
+        except Exception as error:
+            field = field_blamed_by(error, config)
+            if isinstance(error, PgkitError) or not (field or isinstance(error, _REFUSALS)):
+                raise
+            what = f"a model with {field}={getattr(config, field)!r}" if field else "this model"
+            raise ConfigError(f"Megatron cannot build {what}: {error}") from error
         after(self)
 
     return Bindings((GPTModel, {"__init__": init}))
+
+
+def stages_built_apart() -> Bindings:
+    """`GPTModel.__init__` all-reduces a tied weight, so it waits for a stage that was refused.
+
+    This is for `get_model`, which draws the same weight on both stages afterwards.
+    """
+    stock = GPTModel.setup_embeddings_and_output_layer
+
+    def setup(self: Any) -> None:
+        redrawn = self.config.perform_initialization
+        with Bindings((dist, {"all_reduce": lambda *args, **kwargs: None} if redrawn else {})):
+            stock(self)
+
+    return Bindings((GPTModel, {"setup_embeddings_and_output_layer": setup}))
+
+
+def block_spec(
+    config: TransformerConfig,
+    attention: type,
+    vp_stage: int | None,
+    stage: int,
+    *,
+    use_engine: bool,
+) -> TransformerBlockSubmodules:
+    """Megatron's layers for one chunk, with `attention` in place of its own."""
+    config = copy.copy(config)
+    config.transformer_impl = "transformer_engine" if use_engine else "local"
+    # The weights of the grouped experts that are not Transformer Engine's cannot be resharded.
+    config.moe_grouped_gemm = config.moe_grouped_gemm and use_engine
+    config.moe_use_legacy_grouped_gemm = False
+    try:
+        kinds = (use_engine, config.normalization, config.qk_l2_norm)
+        block = get_gpt_decoder_block_spec(config, *kinds, vp_stage=vp_stage, pp_rank=stage)
+    except (AssertionError, ValueError) as error:
+        raise ConfigError(f"Megatron cannot make the layers for {vp_stage=}: {error}") from error
+    if not use_engine:  # before 0.20 it is Apex's wherever that is installed, which refuses RMSNorm
+        rms_norm = config.normalization == "RMSNorm"
+        block.layer_norm = LocalSpecProvider().layer_norm(rms_norm=rms_norm)
+    if not (config.multi_latent_attention or (config.use_kitchen and config.use_kitchen_attention)):
+        for layer in block.layer_specs:
+            layer.submodules.self_attention.submodules.core_attention = attention
+    return block
 
 
 def set_tensor_parallel_attributes(chunk: torch.nn.Module) -> None:

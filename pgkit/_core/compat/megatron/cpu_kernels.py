@@ -4,7 +4,6 @@ Megatron picks their kernels once, at import, and those take CUDA tensors only.
 tests/engine/test_installed.py fails when one of these groups of names is no longer needed.
 """
 
-from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +18,7 @@ from megatron.core.tensor_parallel import layers
 from megatron.core.transformer import attention, transformer_block
 from megatron.core.transformer.moe import moe_utils
 
-Change = tuple[object, Mapping[str, object]]
+from pgkit._core.compat.bindings import Change
 
 
 def _differing(module: ModuleType, **values: object) -> list[Change]:

@@ -1,4 +1,4 @@
-"""Change what a chunk's decoder gets, which Megatron hands to it in two ways."""
+"""Put hooks and modules around a chunk's decoder, which gets its input in two ways."""
 
 import contextlib
 from collections.abc import Callable
@@ -53,3 +53,15 @@ class PreDecoderHook:
     def _after(self, decoder: Any, args: object, output: object) -> None:
         if self._received:
             decoder.set_input_tensor(self._received.pop())
+
+
+def add_around_decoder(chunk: Chunk, **modules: torch.nn.Module) -> None:
+    """One before and one after: DDP's buckets take modules to be registered as they run."""
+    before, after = modules.items()
+    children = list(chunk.named_children())
+    start = [name for name, _ in children].index("decoder")
+    later = children[start:]
+    for name, _ in later:
+        delattr(chunk, name)
+    for name, child in [before, later[0], after, *later[1:]]:
+        chunk.add_module(name, child)

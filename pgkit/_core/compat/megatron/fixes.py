@@ -6,7 +6,7 @@ Each fix says what upstream does. tests/mcore/test_fixes.py fails when upstream 
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import megatron.core.optimizer
@@ -19,15 +19,13 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from megatron.core.transformer.moe.router import TopKRouter
 
-from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.bindings import Bindings, Change, with_distributed
 from pgkit._core.compat.megatron.padding import inert_padding
 
 try:
     from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
 except ModuleNotFoundError:  # its home before 0.21
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
-
-Change = tuple[object, Mapping[str, object]]
 
 
 def router_without_transformer_engine() -> list[Change]:
@@ -50,20 +48,10 @@ def sequence_parallel_norm() -> list[Change]:
     return [(WrappedTorchNorm, {"__new__": staticmethod(build)})]
 
 
-class _Overlay:
-    """A module with a few names replaced."""
-
-    def __init__(self, module: object, **names: object) -> None:
-        vars(self).update(names, _module=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-
 def _sends_gradient_first() -> bool:
     """Have Megatron queue an activation and a gradient for one peer, and send neither."""
-    unsent = _Overlay(dist, P2POp=lambda _, tensor, *rest: tensor, batch_isend_irecv=list)
-    with Bindings((p2p_communication, {"torch": _Overlay(torch, distributed=unsent)})):
+    unsent = {"P2POp": lambda _, tensor, *rest: tensor, "batch_isend_irecv": list}
+    with Bindings(with_distributed(p2p_communication, **unsent)):
         queued = p2p_communication._batched_p2p_ops(
             tensor_send_prev="gradient",
             tensor_send_next="activation",
@@ -113,8 +101,8 @@ def optimizer_on_part_of_the_world(members: Callable[[], dist.ProcessGroup]) -> 
     def gather(gathered: list[Any], own: Any, group: dist.ProcessGroup | None = None) -> None:
         dist.all_gather_object(gathered, own, group or members())
 
-    within = _Overlay(dist, get_world_size=size, all_gather_object=gather)
-    return [(megatron.core.optimizer, {"torch": _Overlay(torch, distributed=within)})]
+    names = {"get_world_size": size, "all_gather_object": gather}
+    return [with_distributed(megatron.core.optimizer, **names)]
 
 
 def mark_experts(chunk: torch.nn.Module) -> None:

@@ -1,13 +1,13 @@
 """Parts that Megatron needs and a model lacks, made to have no effect on it."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 from megatron.core.models.gpt import GPTModel
 
 from pgkit._core.arguments import number_spelled
+from pgkit._core.compat.bindings import Change
 from pgkit._core.compat.megatron.converted import origin_of
 from pgkit._pickled import pickled_as
 
@@ -28,7 +28,7 @@ class PaddedVocab(int):
         return size
 
 
-def inert_padding() -> list[tuple[object, Mapping[str, object]]]:
+def inert_padding() -> list[Change]:
     """`GPTModel` counts the rows that pad its vocabulary for TP as tokens.
 
     And one switch gives all its linears a bias, so those in `config.absent_biases` stay at zero.

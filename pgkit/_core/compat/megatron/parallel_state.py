@@ -1,8 +1,12 @@
-"""Megatron's global parallel state: read it, and make it answer with other groups."""
+"""Megatron's global parallel state: read it, replace it, watch it. No other module imports it."""
 
+import contextlib
 import dataclasses
+import inspect
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch.distributed as dist
@@ -12,7 +16,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection as Native
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.utils import GlobalMemoryBuffer
 
-from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.bindings import Bindings, Change
 
 __all__ = ["NativeCollection"]
 
@@ -69,6 +73,7 @@ _GLOO_TWINS = {
     "_EXPERT_DATA_PARALLEL_GROUP_GLOO": "expt_dp",
     "_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP_GLOO": "intra_expt_dp",
 }
+_GETTER_PREFIXES = ("get_", "is_pipeline_", "is_rank_", "has_")
 _BUFFER = "_GLOBAL_MEMORY_BUFFER"
 _VPP = "_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE"
 
@@ -127,7 +132,7 @@ def bindings_for(state: Mapping[str, Any]) -> Bindings:
     return Bindings((mpu, {**state, _BUFFER: GlobalMemoryBuffer()}), _own_aux_loss_log())
 
 
-def _own_aux_loss_log() -> tuple[object, dict[str, object]]:
+def _own_aux_loss_log() -> Change:
     # The log holds process groups, and is sized for the first model that writes to it.
     if hasattr(moe_utils, "get_moe_metrics_tracker"):
         from megatron.core.transformer.moe import moe_logging
@@ -148,3 +153,41 @@ def drop_cached_groups() -> None:
     for embedding in (RotaryEmbedding, YarnRotaryEmbedding):
         if hasattr(embedding.forward, "cache_clear"):
             embedding.forward.cache_clear()
+
+
+def _relay(*args: Any, **kwargs: Any) -> Any:
+    # This body runs in place of a getter's, so its globals are those of Megatron's module.
+    return globals()["_pgkit_report"](*args, **kwargs)
+
+
+@contextlib.contextmanager
+def getters_reporting(note: Callable[[str, FrameType], None]) -> Iterator[None]:
+    """Call `note(getter, caller)`. Swapping a getter's code also reaches imports by name."""
+    getters: dict[str, FunctionType] = {}
+    for name, value in vars(mpu).items():
+        if name.startswith(_GETTER_PREFIXES) and name != "get_nccl_options":
+            getter = inspect.unwrap(value)
+            if isinstance(getter, FunctionType) and getter.__globals__ is vars(mpu):
+                getters[name] = getter
+    originals: dict[str, Callable[..., Any]] = {}
+    for name, getter in getters.items():
+        original = FunctionType(getter.__code__, vars(mpu), name, getter.__defaults__)
+        original.__kwdefaults__ = getter.__kwdefaults__
+        originals[name] = original
+
+    def report(*args: Any, **kwargs: Any) -> Any:
+        name, caller = sys._getframe(1).f_code.co_name, sys._getframe(2)
+        while caller.f_back and caller.f_code is getattr(vars(mpu)[name], "__code__", None):
+            caller = caller.f_back  # a decorator's wrapper
+        if caller.f_globals is not vars(mpu):
+            note(name, caller)
+        return originals[name](*args, **kwargs)
+
+    with Bindings((mpu, {"_pgkit_report": report})):
+        for name, getter in getters.items():
+            getter.__code__ = _relay.__code__.replace(co_name=name)
+        try:
+            yield
+        finally:
+            for name, getter in getters.items():
+                getter.__code__ = originals[name].__code__

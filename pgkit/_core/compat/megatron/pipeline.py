@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from megatron.core.pipeline_parallel import p2p_communication, schedules
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.pipeline_parallel.schedules import get_schedule_table
 from torch.distributed import ProcessGroup
 
-from pgkit._core.compat.bindings import Bindings
-from pgkit._core.compat.megatron.fixes import _Overlay
+from pgkit._core.compat.bindings import Bindings, Change, with_distributed
+from pgkit._core.protocols import Config
 
 
 def sends_on_the_world(group: ProcessGroup, config: Any) -> bool:
@@ -23,10 +21,15 @@ def sends_on_the_world(group: ProcessGroup, config: Any) -> bool:
     return group.size() == 2 and not (config.batch_p2p_comm or config.use_ring_exchange_p2p)
 
 
-def in_place_of_the_world(group: ProcessGroup) -> Bindings:
-    """`group` must not be the pipeline's own: on NCCL, the two directions would take turns."""
-    within = _Overlay(dist, group=SimpleNamespace(WORLD=group))
-    return Bindings((p2p_communication, {"torch": _Overlay(torch, distributed=within)}))
+def schedule_settings(
+    config: Config, shapes: Sequence[tuple[int, int]], in_place_of_world: ProcessGroup | None
+) -> Bindings:
+    """That group must not be the pipeline's own: on NCCL, the two directions would take turns."""
+    changes: list[Change] = [(config, {"variable_seq_lengths": len(set(shapes)) > 1})]
+    if in_place_of_world is not None:
+        groups = SimpleNamespace(WORLD=in_place_of_world)
+        changes.append(with_distributed(p2p_communication, group=groups))
+    return Bindings(*changes)
 
 
 def communicator_for(group: ProcessGroup, config: Any, shapes: Sequence[tuple[int, int]]) -> Any:

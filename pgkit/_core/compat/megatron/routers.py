@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from megatron.core.distributed.finalize_model_grads import reset_model_temporary_tensors
 from megatron.core.transformer.moe import router as router_module
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor
 
@@ -59,7 +60,7 @@ class Routers:
             *((router, {"enable_expert_bias": True}) for router in self._counting),
         )
 
-    def begin_pass(self, own_tokens: int, mean_tokens: float) -> None:
+    def begin_pass(self, loss_scale: Tensor, own_tokens: int, mean_tokens: float) -> None:
         """Call before a forward pass, and before a backward pass, which may recompute it.
 
         Megatron averages the z-loss over each rank's tokens and then over the TP and CP ranks,
@@ -67,9 +68,11 @@ class Routers:
         given its mask, as the auxiliary losses would divide by zero, so it would be counted.
 
         Args:
+            loss_scale: What the gradients of the auxiliary losses are multiplied by.
             own_tokens: The microbatch's tokens that this rank routes, without padding.
             mean_tokens: The mean of that over the TP and CP ranks.
         """
+        MoEAuxLossAutoScaler.set_loss_scale(loss_scale)
         self._z_loss_weight = own_tokens / mean_tokens if mean_tokens else 0.0
         for router in self._counting:
             router.enable_expert_bias = mean_tokens > 0

@@ -15,6 +15,8 @@ from torch.distributed import ProcessGroup, Store, device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.utils import _device
 
+from pgkit._core.compat.bindings import Change
+
 
 def default_store() -> Store:
     return c10d._get_default_store()
@@ -107,7 +109,7 @@ def remember_tensor_factories() -> None:
     _device._device_constructors()
 
 
-def eager_stance() -> tuple[object, dict[str, object]]:
+def eager_stance() -> Change:
     """The binding behind `torch.compiler.set_stance("force_eager")`, which is slow to enter."""
     return eval_frame, {"_stance": eval_frame.DynamoStance("force_eager")}
 
