@@ -1,4 +1,4 @@
-"""The errors that more than one room raises, and what their messages share."""
+"""The errors that more than one package raises, and what their messages share."""
 
 import math
 import re

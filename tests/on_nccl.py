@@ -10,8 +10,8 @@ ONLY_ON_GLOO = {
     "engine": "its stand-ins for Transformer Engine run on the CPU",
     "test_docs.py": "the examples are written for a laptop",
     "test_whole_scripts.py": "the script loads its model back to the CPU",
-    "mcore/test_cpu.py": "it tests what only a CPU collection gets",
-    "mcore/test_fixes.py": "it provokes Megatron's faults, which NCCL answers with a hang",
+    "compat/test_cpu.py": "it tests what only a CPU collection gets",
+    "compat/test_fixes.py": "it provokes Megatron's faults, which NCCL answers with a hang",
     "collections/test_nccl.py": "its ranks pretend to have GPUs",
     "collections/test_set_ups.py": "it names each backend itself",
     "collections/test_create.py::test_creating_and_closing_200_times_leaks_nothing": (
@@ -20,7 +20,7 @@ ONLY_ON_GLOO = {
     "collections/test_create.py::test_training_leaves_nothing_that_keeps_groups_alive": (
         "it counts threads and descriptors, some of which CUDA and NCCL keep"
     ),
-    "recovery/test_errors.py::test_gloo_still_needs_severing": "it tests gloo",
+    "recovery/test_errors.py::test_gloo_still_needs_aborting": "it tests gloo",
     "recovery/test_errors.py::test_nccl_is_told_to_spare_the_process_before_its_first_group_is_made": (  # noqa: E501
         "it needs ranks that have no GPU"
     ),

@@ -10,8 +10,8 @@ from pgkit import cli
 from pgkit._roles import ALL_ROLES
 
 RECORD = Path(__file__).with_name("public_api.txt")
-ROOMS = ("training", "checkpoint", "reshard", "hf", "witness", "recovery", "testing")
-MODULES = ("pgkit", *(f"pgkit.{room}" for room in ROOMS))
+FEATURES = ("training", "checkpoint", "reshard", "hf", "witness", "recovery", "testing")
+MODULES = ("pgkit", *(f"pgkit.{name}" for name in FEATURES))
 CONSTRUCTED = ("Layout", "ProcessGroupCollection", "Resharder", "ResilientTrainer")
 
 

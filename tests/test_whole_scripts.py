@@ -1,4 +1,4 @@
-"""One script through every room, with Megatron's globals alone and without them."""
+"""One script through every feature, with Megatron's globals alone and without them."""
 
 import torch
 import torch.distributed as dist

@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from pgkit._core.compat.torch.aborting import sever
+from pgkit._core.compat.torch.aborting import abort_groups
 from pgkit._core.compat.torch.pickling import dumps
 from pgkit._core.groups.agreement import absence_error
 from pgkit._core.groups.backends import backend_of
@@ -206,7 +206,7 @@ class Collective:
 
     def _give_up_votes(self, votes: ProcessGroup) -> None:
         """Only a lost rank's neighbours notice it. This wakes the others."""
-        sever([votes])
+        abort_groups([votes])
         if self._on_gloo():
             self.members.broken.add(_VOTES)
 

@@ -24,7 +24,7 @@ _PACKAGES = (
     ("triton", "triton", ("triton", "pytorch-triton")),
 )
 # Between them they import all that pgkit needs of Megatron and of torch's private parts.
-_SEAM = (
+_COMPAT = (
     "pgkit._core.compat.megatron",
     "pgkit._core.compat.megatron.cpu",
     "pgkit._core.compat.megatron.fixes",
@@ -40,16 +40,16 @@ class Installation:
     warnings: list[str]
 
 
-def survey() -> Installation:
+def check_installation() -> Installation:
     """Import torch, Megatron and the libraries that Megatron picks up, and say what is wrong."""
     torch_error = _import_error("torch")
-    engine_error = seam_error = apex_error = None
+    engine_error = compat_error = apex_error = None
     if not torch_error:
         if _is_present("transformer_engine"):
             engine_error = _import_error("transformer_engine.pytorch")
         if _is_present("apex"):
             apex_error = _import_error("apex", "amp_C")
-        seam_error = _import_error(*_SEAM)
+        compat_error = _import_error(*_COMPAT)
     versions = _versions(with_torch=not torch_error)
 
     broken, doubts = list(too_old(versions)), list(untested(versions))
@@ -61,8 +61,8 @@ def survey() -> Installation:
             "imported. Install 'transformer-engine[pytorch]' for this torch and CUDA, or "
             f"uninstall it. ({described(engine_error)})"
         )
-    if seam_error and repr(seam_error) != repr(engine_error):
-        broken.append(_megatron_fails(versions["megatron-core"], seam_error))
+    if compat_error and repr(compat_error) != repr(engine_error):
+        broken.append(_megatron_fails(versions["megatron-core"], compat_error))
     if apex_error:
         # Megatron takes Apex's optimizer only for a GPU, and only without Transformer Engine.
         used = versions["nccl"] and not versions["transformer-engine"]

@@ -26,7 +26,7 @@ _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @attrs.frozen
-class Seat:
+class RankEnvironment:
     """This process's place in the job, from the variables that `torchrun` sets."""
 
     rank: int
@@ -100,20 +100,18 @@ class Meetings:
     A lost or frozen store raises `DistError` or `TimeoutError`.
     """
 
-    def __init__(self, seat: Seat, timeout: float) -> None:
-        self._seat, self._timeout = seat, timeout
-        self._runs = dist.PrefixStore(
-            f"pgkit/doctor/{seat.attempt}", within(timeout, self._connect)
-        )
+    def __init__(self, env: RankEnvironment, timeout: float) -> None:
+        self._env, self._timeout = env, timeout
+        self._runs = dist.PrefixStore(f"pgkit/doctor/{env.attempt}", within(timeout, self._connect))
         # An agent's store outlives a run, and the job may check another layout next.
         self._run = str(within(timeout, lambda: self._runs.add("finished", 0)))
         self._store = dist.PrefixStore(self._run, self._runs)
 
     def _connect(self) -> dist.Store:
         return dist.TCPStore(
-            self._seat.address,
-            self._seat.port,
-            is_master=self._seat.hosts_store,
+            self._env.address,
+            self._env.port,
+            is_master=self._env.hosts_store,
             timeout=timedelta(seconds=3 * self._timeout),  # at its own, torch logs a C++ stack
             wait_for_workers=False,
         )
@@ -127,7 +125,7 @@ class Meetings:
     ) -> Note | None:
         """The verdict, or `None` if it was given before this rank came. `deadline` is monotonic."""
         seconds = max(deadline - time.monotonic(), 0)
-        note = {**note, "rank": self._seat.rank, "world_size": self._seat.world_size}
+        note = {**note, "rank": self._env.rank, "world_size": self._env.world_size}
         return within(seconds + self._timeout, lambda: self._meet(topic, note, judge, seconds))
 
     def _meet(
@@ -141,7 +139,7 @@ class Meetings:
         if store.check(["verdict"]):
             return None
         store.append("notes", json.dumps(note) + "\n")  # type: ignore[attr-defined]
-        last = store.add("count", 1) >= self._seat.world_size and not absent_ranks(notes())
+        last = store.add("count", 1) >= self._env.world_size and not absent_ranks(notes())
         if last or not any(store.check(["verdict"]) for _ in polls(seconds)):
             store.compare_set("verdict", "", json.dumps(judge(notes())))
         verdict: Note = json.loads(store.get("verdict"))
@@ -158,7 +156,7 @@ class Meetings:
             wait_for("printed")
             self._runs.compare_set("finished", self._run, str(int(self._run) + 1))
             self._store.add("left", 1)
-            if self._seat.hosts_store:
+            if self._env.hosts_store:
                 wait_for("left")
 
         with contextlib.suppress(dist.DistError, TimeoutError):

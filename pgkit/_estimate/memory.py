@@ -10,7 +10,7 @@ import attrs
 from pgkit._core.families.architecture import Architecture, layers_per_chunk
 from pgkit._core.families.blocks import end_rows
 from pgkit._core.families.registry import FAMILIES
-from pgkit._core.families.table import Row
+from pgkit._core.families.table import WeightRow
 from pgkit.layout import Layout
 
 _FP32 = 4
@@ -56,7 +56,7 @@ def stage_memory(
     return stages
 
 
-def _elements(rows: Iterable[Row], tp: int) -> int:
+def _elements(rows: Iterable[WeightRow], tp: int) -> int:
     return sum(math.prod(row.shape(tp)) // (1 if row.split is None else tp) for row in rows)
 
 

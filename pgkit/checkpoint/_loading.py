@@ -51,7 +51,7 @@ _ABSENT = object()
 _NOT_EXTRA = ("content_metadata", "optimizer")
 
 
-class Report(NamedTuple):
+class LoadReport(NamedTuple):
     keys: Keys
     seed: ProcessSeed
     never_saved: set[str]
@@ -111,7 +111,7 @@ class Loading:
             self._stale_masters = reachable_masters(model)
         self._plan = self._planner.create_local_plan()
 
-    def report(self) -> Report:
+    def report(self) -> LoadReport:
         missing = set(self._planner.missing)
         for entry in self._contents.entries:
             # Layers with and without Transformer Engine differ in their `_extra_state`.
@@ -128,9 +128,9 @@ class Loading:
         for shard in (shard for shard in shards if shard.key in stored):
             held[stored[shard.key]].add(shard.box.offset[: shard.stacked_axes])
         never_saved = missing & self._contents.added if self.is_older else set()
-        return Report(Keys(held, missing), process_seed(self._call.groups), never_saved)
+        return LoadReport(Keys(held, missing), process_seed(self._call.groups), never_saved)
 
-    def compare(self, reports: list[Report]) -> Verdict:
+    def compare(self, reports: list[LoadReport]) -> Verdict:
         """The missing and the unexpected keys, over all members."""
         keys = [report.keys for report in reports]
         missing = sorted(set().union(*(member.missing for member in keys)))

@@ -14,7 +14,7 @@ _LARGEST_PADDING_UNIT = 1024
 _USUAL_PADDING_UNIT = 128  # Megatron's make_vocab_size_divisible_by
 
 
-class Offer(NamedTuple):
+class Candidate(NamedTuple):
     """A part of a tensor that a rank could write. An object is a tensor of no axes.
 
     Attributes:
@@ -22,7 +22,7 @@ class Offer(NamedTuple):
         main: Whether the rank is the main replica.
         exclusive: Whether a second main replica is a mistake.
         stacked_axes: How many of the first axes count layers or experts.
-        stage: As in `Shard`. Only the lowest stage's offers of a key are taken.
+        stage: As in `Shard`. Only the lowest stage's candidates of a key are taken.
     """
 
     key: str
@@ -36,33 +36,33 @@ class Offer(NamedTuple):
     stage: int = 0
 
 
-def plan_writes(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
-    """For each rank, which of its offers to write. Replicas share the work, by bytes.
+def plan_writes(candidates: Sequence[Sequence[Candidate]]) -> list[list[int]]:
+    """For each rank, which of its candidates to write. Replicas share the work, by bytes.
 
     Raises:
         CheckpointError: Unless the main replicas hold every element exactly once. A weight may
             be absent from some of a model's layers.
     """
-    first: dict[str, Offer] = {}
+    first: dict[str, Candidate] = {}
     holders: dict[tuple[str, Box], list[tuple[int, int]]] = defaultdict(list)
-    mains: dict[tuple[str, Box], Offer] = {}
+    mains: dict[tuple[str, Box], Candidate] = {}
     lowest: dict[str, int] = {}
-    for offer in (offer for own in offers for offer in own if offer.stage):
-        lowest[offer.key] = min(offer.stage, lowest.get(offer.key, offer.stage))
-    for place, own in enumerate(offers):
-        for index, offer in enumerate(own):
-            if offer.stage > lowest.get(offer.key, 0):
+    for candidate in (candidate for own in candidates for candidate in own if candidate.stage):
+        lowest[candidate.key] = min(candidate.stage, lowest.get(candidate.key, candidate.stage))
+    for place, own in enumerate(candidates):
+        for index, candidate in enumerate(own):
+            if candidate.stage > lowest.get(candidate.key, 0):
                 continue
-            _require_alike(first.setdefault(offer.key, offer), offer)
-            part = offer.key, offer.box
+            _require_alike(first.setdefault(candidate.key, candidate), candidate)
+            part = candidate.key, candidate.box
             holders[part].append((place, index))
-            if offer.main and offer.exclusive and part in mains and offer.box.numel:
+            if candidate.main and candidate.exclusive and part in mains and candidate.box.numel:
                 raise CheckpointError(
-                    f"Two ranks claim the part of {offer.key} at {offer.box.offset}. Give each its "
+                    f"Two ranks claim the part of {candidate.key} at {candidate.box.offset}. Give each its "
                     "own offset or, if they hold equal copies, its own replica_id."
                 )
-            if offer.main and (offer.box.numel or not math.prod(offer.shape)):
-                mains[part] = offer
+            if candidate.main and (candidate.box.numel or not math.prod(candidate.shape)):
+                mains[part] = candidate
 
     tiles: dict[str, list[Box]] = {key: [] for key in first}
     for key, box in mains:
@@ -81,8 +81,8 @@ def plan_writes(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
                 f"{fault}. Check their offsets and replica_id, and that all ranks share the groups."
             )
 
-    plan: list[list[int]] = [[] for _ in offers]
-    load = [0] * len(offers)
+    plan: list[list[int]] = [[] for _ in candidates]
+    load = [0] * len(candidates)
     for part in sorted(mains, key=lambda part: (len(holders[part]), -mains[part].nbytes)):
         place, index = min(holders[part], key=lambda holder: load[holder[0]])
         plan[place].append(index)
@@ -90,7 +90,7 @@ def plan_writes(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
     return [sorted(own) for own in plan]
 
 
-def _require_alike(one: Offer, other: Offer) -> None:
+def _require_alike(one: Candidate, other: Candidate) -> None:
     if (one.shape, one.kind) != (other.shape, other.kind):
         if one.box.offset[: one.stacked_axes] != other.box.offset[: one.stacked_axes]:
             raise CheckpointError(

@@ -51,7 +51,7 @@ def undeclared_parameters(contents: Contents) -> list[str]:
     ]
 
 
-def losses(
+def data_loss_warnings(
     samples: Sequence[Mapping[tuple[str, Box], str]], undeclared: Iterable[str]
 ) -> list[str]:
     """Warnings, out of all members' findings. A refusal would lose the rest of the run too."""

@@ -31,13 +31,13 @@ from pgkit._core.storage.directory import (
 )
 from pgkit._core.storage.keys import OPTIMIZER_ITEM
 from pgkit._core.storage.pickles import encode
-from pgkit._core.storage.record import Block, Record
+from pgkit._core.storage.record import FileBlock, Record
 from pgkit._core.storage.writer import ChecksumWriter, PartsPlanner
 from pgkit.checkpoint._background import BackgroundSave, SaveHandle, finish_earlier_saves
 from pgkit.checkpoint._contents import bring_up_to_date
 from pgkit.checkpoint._groups import resolve_call_groups
-from pgkit.checkpoint._plan import Offer, plan_writes
-from pgkit.checkpoint._replicas import Samples, losses
+from pgkit.checkpoint._plan import Candidate, plan_writes
+from pgkit.checkpoint._replicas import Samples, data_loss_warnings
 from pgkit.checkpoint._snapshot import Snapshot, take_snapshot
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
@@ -106,7 +106,7 @@ def save_checkpoint(
             if failure:
                 raise failure
             async_save = as_flag("async_save", async_save)
-            job = _Job(
+            job = _Save(
                 collective,
                 groups.layout,
                 as_directory(directory),
@@ -127,9 +127,9 @@ def save_checkpoint(
         return SaveHandle(path, save)
 
 
-class _Declared(NamedTuple):
+class _Intent(NamedTuple):
     arguments: dict[str, Any]
-    offers: list[Offer]
+    candidates: list[Candidate]
     settings: dict[str, Any] | None
     extra_key: str | None
     samples: Samples
@@ -140,11 +140,11 @@ class _Written(NamedTuple):
     plan: SavePlan
     results: list[WriteResult]
     file: str
-    blocks: list[Block]
+    blocks: list[FileBlock]
 
 
 @attrs.define
-class _Job:
+class _Save:
     """One save. It may run on another thread, so it touches neither the model nor a collection.
 
     Like Megatron, it drives torch's planner and writer itself.
@@ -187,7 +187,7 @@ class _Job:
         for message in lost:
             warnings.warn(message, stacklevel=3)
 
-    def _declare(self) -> _Declared:
+    def _declare(self) -> _Intent:
         snapshot = self.snapshot
         arguments = {
             "directory": str(self.directory),
@@ -196,17 +196,17 @@ class _Job:
             "optimizer is None": snapshot.settings is None,
             "opt_param_scheduler is None": not self.has_scheduler,
         }
-        saved = (snapshot.offers, snapshot.settings, snapshot.extra_key)
-        return _Declared(arguments, *saved, snapshot.samples, snapshot.undeclared)
+        saved = (snapshot.candidates, snapshot.settings, snapshot.extra_key)
+        return _Intent(arguments, *saved, snapshot.samples, snapshot.undeclared)
 
-    def _plan(self, declared: list[_Declared]) -> list[tuple[Path, list[int], list[str]]]:
+    def _plan(self, declared: list[_Intent]) -> list[tuple[Path, list[int], list[str]]]:
         self.collective.require_same([member.arguments for member in declared])
-        chosen = plan_writes([member.offers for member in declared])
+        chosen = plan_writes([member.candidates for member in declared])
         self._extra_keys = [member.extra_key for member in declared]
         if views := [member.settings for member in declared if member.settings is not None]:
             self._merged_settings = [(OPTIMIZER_ITEM, encode([merge_settings(views)]))]
         undeclared = (name for member in declared for name in member.undeclared)
-        lost = losses([member.samples for member in declared], undeclared)
+        lost = data_loss_warnings([member.samples for member in declared], undeclared)
         self._staging = Staging(self.directory, self.iteration)
         return [(self._staging.path, own, lost) for own in chosen]
 
@@ -225,7 +225,7 @@ class _Job:
         files = {member.file: member.blocks for member in written}
         sync(folder / INDEX_FILE)  # torch syncs it while its end is still in Python's buffer
         for name in (INDEX_FILE, COMMON_FILE, CONFIG_FILE):
-            files[name] = [Block.of((folder / name).read_bytes())]
+            files[name] = [FileBlock.of((folder / name).read_bytes())]
         origin = self.snapshot.rng_origin
         record = Record(self.iteration, self.layout, origin, self._extra_keys, files)
         self._staging.commit(record, self.keep)

@@ -20,7 +20,7 @@ from pgkit._core.storage.writer import Part, bytes_of
 from pgkit._errors import ConfigError
 from pgkit.checkpoint._contents import Entry, contents_of, is_main
 from pgkit.checkpoint._metadata import cleaned
-from pgkit.checkpoint._plan import Offer
+from pgkit.checkpoint._plan import Candidate
 from pgkit.checkpoint._replicas import Samples, sample_parameters, undeclared_parameters
 from pgkit.checkpoint._rng import rng_item, rng_object
 from pgkit.collections import ProcessGroupCollection
@@ -31,11 +31,11 @@ _ORIGIN = ("seed", "seeded", "vary_across_replicas", "device")
 
 @attrs.define
 class Snapshot:
-    """`offers` describes `parts`, one for one. Objects are bytes already; tensors are live."""
+    """`candidates` describes `parts`, one for one. Objects are bytes already; tensors are live."""
 
     metadata: dict[str, Any]
     parts: list[Part] = attrs.Factory(list)
-    offers: list[Offer] = attrs.Factory(list)
+    candidates: list[Candidate] = attrs.Factory(list)
     settings: dict[str, Any] | None = None
     rng_origin: dict[str, Any] = attrs.Factory(dict)
     extra_key: str | None = None
@@ -49,7 +49,7 @@ class Snapshot:
         self.parts.append(shard)
         described = (shard.key, shard.global_shape, str(tensor.dtype), shard.box, tensor.nbytes)
         place = (shard.stacked_axes, shard.stage)
-        self.offers.append(Offer(*described, is_main(shard), exclusive, *place))
+        self.candidates.append(Candidate(*described, is_main(shard), exclusive, *place))
 
     def add_object(
         self,
@@ -60,14 +60,17 @@ class Snapshot:
         main: bool = True,
         exclusive: bool = False,
     ) -> None:
-        """The options are those of an `Offer`."""
+        """The options are those of a `Candidate`."""
         self.parts.append((key, data))
-        self.offers.append(Offer(key, (), kind, Box((), ()), len(data), main, exclusive))
+        self.candidates.append(Candidate(key, (), kind, Box((), ()), len(data), main, exclusive))
 
     def move_to_host(self) -> None:
-        """Copy the tensors of which this rank is the main replica, and offer only those."""
-        kept = [index for index, offer in enumerate(self.offers) if offer.main]
-        self.parts, self.offers = [self.parts[i] for i in kept], [self.offers[i] for i in kept]
+        """Copy the tensors of which this rank is the main replica, and keep only those."""
+        kept = [index for index, candidate in enumerate(self.candidates) if candidate.main]
+        self.parts, self.candidates = (
+            [self.parts[i] for i in kept],
+            [self.candidates[i] for i in kept],
+        )
         shards = {i: part for i, part in enumerate(self.parts) if isinstance(part, Shard)}
         sizes = (-(-shard.tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for shard in shards.values())
         starts = list(itertools.accumulate(sizes, initial=0))

@@ -20,7 +20,7 @@ from pgkit._core.storage.reader import CheckingReader
 from pgkit.checkpoint._plan import is_padding
 
 
-class _Source(NamedTuple):
+class _Reads(NamedTuple):
     """Where a shard is stored: each chunk of `key` that it overlaps, by number, and the overlap."""
 
     shard: Shard
@@ -46,7 +46,7 @@ class ShardsPlanner(DefaultLoadPlanner):
     def __init__(self, reader: CheckingReader, tp: int, *, strict: bool, any_padding: bool) -> None:
         super().__init__()
         self._reader, self._tp, self._strict, self._any_padding = reader, tp, strict, any_padding
-        self._sources: list[_Source] = []
+        self._sources: list[_Reads] = []
         self._indexes: dict[str, BoxIndex] = {}
         self.missing: set[str] = set()
         self.without_state: set[str] = set()
@@ -114,7 +114,7 @@ class ShardsPlanner(DefaultLoadPlanner):
                 found.append((shard, part))
         return found
 
-    def _first_of(self, shard: Shard, keys: Sequence[str]) -> _Source | None:
+    def _first_of(self, shard: Shard, keys: Sequence[str]) -> _Reads | None:
         for key in keys:
             if key in self._reader.tensors and (source := self._source(shard, key)):
                 return source
@@ -122,7 +122,7 @@ class ShardsPlanner(DefaultLoadPlanner):
         self.missing.add(f"{key}{index}" if key in self._reader.tensors else key)
         return None
 
-    def _source(self, shard: Shard, key: str) -> _Source | None:
+    def _source(self, shard: Shard, key: str) -> _Reads | None:
         """`None` if the key is stored for other layers only."""
         stored = self._reader.tensors[key]
         shape = tuple(stored.size)
@@ -138,7 +138,7 @@ class ShardsPlanner(DefaultLoadPlanner):
         wanted = shard.box.intersect(Box.whole(shape))
         if wanted and sum(part.numel for _, part in overlaps) < wanted.numel:
             return None
-        return _Source(shard, key, overlaps, padded)
+        return _Reads(shard, key, overlaps, padded)
 
     def _index(self, key: str) -> BoxIndex:
         if key not in self._indexes:

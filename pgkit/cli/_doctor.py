@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
-from pgkit._doctor.installation import survey
+from pgkit._doctor.installation import check_installation
 from pgkit._doctor.report import local_report
 from pgkit._drawing.nodes import DISTINCT_ROLES, counted
 from pgkit._errors import ConfigError
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError("--nproc starts ranks of its own. Under torchrun, leave it out.")
     show = functools.partial(_show, as_json=arguments.json)
     flags, backend, nproc = given_layout_flags(arguments), arguments.backend, arguments.nproc
-    installation = survey()
+    installation = check_installation()
     is_rank = not nproc and "RANK" in os.environ
     # A rank takes what is broken to the roll call, so that the others need not wait for it.
     if installation.broken and not (is_rank and sys.modules.get("torch")):
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     import torch
 
-    from pgkit._doctor.exam import Request, examine
+    from pgkit._doctor.cluster import check_cluster
 
     if nproc and not backend:
         backend = "nccl" if torch.cuda.device_count() >= nproc else "gloo"
@@ -74,10 +74,10 @@ def run(arguments: argparse.Namespace) -> int:
     if nproc:
         request.layout(nproc)  # refuse bad flags before starting anything
         options: dict[str, Any] = {"timeout": float("inf"), "cuda": backend == "nccl"}
-        report = run_ranks(examine, nproc, request, backend=None, **options)[0]
+        report = run_ranks(check_cluster, nproc, request, backend=None, **options)[0]
         show(report, True)
     else:
-        report = examine(request, show)
+        report = check_cluster(request, show)
     return 0 if report["ok"] else 1
 
 

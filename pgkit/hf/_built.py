@@ -16,7 +16,7 @@ from megatron.core.transformer.utils import is_layer_window_attention
 
 from pgkit._core.compat.megatron.converted import ACTIVATIONS
 from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
-from pgkit._core.families.fields import read_architecture, read_fields
+from pgkit._core.families.fields import family_fields, read_architecture
 from pgkit._core.families.settings import Settings, read_settings
 from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError
@@ -59,7 +59,7 @@ def config_as_built(
     """
     # A user may have built what convert_config does not: another activation, or the routers' noise.
     settings = read_settings(described | {"hidden_act": "silu", "router_jitter_noise": 0})
-    activation = read_fields(described).get("hidden_act")
+    activation = family_fields(described).get("hidden_act")
     settings = attrs.evolve(settings, activation=activation)
     chunks = [unwrap(chunk) for chunk in chunks_of(model)]
     for chunk in chunks:

@@ -18,7 +18,7 @@ _CHECK = "Check that the config and the weights are of one model."
 
 
 @attrs.frozen
-class Entry:
+class TensorHeader:
     path: Path
     shape: tuple[int, ...]
     dtype: str
@@ -32,12 +32,12 @@ class Files:
         places: For each weight's name, where it is. A tied embedding may be there twice.
     """
 
-    entries: dict[str, Entry]
+    entries: dict[str, TensorHeader]
     places: dict[str, list[Stored]]
 
     @classmethod
     def check(cls, paths: Sequence[Path], weights: Sequence[Weight], model: str) -> Self:
-        entries: dict[str, Entry] = {}
+        entries: dict[str, TensorHeader] = {}
         for path in paths:
             with opened(path) as file:
                 for name in file.keys():  # noqa: SIM118
@@ -46,7 +46,9 @@ class Files:
                             f"{name} is in both {entries[name].path} and {path}. {_CHECK}"
                         )
                     header = file.get_slice(name)
-                    entries[name] = Entry(path, tuple(header.get_shape()), header.get_dtype())
+                    entries[name] = TensorHeader(
+                        path, tuple(header.get_shape()), header.get_dtype()
+                    )
         places = {w.name: [place for place in w.places if place.name in entries] for w in weights}
         used = {place.name: place.shape for found in places.values() for place in found}
         missing = [name for name, found in places.items() if not found]
@@ -68,7 +70,7 @@ class Files:
                 )
         return cls(entries, places)
 
-    def entry(self, weight: Weight) -> Entry:
+    def entry(self, weight: Weight) -> TensorHeader:
         return self.entries[self.places[weight.name][0].name]
 
     def dtype(self, weight: Weight) -> torch.dtype:

@@ -24,7 +24,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.hf._built import require_same_weights
 from pgkit.hf._errors import collective_of, some_of
 from pgkit.hf._pieces import cut
-from pgkit.hf._plan import Part, batches, senders
+from pgkit.hf._plan import NamedBox, batches, senders
 
 BUCKET_BYTES = 256 * 2**20
 STEP = "export a model"
@@ -88,7 +88,7 @@ class Export:
     weights: list[Weight]
     dtype: torch.dtype
     limits: dict[str, int]
-    own: dict[Part, Tensor]
+    own: dict[NamedBox, Tensor]
     senders: dict[str, dict[Box, int]] = attrs.Factory(dict)
     ignored: list[str] = attrs.Factory(list)
 
@@ -154,7 +154,7 @@ class Export:
             return torch.empty(shape, dtype=self.dtype, device=self.groups.device)
 
         whole = {weight.name: empty(*weight.shape) for weight in weights}
-        by_sender: dict[int, list[Part]] = {}
+        by_sender: dict[int, list[NamedBox]] = {}
         for name in whole:
             for box, sender in self.senders[name].items():
                 by_sender.setdefault(sender, []).append((name, box))

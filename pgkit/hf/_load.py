@@ -23,9 +23,9 @@ from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.hf._errors import collective_of, extra, some_of
 from pgkit.hf._files import Files, opened
-from pgkit.hf._pieces import Piece, cut
+from pgkit.hf._pieces import WeightView, cut
 from pgkit.hf._progress import progress_bar
-from pgkit.hf._source import STEP, Source
+from pgkit.hf._source import STEP, ModelSource
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs, wrap_model
 
 # They decide which collectives a rank makes.
@@ -75,7 +75,7 @@ def from_pretrained(
     wrap_with_ddp, progress = collective.run(
         STEP, lambda: [as_flag(*flag, absent=True) for flag in flags.items()]
     )
-    source = Source.find(name_or_path, revision, collective)
+    source = ModelSource.find(name_or_path, revision, collective)
     needed = collective.step(STEP, lambda: hf_config is None, any)
     config_file = source.required(CONFIG) if needed else None
 
@@ -143,7 +143,7 @@ def _fill(
     for shard in shards:
         if shard.padded:
             shard.tensor.zero_()
-    by_file: dict[Path, list[Piece]] = {}
+    by_file: dict[Path, list[WeightView]] = {}
     for piece in pieces:
         by_file.setdefault(files.entry(piece.weight).path, []).append(piece)
     with progress_bar(label, sum(piece.tensor.nbytes for piece in pieces), show=show) as advance:

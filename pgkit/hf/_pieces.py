@@ -12,7 +12,7 @@ from pgkit._errors import ConfigError
 
 
 @attrs.frozen(eq=False)
-class Piece:
+class WeightView:
     """The part `box` of `weight`. `tensor` is a view of the model's own memory."""
 
     weight: Weight
@@ -20,12 +20,12 @@ class Piece:
     tensor: torch.Tensor
 
 
-def cut(shards: Iterable[Shard], weights: Sequence[Weight]) -> tuple[list[Piece], list[Shard]]:
+def cut(shards: Iterable[Shard], weights: Sequence[Weight]) -> tuple[list[WeightView], list[Shard]]:
     """The pieces, without vocabulary padding, and the shards that are part of no weight."""
     at: dict[Address, list[Weight]] = {}
     for weight in weights:
         at.setdefault(weight.address, []).append(weight)
-    pieces: list[Piece] = []
+    pieces: list[WeightView] = []
     others = []
     for shard in shards:
         if fused := at.get(address_of(shard.key, shard.box.offset[: shard.stacked_axes])):
@@ -35,7 +35,7 @@ def cut(shards: Iterable[Shard], weights: Sequence[Weight]) -> tuple[list[Piece]
     return pieces, others
 
 
-def _pieces(shard: Shard, fused: list[Weight]) -> Iterable[Piece]:
+def _pieces(shard: Shard, fused: list[Weight]) -> Iterable[WeightView]:
     stacked = shard.stacked_axes
     held = Box(shard.box.offset[stacked:], shard.box.shape[stacked:])
     tensor = shard.tensor[(0,) * stacked]
@@ -52,4 +52,4 @@ def _pieces(shard: Shard, fused: list[Weight]) -> Iterable[Piece]:
             if part := held.intersect(block):
                 start = run.start + part.offset[0] - run.fused_start
                 box = Box((start, *part.offset[1:]), part.shape)
-                yield Piece(weight, box, tensor[part.slices_in(held)])
+                yield WeightView(weight, box, tensor[part.slices_in(held)])

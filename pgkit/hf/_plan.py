@@ -7,7 +7,7 @@ from pgkit._core.shards.box import Box
 from pgkit._errors import ConfigError
 from pgkit.hf._errors import some_of
 
-Part = tuple[str, Box]
+NamedBox = tuple[str, Box]
 
 
 def batches(weights: Iterable[Weight], most: int) -> list[list[Weight]]:
@@ -23,7 +23,9 @@ def batches(weights: Iterable[Weight], most: int) -> list[list[Weight]]:
     return runs
 
 
-def senders(weights: Iterable[Weight], held: Sequence[Sequence[Part]]) -> dict[str, dict[Box, int]]:
+def senders(
+    weights: Iterable[Weight], held: Sequence[Sequence[NamedBox]]
+) -> dict[str, dict[Box, int]]:
     """For each weight, its boxes and the first holder of each. `held` has each rank's parts."""
     chosen: dict[str, dict[Box, int]] = {}
     for rank, parts in enumerate(held):

@@ -23,7 +23,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @attrs.define
-class Source:
+class ModelSource:
     """Its methods are collective.
 
     Attributes:

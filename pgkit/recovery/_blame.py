@@ -8,7 +8,7 @@ import torch.distributed as dist
 from pgkit._core.collective import first_failure
 from pgkit._core.groups.agreement import is_absence
 from pgkit.recovery._errors import RecoveryError
-from pgkit.recovery._plan import Report
+from pgkit.recovery._plan import RankReport
 
 MAX_ATTEMPTS = 3
 _MAX_ERROR_LENGTH = 2000
@@ -36,7 +36,7 @@ def describe(error: Exception | None) -> str | None:
 
 
 def fatal_error(
-    reports: Mapping[int, Report], own: Exception | None, attempts: int
+    reports: Mapping[int, RankReport], own: Exception | None, attempts: int
 ) -> Exception | None:
     """What this rank raises after an alarm in which nobody was lost. `None` means try again.
 

@@ -21,7 +21,7 @@ from pgkit._core.polling import polls
 from pgkit._ranks import describe_ranks
 from pgkit.recovery._errors import EvictedError, StoreLostError
 from pgkit.recovery._joining import fresh_name
-from pgkit.recovery._lifeline import Lifeline
+from pgkit.recovery._liveness import LivenessRing
 
 _ALARM = "alarm"
 _LINGER_SECONDS = 10.0
@@ -33,7 +33,7 @@ class Membership:
     Attributes:
         patience: Half the timeout. A collective waits this long, and then so does the roll call.
         needed: The ranks whose death ends the round.
-        interrupted: Whether the thread has severed this round's groups.
+        interrupted: Whether the thread has aborted this round's groups.
     """
 
     def __init__(self, ranks: Sequence[int], terms: Mapping[str, Any], timeout: float) -> None:
@@ -46,7 +46,7 @@ class Membership:
         self._store = PrefixStore(fresh_name(self._shared, self.rank, ranks), self._shared)
         self._round = 0
         self._dead: set[int] = set()
-        self._lifeline = Lifeline(ranks, terms, self._note_death)
+        self._liveness = LivenessRing(ranks, terms, self._note_death)
         self._foreign = set(aborting.live_groups())
         self._tick = max(0.02, len(ranks) / 2000)  # the store gets 2,000 polls a second at most
         self._working: int | None = None
@@ -60,8 +60,8 @@ class Membership:
         """The groups made since the run began, also by the user's code."""
         return [group for group in aborting.live_groups() if group not in self._foreign]
 
-    def sever(self) -> None:
-        aborting.sever(self.own_groups())
+    def abort_groups(self) -> None:
+        aborting.abort_groups(self.own_groups())
 
     @contextlib.contextmanager
     def watching(self, needed: Collection[int]) -> Iterator[None]:
@@ -130,12 +130,12 @@ class Membership:
             reports = store.multi_get([self._key(f"report/{rank}") for rank in present])
             self.alive = tuple(present)
             self._next_round()
-        self._lifeline.narrow(self.alive)
+        self._liveness.narrow(self.alive)
         return dict(zip(present, map(json.loads, reports), strict=True))
 
     def close(self) -> None:
         """Leave the run."""
-        self._lifeline.close()
+        self._liveness.close()
         # Rank 0 may be the store's host, and the others have yet to read how the last round ended.
         with contextlib.suppress(dist.DistError):
             for _ in polls(_LINGER_SECONDS if self.rank == 0 and self._round else 0):
@@ -175,7 +175,7 @@ class Membership:
                 # Again at each tick: the working thread may have made new groups meanwhile.
                 if alarmed and self._working:
                     self.interrupted = True
-                    self.sever()
+                    self.abort_groups()
 
     def _look(self) -> bool:
         """Whether there is an alarm that the working thread has yet to answer."""

@@ -10,7 +10,7 @@ from pgkit.layout import Layout
 
 
 @attrs.frozen(order=True)
-class Version:
+class StateVersion:
     """The model after `iteration` steps, as the run's layout number `generation` cuts it."""
 
     iteration: int
@@ -18,7 +18,7 @@ class Version:
 
 
 @attrs.frozen
-class Holding:
+class HeldState:
     """A rank has its part of `version`, untouched by any later step.
 
     Attributes:
@@ -27,14 +27,14 @@ class Holding:
         settled: Whether that step's `after_step` and save have finished here.
     """
 
-    version: Version
+    version: StateVersion
     replicated: bool
     result: Mapping[str, Any] | None = None
     settled: bool = True
 
 
 @attrs.frozen
-class Report:
+class RankReport:
     """A rank's answer to the roll call.
 
     Attributes:
@@ -43,33 +43,37 @@ class Report:
         own_fault: Whether that came from its own code, and not from waiting for others.
     """
 
-    holdings: tuple[Holding, ...] = ()
+    holdings: tuple[HeldState, ...] = ()
     iteration: int | None = None
     error: str | None = None
     own_fault: bool = False
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        holdings = (Holding(**h | {"version": Version(**h["version"])}) for h in data["holdings"])
+        holdings = (
+            HeldState(**h | {"version": StateVersion(**h["version"])}) for h in data["holdings"]
+        )
         return cls(**{**data, "holdings": tuple(holdings)})
 
 
 @attrs.frozen
-class Source:
+class StateSource:
     """Ranks that between them hold all of `version`."""
 
-    version: Version
+    version: StateVersion
     ranks: tuple[int, ...]
     result: Mapping[str, Any] | None
     settled: bool
 
 
-def choose_source(reports: Mapping[int, Report], layouts: Sequence[Layout]) -> Source | None:
+def choose_source(
+    reports: Mapping[int, RankReport], layouts: Sequence[Layout]
+) -> StateSource | None:
     """The latest version that is whole on the survivors.
 
     So a step that only some ranks applied is either copied to all, or undone on all.
     """
-    holders: dict[Version, dict[int, Holding]] = defaultdict(dict)
+    holders: dict[StateVersion, dict[int, HeldState]] = defaultdict(dict)
     for rank, report in sorted(reports.items()):
         for holding in report.holdings:
             holders[holding.version][rank] = holding
@@ -80,7 +84,7 @@ def choose_source(reports: Mapping[int, Report], layouts: Sequence[Layout]) -> S
             reached = (report.iteration for report in reports.values())
             behind = any(at is not None and at < version.iteration for at in reached)
             settled = not behind and all(holding.settled for holding in held)
-            return Source(version, tuple(holders[version]), next(iter(held)).result, settled)
+            return StateSource(version, tuple(holders[version]), next(iter(held)).result, settled)
     return None
 
 

@@ -26,7 +26,7 @@ from pgkit._core.shards.shard import Shard
 from pgkit._core.shards.transfer.exchange import move_shards
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.recovery._plan import Holding, Version
+from pgkit.recovery._plan import HeldState, StateVersion
 from pgkit.reshard import ReshardError
 from pgkit.training import StepResult, train_step
 
@@ -35,10 +35,10 @@ Batches = Callable[[int], Sequence[Mapping[str, Any]]]
 
 
 @attrs.frozen(eq=False)
-class Snapshot:
+class HostState:
     """A rank's state in host memory, so that the next model has the GPU to itself."""
 
-    holding: Holding
+    holding: HeldState
     shards: list[Shard]
     settings: dict[str, Any]
 
@@ -97,19 +97,19 @@ class Replica:
         self.result, self._before_step = result, None
         self.intact, self.settled = True, False
 
-    def holding(self) -> Holding | None:
+    def holding(self) -> HeldState | None:
         # With overlap_param_gather, a rank's weights lag until it has heard from all its replicas.
         if not self.intact or self._ddp_config.overlap_param_gather:
             return None
-        return Holding(
-            Version(self.iteration, self._generation),
+        return HeldState(
+            StateVersion(self.iteration, self._generation),
             replicated=not self._ddp_config.use_distributed_optimizer,
             result=attrs.asdict(self.result) if self.result else None,
             settled=self.settled,
         )
 
     @torch.no_grad()
-    def snapshot(self, holding: Holding) -> Snapshot:
+    def snapshot(self, holding: HeldState) -> HostState:
         """It does not communicate. The replica is not used afterwards."""
         if self._before_step:
             buffers, scales = self._before_step
@@ -130,11 +130,11 @@ class Replica:
             "scheduler": self.scheduler and self.scheduler.state_dict(),
             "streams": {name: streams[name] for name in ("seed", "vary_across_replicas")},
         }
-        return Snapshot(holding, shards, settings)
+        return HostState(holding, shards, settings)
 
 
 def transfer(
-    source: Snapshot | None,
+    source: HostState | None,
     target: Replica | None,
     ranks: Sequence[int],
     iteration: int,

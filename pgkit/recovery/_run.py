@@ -22,13 +22,13 @@ from pgkit.layout import Layout
 from pgkit.recovery import _blame
 from pgkit.recovery._errors import RankLostError
 from pgkit.recovery._membership import Membership
-from pgkit.recovery._plan import Report, Source, choose_source
-from pgkit.recovery._replica import Batches, Build, Replica, Snapshot, transfer
+from pgkit.recovery._plan import RankReport, StateSource, choose_source
+from pgkit.recovery._replica import Batches, Build, HostState, Replica, transfer
 from pgkit.recovery._shrinking import largest_layout
 from pgkit.training import StepResult
 
 _log = logging.getLogger("pgkit.recovery")
-_Origin = Literal["replicas", "checkpoint", "start"]
+_SourceKind = Literal["replicas", "checkpoint", "start"]
 
 
 @attrs.frozen
@@ -45,13 +45,13 @@ class Recovery:
 
     lost: tuple[int, ...]
     layout: Layout
-    source: _Origin
+    source: _SourceKind
     iteration: int
     seconds: float
 
 
 @attrs.frozen
-class Settings:
+class RunSettings:
     layout: Layout
     build: Build
     checkpoints: str | os.PathLike[str] | None
@@ -62,7 +62,7 @@ class Settings:
 
 
 @attrs.frozen
-class Job:
+class TrainCall:
     """The arguments of one call of `train`."""
 
     batches: Batches
@@ -75,15 +75,15 @@ class Job:
 class Run:
     """One rank's side of a run. Every survivor has the same `layouts` and `_source`."""
 
-    def __init__(self, settings: Settings, membership: Membership) -> None:
+    def __init__(self, settings: RunSettings, membership: Membership) -> None:
         self._settings, self._membership = settings, membership
         self.layouts = [settings.layout]
         self.replica: Replica | None = None
         self.iteration, self.closed = 0, False
         self.recoveries: list[Recovery] = []
         self._groups: ProcessGroupCollection | None = None
-        self._snapshot: Snapshot | None = None
-        self._source: Source | None = None
+        self._snapshot: HostState | None = None
+        self._source: StateSource | None = None
         self._must_form, self._healthy = True, True
         self._left: Exception | None = None  # why this rank is out of the run
         self._bug: Exception | None = None  # from between two rounds; the next one tells the others
@@ -91,7 +91,7 @@ class Run:
         self._alarmed_at: float | None = None
         self._attempts, self._furthest = 0, -1
 
-    def train(self, job: Job) -> None:
+    def train(self, job: TrainCall) -> None:
         if self._left:
             raise self._left
         while not self._round(job):
@@ -107,7 +107,7 @@ class Run:
                 self._snapshot = None
                 self._membership.close()
 
-    def _round(self, job: Job) -> bool:
+    def _round(self, job: TrainCall) -> bool:
         """Whether the job is done."""
         membership, error, reached = self._membership, None, None
         self._healthy = False
@@ -128,7 +128,7 @@ class Run:
                     raise bug
                 return True
             self._alarmed_at = self._alarmed_at or time.monotonic()
-            membership.sever()
+            membership.abort_groups()
             before = membership.alive
             reports = self._roll_call(error, own_fault=bug is not None)
             if self._left:
@@ -164,7 +164,7 @@ class Run:
         holders = self._source.ranks if self._source and self._must_form else ()
         return frozenset((*self.layouts[-1].ranks, *holders))
 
-    def _work(self, job: Job) -> int | None:
+    def _work(self, job: TrainCall) -> int | None:
         """The iteration that all members have reached. `None` on a spare."""
         if self._must_form:
             self._form()
@@ -180,7 +180,7 @@ class Run:
         self._wait_for_members(replica.groups)
         return replica.iteration
 
-    def _settle(self, replica: Replica, job: Job) -> None:
+    def _settle(self, replica: Replica, job: TrainCall) -> None:
         """`after_step` comes first, so that a checkpoint proves it has run."""
         if replica.settled or replica.result is None:
             return
@@ -211,7 +211,7 @@ class Run:
             iteration = source.version.iteration
             transfer(self._snapshot, self.replica, ranks, iteration, membership.patience)
         if replica := self.replica:
-            origin: _Origin = "replicas" if source else self._load(replica)
+            origin: _SourceKind = "replicas" if source else self._load(replica)
             membership.require_sound()
             replica.intact = True
             if source and source.result:
@@ -221,7 +221,7 @@ class Run:
         self._snapshot, self._must_form, self._lost, self._alarmed_at = None, False, [], None
         membership.needed = self._needed()
 
-    def _keep(self, source: Source | None) -> None:
+    def _keep(self, source: StateSource | None) -> None:
         """Have `_snapshot` be this rank's part of `source`."""
         wanted = source and source.version
         if self._snapshot and self._snapshot.holding.version != wanted:
@@ -233,10 +233,10 @@ class Run:
         groups, self._groups, self.replica = self._groups, None, None
         if groups is not None:
             if not self._healthy:
-                self._membership.sever()
+                self._membership.abort_groups()
             close_collection(groups, abort=not self._healthy)
 
-    def _load(self, replica: Replica) -> _Origin:
+    def _load(self, replica: Replica) -> _SourceKind:
         if (directory := self._settings.checkpoints) is None:
             return "start"
         state = (replica.model, replica.optimizer, replica.scheduler)
@@ -250,15 +250,15 @@ class Run:
         dist.all_reduce(torch.zeros(1, device=groups.device), group=members_of(groups).group())
         self._membership.require_sound()
 
-    def _roll_call(self, error: Exception | None, own_fault: bool) -> dict[int, Report]:
+    def _roll_call(self, error: Exception | None, own_fault: bool) -> dict[int, RankReport]:
         kept = self._snapshot.holding if self._snapshot else None
         held = (kept, self.replica.holding() if self.replica else None)
         iteration = self.replica.iteration if self.replica else None
-        own = Report(tuple(filter(None, held)), iteration, _blame.describe(error), own_fault)
+        own = RankReport(tuple(filter(None, held)), iteration, _blame.describe(error), own_fault)
         answers = self._membership.roll_call(attrs.asdict(own))
-        return {rank: Report.from_dict(answer) for rank, answer in answers.items()}
+        return {rank: RankReport.from_dict(answer) for rank, answer in answers.items()}
 
-    def _plan(self, reports: Mapping[int, Report], lost: tuple[int, ...]) -> None:
+    def _plan(self, reports: Mapping[int, RankReport], lost: tuple[int, ...]) -> None:
         self._lost += lost
         self._source, self._must_form = choose_source(reports, self.layouts), True
         furthest = max(report.iteration or 0 for report in reports.values())
@@ -279,7 +279,7 @@ class Run:
             self._bug = self._left = error
         self.layouts.append(layout)
 
-    def _note_recovery(self, origin: _Origin, iteration: int) -> None:
+    def _note_recovery(self, origin: _SourceKind, iteration: int) -> None:
         if self._alarmed_at is None:
             return
         layout, seconds = self.layouts[-1], time.monotonic() - self._alarmed_at

@@ -19,7 +19,7 @@ from pgkit.recovery._errors import RankLostError
 from pgkit.recovery._joining import prepare_world, require_real_peers
 from pgkit.recovery._membership import Membership
 from pgkit.recovery._replica import Batches, Build
-from pgkit.recovery._run import Job, Recovery, Run, Settings
+from pgkit.recovery._run import Recovery, Run, RunSettings, TrainCall
 from pgkit.training import StepResult
 
 
@@ -96,7 +96,7 @@ class ResilientTrainer:
             "save_every": save_every,
             "timeout": seconds,
         }
-        settings = Settings(layout, build, checkpoints, save_every, keep, fits, backend)
+        settings = RunSettings(layout, build, checkpoints, save_every, keep, fits, backend)
         self._run = Run(settings, Membership(ranks, terms, seconds))
 
     def train(
@@ -140,7 +140,7 @@ class ResilientTrainer:
             optional=True, after_step=after_step, on_rank_lost=on_rank_lost, **options
         )
         self._run.train(
-            Job(batches, as_count("until", until, 0), after_step, on_rank_lost, options)
+            TrainCall(batches, as_count("until", until, 0), after_step, on_rank_lost, options)
         )
 
     @property

@@ -1,4 +1,4 @@
-"""Move a model's weights between layouts in memory, or plan the move on paper."""
+"""Move a model's weights between layouts in memory, or estimate what that would cost."""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = ["RankCost", "ReshardError", "ReshardPlan", "Resharder", "plan_reshard"]
 
-if not TYPE_CHECKING:  # planning on paper should not wait for torch and Megatron to load
+if not TYPE_CHECKING:  # an estimate should not wait for torch and Megatron to load
 
     def __getattr__(name: str) -> object:
         if name != "Resharder":

@@ -1,4 +1,4 @@
-"""This room's error."""
+"""What goes wrong with resharding."""
 
 from pgkit._errors import PgkitError
 

@@ -1,4 +1,4 @@
-"""Seat ranks on GPUs, of which there may be fewer."""
+"""Place ranks on GPUs, of which there may be fewer."""
 
 import uuid
 

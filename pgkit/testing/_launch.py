@@ -193,7 +193,7 @@ def _gather(ranks: list[_Rank], timeout: float, expendable: set[int]) -> list[An
                     # A death would explain this error, and peers may notice one before we do.
                     deadline = time.monotonic() + _DEATH_NOTICE_SECONDS
                 case None if rank.number not in expendable:
-                    raise RankError(_obituary(rank))
+                    raise RankError(_describe_death(rank))
     if failure:
         raise RankError(failure)
     return results
@@ -206,7 +206,7 @@ def _report(rank: _Rank) -> Any:
     return None
 
 
-def _obituary(rank: _Rank) -> str:
+def _describe_death(rank: _Rank) -> str:
     rank.process.join(5)
     code = rank.process.exitcode
     if code is not None and code < 0:

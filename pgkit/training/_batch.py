@@ -31,7 +31,7 @@ _COLUMNS = (
 
 
 @attrs.frozen(eq=False)
-class Item:
+class ForwardPass:
     """One pass through the model. Without a microbatch it is a filler that counts for nothing."""
 
     microbatch: Microbatch | None
@@ -54,7 +54,7 @@ class Batch:
     """
 
     chunks: list[Any]
-    items: list[Item]
+    items: list[ForwardPass]
     tokens: float
     loss_tokens: float
     has_fillers: bool
@@ -91,13 +91,13 @@ def agree_on_batch(
 ) -> Batch:
     """One all-reduce. `check` gives this rank's chunks and microbatches, or makes all raise."""
     chunks: list[Any] = []
-    items: list[Item] = []
+    items: list[ForwardPass] = []
 
     def own_row() -> list[float]:
         chunks[:], own = check()
         config = unwrap(chunks[0]).config
         split = _split(config, groups)
-        items[:] = (Item(microbatch, Placement.of(microbatch, split)) for microbatch in own)
+        items[:] = (ForwardPass(microbatch, Placement.of(microbatch, split)) for microbatch in own)
         row = _row(items, config, groups, has_output_fn)
         return [row.get(name, -math.inf) for name in _COLUMNS]
 
@@ -120,7 +120,7 @@ def agree_on_batch(
             "Use 'alltoall', without moe_pad_expert_input_to_capacity."
         )
     count = _schedulable(int(max(replicas["count"])), config)
-    filler = Item(
+    filler = ForwardPass(
         None, Placement.empty(items[0].placement if items else None, _split(config, groups))
     )
     items += [filler] * (count - len(items))
@@ -137,7 +137,7 @@ def _split(config: Any, groups: ProcessGroupCollection) -> Split:
 
 
 def _row(
-    items: list[Item], config: Any, groups: ProcessGroupCollection, has_output_fn: bool
+    items: list[ForwardPass], config: Any, groups: ProcessGroupCollection, has_output_fn: bool
 ) -> dict[str, float]:
     own, placements = (
         [item.microbatch for item in items if item.microbatch],

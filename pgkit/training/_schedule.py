@@ -27,7 +27,7 @@ from pgkit._core.model import record_of
 from pgkit._core.protocols import OutputFn
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.training._batch import Batch, Item
+from pgkit.training._batch import Batch, ForwardPass
 from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
 
 
@@ -55,7 +55,7 @@ def run_schedule(
     groups: ProcessGroupCollection,
     output_fn: OutputFn | None,
     finish: Callable[[Microbatch, Tensor], Tensor | None],
-    before_pass: Callable[[Item], None] | None,
+    before_pass: Callable[[ForwardPass], None] | None,
 ) -> Outcome:
     """Run every item forward and, given `before_pass` to call before either direction, backward.
 
@@ -67,7 +67,7 @@ def run_schedule(
     # Megatron multiplies a loss by the CP size and divides it by the number of microbatches.
     undo_scaling = len(batch.items) / groups.cp.size()
 
-    def forward(items: Iterator[Item], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    def forward(items: Iterator[ForwardPass], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         item, inner = next(items), unwrap(chunk)
         inputs = _inputs(item, inner, groups.device)
         labels = _picked(item, "labels", groups.device)
@@ -131,7 +131,7 @@ def run_schedule(
     return outcome
 
 
-def own_padding(item: Item, config: Any, groups: ProcessGroupCollection) -> Tensor:
+def own_padding(item: ForwardPass, config: Any, groups: ProcessGroupCollection) -> Tensor:
     """Which of the slots that this rank's routers see are padding."""
     mask = item.placement.is_padding
     return (
@@ -154,13 +154,13 @@ def _sources(loss: Tensor, output_nodes: set[Any]) -> tuple[bool, bool]:
     return False, has_parameter
 
 
-def _picked(item: Item, field: str, device: torch.device) -> Tensor:
+def _picked(item: ForwardPass, field: str, device: torch.device) -> Tensor:
     if item.microbatch is None:
         return torch.zeros_like(item.placement.index, device=device)
     return item.placement.pick(getattr(item.microbatch, field)).to(device)
 
 
-def _inputs(item: Item, chunk: Any, device: torch.device) -> dict[str, Any]:
+def _inputs(item: ForwardPass, chunk: Any, device: torch.device) -> dict[str, Any]:
     inputs: dict[str, Any] = {
         "input_ids": _picked(item, "input_ids", device),
         "position_ids": _picked(item, "positions", device),
@@ -186,7 +186,7 @@ def _inputs(item: Item, chunk: Any, device: torch.device) -> dict[str, Any]:
 
 
 def _routers_skip_padding(
-    item: Item, chunk: Any, groups: ProcessGroupCollection
+    item: ForwardPass, chunk: Any, groups: ProcessGroupCollection
 ) -> contextlib.AbstractContextManager[object]:
     """Keep padding out of the routers' statistics, which would otherwise depend on the layout."""
     if not (
@@ -220,7 +220,7 @@ def _values_of(
 
 
 def _whole(
-    values: Tensor, item: Item, microbatch: Microbatch, groups: ProcessGroupCollection
+    values: Tensor, item: ForwardPass, microbatch: Microbatch, groups: ProcessGroupCollection
 ) -> Tensor:
     """This rank's per-token values joined with its CP peers', in the user's shape, masked."""
     own = item.placement.put_back(values, microbatch.input_ids.shape)

@@ -29,7 +29,7 @@ from pgkit.training._arguments import (
 )
 from pgkit.training._batch import (
     Batch,
-    Item,
+    ForwardPass,
     agree_on_batch,
     read_microbatches,
 )
@@ -215,7 +215,7 @@ def _forward_backward(
         own_loss.add_(share.detach() / groups.tp_cp.size())
         return share * summed
 
-    def weigh_auxiliary_losses(item: Item) -> None:
+    def weigh_auxiliary_losses(item: ForwardPass) -> None:
         scale = optimizer.get_loss_scale() * (item.tokens / (batch.tokens or 1)) * summed
         routed = int((~own_padding(item, config, groups)).sum())
         routers.begin_pass(scale, routed, item.tokens / groups.tp_cp.size())

@@ -6,27 +6,31 @@ from hypothesis import strategies as st
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.coverage import tiling_fault
 from pgkit._core.shards.flat import split_box
-from pgkit.checkpoint._plan import Offer, is_padding, plan_writes
+from pgkit.checkpoint._plan import Candidate, is_padding, plan_writes
 
 
 @settings(max_examples=50)
 @given(st.integers(1, 4), st.integers(1, 4), st.lists(st.integers(1, 9), min_size=1, max_size=9))
 def test_each_element_gets_one_writer_and_replicas_share_the_work(tp, dp, widths):
-    offers = [
+    candidates = [
         [
-            Offer(f"w{i}", (tp, width), "f", Box((part, 0), (1, width)), width, not replica, True)
+            Candidate(
+                f"w{i}", (tp, width), "f", Box((part, 0), (1, width)), width, not replica, True
+            )
             for i, width in enumerate(widths)
         ]
         for replica in range(dp)
         for part in range(tp)
     ]
-    plan = plan_writes(offers)
-    chosen = [[own[index] for index in indexes] for own, indexes in zip(offers, plan, strict=True)]
+    plan = plan_writes(candidates)
+    chosen = [
+        [own[index] for index in indexes] for own, indexes in zip(candidates, plan, strict=True)
+    ]
     writers = {f"w{i}": torch.zeros(tp, width) for i, width in enumerate(widths)}
-    for offer in (offer for own in chosen for offer in own):
-        writers[offer.key][offer.box.slices_in(Box.whole(offer.shape))] += 1
+    for candidate in (candidate for own in chosen for candidate in own):
+        writers[candidate.key][candidate.box.slices_in(Box.whole(candidate.shape))] += 1
     assert all((counts == 1).all() for counts in writers.values())
-    loads = [sum(offer.nbytes for offer in own) for own in chosen]
+    loads = [sum(candidate.nbytes for candidate in own) for own in chosen]
     assert max(loads) - min(loads) <= max(widths)
 
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from pgkit import GroupError, Layout
 from pgkit._doctor import probes, verdicts
-from pgkit._doctor.installation import survey
+from pgkit._doctor.installation import check_installation
 from pgkit._roles import ROLES
 from pgkit.cli import main
 from pgkit.testing import run_ranks
@@ -75,7 +75,7 @@ def test_local_ranks(capsys):
     assert main(["doctor", *flags.split()]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["ok"], report["problems"]) == (True, [])
-    assert report["warnings"] == survey().warnings
+    assert report["warnings"] == check_installation().warnings
     assert Layout.from_dict(report["layout"]) == Layout(4, pp=4)
     assert report["versions"]["torch"] == torch.__version__
     assert report["hosts"] == {socket.gethostname(): "0-3"}
@@ -206,15 +206,15 @@ def test_a_role_reports_its_slowest_group():
     }
 
 
-SEATED = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+AS_A_RANK = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
 
 
 @pytest.mark.parametrize(
     ("flags", "environment", "message"),
     [
         ("", {}, "Run this under torchrun"),
-        ("", SEATED | {"RANK": "2"}, "RANK='2': give 0 to 1"),
-        ("", SEATED | {"MASTER_PORT": "http"}, "MASTER_PORT='http'"),
+        ("", AS_A_RANK | {"RANK": "2"}, "RANK='2': give 0 to 1"),
+        ("", AS_A_RANK | {"MASTER_PORT": "http"}, "MASTER_PORT='http'"),
         ("--nproc 0", {}, "--nproc is 0"),
         ("--nproc 2 --timeout nan", {}, "--timeout is nan"),
         ("--nproc 2 --world-size 4", {}, "the job has 2 ranks"),
@@ -223,7 +223,7 @@ SEATED = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PO
     ],
 )
 def test_bad_input_gets_a_message(flags, environment, message, capsys, monkeypatch):
-    for name in SEATED:
+    for name in AS_A_RANK:
         monkeypatch.delenv(name, raising=False)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)

@@ -15,7 +15,7 @@ from packaging.specifiers import SpecifierSet
 from pgkit._doctor import installation
 from pgkit._doctor.lanes import LANES, SUPPORTED, Lane
 from pgkit.cli import main
-from tests.cli.test_doctor import SEATED, Start, by_hand, put_on_path
+from tests.cli.test_doctor import AS_A_RANK, Start, by_hand, put_on_path
 
 ROOT = Path(__file__).parents[2]
 EMPTY_ENGINE = "raise RuntimeError('an empty meta package')"
@@ -60,7 +60,7 @@ def test_a_rank_without_megatron_still_comes_to_the_roll_call(tmp_path):
     (tmp_path / "megatron/__init__.py").touch()
     install(tmp_path, "megatron-core", "0.18.2", "megatron/core.py", "import undeclared")
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        seat = SEATED | {"WORLD_SIZE": "1", "MASTER_PORT": str(probe.getsockname()[1])}
+        seat = AS_A_RANK | {"WORLD_SIZE": "1", "MASTER_PORT": str(probe.getsockname()[1])}
     [problem] = json.loads(doctor_with(tmp_path, "--json --backend gloo", **seat))["problems"]
     assert (problem["kind"], problem["ranks"]) == ("broken", [0])
     assert "megatron-core 0.18.2 imports undeclared, which is not installed" in problem["message"]
@@ -68,7 +68,7 @@ def test_a_rank_without_megatron_still_comes_to_the_roll_call(tmp_path):
 
 def test_a_torch_that_cannot_be_imported_is_named(tmp_path):
     install(tmp_path, "torch", "2.9.1", "torch.py", "raise OSError('libcudnn.so is missing')")
-    printed = doctor_with(tmp_path, "", **SEATED)
+    printed = doctor_with(tmp_path, "", **AS_A_RANK)
     assert "torch 2.9.1 is older than pgkit supports" in printed
     assert "torch cannot be imported. Install it again. (OSError: libcudnn.so" in printed
 
@@ -92,7 +92,7 @@ def test_without_ranks_it_still_lists_the_versions(capsys, monkeypatch):
 @pytest.mark.newest
 @pytest.mark.rebinding
 def test_a_working_installation_is_not_called_broken():
-    assert installation.survey().broken == []
+    assert installation.check_installation().broken == []
 
 
 def test_the_lanes_are_those_that_are_pinned():

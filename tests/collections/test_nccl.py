@@ -109,14 +109,14 @@ def group_on(backend):
 def test_nccl2_groups_are_aborted_at_the_same_time(name):
     together = threading.Barrier(3, timeout=20)
     aborts = mock.Mock(side_effect=together.wait)
-    aborting.sever([group_on(SimpleNamespace(name=lambda: name, abort=aborts))] * 3)
+    aborting.abort_groups([group_on(SimpleNamespace(name=lambda: name, abort=aborts))] * 3)
     assert len(aborts.call_args_list) == 3
 
 
 def test_groups_of_the_older_nccl_are_aborted_in_one_call():
     backend = mock.Mock(spec=["name", "abort", "_group_start", "_group_end"])
     backend.name.return_value = "nccl"
-    aborting.sever([group_on(backend)] * 2)
+    aborting.abort_groups([group_on(backend)] * 2)
     calls = [call[0] for call in backend.method_calls if call[0] != "name"]
     assert calls == ["_group_start", "abort", "abort", "_group_end"]
 
@@ -151,16 +151,16 @@ def test_each_way_to_ask_for_nccl(backend):
 
 @pytest.mark.cuda
 @pytest.mark.ranks(2, backend="nccl")
-def test_severing_ends_a_wait_on_nccl_and_the_guard_tells():
+def test_aborting_ends_a_wait_on_nccl_and_the_guard_tells():
     aborting.outlive_nccl_errors()
     groups = create(Layout(2))
-    value, severed = torch.ones(1, device=groups.device), threading.Event()
+    value, aborted = torch.ones(1, device=groups.device), threading.Event()
     dist.all_reduce(value, group=groups.dp)
-    assert not aborting.may_have_failed_silently([groups.dp], severed.is_set)
+    assert not aborting.may_have_failed_silently([groups.dp], aborted.is_set)
     if dist.get_rank() == 0:
         dist.all_reduce(value, group=groups.dp, async_op=True)
-        severed.set()
-        aborting.sever([groups.dp])
-        assert aborting.may_have_failed_silently([groups.dp], severed.is_set)
-        internals.default_store().set("severed", "")
-    internals.default_store().wait(["severed"])
+        aborted.set()
+        aborting.abort_groups([groups.dp])
+        assert aborting.may_have_failed_silently([groups.dp], aborted.is_set)
+        internals.default_store().set("aborted", "")
+    internals.default_store().wait(["aborted"])

@@ -3,7 +3,7 @@
 import pytest
 
 from pgkit import ConfigError
-from pgkit._core.families.fields import read_fields
+from pgkit._core.families.fields import family_fields
 from pgkit._core.families.registry import FAMILIES
 from pgkit._errors import did_you_mean
 from pgkit._roles import ALL_ROLES
@@ -16,7 +16,7 @@ KEYS = ["layers.16.linear_fc1.weight", "layers.16.q_layernorm.weight"]
 
 def refusal(model_type):
     with pytest.raises(ConfigError, match="is not supported") as caught:
-        read_fields({"model_type": model_type})
+        family_fields({"model_type": model_type})
     return str(caught.value)
 
 

@@ -171,11 +171,13 @@ def test_a_fault_on_one_rank_raises_on_all(source, tmp_path):
     with ProcessGroupCollection.create(Layout(2)) as groups:
         plain = documents(source)["config.json"]
         for message, options in {
-            "in wrap_with_ddp": {"wrap_with_ddp": on_second(False, True)},
-            "in use_distributed_opt": {"ddp_config": on_second({"use_distributed_optimizer": 0})},
-            "in the model's config": {"hf_config": on_second(plain | {"rms_norm_eps": 0.5})},
+            "wrap_with_ddp": {"wrap_with_ddp": on_second(False, True)},
+            "use_distributed_optimizer": {
+                "ddp_config": on_second({"use_distributed_optimizer": 0})
+            },
+            "the model's config": {"hf_config": on_second(plain | {"rms_norm_eps": 0.5})},
         }.items():
-            with pytest.raises(ConfigError, match=f"Ranks 1 differ from rank 0 {message}"):
+            with pytest.raises(ConfigError, match=f"{message} is .* on rank 0 but .* on rank 1"):
                 from_pretrained(source, groups=groups, **options)
         model = from_pretrained(source, groups=groups, hf_config=on_second(plain), progress=False)
         for export in (iter_weights, save):

@@ -138,7 +138,7 @@ def test_bad_requests_raise_on_every_rank(source):
     with ProcessGroupCollection.create(Layout(tp=3)) as groups, pytest.raises(LayoutError):
         load(source, groups)
     cases = {
-        "Ranks 1-2 differ from rank 0 in .* dtype": {
+        "dtype is .* on rank 0 but .* on ranks 1-2": {
             "dtype": "bf16" if dist.get_rank() else "fp32"
         },
         "'fp7' is not a dtype": {"dtype": "fp7" if dist.get_rank() == 2 else None},
@@ -263,7 +263,9 @@ def test_export_refuses_what_it_would_get_wrong(source):
             "does not hold all of lm_head": {"hf_config": described | {"tie_word_embeddings": 0}},
             r"config makes it \[70, 32\]": {"hf_config": described | {"vocab_size": 70}},
             "no place for decoder.layers": {"hf_config": described | {"num_hidden_layers": 4}},
-            "differ from rank 0": {"bucket_bytes": 1000 * (1 + dist.get_rank())},
+            "bucket_bytes is 1000 on rank 0 but 2000 on rank 1": {
+                "bucket_bytes": 1000 * (1 + dist.get_rank())
+            },
             "bucket_bytes=0": {"bucket_bytes": 0},
             "cannot hold weights": {"dtype": "int8"},
         }

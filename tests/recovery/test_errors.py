@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection
-from pgkit._core.compat.torch.aborting import live_groups, sever
+from pgkit._core.compat.torch.aborting import abort_groups, live_groups
 from pgkit.recovery import (
     EvictedError,
     RankLostError,
@@ -314,13 +314,13 @@ def test_bad_arguments_are_named_on_every_rank(tmp_path):
 
 @pytest.mark.newest
 @pytest.mark.ranks(2)
-def test_gloo_still_needs_severing():
+def test_gloo_still_needs_aborting():
     group = dist.new_group()
     group.abort()
     dist.all_reduce(torch.zeros(1), group=group)  # once this fails, `abort` is enough
     dist.barrier()
     if dist.get_rank() == 0:
-        threading.Timer(0.1, sever, [[group]]).start()
+        threading.Timer(0.1, abort_groups, [[group]]).start()
         with pytest.raises(RuntimeError) as caught:
             dist.all_reduce(torch.zeros(1), group=group)
         assert is_from_waiting(caught.value)

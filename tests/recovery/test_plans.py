@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pgkit import Layout, LayoutError
 from pgkit.recovery import RecoveryError, largest_layout
 from pgkit.recovery._blame import MAX_ATTEMPTS, fatal_error
-from pgkit.recovery._plan import Holding, Report, Version, choose_source
+from pgkit.recovery._plan import HeldState, RankReport, StateVersion, choose_source
 from pgkit.testing import layouts
 
 SIZES = ("tp", "pp", "cp", "ep", "expt_tp")
@@ -85,7 +85,7 @@ def test_layouts_after_a_loss(layout, left, expected):
 
 def reports_of(iterations, replicated=True):
     return {
-        rank: Report((Holding(Version(iteration, 0), replicated),))
+        rank: RankReport((HeldState(StateVersion(iteration, 0), replicated),))
         for rank, iteration in iterations.items()
     }
 
@@ -115,7 +115,7 @@ def test_the_distributed_optimizer_needs_every_rank():
 
 def test_timeouts_without_a_loss_are_tried_again_but_not_for_ever():
     timeout = RuntimeError("[gloo/transport/tcp/unbound_buffer.cc:78] Timed out")
-    reports = {0: Report(), 1: Report(error=str(timeout))}
+    reports = {0: RankReport(), 1: RankReport(error=str(timeout))}
     assert fatal_error(reports, timeout, MAX_ATTEMPTS - 1) is None
     error = fatal_error(reports, timeout, MAX_ATTEMPTS)
     assert isinstance(error, RecoveryError)

@@ -48,7 +48,7 @@ def test_different_models_are_refused_on_every_rank():
 def test_one_ranks_mistake_is_raised_on_all():
     rank = dist.get_rank()
     with side(LEFT, seed=1) as a, side(RIGHT, seed=2) as b:
-        with pytest.raises(ReshardError, match="The target is on ranks 1-2"):
+        with pytest.raises(ReshardError, match=r"^(Rank 2 failed .*)?The target is on ranks 1-2"):
             resharder(a, Built(RIGHT) if rank == 2 else b)
         with pytest.raises(ReshardError, match="The model holds str"):
             resharder(a, Built(b.groups, "model") if rank == 1 else b)

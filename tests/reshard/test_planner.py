@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from pgkit import ConfigError
 from pgkit._core.shards.box import Box
-from pgkit._core.shards.transfer.holdings import Block, Holdings, decode, encode
+from pgkit._core.shards.transfer.holdings import Block, Holdings
 from pgkit._core.shards.transfer.planner import plan_rank
-from pgkit._core.shards.transfer.rounds import Pace, rounds_of
+from pgkit._core.shards.transfer.rounds import RoundCuts, rounds_of
 from pgkit._core.shards.transfer.streams import ALIGNMENT
+from pgkit._core.storage.pickles import decode, encode
 
 RANKS = range(5)
 DTYPES = st.sampled_from([("float32", 4), ("bfloat16", 2), ("int64", 8)])
@@ -65,8 +66,8 @@ def test_rounds_match_fit_a_bucket_and_write_each_element_once(move, bucket):
     held, needed = move
     plans = plans_of(held, needed)
     load = max(plan.sent_bytes + plan.received_bytes for plan in plans)
-    pace = Pace.of(bucket, load, max(len(plan.sends) + len(plan.receives) for plan in plans))
-    waiting = [rounds_of(plan, pace) for plan in plans]
+    cuts = RoundCuts.of(bucket, load, max(len(plan.sends) + len(plan.receives) for plan in plans))
+    waiting = [rounds_of(plan, cuts) for plan in plans]
     assert all(sum(m.nbytes for m in one) <= bucket for own in waiting for one in own)
 
     writes = [{b: torch.zeros(b.box.shape, dtype=torch.int) for b in own} for own in needed]
@@ -159,7 +160,7 @@ def test_a_source_that_cannot_fill_the_target_is_named(held, wanted, message):
 
 def test_a_bucket_too_small_to_keep_to_is_refused():
     with pytest.raises(ConfigError, match=r"bucket_bytes=100 is too small.*Give 384 or more"):
-        Pace.of(100, 10_000, 3)
+        RoundCuts.of(100, 10_000, 3)
 
 
 @settings(max_examples=10)

@@ -91,7 +91,7 @@ def test_allocate_audit_and_forward_refuse():
 
 @pytest.mark.newest
 @pytest.mark.ranks(1)
-def test_upstream_still_needs_the_seam():
+def test_upstream_still_has_no_hooks():
     with ProcessGroupCollection.create(Layout(1)) as groups:
         optimizer = start(groups).optimizer
     assert not [name for name in dir(optimizer) if name.startswith("register_")]

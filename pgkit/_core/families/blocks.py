@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pgkit._core.arguments import ITEMSIZES, as_weight_dtype
 from pgkit._core.families.architecture import Architecture, layers_per_chunk
 from pgkit._core.families.registry import FAMILIES
-from pgkit._core.families.table import Row, ends
+from pgkit._core.families.table import WeightRow, ends
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.transfer.holdings import Block
 from pgkit.layout import Layout
@@ -36,7 +36,7 @@ def rank_blocks(
     return blocks
 
 
-def end_rows(model: Architecture, pp: int, stage: int) -> list[Row]:
+def end_rows(model: Architecture, pp: int, stage: int) -> list[WeightRow]:
     """A tied output layer is a second copy of the embedding, unless one stage has both."""
     embedding, norm, output = ends(model)
     rows = [embedding] * (stage == 0) + [norm, output] * (stage == pp - 1)
@@ -52,7 +52,7 @@ def _own_layers(model: Architecture, layout: Layout, stage: int) -> Iterator[int
 
 
 def _blocks(
-    row: Row, prefix: str, stack: tuple[_Cut, ...], cut: _Cut, dtype: str
+    row: WeightRow, prefix: str, stack: tuple[_Cut, ...], cut: _Cut, dtype: str
 ) -> Iterator[Block]:
     index, parts = cut
     whole = (*(count for _, count in stack), *row.shape(parts))

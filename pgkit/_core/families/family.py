@@ -32,7 +32,7 @@ class Family:
     moe: table.Rows = table.routed_experts
     experts_field: str | None = None
 
-    def layer(self, model: Architecture, *, sparse: bool) -> list[table.Row]:
+    def layer(self, model: Architecture, *, sparse: bool) -> list[table.WeightRow]:
         return self.attention(model) + (self.moe if sparse else self.mlp)(model)
 
 

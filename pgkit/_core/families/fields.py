@@ -113,7 +113,7 @@ class Fields:
         return value
 
 
-def read_fields(config: Any) -> Fields:
+def family_fields(config: Any) -> Fields:
     """The fields as the family's model in transformers sees them: defaults in, the unread off."""
     given = config_dict(config)
     model_type = given.get("model_type")
@@ -140,7 +140,7 @@ def read_architecture(config: Any) -> Architecture:
     Raises:
         ConfigError: The family is unknown, or a size is missing or invalid.
     """
-    fields = read_fields(config)
+    fields = family_fields(config)
     layers = fields.count("num_hidden_layers", most=MAX_LAYERS)
     hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     kv_heads, ffn = fields.count("num_key_value_heads", heads), fields.count("intermediate_size")

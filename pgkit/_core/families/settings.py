@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from pgkit._core.families.architecture import Architecture
-from pgkit._core.families.fields import Fields, read_architecture, read_fields
+from pgkit._core.families.fields import Fields, family_fields, read_architecture
 from pgkit._core.families.registry import FAMILIES
 
 ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu")
@@ -88,7 +88,7 @@ class Settings:
 
 def read_settings(config: Any) -> Settings:
     """Raises `ConfigError`, naming the field, if one cannot be carried over."""
-    fields, shape = read_fields(config), read_architecture(config)
+    fields, shape = family_fields(config), read_architecture(config)
     _refuse_what_cannot_be_carried(fields, shape)
     model = {
         "num_layers": shape.layers,

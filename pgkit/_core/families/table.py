@@ -13,7 +13,7 @@ LM_HEAD = "lm_head.weight"
 
 
 @attrs.frozen
-class Row:
+class WeightRow:
     """One of Megatron's weights, unsplit. In a layer, keys and names are relative to the layer.
 
     Attributes:
@@ -43,36 +43,42 @@ class Row:
         return -(-rows // tp) * tp if self.padded else rows, *self.columns
 
 
-Rows = Callable[[Architecture], list[Row]]
+Rows = Callable[[Architecture], list[WeightRow]]
 
 
-def ends(model: Architecture) -> tuple[Row, Row, Row]:
+def ends(model: Architecture) -> tuple[WeightRow, WeightRow, WeightRow]:
     """The embedding, the final norm and the output layer. A tied one is the embedding again."""
-    table = functools.partial(Row, columns=(model.hidden,), split=0, padded=True)
+    table = functools.partial(WeightRow, columns=(model.hidden,), split=0, padded=True)
     embedding = table(EMBEDDING, {"model.embed_tokens.weight": model.vocab})
-    norm = Row("decoder.final_layernorm.weight", {"model.norm.weight": model.hidden})
+    norm = WeightRow("decoder.final_layernorm.weight", {"model.norm.weight": model.hidden})
     return embedding, norm, embedding if model.tied else table(OUTPUT, {LM_HEAD: model.vocab})
 
 
-def attention(model: Architecture) -> list[Row]:
+def attention(model: Architecture) -> list[WeightRow]:
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     parts = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    qkv = Row("self_attention.linear_qkv", parts, (model.hidden,), 0, "by_kv_head")
-    proj = Row("self_attention.linear_proj", {"self_attn.o_proj": model.hidden}, (queries,), 1)
+    qkv = WeightRow("self_attention.linear_qkv", parts, (model.hidden,), 0, "by_kv_head")
+    proj = WeightRow(
+        "self_attention.linear_proj", {"self_attn.o_proj": model.hidden}, (queries,), 1
+    )
     head_norms = [
-        Row(f"self_attention.{x}_layernorm.weight", {f"self_attn.{x}_norm.weight": model.head_size})
+        WeightRow(
+            f"self_attention.{x}_layernorm.weight", {f"self_attn.{x}_norm.weight": model.head_size}
+        )
         for x in ("qk" if model.qk_norm else "")
     ]
     return [
-        Row(f"{qkv.key}.layer_norm_weight", {"input_layernorm.weight": model.hidden}),
+        WeightRow(f"{qkv.key}.layer_norm_weight", {"input_layernorm.weight": model.hidden}),
         *_linear(model, qkv, model.qkv_bias),
         *head_norms,
         *_linear(model, proj, model.proj_bias),
-        Row("mlp.linear_fc1.layer_norm_weight", {"post_attention_layernorm.weight": model.hidden}),
+        WeightRow(
+            "mlp.linear_fc1.layer_norm_weight", {"post_attention_layernorm.weight": model.hidden}
+        ),
     ]
 
 
-def gated_mlp(model: Architecture) -> list[Row]:
+def gated_mlp(model: Architecture) -> list[WeightRow]:
     return _mlp(model, "mlp", model.ffn, *(f"mlp.{name}_proj" for name in ("gate", "up", "down")))
 
 
@@ -80,9 +86,9 @@ def routed_experts(
     model: Architecture,
     block: str = "mlp",
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
-) -> list[Row]:
+) -> list[WeightRow]:
     gate = {f"{block}.gate.weight": model.experts}
-    rows = [Row("mlp.router.weight", gate, (model.hidden,), stacked_name="mlp.gate.weight")]
+    rows = [WeightRow("mlp.router.weight", gate, (model.hidden,), stacked_name="mlp.gate.weight")]
     of_expert = (f"{block}.experts.{{expert}}.{name}" for name in names)
     for row in _mlp(model, "mlp.experts.experts", model.expert_ffn, *of_expert):
         stacked = f"mlp.experts.{'gate_up_proj' if row.fusion == 'gated' else 'down_proj'}"
@@ -90,16 +96,18 @@ def routed_experts(
     return rows
 
 
-def _mlp(model: Architecture, key: str, width: int, gate: str, up: str, down: str) -> list[Row]:
-    fc1 = Row(f"{key}.linear_fc1", {gate: width, up: width}, (model.hidden,), 0, "gated")
-    fc2 = Row(f"{key}.linear_fc2", {down: model.hidden}, (width,), 1)
+def _mlp(
+    model: Architecture, key: str, width: int, gate: str, up: str, down: str
+) -> list[WeightRow]:
+    fc1 = WeightRow(f"{key}.linear_fc1", {gate: width, up: width}, (model.hidden,), 0, "gated")
+    fc2 = WeightRow(f"{key}.linear_fc2", {down: model.hidden}, (width,), 1)
     return [*_linear(model, fc1, model.mlp_bias), *_linear(model, fc2, model.mlp_bias)]
 
 
-def _linear(model: Architecture, linear: Row, has_bias: bool) -> Iterator[Row]:
+def _linear(model: Architecture, linear: WeightRow, has_bias: bool) -> Iterator[WeightRow]:
     """A linear's weight, and its bias if Megatron has one."""
 
-    def row(kind: str) -> Row:
+    def row(kind: str) -> WeightRow:
         parts = {f"{name}.{kind}": rows for name, rows in linear.parts.items()}
         return attrs.evolve(linear, key=f"{linear.key}.{kind}", parts=parts)
 

@@ -8,7 +8,7 @@ import attrs
 
 from pgkit._core.families.architecture import Architecture
 from pgkit._core.families.registry import FAMILIES
-from pgkit._core.families.table import EMBEDDING, LM_HEAD, Row, ends
+from pgkit._core.families.table import EMBEDDING, LM_HEAD, WeightRow, ends
 
 Shape = tuple[int, ...]
 
@@ -32,7 +32,7 @@ class Stored:
 
 
 @attrs.frozen
-class Run:
+class RowRun:
     """`length` rows that begin at `start` in a weight, and at `fused_start` in Megatron's."""
 
     start: int
@@ -47,7 +47,7 @@ class Weight:
     name: str
     shape: Shape
     address: Address
-    runs: tuple[Run, ...]
+    runs: tuple[RowRun, ...]
     places: tuple[Stored, ...]
 
     @property
@@ -77,13 +77,13 @@ def weights_of(model: Architecture) -> list[Weight]:
     return [weight for row, address in placed for weight in _weights(model, row, address)]
 
 
-def _weights(model: Architecture, row: Row, address: Address) -> Iterator[Weight]:
+def _weights(model: Architecture, row: WeightRow, address: Address) -> Iterator[Weight]:
     prefix = "" if address.layer is None else f"model.layers.{address.layer}."
     turns = model.kv_heads if row.fusion == "by_kv_head" else 1
     rows, before = row.shape()[0], 0
     for pattern, count in row.parts.items():
         name, length = prefix + pattern.format(expert=address.expert), count // turns
-        runs = (Run(n * length, (n * rows + before) // turns, length) for n in range(turns))
+        runs = (RowRun(n * length, (n * rows + before) // turns, length) for n in range(turns))
         shape = (count, *row.columns)
         places = [Stored(name, shape, (0,) * len(shape))]
         if row.stacked_name and address.expert is None:

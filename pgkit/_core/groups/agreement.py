@@ -24,7 +24,7 @@ from pgkit._errors import GroupError, LayoutError, PgkitError
 from pgkit._ranks import describe_ranks, spans
 
 _Request = dict[str, Any]
-_Reply = dict[str, str]
+_Answer = dict[str, str]
 _STRAGGLER_SECONDS = 5.0
 _REPLY_SECONDS = 10.0
 _ABSENCE_MARK = "_pgkit_absence"
@@ -60,7 +60,7 @@ def agree(
             if time.monotonic() >= deadline:
                 _give_up(store, rank, members, own, seconds)
             elif rank == members[0]:
-                _chair(store, members, own)
+                _answer_all(store, members, own)
             if store.check([reply_key]):
                 break
         else:
@@ -73,7 +73,7 @@ def agree(
     return name_in(reply)
 
 
-def name_in(reply: _Reply) -> str:
+def name_in(reply: _Answer) -> str:
     """The name that `reply` gives, unless it is a refusal, which is raised."""
     if "difference" in reply:
         raise LayoutError(reply["difference"])
@@ -82,7 +82,7 @@ def name_in(reply: _Reply) -> str:
     return reply["name"]
 
 
-def absence(members: Sequence[int], here: Collection[int], seconds: float) -> _Reply:
+def absence(members: Sequence[int], here: Collection[int], seconds: float) -> _Answer:
     absent = [member for member in members if member not in here]
     return {
         "absence": f"Ranks {describe_ranks(absent)} did not join ranks {describe_ranks(here)} "
@@ -152,7 +152,7 @@ def _take(store: Store, rank: int, request: _Request) -> bool:
     )
 
 
-def _answer(store: Store, rank: int, requests: Mapping[int, _Request], reply: _Reply) -> None:
+def _answer(store: Store, rank: int, requests: Mapping[int, _Request], reply: _Answer) -> None:
     """Reply to the `requests` that nobody else has taken, if that of `rank` is among them."""
     if not _take(store, rank, requests[rank]):
         return
@@ -166,12 +166,12 @@ def _answer(store: Store, rank: int, requests: Mapping[int, _Request], reply: _R
     store.multi_set(keys, [json.dumps(reply)] * len(keys))  # type: ignore[attr-defined]
 
 
-def verdict(requests: Mapping[int, _Request]) -> _Reply:
+def verdict(requests: Mapping[int, _Request]) -> _Answer:
     difference = _difference(requests)
     return {"difference": difference} if difference else {"name": requests[min(requests)]["id"]}
 
 
-def _chair(store: Store, members: Sequence[int], own: _Request) -> None:
+def _answer_all(store: Store, members: Sequence[int], own: _Request) -> None:
     """Answer everyone if all have come, or if they are waiting for each other in vain."""
     if not store.check([_request_key(rank) for rank in members]):
         return

@@ -28,7 +28,7 @@ from pgkit._core.storage.directory import CONFIG_FILE, INDEX_FILE, iteration_in
 from pgkit._core.storage.errors import CheckpointError, damaged, reading
 from pgkit._core.storage.keys import MARK_ITEM
 from pgkit._core.storage.pickles import decode, decode_metadata
-from pgkit._core.storage.record import RECORD_FILE, Block, Record, checksum
+from pgkit._core.storage.record import RECORD_FILE, FileBlock, Record, checksum
 from pgkit._core.storage.writer import bytes_of
 
 _PIECE_BYTES = 256 << 10  # hashed while it is still in the processor's cache
@@ -41,7 +41,7 @@ class CheckingReader(FileSystemReader):
         super().__init__(folder)
         self.folder, self._allow = folder, allow
         self.record = Record.read(folder) if (folder / RECORD_FILE).exists() else None
-        self._blocks: dict[tuple[str, int], Block] = {}
+        self._blocks: dict[tuple[str, int], FileBlock] = {}
         for name, blocks in self.record.files.items() if self.record else ():
             starts = itertools.accumulate((block.length for block in blocks), initial=0)
             self._blocks.update(zip(((name, start) for start in starts), blocks, strict=False))

@@ -18,7 +18,7 @@ def checksum(data: bytes | memoryview) -> str:
     return xxh3_64_hexdigest(data)
 
 
-class Block(NamedTuple):
+class FileBlock(NamedTuple):
     """A run of a file's bytes. If it holds a tensor, the elements are `data_start` bytes in."""
 
     length: int
@@ -38,7 +38,7 @@ class Record:
     layout: Layout
     rng: dict[str, Any]
     extra: list[str | None]
-    files: dict[str, list[Block]]
+    files: dict[str, list[FileBlock]]
 
     def to_json(self) -> bytes:
         fields = attrs.asdict(self, recurse=False) | {"layout": self.layout.to_dict()}
@@ -58,7 +58,9 @@ class Record:
                 )
             if not intact:
                 raise damaged(path, "does not match its own checksum")
-            files = {name: [Block(*b) for b in blocks] for name, blocks in fields["files"].items()}
+            files = {
+                name: [FileBlock(*b) for b in blocks] for name, blocks in fields["files"].items()
+            }
             return cls(**fields | {"layout": Layout.from_dict(fields["layout"]), "files": files})
 
 

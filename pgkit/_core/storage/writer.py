@@ -28,7 +28,7 @@ from pgkit._core.compat.megatron.dist_checkpoint import StorageInfo
 from pgkit._core.shards.flat import split_box
 from pgkit._core.shards.shard import Shard
 from pgkit._core.storage.errors import CheckpointError
-from pgkit._core.storage.record import Block
+from pgkit._core.storage.record import FileBlock
 
 # A chunk is what passes through host memory at once, and what a reader checks as a whole.
 CHUNK_BYTES = 16 << 20
@@ -78,7 +78,7 @@ class ChecksumWriter(FileSystemWriter):
 
     def __init__(self, folder: Path, name: str, cancelled: threading.Event) -> None:
         super().__init__(folder)
-        self.name, self.blocks = name, list[Block]()
+        self.name, self.blocks = name, list[FileBlock]()
         self._cancelled = cancelled
 
     def storage_meta(self) -> StorageMeta:
@@ -110,7 +110,7 @@ class ChecksumWriter(FileSystemWriter):
                 digest.update(piece)
                 file.write(piece)
             length = sum(map(len, pieces))
-            self.blocks.append(Block(length, digest.hexdigest(), len(pieces[0])))
+            self.blocks.append(FileBlock(length, digest.hexdigest(), len(pieces[0])))
             results.append(WriteResult(item.index, length, StorageInfo(self.name, offset, length)))
             offset += length
             if offset - handed_over >= _WRITEBACK_BYTES:

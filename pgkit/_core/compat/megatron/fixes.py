@@ -1,6 +1,6 @@
 """Megatron behaviour that `activate()` corrects on every device.
 
-Each fix says what upstream does. tests/mcore/test_fixes.py fails when upstream no longer does it.
+Each fix says what upstream does. tests/compat/test_fixes.py fails when upstream no longer does it.
 """
 
 import copy

@@ -76,7 +76,7 @@ _FIELD_OF_WORDS = {
 }
 
 
-class _Fields:
+class _AnyVersion:
     def __init__(self, config: Any) -> None:
         self._config = config
 
@@ -109,7 +109,7 @@ def field_blamed_by(error: Exception, config: Any) -> str | None:
 def refused_by_config(config: Any, device: torch.device) -> Refusals:
     """What no layers could run. Every stage can tell these before it builds anything."""
     yield from _misspelled(config)
-    c = _Fields(config)
+    c = _AnyVersion(config)
     if not (HAS_TRANSFORMER_ENGINE and device.type == "cuda"):
         no_kernels = "needs Transformer Engine and a GPU. Leave it out"
         for name in _ENGINE_KERNELS + (_ENGINE_KERNELS_OF_MOE if c.num_moe_experts else ()):
@@ -170,7 +170,7 @@ def refused_by_config(config: Any, device: torch.device) -> Refusals:
 
 def refused_by_model(config: Any, parts: Set[str]) -> Refusals:
     """What the built model does not honour. `parts` are those of all its stages."""
-    c = _Fields(config)
+    c = _AnyVersion(config)
     if not _has_engine_layers(parts):
         for name in _ENGINE_LAYERS:
             if getattr(c, name) and not (name == "quant_recipe" and c.use_kitchen):
@@ -217,7 +217,7 @@ def refused_by_model(config: Any, parts: Set[str]) -> Refusals:
 
 def refused_by_train_step(chunk: Any) -> Refusals:
     """What a training loop of the user's own may still do rightly."""
-    c = _Fields(chunk.config)
+    c = _AnyVersion(chunk.config)
     for name in _OTHER_TRAINING_LOOPS:
         if getattr(c, name):
             yield name, "needs work that train_step does not do. Leave it out"
@@ -242,7 +242,7 @@ def refused_by_train_step(chunk: Any) -> Refusals:
 
 def refused_in_training(config: Any, parts: Set[str]) -> Refusals:
     """What a model may have for as long as it is only run."""
-    c = _Fields(config)
+    c = _AnyVersion(config)
     unsummed = c.tensor_model_parallel_size > 1 and not c.sequence_parallel
     if "query norm" in parts and unsummed and not (c.qk_layernorm or c.multi_latent_attention):
         yield "qk_layernorm", "leaves the gradients of the spec's norms unsummed over TP. Set it"
@@ -296,7 +296,7 @@ def _not_a_choice(config: Any, name: str) -> Refusals:
             yield name, f"is not a choice in this Megatron. Give one of {choices}"
 
 
-def _dtype_of_weights(c: _Fields) -> Any:
+def _dtype_of_weights(c: _AnyVersion) -> Any:
     return torch.float16 if c.fp16 else torch.bfloat16 if c.bf16 else c.params_dtype
 
 
@@ -309,7 +309,7 @@ def _recompute_needs_engine() -> bool:
     return MEGATRON < (0, 20) and not hasattr(megatron_random, "FP8GlobalStateManager")
 
 
-def _refused_in_a_pipeline(c: _Fields) -> Refusals:
+def _refused_in_a_pipeline(c: _AnyVersion) -> Refusals:
     sent = torch.float32 if c.fp32_residual_connection else _dtype_of_weights(c)
     if c.pipeline_dtype != sent and not c.enable_autocast:
         why = " with fp32_residual_connection" if c.fp32_residual_connection else ""
@@ -325,7 +325,7 @@ def _refused_in_a_pipeline(c: _Fields) -> Refusals:
         yield "microbatch_group_size_per_vp_stage", f"is less than pp. Give {stages} or more"
 
 
-def _refused_balancing(c: _Fields) -> Refusals:
+def _refused_balancing(c: _AnyVersion) -> Refusals:
     kind, coefficient = c.moe_router_load_balancing_type, c.moe_aux_loss_coeff
     alone = [*_AUXILIARY_LOSSES, "sinkhorn"]
     alone += ["quantile_balancing"] if hasattr(TopKRouter, "quantile_balancing") else []
@@ -343,7 +343,7 @@ def _refused_balancing(c: _Fields) -> Refusals:
         )
 
 
-def _refused_with_experts(c: _Fields, device: torch.device) -> Refusals:
+def _refused_with_experts(c: _AnyVersion, device: torch.device) -> Refusals:
     experts, topk = c.num_moe_experts, c.moe_router_topk
     if not 0 < topk <= experts:
         yield "moe_router_topk", f"is out of range. Give 1 to num_moe_experts, {experts}"
@@ -380,7 +380,7 @@ def _refused_with_experts(c: _Fields, device: torch.device) -> Refusals:
             yield "use_grouped_gemm_for_shared_expert", "needs Transformer Engine. Leave it out"
 
 
-def _refused_in_training_experts(c: _Fields) -> Refusals:
+def _refused_in_training_experts(c: _AnyVersion) -> Refusals:
     kind = c.moe_router_load_balancing_type
     split = c.context_parallel_size > 1 or (
         c.sequence_parallel and c.tensor_model_parallel_size > 1
@@ -402,7 +402,7 @@ def _refused_in_training_experts(c: _Fields) -> Refusals:
         yield "mlp_chunks_for_training", "counts the routers' losses once for each chunk. Give 1"
 
 
-def _refused_activation(c: _Fields, parts: Set[str]) -> Refusals:
+def _refused_activation(c: _AnyVersion, parts: Set[str]) -> Refusals:
     function, gated = c.activation_func, c.gated_linear_unit
     # The fused SwiGLU and the overlapped shared expert learnt to clamp in the same release.
     clamps = "clamp_value" in inspect.signature(bias_swiglu_impl).parameters

@@ -24,7 +24,7 @@ def live_groups() -> list[ProcessGroup]:
     return list(c10d._world.pg_map)
 
 
-def sever(groups: Iterable[ProcessGroup]) -> None:
+def abort_groups(groups: Iterable[ProcessGroup]) -> None:
     """Fail every open and later operation on `groups`, here and on their peers."""
     backends = [backend for group in groups for backend in _backends(group)]
     for backend in backends:
@@ -45,13 +45,13 @@ def nccl_dumps_on_timeout() -> bool:
     return os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT") != "0"
 
 
-def may_have_failed_silently(groups: Iterable[ProcessGroup], severed: Callable[[], bool]) -> bool:
+def may_have_failed_silently(groups: Iterable[ProcessGroup], aborted: Callable[[], bool]) -> bool:
     """An aborted NCCL collective raises nothing, and leaves any values in its output."""
     nccl = [b for group in groups for b in _backends(group) if _is_nccl(b)]
     if not nccl:
         return False
     torch.cuda.synchronize()
-    return severed() or any(backend.get_error().name != "SUCCESS" for backend in nccl)
+    return aborted() or any(backend.get_error().name != "SUCCESS" for backend in nccl)
 
 
 def is_connecting(thread_id: int) -> bool:

@@ -1,6 +1,6 @@
 """The private torch calls that the core makes.
 
-Those that only recovery needs are in severing.py, and only checkpoints in dist_checkpoint.py.
+Those that only recovery needs are in aborting.py, and only checkpoints in dist_checkpoint.py.
 """
 
 import functools

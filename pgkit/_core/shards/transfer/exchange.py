@@ -14,9 +14,9 @@ from pgkit._core.collective import Collective, gather
 from pgkit._core.groups.backends import device_of
 from pgkit._core.shards.shard import Shard
 from pgkit._core.shards.transfer.executor import Executor
-from pgkit._core.shards.transfer.holdings import Block, Holdings, decode, encode
+from pgkit._core.shards.transfer.holdings import Block, Holdings, pack_blocks, unpack_blocks
 from pgkit._core.shards.transfer.planner import plan_rank
-from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES, Pace, rounds_of
+from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES, RoundCuts, rounds_of
 
 
 class Exchange:
@@ -49,7 +49,7 @@ class Exchange:
             return [own.sent_bytes + own.received_bytes, len(own.sends) + len(own.receives)]
 
         most = (int(max(column)) for column in collective.maxima("plan a transfer", plan))
-        self._rounds = rounds_of(self.plan, Pace.of(bucket_bytes, *most))
+        self._rounds = rounds_of(self.plan, RoundCuts.of(bucket_bytes, *most))
 
     @torch.inference_mode()  # which may also write to tensors that were made in it
     def run(self, source: Sequence[Tensor], target: Sequence[Tensor]) -> None:
@@ -78,7 +78,7 @@ def block_of(shard: Shard) -> Block:
 
 def _holdings(blocks: Sequence[Block], group: dist.ProcessGroup) -> Holdings:
     """Replicas find each other by a digest, and only the first of them lists what they hold."""
-    own = encode(blocks)
+    own = pack_blocks(blocks)
     replicas: dict[tuple[bytes, int], list[int]] = defaultdict(list)
     for rank, summary in gather((hashlib.sha256(own).digest(), len(own)), group).items():
         replicas[summary].append(rank)
@@ -88,5 +88,5 @@ def _holdings(blocks: Sequence[Block], group: dist.ProcessGroup) -> Holdings:
         if ranks[0] == dist.get_rank():
             part.copy_(torch.frombuffer(bytearray(own), dtype=torch.uint8))
     dist.all_reduce(listed, group=group)  # all_gather would pad every rank's part to the longest
-    inventories = (decode(part.numpy().tobytes()) for part in listed.cpu().split(lengths))
+    inventories = (unpack_blocks(part.numpy().tobytes()) for part in listed.cpu().split(lengths))
     return Holdings(zip(replicas.values(), inventories, strict=True))

@@ -36,12 +36,12 @@ class Block:
         return self.key, whole, box.offset, box.shape, self.dtype, self.itemsize, self.padded
 
 
-def encode(blocks: Iterable[Block]) -> bytes:
+def pack_blocks(blocks: Iterable[Block]) -> bytes:
     """The same bytes on every rank that holds the same blocks."""
     return json.dumps(sorted({block.place for block in blocks})).encode()
 
 
-def decode(data: bytes) -> list[Block]:
+def unpack_blocks(data: bytes) -> list[Block]:
     return [
         Block(key, tuple(global_shape), Box(tuple(offset), tuple(shape)), *rest)
         for key, global_shape, offset, shape, *rest in json.loads(data)

@@ -34,14 +34,14 @@ class Message:
 
 
 @attrs.frozen
-class Pace:
+class RoundCuts:
     """How many rounds there are. Streams are cut at multiples of `grain` bytes."""
 
     rounds: int
     grain: int
 
     @classmethod
-    def of(cls, bucket_bytes: int, most_bytes: int, most_streams: int) -> "Pace":
+    def of(cls, bucket_bytes: int, most_bytes: int, most_streams: int) -> "RoundCuts":
         """From the most bytes that any rank sends and receives, and the most streams of any."""
         if most_bytes <= bucket_bytes:
             return cls(1 if most_bytes else 0, ALIGNMENT)
@@ -70,21 +70,21 @@ def check_bucket(bucket_bytes: object) -> None:
         )
 
 
-def rounds_of(plan: RankPlan, pace: Pace) -> list[list[Message]]:
+def rounds_of(plan: RankPlan, cuts: RoundCuts) -> list[list[Message]]:
     """This rank's rounds that are not empty. Receives come first, so a sender finds them posted."""
     rounds = (
-        [*_messages(plan.receives, False, pace, number), *_messages(plan.sends, True, pace, number)]
-        for number in range(pace.rounds)
+        [*_messages(plan.receives, False, cuts, number), *_messages(plan.sends, True, cuts, number)]
+        for number in range(cuts.rounds)
     )
     return [messages for messages in rounds if messages]
 
 
 def _messages(
-    streams: Mapping[int, Stream], outgoing: bool, pace: Pace, number: int
+    streams: Mapping[int, Stream], outgoing: bool, cuts: RoundCuts, number: int
 ) -> Iterator[Message]:
     for peer, stream in streams.items():
         short: dict[str, list[Segment]] = defaultdict(list)
-        for segment in pace.part(stream, number):
+        for segment in cuts.part(stream, number):
             if segment.nbytes >= _ALONE_BYTES:
                 yield Message(peer, outgoing, (segment,))
             else:

@@ -16,7 +16,7 @@ from pgkit.recovery._joining import START_TIMEOUT
 _FOR_EVER = timedelta(days=3650)
 
 
-class Lifeline:
+class LivenessRing:
     """A gloo group on which nothing is sent. Each rank listens to the next, in a ring."""
 
     def __init__(
@@ -24,7 +24,7 @@ class Lifeline:
     ) -> None:
         self._ranks, self._on_death = list(ranks), on_death
         self._owner = Communicators(ranks, terms, backend="gloo", timeout=START_TIMEOUT)
-        self._groups = [self._owner.open("lifeline", ranks)]
+        self._groups = [self._owner.open("liveness", ranks)]
         self._alive = set(ranks)
         self._listeners: dict[int, threading.Thread] = {}
         self._lock = threading.Lock()
@@ -45,7 +45,7 @@ class Lifeline:
     def close(self) -> None:
         """To the others, this rank is then dead."""
         self.narrow([])
-        aborting.sever(self._groups)
+        aborting.abort_groups(self._groups)
         for listener in self._listeners.values():
             listener.join()
         self._groups.clear()

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from pgkit._doctor import probes as probes
 from pgkit._doctor import verdicts as verdicts
-from pgkit._doctor.installation import described, survey
-from pgkit._doctor.meeting import Meetings, Note, Seat, within
+from pgkit._doctor.installation import check_installation, described
+from pgkit._doctor.meeting import Meetings, Note, RankEnvironment, within
 from pgkit._doctor.report import local_report, new_report
 from pgkit._drawing.nodes import TENSOR_ROLES
 from pgkit._errors import ConfigError, LayoutError, PgkitError
@@ -24,7 +24,7 @@ from pgkit.layout import Layout
 
 
 @attrs.frozen
-class Request:
+class Options:
     """What the command line asks of a rank."""
 
     layout_flags: dict[str, Any]
@@ -41,41 +41,41 @@ class Request:
         return Layout.from_dict(self.layout_flags | {"world_size": world_size})
 
 
-def examine(request: Request, show: Callable[[Note, bool], None] | None = None) -> Note:
+def check_cluster(options: Options, show: Callable[[Note, bool], None] | None = None) -> Note:
     """Take part, and return the report. `show(report, whole)` is called while all ranks still run.
 
     One rank shows the whole report. On other hosts, one rank shows its problems.
     """
-    seat = Seat.from_environment(os.environ)
-    exam = _Exam(request, seat)
-    report = exam.run()
-    if show and (exam.reporter == seat.rank or not seat.local_rank):
-        show(report, exam.reporter == seat.rank)
-    exam.leave()
+    env = RankEnvironment.from_environment(os.environ)
+    check = _ClusterCheck(options, env)
+    report = check.run()
+    if show and (check.reporter == env.rank or not env.local_rank):
+        show(report, check.reporter == env.rank)
+    check.leave()
     return report
 
 
-class _Exam:
-    def __init__(self, request: Request, seat: Seat) -> None:
-        self._request, self._seat, self._host = request, seat, socket.gethostname()
-        self._backend = request.backend or ("nccl" if torch.cuda.is_available() else "gloo")
+class _ClusterCheck:
+    def __init__(self, options: Options, env: RankEnvironment) -> None:
+        self._options, self._env, self._host = options, env, socket.gethostname()
+        self._backend = options.backend or ("nccl" if torch.cuda.is_available() else "gloo")
         self._device = torch.device("cpu")
         self._figures: dict[dist.ProcessGroup, Note] = {}
         self._present = 0
-        self.reporter = seat.rank
-        self._installation = survey()
+        self.reporter = env.rank
+        self._installation = check_installation()
         self._report = new_report(self._installation, self._backend)
 
     def run(self) -> Note:
         try:
-            self._meetings = Meetings(self._seat, self._request.timeout)
+            self._meetings = Meetings(self._env, self._options.timeout)
             self._report["ok"] = (
                 self._roll_call() and self._create_groups() and all(map(self._check_role, ROLES))
             )
         except (dist.DistError, TimeoutError) as error:
             broken = local_report(self._installation, self._backend)["problems"]
             self._report["problems"] += [*broken, self._no_store(error)]
-            self.reporter, self._present = self._seat.rank, 0
+            self.reporter, self._present = self._env.rank, 0
         return self._report
 
     def leave(self) -> None:
@@ -89,28 +89,28 @@ class _Exam:
     def _roll_call(self) -> bool:
         note: Note = {"versions": self._installation.versions, "broken": self._installation.broken}
         try:
-            self._layout = self._request.layout(self._seat.world_size)
+            self._layout = self._options.layout(self._env.world_size)
             self._choose_device()
         except PgkitError as error:
             note["error"] = described(error)  # posted, so that the others do not wait for us
         else:
             self._report["layout"] = self._layout.to_dict()
             sizes = attrs.asdict(self._layout, filter=attrs.filters.exclude("world_size", "ranks"))
-            shared = {"backend": self._backend, "megabytes": self._request.megabytes}
+            shared = {"backend": self._backend, "megabytes": self._options.megabytes}
             note["settings"] = sizes | shared
-        judge = functools.partial(verdicts.judge_roll_call, timeout=self._request.timeout)
-        verdict = self._meet("roll call", note, judge, time.monotonic() + self._request.timeout)
+        judge = functools.partial(verdicts.judge_roll_call, timeout=self._options.timeout)
+        verdict = self._meet("roll call", note, judge, time.monotonic() + self._options.timeout)
         self._report |= {key: verdict[key] for key in ("hosts", "versions") if key in verdict}
         return not verdict["problems"]
 
     def _choose_device(self) -> None:
         if self._backend != "nccl":
             return
-        count, index = torch.cuda.device_count(), self._seat.local_rank
+        count, index = torch.cuda.device_count(), self._env.local_rank
         if not count:
             raise ConfigError("NCCL needs a GPU, and torch sees none. Try --backend gloo.")
         if index is None or count == 1:  # a scheduler may show each rank only its own GPU
-            index = self._seat.rank % count
+            index = self._env.rank % count
         if index >= count:
             raise ConfigError(f"torch sees {count} GPUs. Start at most that many ranks on a host.")
         self._device = torch.device("cuda", index)
@@ -121,12 +121,12 @@ class _Exam:
 
         def create() -> Note:
             # The step's own limit must come first: at its timeout NCCL ends the process.
-            patience = timedelta(seconds=3 * self._request.timeout + 60)
+            patience = timedelta(seconds=3 * self._options.timeout + 60)
             dist.init_process_group(
                 self._backend,
                 store=self._meetings.store_for_groups(),
-                rank=self._seat.rank,
-                world_size=self._seat.world_size,
+                rank=self._env.rank,
+                world_size=self._env.world_size,
                 timeout=patience,
             )
             self._groups = ProcessGroupCollection.create(self._layout, timeout=patience)
@@ -137,13 +137,13 @@ class _Exam:
 
     def _check_role(self, role: str) -> bool:
         def check() -> Note:
-            expected = self._layout.group_of(role, self._seat.rank)
+            expected = self._layout.group_of(role, self._env.rank)
             if expected is None:
                 return {}
             group = getattr(self._groups, role)
             probes.check_members(group, expected, self._device)
             if len(expected) > 1 and group not in self._figures:  # roles share communicators
-                size = int(self._request.megabytes * 1e6)
+                size = int(self._options.megabytes * 1e6)
                 self._figures[group] = probes.measure(group, self._device, size)
             return {"group": expected[0], **self._figures.get(group, {})}
 
@@ -166,7 +166,7 @@ class _Exam:
                 torch.cuda.set_device(self._device)  # it holds for one thread
             return work()
 
-        timeout = self._request.timeout
+        timeout = self._options.timeout
         # A rank that is only stuck gives up at `timeout`, and must still have time to say so.
         deadline = time.monotonic() + timeout + min(timeout, 5)
         try:
@@ -178,7 +178,7 @@ class _Exam:
     def _meet(
         self, topic: str, note: Note, judge: Callable[[list[Note]], Note], deadline: float
     ) -> Note:
-        rank = self._seat.rank
+        rank = self._env.rank
         verdict = self._meetings.meet(topic, note | {"host": self._host}, judge, deadline)
         if verdict is None:
             message = (
@@ -192,13 +192,13 @@ class _Exam:
         return verdict
 
     def _no_store(self, error: Exception) -> Note:
-        seat = self._seat
-        where, ranks = f"{seat.address}:{seat.port}", [] if seat.agent_hosts_store else [0]
-        if seat.hosts_store:
+        env = self._env
+        where, ranks = f"{env.address}:{env.port}", [] if env.agent_hosts_store else [0]
+        if env.hosts_store:
             what = f"Rank 0 cannot serve the store at {where}. Check MASTER_ADDR and MASTER_PORT."
         else:
             what = (
                 f"{'Rank 0' if ranks else 'torchrun'} does not answer at {where}: it is not "
-                f"running, or rank {seat.rank} on {self._host} cannot reach it."
+                f"running, or rank {env.rank} on {self._host} cannot reach it."
             )
         return {"kind": "unreachable", "ranks": ranks, "message": f"{what} ({described(error)})"}
