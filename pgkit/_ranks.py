@@ -30,6 +30,11 @@ def describe_ranks(ranks: Iterable[int]) -> str:
     return ", ".join(_in_words(ranks))
 
 
+def name_ranks(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
+    return f"Rank{'s' * (len(ordered) > 1)} {describe_ranks(ordered)}"
+
+
 def abbreviate(ranks: Sequence[int]) -> str:
     """A group in a few characters, whatever its size: '0-7', or '0, 8, ..., 56'."""
     runs = _in_words(ranks)

@@ -11,11 +11,7 @@ from pgkit._core.arguments import as_count, as_flag
 from pgkit._core.compat.megatron.wrappers import is_ddp
 from pgkit._core.model import is_offloaded
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
-from pgkit.training import (
-    get_model,
-    load_megatron_param_and_grad,
-    offload_megatron_param_and_grad,
-)
+from pgkit.training import get_model, load_megatron_param_and_grad, offload_megatron_param_and_grad
 from tests.checkpoint.helpers import holds, rows_of
 from tests.models import provider, tiny_config
 

@@ -1,14 +1,16 @@
-"""The ways in which configs spell a dtype, a truth value or a number. It needs no torch."""
+"""Check users' arguments, in each way that configs spell them. It needs no torch."""
 
 import contextlib
 import math
 import operator
 import os
 import re
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from pgkit._errors import ConfigError, did_you_mean
+from pgkit._errors import ConfigError, LayoutError, did_you_mean
+from pgkit.layout import Layout
 
 _SHORT_DTYPES = {
     "bf16": "bfloat16",
@@ -52,14 +54,40 @@ def as_flag(name: str, value: object, *, absent: bool = False) -> bool:
     return truth
 
 
-def as_count(name: str, value: Any, least: int) -> int:
+def as_count(name: str, value: Any, least: int = 1, most: int = _MAX_COUNT) -> int:
     """`value` as an int, also from "100" or 1e3."""
     with contextlib.suppress(TypeError, ValueError):
         spelled = isinstance(value, str | float) and float(value).is_integer()
         count = int(float(value)) if spelled else operator.index(value)
-        if not isinstance(value, bool) and least <= count <= _MAX_COUNT:
+        if not isinstance(value, bool) and least <= count <= most:
             return count
-    raise ConfigError(f"{name}={value!r} cannot be used. Give an int of {least} or more.")
+    wanted = f"of {least} or more" if most == _MAX_COUNT else f"from {least} to {most}"
+    raise ConfigError(f"{name}={value!r} cannot be used. Give an int {wanted}.")
+
+
+def as_int(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ConfigError(f"{name}={value!r} is a {type(value).__name__}. Give an int.")
+    return operator.index(value)
+
+
+def as_timeout(timeout: object) -> timedelta:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else number_spelled(timeout)
+    if not 0 < seconds < timedelta.max.total_seconds():
+        raise ConfigError(f"{timeout=} cannot be used. Give seconds above zero, or a timedelta.")
+    return timedelta(seconds=seconds)
+
+
+def require_layout(name: str, layout: object) -> None:
+    if not isinstance(layout, Layout):
+        raise LayoutError(f"{name}={layout!r} is not a Layout. For a dict, use Layout.from_dict().")
+
+
+def require_functions(*required: str, **given: object) -> None:
+    """Each of `given` may be `None`, unless it is named in `required`."""
+    for name, value in given.items():
+        if not callable(value) and (name in required or value is not None):
+            raise ConfigError(f"{name} is a {type(value).__name__}. Give a function.")
 
 
 def as_weight_dtype(dtype: object) -> str:
@@ -73,9 +101,9 @@ def as_weight_dtype(dtype: object) -> str:
     )
 
 
-def as_directory(directory: Any) -> Path:
+def as_directory(directory: object, name: str = "directory") -> Path:
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
-        raise ConfigError(f"directory={directory!r} is not a path. Give a str or a Path.")
+        raise ConfigError(f"{name}={directory!r} is not a path. Give a str or a Path.")
     if "://" in str(directory):
-        raise ConfigError(f"directory={directory!r} is a URL. Give a path that all ranks share.")
+        raise ConfigError(f"{name}={directory!r} is a URL. Give a path that all ranks share.")
     return Path(directory).expanduser().absolute()

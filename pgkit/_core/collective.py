@@ -13,10 +13,10 @@ import math
 import pickle
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import attrs
 import numpy as np
@@ -28,9 +28,10 @@ from pgkit._core.compat.torch.aborting import abort_groups
 from pgkit._core.compat.torch.pickling import dumps
 from pgkit._core.groups.agreement import absence_error
 from pgkit._core.groups.backends import backend_of
+from pgkit._core.groups.collection import ProcessGroupCollection, members_of
 from pgkit._core.groups.members import Members
 from pgkit._errors import ConfigError, GroupError, PgkitError
-from pgkit._ranks import describe_ranks
+from pgkit._ranks import name_ranks
 
 T = TypeVar("T")
 Reply = TypeVar("Reply")
@@ -74,6 +75,10 @@ class Collective:
     error: type[PgkitError] = ConfigError
     shared: type[PgkitError] | None = None
     channel: str = "reports"
+
+    @classmethod
+    def of(cls, groups: ProcessGroupCollection) -> Self:
+        return cls(members_of(groups))
 
     def maxima(self, name: str, work: Callable[[], Sequence[float]]) -> list[list[float]]:
         """One all-reduce. For each number that `work` gives, its maximum in each replica."""
@@ -159,6 +164,10 @@ class Collective:
         except Exception as error:
             self.step(name, _raising(error))
 
+    def agree_on(self, name: str, arguments: Mapping[str, object]) -> None:
+        """A `step` that refuses `arguments` unless they are the same on every member."""
+        self.step(name, lambda: arguments, self.require_same)
+
     def require_same(self, arguments: Sequence[Mapping[str, object]]) -> None:
         """For `decide`: refuse members' arguments, by name, that differ from the first one's."""
         ranks = self.members.ranks
@@ -168,7 +177,7 @@ class Collective:
                 theirs = next(iter(others.values()))
                 raise ConfigError(
                     f"{name} is {value!r:.200} on rank {ranks[0]} but {theirs!r:.200} on "
-                    f"{_in_words(others).lower()}. Pass the same on every member."
+                    f"{name_ranks(others).lower()}. Pass the same on every member."
                 )
 
     def connect(self) -> ProcessGroup:
@@ -235,10 +244,8 @@ class Collective:
         if lost := next((f for f in failures.values() if f and f.lost), None):
             return lost
         if len(names := dict.fromkeys(report.name for report in reports)) > 1:
-            calls = (
-                f"{_in_words(r for r in by_rank if by_rank[r].name == name).lower()} came to {name}"
-                for name in names
-            )
+            came = {name: [r for r in by_rank if by_rank[r].name == name] for name in names}
+            calls = (f"{name_ranks(ranks).lower()} came to {name}" for name, ranks in came.items())
             return _Failure(
                 ConfigError,
                 f"The ranks are out of step: {', but '.join(calls)}. All members must make the "
@@ -338,12 +345,7 @@ def gather(own: T, group: ProcessGroup) -> dict[int, T]:
 def first_failure(reports: Mapping[int, T | None]) -> tuple[str, T]:
     """The ranks, in words, that made the first report that is not `None`, and that report."""
     first = next(report for report in reports.values() if report is not None)
-    return _in_words(rank for rank, report in reports.items() if report == first), first
-
-
-def _in_words(ranks: Iterable[int]) -> str:
-    ordered = sorted(ranks)
-    return f"Rank{'s' * (len(ordered) > 1)} {describe_ranks(ordered)}"
+    return name_ranks(rank for rank, report in reports.items() if report == first), first
 
 
 def _attempt(work: Callable[[], T]) -> tuple[T | None, Exception | None]:

@@ -1,6 +1,7 @@
 """One rank's part in `pgkit doctor`: a roll call, then the groups, then each role."""
 
 import functools
+import math
 import os
 import socket
 import time
@@ -12,15 +13,14 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from pgkit._doctor import probes as probes
-from pgkit._doctor import verdicts as verdicts
-from pgkit._doctor.installation import check_installation, described
+from pgkit._doctor import probes, verdicts
+from pgkit._doctor.installation import check_installation, described, local_report, new_report
 from pgkit._doctor.meeting import Meetings, Note, RankEnvironment, within
-from pgkit._doctor.report import local_report, new_report
 from pgkit._drawing.nodes import TENSOR_ROLES
 from pgkit._errors import ConfigError, LayoutError, PgkitError
 from pgkit._roles import ROLES
 from pgkit.layout import Layout
+from pgkit.testing import run_ranks
 
 
 @attrs.frozen
@@ -52,6 +52,15 @@ def check_cluster(options: Options, show: Callable[[Note, bool], None] | None = 
     if show and (check.reporter == env.rank or not env.local_rank):
         show(report, check.reporter == env.rank)
     check.leave()
+    return report
+
+
+def check_local_ranks(options: Options, count: int) -> Note:
+    """Start `count` ranks on this machine, and return their report."""
+    options.layout(count)  # refuse bad flags before starting anything
+    backend = options.backend or ("nccl" if torch.cuda.device_count() >= count else "gloo")
+    call = (check_cluster, count, attrs.evolve(options, backend=backend))
+    report: Note = run_ranks(*call, timeout=math.inf, backend=None, cuda=backend == "nccl")[0]
     return report
 
 

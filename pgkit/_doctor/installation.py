@@ -7,11 +7,13 @@ import warnings
 from collections.abc import Iterator, Mapping
 from importlib import import_module, metadata
 from importlib.util import find_spec
+from typing import Any
 
 import attrs
 
 from pgkit._doctor.lanes import LANES, SUPPORTED, Version
 
+_FORMAT_VERSION = 1  # of the report
 _LONGEST_ERROR = 400
 # Each package's name in the report, its module, and the distributions that may provide it.
 _PACKAGES = (
@@ -183,3 +185,23 @@ def _numbers(version: str | None) -> Version:
 
 def _spelled(version: Version) -> str:
     return ".".join(map(str, version))
+
+
+def new_report(installation: Installation, backend: str | None) -> dict[str, Any]:
+    return {
+        "version": _FORMAT_VERSION,
+        "ok": False,
+        "layout": None,
+        "backend": backend,
+        "versions": installation.versions,
+        "hosts": {},
+        "roles": {},
+        "warnings": list(installation.warnings),
+        "problems": [],
+    }
+
+
+def local_report(installation: Installation, backend: str | None) -> dict[str, Any]:
+    """For a process that is no rank, or cannot reach the others."""
+    broken = [{"kind": "broken", "ranks": [], "message": what} for what in installation.broken]
+    return new_report(installation, backend) | {"problems": broken}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pgkit._doctor.meeting import Note, absent_ranks
-from pgkit._ranks import describe_ranks
+from pgkit._ranks import describe_ranks, name_ranks
 
 
 def judge_roll_call(notes: list[Note], timeout: float) -> Note:
@@ -68,8 +68,7 @@ def _verdict(notes: list[Note], problems: list[Note]) -> Note:
 
 
 def _problem(kind: str, ranks: Sequence[int], what: str) -> Note:
-    who = f"Rank{'s' if len(ranks) > 1 else ''} {describe_ranks(ranks)}"
-    return {"kind": kind, "ranks": list(ranks), "message": f"{who} {what}"}
+    return {"kind": kind, "ranks": list(ranks), "message": f"{name_ranks(ranks)} {what}"}
 
 
 def _on_hosts(notes: list[Note]) -> str:

@@ -47,8 +47,8 @@ def plan_writes(candidates: Sequence[Sequence[Candidate]]) -> list[list[int]]:
     holders: dict[tuple[str, Box], list[tuple[int, int]]] = defaultdict(list)
     mains: dict[tuple[str, Box], Candidate] = {}
     lowest: dict[str, int] = {}
-    for candidate in (candidate for own in candidates for candidate in own if candidate.stage):
-        lowest[candidate.key] = min(candidate.stage, lowest.get(candidate.key, candidate.stage))
+    for each in (each for own in candidates for each in own if each.stage):
+        lowest[each.key] = min(each.stage, lowest.get(each.key, each.stage))
     for place, own in enumerate(candidates):
         for index, candidate in enumerate(own):
             if candidate.stage > lowest.get(candidate.key, 0):

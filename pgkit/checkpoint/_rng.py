@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 from torch.distributed import ProcessGroup
 
-from pgkit._core.rng.streams import RandomStreams
+from pgkit._core.rng.streams import RandomStreams, StreamState
 from pgkit.checkpoint._groups import CallGroups, resolve_call_groups
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
@@ -102,7 +102,7 @@ def derive_rng(
     Replicas that draw different numbers go on doing so: the saved job may have had only one.
     """
     groups = call.groups
-    fresh = RandomStreams(lambda: groups.layout, dist.get_rank(), groups.device)
+    fresh = RandomStreams(lambda: groups.layout, dist.get_rank(), groups.device, StreamState())
     vary = origin["vary_across_replicas"] or groups.rng.state_dict()["vary_across_replicas"]
     vary = vary or (seeded_apart and not origin["seeded"])
     fresh.seed(origin["seed"], iteration=iteration, vary_across_replicas=vary)

@@ -85,9 +85,9 @@ class ShardsPlanner(DefaultLoadPlanner):
                 item = ReadItem(
                     LoadItemType.TENSOR,
                     dest_index=MetadataIndex(key, shard.box.offset, number),
-                    dest_offsets=_from(shard.box.offset, part),
+                    dest_offsets=torch.Size(part.within(shard.box.offset).offset),
                     storage_index=MetadataIndex(key, chunks[at].offsets, at),
-                    storage_offsets=_from(chunks[at].offsets, part),
+                    storage_offsets=torch.Size(part.within(chunks[at].offsets).offset),
                     lengths=torch.Size(part.shape),
                 )
                 items.append(item)
@@ -169,7 +169,3 @@ class ShardsPlanner(DefaultLoadPlanner):
 
 def _weight_of(state: Shard) -> str:
     return weight_name(state).removeprefix(PREFIX).partition(".")[2]
-
-
-def _from(origin: Sequence[int], part: Box) -> torch.Size:
-    return torch.Size(a - b for a, b in zip(part.offset, origin, strict=True))

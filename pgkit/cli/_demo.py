@@ -4,12 +4,12 @@ import argparse
 import os
 from pathlib import Path
 
+from pgkit._demo import SEQUENCE_LENGTH, run_on_rank
 from pgkit._errors import ConfigError
 from pgkit.cli._layout_flags import add_layout_flags, given_layout_flags
 from pgkit.layout import Layout
 from pgkit.testing import run_ranks
 
-SEQUENCE_LENGTH = 48
 _DEFAULT_SIZES = {"tp": 2, "pp": 2, "ep": 2, "expt_tp": 1}
 _MOST_TEXT_BYTES = 2**24
 
@@ -49,9 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
     layout = Layout(**flags)
     job = (layout, _read_text(arguments.text), arguments.steps, arguments.checkpoint_dir)
     if launched:
-        return _on_rank(*job)
+        return run_on_rank(*job)
     print(f"Starting {layout.world_size} CPU ranks...", flush=True)
-    return max(run_ranks(_on_rank, layout.world_size, *job, timeout=float("inf")))
+    return max(run_ranks(run_on_rank, layout.world_size, *job, timeout=float("inf")))
 
 
 def _read_text(path: Path | None) -> bytes:
@@ -67,10 +67,3 @@ def _read_text(path: Path | None) -> bytes:
     if len(text) <= SEQUENCE_LENGTH:
         raise ConfigError(f"--text {path} has {len(text)} bytes. Give more than {SEQUENCE_LENGTH}.")
     return text
-
-
-def _on_rank(layout: Layout, text: bytes, steps: int, directory: Path | None) -> int:
-    import pgkit._core.compat.megatron  # noqa: F401
-    from pgkit.cli._demo_job import run_job
-
-    return run_job(layout, text, steps, directory)

@@ -9,15 +9,13 @@ from typing import Any
 
 from rich.console import Console
 
-from pgkit._doctor.installation import check_installation
-from pgkit._doctor.report import local_report
+from pgkit._doctor.installation import check_installation, local_report
 from pgkit._drawing.nodes import DISTINCT_ROLES, counted
 from pgkit._errors import ConfigError
 from pgkit._ranks import MAX_LOCAL_RANKS
 from pgkit.cli._layout_flags import add_layout_flags, given_layout_flags
 from pgkit.cli._terminal import new_console, print_notes, printable, table_of
 from pgkit.layout import Layout
-from pgkit.testing._launch import run_ranks
 
 _LIMITS = {"nproc": MAX_LOCAL_RANKS, "timeout": 86_400, "megabytes": 4096}
 _HOSTS_LISTED = 8
@@ -64,20 +62,13 @@ def run(arguments: argparse.Namespace) -> int:
     if not (is_rank or nproc or arguments.json):  # the error below says how to check ranks too
         show(local_report(installation, backend), True)
 
-    import torch
+    from pgkit._doctor.cluster import Options, check_cluster, check_local_ranks  # it needs torch
 
-    from pgkit._doctor.cluster import check_cluster
-
-    if nproc and not backend:
-        backend = "nccl" if torch.cuda.device_count() >= nproc else "gloo"
-    request = Request(flags, backend, arguments.timeout, arguments.megabytes)
+    options = Options(flags, backend, arguments.timeout, arguments.megabytes)
     if nproc:
-        request.layout(nproc)  # refuse bad flags before starting anything
-        options: dict[str, Any] = {"timeout": float("inf"), "cuda": backend == "nccl"}
-        report = run_ranks(check_cluster, nproc, request, backend=None, **options)[0]
-        show(report, True)
+        show(report := check_local_ranks(options, nproc), True)
     else:
-        report = check_cluster(request, show)
+        report = check_cluster(options, show)
     return 0 if report["ok"] else 1
 
 

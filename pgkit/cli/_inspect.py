@@ -7,11 +7,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Column, Table
-from rich.text import Text
 
+from pgkit.cli._terminal import new_console, printable, table_of
 from pgkit.layout import Layout
 
 
@@ -35,16 +33,16 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         _show(found["checkpoints"])
         for problem in found["problems"]:
-            print(_printable(problem), file=sys.stderr)
+            print(printable(problem), file=sys.stderr)
     return 1 if found["problems"] else 0
 
 
 def _show(checkpoints: list[dict[str, Any]]) -> None:
     # In a pipe, rows stay whole for grep.
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    console = new_console(width=None if sys.stdout.isatty() else 10_000)
     rows = [
         (
-            "" if each["iteration"] is None else each["iteration"],
+            "" if each["iteration"] is None else str(each["iteration"]),
             Path(each["path"]).name + (" (latest)" if each["latest"] else ""),
             each["written_by"] or "",
             Layout.from_dict(each["layout"]) if each["layout"] else "",
@@ -53,7 +51,8 @@ def _show(checkpoints: list[dict[str, Any]]) -> None:
         )
         for each in checkpoints
     ]
-    console.print(_table(("iteration", "folder", "written by", "layout", "size", "state"), rows))
+    headings = ("iteration", "folder", "written by", "layout", "size", "state")
+    console.print(table_of(headings, rows, words=set(headings) - {"size"}))
     readable = [each for each in checkpoints if each["tensors"]]
     if not readable:
         return
@@ -62,25 +61,5 @@ def _show(checkpoints: list[dict[str, Any]]) -> None:
         (tensor["key"], tuple(tensor["shape"]), tensor["dtype"], decimal(tensor["bytes"]))
         for tensor in chosen["tensors"]
     ]
-    console.print()
-    console.print(
-        _table((f"key in {Path(chosen['path']).name}", "shape", "dtype", "size"), tensors)
-    )
-
-
-def _table(headers: tuple[str, ...], rows: list[Any]) -> Table:
-    columns = (
-        Column(
-            Text(_printable(name)), overflow="fold", justify="right" if name == "size" else "left"
-        )
-        for name in headers
-    )
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(_printable(str(cell))) for cell in row))
-    return table
-
-
-def _printable(text: str) -> str:
-    """A checkpoint's keys must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    words = (printable(f"key in {Path(chosen['path']).name}"), "shape", "dtype")
+    console.print("", table_of((*words, "size"), tensors, words=words))

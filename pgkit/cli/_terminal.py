@@ -1,4 +1,4 @@
-"""The look that `pgkit layout` and `pgkit doctor` share."""
+"""The look that the commands share."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -8,9 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 
-def new_console(*, stderr: bool = False) -> Console:
+def new_console(*, stderr: bool = False, width: int | None = None) -> Console:
     """A console that prints strings as they are: host names and paths are not markup."""
-    return Console(markup=False, emoji=False, highlight=False, stderr=stderr)
+    return Console(markup=False, emoji=False, highlight=False, stderr=stderr, width=width)
 
 
 def table_of(
@@ -32,5 +32,5 @@ def print_notes(console: Console, label: str, style: str, notes: Iterable[str]) 
 
 
 def printable(words: str) -> str:
-    """`words` without the characters that would steer a terminal."""
-    return "".join(letter if letter.isprintable() else " " for letter in words)
+    """`words` with the characters that would steer a terminal escaped."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in words)

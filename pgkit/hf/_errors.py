@@ -1,16 +1,11 @@
 """What goes wrong with Hugging Face files, and how all members hear of it."""
 
-from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
 from pgkit._core.collective import Collective
 from pgkit._core.groups.collection import members_of
-from pgkit._errors import (
-    MissingExtraError,
-    PgkitError,
-    listed,
-)
+from pgkit._errors import MissingExtraError, PgkitError
 from pgkit._pickled import pickled_as
 from pgkit.collections import ProcessGroupCollection
 
@@ -32,7 +27,3 @@ def extra(module: str) -> Any:
             f"{module} is not installed. Install pgkit's hf extra, megatron-pgkit[hf], or run: "
             "pip install transformers safetensors"
         ) from error
-
-
-def some_of(names: Sequence[str]) -> str:
-    return listed(names, most=4)  # Hugging Face's names are long

@@ -10,7 +10,8 @@ import torch
 
 from pgkit._core.families.weights import Stored, Weight
 from pgkit._core.shards.box import Box
-from pgkit.hf._errors import PretrainedError, extra, some_of
+from pgkit._errors import listed
+from pgkit.hf._errors import PretrainedError, extra
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _DERIVED = "rotary_emb.inv_freq"  # transformers once saved it, and has always recomputed it
@@ -53,8 +54,8 @@ class Files:
         used = {place.name: place.shape for found in places.values() for place in found}
         missing = [name for name, found in places.items() if not found]
         unexpected = [name for name in entries if name not in used and not name.endswith(_DERIVED)]
-        problems = [f"lacks {some_of(missing)}"] if missing else []
-        problems += [f"has unexpected tensors: {some_of(unexpected)}"] if unexpected else []
+        problems = [f"lacks {listed(missing, 4)}"] if missing else []
+        problems += [f"has unexpected tensors: {listed(unexpected, 4)}"] if unexpected else []
         if problems:
             raise PretrainedError(f"{model} {', and '.join(problems)}. {_CHECK}")
         for name, shape in used.items():

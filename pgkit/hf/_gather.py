@@ -1,6 +1,7 @@
 """Put a sharded model's weights together under their Hugging Face names."""
 
 import fnmatch
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pgkit._core.arguments import as_count
 from pgkit._core.collective import gather
 from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
-from pgkit._core.configs import as_dtype, convert
+from pgkit._core.configs import as_dtype
 from pgkit._core.families.fields import config_dict, read_architecture
 from pgkit._core.families.weights import Weight, weights_of
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
@@ -19,10 +21,10 @@ from pgkit._core.model import is_offloaded, record_of, require_on_device, sync_p
 from pgkit._core.protocols import Chunk, Model
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.model import weight_shards
-from pgkit._errors import ConfigError
+from pgkit._errors import ConfigError, listed
 from pgkit.collections import ProcessGroupCollection
 from pgkit.hf._built import require_same_weights
-from pgkit.hf._errors import collective_of, some_of
+from pgkit.hf._errors import collective_of
 from pgkit.hf._pieces import cut
 from pgkit.hf._plan import NamedBox, batches, senders
 
@@ -62,7 +64,7 @@ def iter_weights(
     )
 
     def weights() -> Iterator[tuple[str, Tensor]]:
-        most = export.limits["bucket_bytes"]
+        most = export.limits["bucket_bytes"] // export.dtype.itemsize
         for bucket in batches(export.weights, most):
             collective_of(export.groups).begin(
                 "gather weights", lambda: export.require_memory(model)
@@ -77,7 +79,7 @@ class Export:
     """A model that is ready to be gathered. Each replica gathers within itself.
 
     Attributes:
-        limits: The caller's sizes in bytes, as numbers of elements.
+        limits: The caller's sizes, in bytes.
         own: This rank's parts, as views of the model.
         senders: For each weight and box, the sender's rank in the weight's group.
         ignored: The caller's patterns.
@@ -112,17 +114,20 @@ class Export:
             require_on_device(model)
             chunk = unwrap(chunks_of(model)[0])
             described, cast = _described(chunk, hf_config), _cast(chunk.config, dtype)
-            limits = {name: _elements(name, size, cast) for name, size in sizes.items()}
+            limits = {name: as_count(name, size) for name, size in sizes.items()}
             return cls(
                 groups, described, weights_of(read_architecture(described)), cast, limits, {}
             )
 
         export = collective.run(STEP, prepare)
         asked = {"the model's config": export.hf_config, "dtype": export.dtype}
-        collective.step(STEP, lambda: asked | export.limits, collective.require_same)
-        collective.run(STEP, lambda: export._find_own(model, ignore))
-        held = export._parts_held()
-        export.senders = collective.run(STEP, lambda: export._choose_senders(held))
+        collective.agree_on(STEP, asked | export.limits)
+        collective.run(STEP, lambda: export.find_own(model, ignore))
+        for role, weights in _by_role(export.weights).items():
+            names = {weight.name for weight in weights}
+            held = gather([part for part in export.own if part[0] in names], getattr(groups, role))
+            choose = functools.partial(senders, weights, list(held.values()))
+            export.senders |= collective.run(STEP, choose)
         collective.run(STEP, lambda: require_same_weights(model, export.hf_config))
         with groups.activate():
             sync_params(model)
@@ -175,7 +180,7 @@ class Export:
                 whole[name][box.slices_in(Box.whole(whole[name].shape))] = slot.view(box.shape)
         return whole
 
-    def _find_own(self, model: Model, ignore: str | Iterable[str]) -> None:
+    def find_own(self, model: Model, ignore: str | Iterable[str]) -> None:
         pieces, others = cut(weight_shards(model, self.groups), self.weights)
         self.ignored = _patterns(ignore)
         unknown = {
@@ -186,23 +191,10 @@ class Export:
         }
         if unknown:
             raise ConfigError(
-                f"The Hugging Face model has no place for {some_of(sorted(unknown))}. "
+                f"The Hugging Face model has no place for {listed(sorted(unknown), 4)}. "
                 f"To export without it, pass a pattern, as in ignore=[{min(unknown)!r}]."
             )
         self.own = {(piece.weight.name, piece.box): piece.tensor for piece in pieces}
-
-    def _parts_held(self) -> dict[str, list[Any]]:
-        held: dict[str, list[Any]] = {}
-        for role, weights in _by_role(self.weights).items():
-            group, names = getattr(self.groups, role), {weight.name for weight in weights}
-            held[role] = list(gather([p for p in self.own if p[0] in names], group).values())
-        return held
-
-    def _choose_senders(self, held: dict[str, list[Any]]) -> dict[str, dict[Box, int]]:
-        chosen: dict[str, dict[Box, int]] = {}
-        for role, weights in _by_role(self.weights).items():
-            chosen |= senders(weights, held[role])
-        return chosen
 
 
 def _by_role(weights: Iterable[Weight]) -> dict[str, list[Weight]]:
@@ -237,10 +229,3 @@ def _cast(config: Any, dtype: object) -> torch.dtype:
     if not cast.is_floating_point or cast.itemsize < 2:
         raise ConfigError(f"dtype={dtype!r} cannot hold weights. Give 'bf16', 'fp16' or 'fp32'.")
     return cast
-
-
-def _elements(name: str, size: object, dtype: torch.dtype) -> int:
-    count: int = convert(name, size, int) or 0
-    if count < 1:
-        raise ConfigError(f"{name}={size!r} is out of range. Give a number of bytes above 0.")
-    return count // dtype.itemsize

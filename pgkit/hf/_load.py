@@ -13,15 +13,15 @@ from megatron.core.models.gpt import GPTModel
 from pgkit._core.arguments import as_flag
 from pgkit._core.configs import as_dtype, ddp_config_from, declared_dtype, user_fields
 from pgkit._core.families.fields import CONFIG, config_dict, read_architecture, read_json
-from pgkit._core.families.generation import GENERATION_CONFIG
+from pgkit._core.families.hub import GENERATION_CONFIG
 from pgkit._core.families.weights import Weight, weights_of
 from pgkit._core.groups.resolve import resolve_collection
 from pgkit._core.model import weights_changed
 from pgkit._core.shards.model import model_shards
 from pgkit._core.shards.shard import Shard
-from pgkit._errors import ConfigError
+from pgkit._errors import ConfigError, listed
 from pgkit.collections import ProcessGroupCollection
-from pgkit.hf._errors import collective_of, extra, some_of
+from pgkit.hf._errors import collective_of, extra
 from pgkit.hf._files import Files, opened
 from pgkit.hf._pieces import WeightView, cut
 from pgkit.hf._progress import progress_bar
@@ -88,9 +88,7 @@ def from_pretrained(
         return described, fields, shared
 
     described, fields, shared = collective.run(STEP, read_request)
-    collective.step(
-        STEP, lambda: shared | {"the model's config": described}, collective.require_same
-    )
+    collective.agree_on(STEP, shared | {"the model's config": described})
     weights = weights_of(read_architecture(described))
     generation = source.file(GENERATION_CONFIG)
     paths = source.weight_files(described.get("transformers_weights"))
@@ -99,9 +97,7 @@ def from_pretrained(
     config = collective.run(STEP, lambda: convert_config(described | stored, fields, groups=groups))
     generating = collective.run(STEP, lambda: generation and read_json(generation))
     config.origin = attrs.evolve(config.origin, generation_config=generating)
-    collective.step(
-        STEP, lambda: {"the model's dtype": config.params_dtype}, collective.require_same
-    )
+    collective.agree_on(STEP, {"the model's dtype": config.params_dtype})
 
     def provide(**chunk: Any) -> Any:
         spec = gpt_layer_spec(config, chunk["vp_stage"])
@@ -137,8 +133,8 @@ def _fill(
     # Frozen at zero are the biases that Megatron has and the model lacks.
     if unknown := sorted({shard.key for shard in others if shard.owner.requires_grad}):
         raise ConfigError(
-            f"megatron_config adds {some_of(unknown)}, which the Hugging Face model has no weights "
-            "for. Leave that setting out."
+            f"megatron_config adds {listed(unknown, 4)}, which the Hugging Face model has no "
+            "weights for. Leave that setting out."
         )
     for shard in shards:
         if shard.padded:

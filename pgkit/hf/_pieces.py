@@ -36,10 +36,8 @@ def cut(shards: Iterable[Shard], weights: Sequence[Weight]) -> tuple[list[Weight
 
 
 def _pieces(shard: Shard, fused: list[Weight]) -> Iterable[WeightView]:
-    stacked = shard.stacked_axes
-    held = Box(shard.box.offset[stacked:], shard.box.shape[stacked:])
-    tensor = shard.tensor[(0,) * stacked]
-    rows, *columns = found = shard.global_shape[stacked:]
+    found, held, tensor = shard.unstacked()
+    rows, *columns = found
     expected = (sum(weight.shape[0] for weight in fused), *fused[0].shape[1:])
     if (min(rows, expected[0]) if shard.padded else rows, *columns) != expected:
         raise ConfigError(

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pgkit._core.families.weights import Weight
 from pgkit._core.shards.box import Box
-from pgkit._errors import ConfigError
-from pgkit.hf._errors import some_of
+from pgkit._errors import ConfigError, listed
 
 NamedBox = tuple[str, Box]
 
@@ -34,7 +33,7 @@ def senders(
     covered = {name: sum(box.numel for box in boxes) for name, boxes in chosen.items()}
     if lacking := [weight.name for weight in weights if covered.get(weight.name) != weight.numel]:
         raise ConfigError(
-            f"The model does not hold all of {some_of(lacking)}. Pass all its chunks, and the "
+            f"The model does not hold all of {listed(lacking, 4)}. Pass all its chunks, and the "
             "config that it was built from."
         )
     return chosen

@@ -14,16 +14,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pgkit._core.arguments import as_flag, dtype_spelled
+from pgkit._core.arguments import as_directory, as_flag, dtype_spelled
 from pgkit._core.compat.megatron.wrappers import chunks_of
 from pgkit._core.families.fields import CONFIG
-from pgkit._core.families.generation import GENERATION_CONFIG, generation_config_of
+from pgkit._core.families.hub import GENERATION_CONFIG, generation_config_of
 from pgkit._core.families.table import OUTPUT
 from pgkit._core.families.weights import Weight
 from pgkit._core.families.writing import portable_config
 from pgkit._core.model import record_of
 from pgkit._core.protocols import Model
-from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.hf._built import config_as_built
 from pgkit.hf._errors import PretrainedError, collective_of, extra
@@ -72,7 +71,8 @@ def save_pretrained(
     writes = dist.get_rank() == first
     save_file = collective.run(STEP, lambda: extra("safetensors.torch").save_file)
     show = collective.run(STEP, lambda: as_flag("progress", progress, absent=True)) and writes
-    files = _file_names(batches(export.weights, export.limits["max_file_bytes"]))
+    most = export.limits["max_file_bytes"] // export.dtype.itemsize
+    files = _file_names(batches(export.weights, most))
     total = sum(weight.numel for weight in export.weights) * export.dtype.itemsize
     documents = collective.run(STEP, lambda: _documents(export, model, hf_config, files, total))
 
@@ -123,9 +123,7 @@ def _documents(
 
 def _stage(path: Any, documents: Mapping[str, Any], stack: contextlib.ExitStack) -> Path:
     """A folder inside `path`, with the JSON files, that lasts as long as `stack`."""
-    if not isinstance(path, str | os.PathLike) or path == "":
-        raise ConfigError(f"path={path!r} is not a folder. Give a string or a Path.")
-    folder = Path(path).expanduser()
+    folder = as_directory(path, "path")
     folder.mkdir(parents=True, exist_ok=True)
     staging = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".saving-", dir=folder)))
     for name, content in documents.items():

@@ -11,8 +11,7 @@ import attrs
 
 from pgkit._core.collective import Collective
 from pgkit._core.families.fields import CONFIG, is_present, read_json
-from pgkit._core.families.generation import GENERATION_CONFIG
-from pgkit._core.families.hub import cached, is_offline, is_reported_absent
+from pgkit._core.families.hub import GENERATION_CONFIG, cached, is_offline, is_reported_absent
 from pgkit._errors import ConfigError
 from pgkit.hf._errors import PretrainedError, extra
 
@@ -44,7 +43,7 @@ class ModelSource:
                 collective, folder, None, stamps=collective.run(STEP, lambda: _stamps_in(folder))
             )
         asked = {"the model's name": name_or_path, "revision": revision}
-        collective.step(STEP, lambda: asked, collective.require_same)
+        collective.agree_on(STEP, asked)
         downloader = collective.scatter(STEP, _machine, lambda all_: list(map(all_.index, all_)))
         source = cls(collective, str(name_or_path), revision, downloader)
         # Every machine takes every file from one commit, even if the branch moves meanwhile.
@@ -86,7 +85,7 @@ class ModelSource:
 
     def _shards(self, index: Path) -> list[Path]:
         names = self.collective.run(STEP, lambda: _files_listed(index))
-        self.collective.step(STEP, lambda: {"the index": names}, self.collective.require_same)
+        self.collective.agree_on(STEP, {"the index": names})
         return [self.required(name) for name in names]
 
     def require_unchanged(self) -> None:

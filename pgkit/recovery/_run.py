@@ -171,7 +171,7 @@ class Run:
         if (replica := self.replica) is None:
             self._membership.stand_by()
             return None
-        collective = Collective(members_of(replica.groups))
+        collective = Collective.of(replica.groups)
         collective.require_same_number("begin training", "until", lambda: job.until)
         self._settle(replica, job)
         while replica.iteration < job.until:

@@ -7,16 +7,20 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from pgkit._core.arguments import as_count, as_directory
-from pgkit._core.configs import convert
-from pgkit._core.groups.communicators import as_timeout
+from pgkit._core.arguments import (
+    as_count,
+    as_directory,
+    as_timeout,
+    require_functions,
+    require_layout,
+)
 from pgkit._core.protocols import LossFn, OutputFn
 from pgkit._errors import ConfigError, GroupError, LayoutError
 from pgkit._ranks import describe_ranks, placement, spans
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
 from pgkit.recovery._errors import RankLostError
-from pgkit.recovery._joining import prepare_world, require_real_peers
+from pgkit.recovery._joining import START_TIMEOUT, prepare_world, require_real_peers
 from pgkit.recovery._membership import Membership
 from pgkit.recovery._replica import Batches, Build
 from pgkit.recovery._run import Recovery, Run, RunSettings, TrainCall
@@ -65,19 +69,15 @@ class ResilientTrainer:
         fits: Callable[[Layout], bool] | None = None,
         backend: str | None = None,
     ) -> None:
-        if not isinstance(layout, Layout):
-            raise LayoutError(f"{layout!r} is not a Layout. For a dict, use Layout.from_dict().")
-        _require_functions(build=build)
-        _require_functions(optional=True, fits=fits)
+        require_layout("layout", layout)
+        require_functions("build", build=build, fits=fits)
         if save_every is not None:
             save_every = as_count("save_every", save_every, 1)
             if checkpoints is None:
                 raise ConfigError(f"save_every={save_every} needs a directory. Pass checkpoints=.")
         keep = None if keep is None else as_count("keep", keep, 1)
         checkpoints = None if checkpoints is None else as_directory(checkpoints)
-        if isinstance(timeout, str):
-            timeout = convert("timeout", timeout, float)
-        seconds = as_timeout(timeout, "gloo").total_seconds()
+        seconds = as_timeout(START_TIMEOUT if timeout is None else timeout).total_seconds()
         if not isinstance(spares, Iterable):
             raise ConfigError(f"spares={spares!r} is not a list. Give their ranks, like [8, 9].")
         ranks = sorted(placement([*layout.ranks, *spares]))
@@ -135,13 +135,10 @@ class ResilientTrainer:
         if self._run.closed:
             raise GroupError("This trainer is closed. Make a new one.")
         options = {"loss_fn": loss_fn, "output_fn": output_fn}
-        _require_functions(batches=batches)
-        _require_functions(
-            optional=True, after_step=after_step, on_rank_lost=on_rank_lost, **options
-        )
-        self._run.train(
-            TrainCall(batches, as_count("until", until, 0), after_step, on_rank_lost, options)
-        )
+        hooks = {"after_step": after_step, "on_rank_lost": on_rank_lost}
+        require_functions("batches", batches=batches, **hooks, **options)
+        until = as_count("until", until, 0)
+        self._run.train(TrainCall(batches, until, after_step, on_rank_lost, options))
 
     @property
     def layout(self) -> Layout:
@@ -187,12 +184,3 @@ class ResilientTrainer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _require_functions(*, optional: bool = False, **given: object) -> None:
-    for name, value in given.items():
-        if not callable(value) and not (optional and value is None):
-            raise ConfigError(
-                f"{name} is a {type(value).__name__}. Give a function: it is called again after "
-                "each loss."
-            )

@@ -6,13 +6,13 @@ from typing import Any
 
 import attrs
 
-from pgkit._core.arguments import as_weight_dtype
+from pgkit._core.arguments import as_count, as_weight_dtype, require_layout
 from pgkit._core.families.architecture import Architecture, check_layout
 from pgkit._core.families.blocks import rank_blocks
 from pgkit._core.families.fields import read_architecture
 from pgkit._core.shards.transfer.holdings import Block, Holdings
 from pgkit._core.shards.transfer.planner import pieces_of, routes
-from pgkit._core.shards.transfer.rounds import BUCKETS, DEFAULT_BUCKET_BYTES, check_bucket
+from pgkit._core.shards.transfer.rounds import BUCKETS, DEFAULT_BUCKET_BYTES
 from pgkit._errors import ConfigError, LayoutError
 from pgkit._pickled import pickled_as
 from pgkit.layout import Layout
@@ -93,7 +93,7 @@ def plan_reshard(
         ConfigError: The config is not one of a supported family.
         LayoutError: The model cannot take a layout. The message says what would fit.
     """
-    check_bucket(bucket_bytes)
+    bucket_bytes = as_count("bucket_bytes", bucket_bytes)
     model = read_architecture(config)
     held = _inventories("source", model, source, as_weight_dtype(dtype))
     needed = _inventories("target", model, target, as_weight_dtype(target_dtype or dtype))
@@ -121,8 +121,7 @@ def plan_reshard(
 
 
 def _inventories(name: str, model: Architecture, layout: Layout, dtype: str) -> _Inventories:
-    if not isinstance(layout, Layout):
-        raise LayoutError(f"{name}={layout!r} is not a Layout. For a dict, use Layout.from_dict().")
+    require_layout(name, layout)
     if layout.world_size > MAX_RANKS:
         raise LayoutError(f"The {name} has {layout.world_size} ranks. Plan at most {MAX_RANKS}.")
     check_layout(model, layout)

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Self
 
-import attrs
-
+from pgkit._core.arguments import as_count
 from pgkit._core.collective import Collective, gather
-from pgkit._core.groups.collection import members_of, state_of
+from pgkit._core.groups.collection import state_of
 from pgkit._core.groups.communicators import Communicators
 from pgkit._core.groups.members import Members
 from pgkit._core.model import reachable_masters, weights_changed
@@ -15,7 +14,7 @@ from pgkit._core.protocols import Model
 from pgkit._core.shards.optimizer import refresh_masters
 from pgkit._core.shards.shard import Shard
 from pgkit._core.shards.transfer.exchange import Exchange
-from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES, check_bucket
+from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES
 from pgkit._errors import ConfigError, GroupError
 from pgkit._ranks import describe_ranks
 from pgkit.collections import ProcessGroupCollection
@@ -25,29 +24,6 @@ from pgkit.reshard._side import TIED, Side
 
 _RUN = "run a Resharder"
 _USUAL_VOCAB_MULTIPLE = 128  # Megatron pads a vocabulary to a multiple of this, times TP
-
-
-@attrs.frozen
-class _Open:
-    source: Side
-    target: Side
-    collective: Collective
-    exchange: Exchange
-
-    def run(self) -> None:
-        source, target = self.source, self.target
-        for side in (source, target):  # a member may be in another call, on either collection
-            if side.groups and not state_of(side.groups, closed_ok=True).closed:
-                Collective(members_of(side.groups)).maxima(_RUN, tuple)
-        with self.collective.checking(_RUN):
-            tensors = source.tensors(), target.tensors()
-            masters = [] if target.model is None else reachable_masters(target.model)
-        source.finish_step()
-        target.finish_step()  # or a gather on its way would overwrite the new weights with old ones
-        self.exchange.run(*tensors)
-        refresh_masters(masters)
-        if target.model is not None:
-            weights_changed(target.model)
 
 
 class Resharder:
@@ -108,13 +84,13 @@ class Resharder:
         self._members = Members.of(
             self._communicators.open("reshard", members), self._communicators.timeout
         )
-        collective = Collective(self._members, ReshardError, ReshardError)
+        self._collective = Collective(self._members, ReshardError, ReshardError)
         try:
-            exchange = _plan(*sides, collective, bucket_bytes, vocab_size)
+            exchange = _plan(*sides, self._collective, bucket_bytes, vocab_size)
         except BaseException:
             self.close()
             raise
-        self._open: _Open | None = _Open(*sides, collective, exchange)
+        self._open: tuple[Side, Side, Exchange] | None = (*sides, exchange)
         self.sent_bytes = exchange.plan.sent_bytes
         self.received_bytes = exchange.plan.received_bytes
 
@@ -133,7 +109,7 @@ class Resharder:
             state = "is closed" if self._open is None else "failed in the middle of a run"
             raise GroupError(f"This Resharder {state}. Make a new one.")
         try:
-            self._open.run()
+            _run(*self._open, self._collective)
         except (ReshardError, ConfigError):
             raise  # with nothing sent
         except BaseException as error:
@@ -161,12 +137,12 @@ class Resharder:
 def _plan(
     source: Side, target: Side, collective: Collective, bucket_bytes: int, vocab_size: int | None
 ) -> Exchange:
-    check_bucket(bucket_bytes)
+    bucket_bytes = as_count("bucket_bytes", bucket_bytes)
     with collective.checking("make a Resharder"):
         held, needed = source.shards(), target.shards()
         target.check_declared(needed)
         if vocab_size is not None:
-            _check_vocabulary([*held, *needed], vocab_size)
+            _check_vocabulary([*held, *needed], as_count("vocab_size", vocab_size))
     group = collective.members.group()
     shared = _shared_settings(gather((source.settings(), target.settings()), group).values())
     usual = _USUAL_VOCAB_MULTIPLE * max(source.layout.tp, target.layout.tp)
@@ -175,9 +151,22 @@ def _plan(
     return Exchange(held, needed, collective, bucket_bytes=bucket_bytes, max_padding=max_padding)
 
 
+def _run(source: Side, target: Side, exchange: Exchange, collective: Collective) -> None:
+    for side in (source, target):  # a member may be in another call, on either collection
+        if side.groups and not state_of(side.groups, closed_ok=True).closed:
+            Collective.of(side.groups).maxima(_RUN, tuple)
+    with collective.checking(_RUN):
+        tensors = source.tensors(), target.tensors()
+        masters = [] if target.model is None else reachable_masters(target.model)
+    source.finish_step()
+    target.finish_step()  # or a gather on its way would overwrite the new weights with old ones
+    exchange.run(*tensors)
+    refresh_masters(masters)
+    if target.model is not None:
+        weights_changed(target.model)
+
+
 def _check_vocabulary(shards: Iterable[Shard], vocab_size: int) -> None:
-    if type(vocab_size) is not int or vocab_size < 1:
-        raise ConfigError(f"vocab_size={vocab_size!r} is not a size. Give an int above zero.")
     for shard in shards:
         if shard.padded and shard.global_shape[0] < vocab_size:
             raise ConfigError(

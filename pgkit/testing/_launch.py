@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import attrs
 
+from pgkit._core.arguments import as_count, as_timeout
 from pgkit._errors import ConfigError, PgkitError
 from pgkit._ranks import MAX_LOCAL_RANKS
 from pgkit.testing import _gpus
@@ -98,10 +99,8 @@ def run_ranks(
     """
     from pgkit._core.compat.torch.pickling import dumps
 
-    if type(world_size) is not int or not 1 <= world_size <= MAX_LOCAL_RANKS:
-        raise ConfigError(f"world_size={world_size!r}: give an int from 1 to {MAX_LOCAL_RANKS}.")
-    if type(timeout) not in (int, float) or not timeout > 0:
-        raise ConfigError(f"timeout={timeout!r}: give a number of seconds above zero.")
+    world_size = as_count("world_size", world_size, most=MAX_LOCAL_RANKS)
+    timeout = timeout if timeout == math.inf else as_timeout(timeout).total_seconds()
     try:
         call = dumps((fn, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:

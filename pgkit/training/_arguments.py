@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pgkit._core.arguments import require_functions
 from pgkit._core.compat.megatron import heads, ownership
 from pgkit._core.compat.megatron.optimizers import grad_scalers
 from pgkit._core.compat.megatron.wrappers import chunks_of, inner_optimizers, unwrap
@@ -34,7 +35,7 @@ def runnable_chunks(
             f"The model's chunks are those of virtual stages {stages}. Pass them in order."
         )
     require_on_device(chunks)
-    check_callable("output_fn", output_fn)
+    require_functions(output_fn=output_fn)
     heads.adopt_head(chunks[-1])
     if output_fn is None and getattr(heads.own_head(chunks[-1]), "out_features", None) == 1:
         raise ConfigError(
@@ -42,11 +43,6 @@ def runnable_chunks(
             "Pass output_fn=lambda values, _: values[..., 0]."
         )
     return chunks
-
-
-def check_callable(name: str, function: object) -> None:
-    if function is not None and not callable(function):
-        raise ConfigError(f"{name} is a {type(function).__name__}. Pass a function, or None.")
 
 
 def check_optimizer(optimizer: Any, chunks: list[Any]) -> None:

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.stepping import token_alignment
 from pgkit._core.compat.megatron.wrappers import unwrap
-from pgkit._core.groups.collection import members_of
 from pgkit._core.model import record_of
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
@@ -102,7 +101,7 @@ def agree_on_batch(
         return [row.get(name, -math.inf) for name in _COLUMNS]
 
     # For each column, the maximum over the ranks of each replica in which some rank gave it.
-    columns = zip(_COLUMNS, Collective(members_of(groups)).maxima(step, own_row), strict=True)
+    columns = zip(_COLUMNS, Collective.of(groups).maxima(step, own_row), strict=True)
     replicas = {name: [value for value in column if value > -math.inf] for name, column in columns}
     config = unwrap(chunks[0]).config
     for name, what in zip(

@@ -11,13 +11,13 @@ from megatron.core.enums import ModelType
 from megatron.core.transformer.module import Float16Module
 
 from pgkit._core.arguments import as_flag
-from pgkit._core.collective import Collective, gather
+from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron import building
 from pgkit._core.compat.megatron.building import around_gpt_init, stages_built_apart
 from pgkit._core.compat.megatron.routers import Routers
 from pgkit._core.compat.megatron.wrappers import chunks_of, is_ddp
 from pgkit._core.configs import ddp_config_from, parallel_sizes
-from pgkit._core.groups.collection import members_of, require_roles
+from pgkit._core.groups.collection import require_roles
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.model import record_of, weights_changed
 from pgkit._core.protocols import Model
@@ -25,7 +25,7 @@ from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
 from pgkit.training import _refusals as refusals
-from pgkit.training._initial_weights import redraw_weights, seed_generators
+from pgkit.training._initial_weights import redraw_weights, seed_generators, seed_of_weights
 from pgkit.training._tied import settle_tied_weights
 
 _BUILD = "build a model"
@@ -62,13 +62,13 @@ def get_model(
     """
     groups = resolve_collection(groups)
     require_roles(groups, "tp", "pp", "cp", "dp_cp", "embd")
-    collective = Collective(members_of(groups))
+    collective = Collective.of(groups)
     with collective.checking(_BUILD):
         wrap_with_ddp = as_flag("wrap_with_ddp", wrap_with_ddp, absent=True)
         ddp_config = ddp_config_from(ddp_config)
         calls = _provider_calls(model_provider_func, groups, pipeline_split_rank)
     with groups.activate():
-        seed = groups.rng._seed_of_weights(lambda own: _of_first_member(own, groups))
+        seed = seed_of_weights(groups)
 
         def finish_gpt(model: Any) -> None:
             redraw_weights(model, groups, seed)
@@ -115,7 +115,7 @@ def wrap_model(
     """
     given, groups = groups, collection_to_tell(groups, model)
     require_roles(groups, "tp", "pp", "cp", "ep", "dp", "dp_cp", "expt_dp", "embd", "pos_embd")
-    with Collective(members_of(groups)).checking("wrap a model"):
+    with Collective.of(groups).checking("wrap a model"):
         resolve_collection(given, model)
         chunks, ddp_config = chunks_of(model), ddp_config_from(ddp_config)
         if any(map(is_ddp, chunks)):
@@ -192,10 +192,6 @@ def _encoder_decoder_call(layout: Layout, stage: int, split: int) -> dict[str, A
         "add_encoder": layout.pp == 1 or stage < split,
         "add_decoder": layout.pp == 1 or stage >= split,
     }
-
-
-def _of_first_member(value: int, groups: ProcessGroupCollection) -> int:
-    return next(iter(gather(value, members_of(groups).group()).values()))
 
 
 def _check_sizes(config: Any, groups: ProcessGroupCollection) -> None:

@@ -20,7 +20,7 @@ from pgkit._core.families.architecture import (
     padded_vocab,
 )
 from pgkit._core.families.fields import config_dict
-from pgkit._core.families.generation import generation_config_of
+from pgkit._core.families.hub import generation_config_of
 from pgkit._core.families.settings import read_settings
 from pgkit._core.groups.resolve import find_collection, resolve_collection
 from pgkit._errors import ConfigError

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from megatron.core.models.gpt import GPTModel
 
+from pgkit._core.collective import gather
+from pgkit._core.groups.collection import members_of, state_of
 from pgkit._core.rng.live import generator_of
 from pgkit._core.rng.seeds import derive_seed
+from pgkit._core.rng.streams import use
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.model import shards_in
 from pgkit._core.shards.shard import Shard
@@ -23,6 +26,20 @@ _INIT_METHOD_OF_KEY = (
     (r"(.*\.linear_\w+|.*\.eh_proj|output_layer)\.weight", "init_method"),
     (r".*\.(router\.weight|router\.bias|gate_weight|softmax_offset)", "init_method"),
 )
+
+
+def seed_of_weights(groups: ProcessGroupCollection) -> int:
+    """The first member's seed. Streams that nobody has seeded follow `torch.manual_seed`."""
+    state, own = state_of(groups).stream_state, groups.rng.initial_seed
+    follows_torch = state.adopted is not None or not groups.rng.state_dict()["tracker"]
+    if follows_torch:
+        previous, own = use(None), generator_of(groups.device).initial_seed()
+        use(previous)
+    seed, *_ = gather(own, members_of(groups).group()).values()
+    if follows_torch and seed != state.adopted:
+        groups.rng.seed(seed)
+        state.adopted = seed
+    return state.seed if follows_torch else seed
 
 
 def seed_generators(groups: ProcessGroupCollection, seed: int) -> None:
@@ -47,11 +64,8 @@ def redraw_weights(model: Any, groups: ProcessGroupCollection, seed: int) -> Non
 def _redraw(
     shard: Shard, init: Callable[[torch.Tensor], object], device: torch.device, seed: int
 ) -> None:
-    stacked = shard.stacked_axes
-    layer_and_expert = shard.box.offset[:stacked]
-    box = Box(shard.box.offset[stacked:], shard.box.shape[stacked:])
-    own = shard.tensor[(0,) * stacked]
-    rows, *columns = shard.global_shape[stacked:]
+    layer_and_expert = shard.box.offset[: shard.stacked_axes]
+    (rows, *columns), box, own = shard.unstacked()
     # Megatron's own methods treat every element alike, so a rank draws just the rows that it
     # holds. Any other may look at the shape, as Xavier's does, and gets the whole matrix.
     if isinstance(init, functools.partial) and init.func is torch.nn.init.normal_:

@@ -37,7 +37,7 @@ def get_optimizer(
     given, groups = groups, collection_to_tell(groups, model)
     require_roles(groups, "mp", "tp_ep_pp", "intra_dist_opt", "tp_cp")
     with groups.activate():
-        with Collective(members_of(groups)).checking("make an optimizer"):
+        with Collective.of(groups).checking("make an optimizer"):
             resolve_collection(given, model)
             chunks = require_trainable(model)
             config = _config_for(chunks, optimizer_config, groups)

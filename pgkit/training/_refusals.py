@@ -25,7 +25,7 @@ def check_model(chunks: list[Any], groups: ProcessGroupCollection, *, training: 
     parts: set[str] = set().union(*gather(own, members_of(groups).group()).values())
     if "TransformerLayer" not in parts:
         return  # a module of the user's own reads its config as it likes
-    with Collective(members_of(groups)).checking("check a model's settings"):
+    with Collective.of(groups).checking("check a model's settings"):
         for chunk in chunks:
             config = getattr(chunk, "config", None)
             if isinstance(config, TransformerConfig):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pgkit._core.arguments import require_functions
 from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron import stepping
 from pgkit._core.compat.megatron.buffers import SavedBuffers, keeping_largest_logits
@@ -22,17 +23,8 @@ from pgkit._core.model import extensions_of, require_trainable, state_modules
 from pgkit._core.protocols import LossFn, Model, OutputFn
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
-from pgkit.training._arguments import (
-    check_callable,
-    check_optimizer,
-    runnable_chunks,
-)
-from pgkit.training._batch import (
-    Batch,
-    ForwardPass,
-    agree_on_batch,
-    read_microbatches,
-)
+from pgkit.training._arguments import check_optimizer, runnable_chunks
+from pgkit.training._batch import Batch, ForwardPass, agree_on_batch, read_microbatches
 from pgkit.training._hooks import register_pre_decoder_hook
 from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
 from pgkit.training._refusals import check_steppable
@@ -107,7 +99,7 @@ def train_step(
             )
         chunks = require_trainable(runnable_chunks(model, given, output_fn))
         check_steppable(chunks[0])
-        check_callable("loss_fn", loss_fn)
+        require_functions(loss_fn=loss_fn)
         own = read_microbatches(microbatches, chunks, needs_labels=output_fn is None)
         check_optimizer(optimizer, chunks)
         for extension in extensions_of(chunks):
@@ -165,7 +157,7 @@ def compute_log_probs(
 
 
 def _raise_on_all(step: str, failure: Exception | None, groups: ProcessGroupCollection) -> None:
-    with Collective(members_of(groups)).checking(step):
+    with Collective.of(groups).checking(step):
         if failure:
             raise failure
 

@@ -4,20 +4,10 @@ from typing import Any
 
 
 class _IdleTimer:
-    def start(self, barrier: bool = False) -> None:
+    def _ignore(self, *args: object, **kwargs: object) -> None:
         return None
 
-    def stop(self, barrier: bool = False) -> None:
-        return None
-
-    def reset(self) -> None:
-        return None
-
-    def set_elapsed(self, value: float) -> None:
-        return None
-
-    def set_barrier_group(self, barrier_group: object) -> None:
-        return None
+    start = stop = reset = set_elapsed = set_barrier_group = _ignore
 
     def elapsed(self, reset: bool = True, barrier: bool = False) -> float:
         return 0.0

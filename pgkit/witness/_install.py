@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+from pgkit._core.arguments import as_count
 from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.decoder import add_around_decoder, require_decoder
 from pgkit._core.compat.megatron.wrappers import chunks_of, is_ddp, unwrap
-from pgkit._core.groups.collection import members_of
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.model import record_of, require_on_device
 from pgkit._core.protocols import Model
@@ -17,7 +17,7 @@ from pgkit.witness._extension import WitnessExtension, check_schedule
 from pgkit.witness._ledger import Ledger, max_stages
 from pgkit.witness._probe import Probe
 from pgkit.witness._recorder import Recorder
-from pgkit.witness._witness import Witness, is_whole
+from pgkit.witness._witness import Witness
 
 MAX_CAPACITY = 2**24
 
@@ -41,14 +41,14 @@ def install_witness(
             schedule that cannot carry ids. The model is then unchanged.
     """
     given, groups = groups, collection_to_tell(groups, model)
-    Collective(members_of(groups)).require_same_number(
+    Collective.of(groups).require_same_number(
         "install a witness",
         "The witness's capacity",
         lambda: _checked_capacity(chunks_of(model), capacity, resolve_collection(given, model)),
     )
 
     chunks = [unwrap(chunk) for chunk in chunks_of(model)]
-    config, pp, capacity = chunks[0].config, groups.pp, int(capacity)
+    config, pp, capacity = chunks[0].config, groups.pp, as_count("capacity", capacity)
     stages, peer = pp.size() * len(chunks), (groups.tp.rank(), groups.dp_cp.rank())
     ledger = Ledger(capacity, stages, max_stages(config.num_layers), (pp.rank(), *peer))
     recorder = Recorder(ledger.to(groups.device), [], groups)
@@ -68,8 +68,7 @@ def install_witness(
 
 
 def _checked_capacity(chunks: list[Any], capacity: int, groups: ProcessGroupCollection) -> int:
-    if not is_whole(capacity) or not 1 <= capacity <= MAX_CAPACITY:
-        raise ConfigError(f"capacity={capacity!r}: give an int from 1 to {MAX_CAPACITY}.")
+    capacity = as_count("capacity", capacity, most=MAX_CAPACITY)
     require_on_device(chunks)
     for chunk in chunks:
         inner = unwrap(chunk)
@@ -95,4 +94,4 @@ def _checked_capacity(chunks: list[Any], capacity: int, groups: ProcessGroupColl
             f"The model has {stages} stages, and a witness on {config.num_layers} layers tells at "
             f"most {limit} apart. Leave fewer stages empty."
         )
-    return int(capacity)
+    return capacity

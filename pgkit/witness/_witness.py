@@ -1,15 +1,14 @@
 """What a user holds: hand out ids, and audit them."""
 
 from collections.abc import Iterable
-from numbers import Integral
 from typing import Any
 
 import torch
 from megatron.core.optimizer import MegatronOptimizer
 from torch import Tensor
 
+from pgkit._core.arguments import as_count
 from pgkit._core.collective import Collective
-from pgkit._core.groups.collection import members_of
 from pgkit._errors import ConfigError
 from pgkit.witness._audit import Audit, run_audit
 from pgkit.witness._ids import expected_mask
@@ -48,7 +47,7 @@ class Witness:
             count: How many samples need an id, over all replicas.
             optimizer: The model's. One that `get_optimizer` did not make is watched from now on.
         """
-        if not is_whole(count) or not 0 <= count <= self.capacity:
+        if (count := as_count("count", count, 0)) > self.capacity:
             raise ConfigError(
                 f"count={count!r}, and the witness's capacity is {self.capacity}. Ask for 0 to "
                 f"{self.capacity} ids, or install the witness with a larger capacity."
@@ -58,7 +57,7 @@ class Witness:
                 f"optimizer is a {type(optimizer).__name__}. Pass the model's Megatron optimizer."
             )
         self._recorder.watch(optimizer)
-        return self._recorder.ledger.allocate(int(count)).tolist()
+        return self._recorder.ledger.allocate(count).tolist()
 
     def audit(self, expected_ids: Iterable[int] | Tensor | None = None) -> Audit:
         """Compare the ids that were trained on with those that should have been.
@@ -80,11 +79,7 @@ class Witness:
                 expected.copy_(expected_mask(expected_ids, self.capacity))
             return self.allocated
 
-        collective = Collective(members_of(recorder.groups))
+        collective = Collective.of(recorder.groups)
         collective.require_same_number("audit ids", "The number of ids allocated", read_ids)
         places = [probe.place for probe in recorder.probes]
         return run_audit(recorder.ledger, places, expected, recorder.groups)
-
-
-def is_whole(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)

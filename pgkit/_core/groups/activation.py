@@ -10,7 +10,7 @@ from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron import cpu, parallel_state
 from pgkit._core.compat.megatron.fixes import all_fixes
 from pgkit._core.groups.state import GroupState
-from pgkit._core.rng.streams import RandomStreams, use
+from pgkit._core.rng.streams import StreamState, use
 from pgkit._errors import GroupError
 
 if TYPE_CHECKING:
@@ -42,14 +42,15 @@ class Activation:
     groups: "ProcessGroupCollection"
     state: GroupState
     bindings: Bindings = attrs.Factory(lambda self: self.state.bindings, takes_self=True)
-    _outer: list[tuple[bool, RandomStreams | None]] = attrs.Factory(list)
+    _outer: list[tuple[bool, StreamState | None]] = attrs.Factory(list)
 
     def __enter__(self) -> "ProcessGroupCollection":
         if not _stack:
             _FIXES.__enter__()
         _stack.append(self)
         self.bindings.__enter__()
-        self._outer.append((cpu.switch(self.state.device.type == "cpu"), use(self.state.streams)))
+        on_cpu = self.state.device.type == "cpu"
+        self._outer.append((cpu.switch(on_cpu), use(self.state.stream_state)))
         return self.groups
 
     def __exit__(

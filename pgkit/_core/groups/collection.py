@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from pgkit._core.arguments import require_layout
 from pgkit._core.compat.megatron import audit, parallel_state, quiet
 from pgkit._core.compat.megatron.parallel_state import NATIVE_ROLES, NativeCollection
 from pgkit._core.groups import borrowing, device_mesh
@@ -20,7 +21,7 @@ from pgkit._core.groups.communicators import require_distributed
 from pgkit._core.groups.members import Members
 from pgkit._core.groups.state import GroupState, open_roles
 from pgkit._core.rng.streams import RandomStreams
-from pgkit._errors import GroupError, LayoutError, MissingGroupError, did_you_mean
+from pgkit._errors import GroupError, MissingGroupError, did_you_mean
 from pgkit._roles import ALL_ROLES, DENSE_AXES, EXPERT_AXES
 from pgkit.layout import Layout
 
@@ -99,8 +100,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
             LayoutError: On every member, if they disagree. The message names the difference.
             GroupError: If some members do not come in time. The message names them.
         """
-        if not isinstance(layout, Layout):
-            raise LayoutError(f"{layout!r} is not a Layout. For a dict, use Layout.from_dict().")
+        require_layout("layout", layout)
         return cls._open(layout, backend, timeout, device, {})
 
     @classmethod
@@ -263,7 +263,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
 
 def state_of(groups: ProcessGroupCollection, *, closed_ok: bool = False) -> GroupState:
     """The one way in to a collection's inner state."""
-    state = groups._state
+    state = groups._state  # noqa: SLF001
     if state.closed and not closed_ok:
         raise GroupError(
             "This collection is closed. Make a new one with ProcessGroupCollection.create()."
@@ -287,14 +287,14 @@ def close_collection(groups: ProcessGroupCollection, *, abort: bool) -> None:
         try:
             state.close(abort)
         finally:
-            vars(groups).clear()
+            groups.__dict__.clear()
             open_collections.discard(groups)
 
 
 def _start(groups: ProcessGroupCollection, state: GroupState) -> None:
     state.roles = borrowing.with_defaults(state.roles)
     object.__setattr__(groups, "_state", state)
-    vars(groups).update({role: state.roles[role] for role in NATIVE_ROLES if role in state.roles})
+    groups.__dict__.update({r: state.roles[r] for r in NATIVE_ROLES if r in state.roles})
     open_collections.add(groups)
     quiet.from_now_on(on_cpu=state.device.type == "cpu")
 

@@ -1,7 +1,6 @@
 """Process groups that are made together by their members, and destroyed together."""
 
 import contextlib
-import math
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -10,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup
 
+from pgkit._core.arguments import as_timeout
 from pgkit._core.compat.torch import internals
 from pgkit._core.groups.agreement import agree
 from pgkit._core.groups.backends import backend_of, checked_backend, gpu_to_bind, is_fake
@@ -27,17 +27,6 @@ def require_distributed() -> None:
             "torch.distributed is not initialised. Call torch.distributed.init_process_group() "
             "first, or start the ranks with pgkit.testing.run_ranks."
         )
-
-
-def as_timeout(timeout: timedelta | float | None, backend: str) -> timedelta:
-    if timeout is None:
-        return internals.default_timeout(backend)
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
-        raise ConfigError(f"timeout={timeout!r} is not a duration. Give seconds or a timedelta.")
-    if not 0 < seconds < math.inf:
-        raise ConfigError(f"timeout={timeout!r} is out of range. Give a finite time above zero.")
-    return timedelta(seconds=seconds)
 
 
 class Communicators:
@@ -69,7 +58,8 @@ class Communicators:
                 f"backend={backend!r} needs real ranks, and the default group's backend is torch's "
                 "fake one. Leave it out."
             )
-        self.timeout = as_timeout(timeout, self.backend)
+        usual = internals.default_timeout(self.backend)
+        self.timeout = usual if timeout is None else as_timeout(timeout)
         self._groups: list[ProcessGroup] = []
         store = internals.default_store()
         present = (

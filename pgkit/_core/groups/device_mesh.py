@@ -43,7 +43,8 @@ def layout_of(mesh: DeviceMesh, ep: int | None, expt_tp: int | None, vpp: int | 
 
 def mesh_of(layout: Layout, groups: Mapping[str, ProcessGroup], device: torch.device) -> DeviceMesh:
     """A mesh over the axes that `groups` has, slowest first, on those very groups."""
-    names = tuple(reversed(layout._strides(tuple(groups))))
+    order = layout.order.split("-")
+    names = tuple(sorted(groups, key=lambda axis: -order.index(axis.removeprefix("expt_"))))
     ranks = torch.tensor(list(layout.ranks)).reshape([getattr(layout, name) for name in names])
     return DeviceMesh.from_group(
         [groups[name] for name in names], device.type, ranks, mesh_dim_names=names

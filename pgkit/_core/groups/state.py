@@ -17,7 +17,7 @@ from pgkit._core.groups.communicators import Communicators
 from pgkit._core.groups.inference import infer_layout
 from pgkit._core.groups.members import Members
 from pgkit._core.groups.sharing import plan_communicators
-from pgkit._core.rng.streams import RandomStreams
+from pgkit._core.rng.streams import RandomStreams, StreamState
 from pgkit._ranks import spans
 from pgkit.layout import Layout
 
@@ -57,6 +57,7 @@ class GroupState:
     mpu_globals: dict[str, Any] | None = None
     closed: bool = False
     rank: int = attrs.Factory(dist.get_rank)
+    stream_state: StreamState = attrs.Factory(StreamState)
     closers: list[Callable[[bool], None]] = attrs.Factory(list)
 
     def layout(self) -> Layout:
@@ -66,7 +67,7 @@ class GroupState:
 
     @cached_property
     def streams(self) -> RandomStreams:
-        return RandomStreams(self.layout, self.rank, self.device)
+        return RandomStreams(self.layout, self.rank, self.device, self.stream_state)
 
     @cached_property
     def bindings(self) -> Bindings:

@@ -1,13 +1,13 @@
 """`groups.rng`."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import attrs
 import torch
 
-from pgkit._core.arguments import as_flag
+from pgkit._core.arguments import as_flag, as_int
 from pgkit._core.compat.megatron import cpu, rng_tracker
 from pgkit._core.compat.megatron.rng_tracker import TRACKER_NAMES
 from pgkit._core.rng.live import Parked, generator_of, make_live
@@ -16,14 +16,24 @@ from pgkit._errors import ConfigError, did_you_mean
 from pgkit.layout import Layout
 
 _FORMAT_VERSION = 1
-_in_use: "RandomStreams | None" = None
+_in_use: "StreamState | None" = None
 
 
-def use(streams: "RandomStreams | None") -> "RandomStreams | None":
-    """Make `streams` the ones that code draws from. Returns those it replaces."""
+@attrs.define(eq=False)
+class StreamState:
+    """The inside of `RandomStreams`. `adopted` is a seed that came from `torch.manual_seed`."""
+
+    parked: Parked | None = None
+    seed: int = 0
+    vary_across_replicas: bool = False
+    adopted: int | None = None
+
+
+def use(state: StreamState | None) -> StreamState | None:
+    """Make these streams the ones that code draws from. Returns those it replaces."""
     global _in_use
-    previous, _in_use = _in_use, streams
-    make_live(streams._parked if streams else None)
+    previous, _in_use = _in_use, state
+    make_live(state.parked if state else None)
     return previous
 
 
@@ -35,23 +45,21 @@ class RandomStreams:
     generators and Megatron's global tracker.
     """
 
-    def __init__(self, layout: Callable[[], Layout], rank: int, device: torch.device) -> None:
-        self._layout, self._rank, self._device = layout, rank, device
-        self._parked: Parked | None = None
-        self._seed = 0
-        self._vary_across_replicas = False
-        self._adopted: int | None = None
+    def __init__(
+        self, layout: Callable[[], Layout], rank: int, device: torch.device, state: StreamState
+    ) -> None:
+        self._layout, self._rank, self._device, self._state = layout, rank, device, state
 
     @property
     def seeded(self) -> bool:
         """Whether these streams are the collection's own."""
-        return self._parked is not None
+        return self._state.parked is not None
 
     @property
     def initial_seed(self) -> int:
         """The seed given to `seed` or, before that, to the process's generator."""
         if self.seeded:
-            return self._seed
+            return self._state.seed
         with self._using():
             return generator_of(self._device).initial_seed()
 
@@ -64,7 +72,7 @@ class RandomStreams:
             vary_across_replicas: Give data- and context-parallel replicas different streams, so
                 different dropout masks. Weights must then come from `get_model`, or be broadcast.
         """
-        seed, iteration = _integer("seed", seed), _integer("iteration", iteration)
+        seed, iteration = as_int("seed", seed), as_int("iteration", iteration)
         vary_across_replicas = as_flag("vary_across_replicas", vary_across_replicas)
         seeds = stream_seeds(self._layout(), self._rank, seed, iteration, vary_across_replicas)
 
@@ -74,7 +82,7 @@ class RandomStreams:
         states = {name: start(name, gen.device) for name, gen in self._generators().items()}
         tracked = {key: start(name, self._device) for name, key in TRACKER_NAMES.items()}
         self._own(seed, vary_across_replicas, states, tracked)
-        self._adopted = None
+        self._state.adopted = None
 
     @contextlib.contextmanager
     def fork(self, name: str = "tensor-parallel") -> Iterator[None]:
@@ -110,7 +118,7 @@ class RandomStreams:
                 "device": self._device.type,
                 "seeded": self.seeded,
                 "seed": self.initial_seed,
-                "vary_across_replicas": self._vary_across_replicas,
+                "vary_across_replicas": self._state.vary_across_replicas,
                 "generators": {name: gen.get_state() for name, gen in self._generators().items()},
                 "tracker": {
                     # A tracker made for CUDA graphs holds generators.
@@ -143,18 +151,6 @@ class RandomStreams:
             if tracked:
                 rng_tracker.load_live_tracker(tracked)
 
-    def _seed_of_weights(self, of_first_member: Callable[[int], int]) -> int:
-        """The seed for a new model. Streams that nobody has seeded follow `torch.manual_seed`."""
-        if self._adopted is None and self.state_dict()["tracker"]:
-            return of_first_member(self.initial_seed)
-        previous = use(None)
-        own = generator_of(self._device).initial_seed()
-        use(previous)
-        if (seed := of_first_member(own)) != self._adopted:
-            self.seed(seed)
-            self._adopted = seed
-        return self._seed
-
     def _generators(self) -> dict[str, torch.Generator]:
         generators = {"default": generator_of(self._device)}
         if self._device.type != "cpu":
@@ -169,22 +165,18 @@ class RandomStreams:
         tracked: dict[str, torch.Tensor],
     ) -> None:
         # One tracker for good: Transformer Engine's attention keeps the one that it was built with.
-        tracker = self._parked.tracker if self._parked else rng_tracker.new_tracker()
+        tracker = self._state.parked.tracker if self._state.parked else rng_tracker.new_tracker()
         tracker.set_states(tracked)
-        self._seed, self._vary_across_replicas = seed, vary_across_replicas
-        self._parked = Parked({g: states[name] for name, g in self._generators().items()}, tracker)
+        self._state.seed, self._state.vary_across_replicas = seed, vary_across_replicas
+        self._state.parked = Parked(
+            {g: states[name] for name, g in self._generators().items()}, tracker
+        )
         use(_in_use)
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[None]:
-        previous = use(self)
+        previous = use(self._state)
         try:
             yield
         finally:
             use(previous)
-
-
-def _integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise ConfigError(f"{name}={value!r} is a {type(value).__name__}. Give an int.")
-    return operator.index(value)

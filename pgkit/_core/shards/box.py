@@ -1,6 +1,7 @@
 """A rectangular part of a tensor. Pure arithmetic."""
 
 import math
+from collections.abc import Sequence
 
 import attrs
 
@@ -32,6 +33,10 @@ class Box:
             offset.append(start)
             shape.append(stop - start)
         return Box(tuple(offset), tuple(shape))
+
+    def within(self, origin: Sequence[int]) -> "Box":
+        """The same elements, counted from `origin`."""
+        return Box(tuple(a - b for a, b in zip(self.offset, origin, strict=True)), self.shape)
 
     def slices_in(self, outer: "Box") -> tuple[slice, ...]:
         """The index of this box in a tensor that holds `outer`."""

@@ -282,9 +282,8 @@ def _flat_parts(
     at = start - slot.start
     for run in boxes_of_range(outer, start - first, stop - first):
         if part := run.intersect(inner):
-            offset = tuple(a - b for a, b in zip(part.offset, inner.offset, strict=True))
             view = state[at : at + run.numel].view(run.shape)[part.slices_in(run)]
-            yield Box(offset, part.shape), view
+            yield part.within(inner.offset), view
         at += run.numel
 
 

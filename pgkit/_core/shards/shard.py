@@ -30,3 +30,9 @@ class Shard:
     replica_id: tuple[int, ...]
     padded: bool
     stage: int = 0
+
+    def unstacked(self) -> tuple[tuple[int, ...], Box, torch.Tensor]:
+        """The whole shape, the box and the tensor, without the stacked axes."""
+        stacked = self.stacked_axes
+        box = Box(self.box.offset[stacked:], self.box.shape[stacked:])
+        return self.global_shape[stacked:], box, self.tensor[(0,) * stacked]

@@ -130,7 +130,7 @@ class CheckingReader(FileSystemReader):
     def _read_elements(self, file: Any, item: ReadItem, target: torch.Tensor) -> None:
         """Read from the first element wanted to the last, straight into `target` if that fits."""
         at, dtype = self.storage_data[item.storage_index], self._dtype(item.storage_index)
-        strides = _strides(self._chunk(item.storage_index).shape)
+        strides = torch.empty(self._chunk(item.storage_index).shape, device="meta").stride()
         first = sum(a * b for a, b in zip(item.storage_offsets, strides, strict=True))
         count = 1 + sum((a - 1) * b for a, b in zip(item.lengths, strides, strict=True))
         direct = target.is_cpu and target.is_contiguous() and target.dtype == dtype
@@ -216,13 +216,6 @@ def _fill(file: Any, memory: memoryview) -> memoryview:
     if file.readinto(memory) != len(memory):
         raise damaged(Path(file.name), "ends too soon")
     return memory
-
-
-def _strides(shape: tuple[int, ...]) -> list[int]:
-    strides = [1] * len(shape)
-    for axis in reversed(range(len(shape) - 1)):
-        strides[axis] = strides[axis + 1] * shape[axis + 1]
-    return strides
 
 
 def _check_crc(data: bytes, path: Path, what: str) -> None:

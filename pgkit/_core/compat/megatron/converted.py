@@ -44,7 +44,7 @@ class ConvertedConfig(TransformerConfig):  # type: ignore[misc]
         with Bindings((self, lone_expert)):
             super().__post_init__()
         if origin:  # `GPTModel` reads YaRN's settings from its config, which has no such fields
-            vars(self).update(origin.yarn, origin=origin)
+            self.__dict__.update(origin.yarn, origin=origin)
 
 
 @dataclasses.dataclass

@@ -105,10 +105,7 @@ def _slots(inner: Any) -> Iterator[Slot]:
                 "or leave the optimizer out."
             )
     if not isinstance(inner, DistributedOptimizer):
-        masters = _pairs(
-            getattr(inner, "fp32_from_float16_groups", []), getattr(inner, "float16_groups", [])
-        )
-        yield from _whole_slots(inner.optimizer, dict(masters))
+        yield from _whole_slots(inner.optimizer, parameters_by_master(inner))
         return
     if inner.ddp_config.use_megatron_fsdp:
         raise ConfigError("pgkit cannot map an optimizer with use_megatron_fsdp=True. Turn it off.")
@@ -119,6 +116,12 @@ def _slots(inner: Any) -> Iterator[Slot]:
         for parameter, shard in _pairs(parameters, shards):
             start = inner._get_model_param_range_map(parameter)["param"].start
             yield Slot(parameter, start, shard, is_master, inner.distributed_optimizer_instance_id)
+
+
+def parameters_by_master(inner: Any) -> dict[torch.Tensor, torch.Tensor]:
+    """For an optimizer that is not distributed, the 16-bit parameter of each fp32 copy."""
+    names = ("fp32_from_float16_groups", "float16_groups")
+    return dict(_pairs(*(getattr(inner, name, []) for name in names)))
 
 
 def _whole_slots(optimizer: Any, parameter_of: dict[torch.Tensor, torch.Tensor]) -> list[Slot]:

@@ -7,6 +7,7 @@ from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
 from torch import Tensor
 
+from pgkit._core.compat.megatron.optimizers import parameters_by_master
 from pgkit._core.compat.megatron.wrappers import flat_buffers, inner_optimizers
 
 
@@ -87,11 +88,7 @@ def _updates(inner: Any) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
         for parameter, (number, place) in inner.model_param_group_index_map.items():
             yield parameter, groups[number]["params"][place], groups[number]
         return
-    masters, halves = (
-        [tensor for group in getattr(inner, name, ()) for tensor in group]
-        for name in ("fp32_from_float16_groups", "float16_groups")
-    )
-    parameter_of: dict[Tensor, Tensor] = dict(zip(masters, halves, strict=True))
+    parameter_of = parameters_by_master(inner)
     for group in groups:
         for stepped in group["params"]:
             yield parameter_of.get(stepped, stepped), stepped, group

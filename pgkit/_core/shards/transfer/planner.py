@@ -135,16 +135,12 @@ def pieces_of(block: Block, source: Holdings, max_padding: int | None = None) ->
         boxes.append(padding)
     if boxes == [block.box]:
         return pieces
-    if fault := tiling_fault(block.box.shape, (_within(box, block.box) for box in boxes)):
+    if fault := tiling_fault(block.box.shape, (box.within(block.box.offset) for box in boxes)):
         raise ConfigError(
             f"The source does not hold {block.key} exactly once. Counting from {block.box.offset}, "
             f"{fault}. Pass all the source's chunks on each of its ranks."
         )
     return pieces
-
-
-def _within(box: Box, outer: Box) -> Box:
-    return Box(tuple(span.start for span in box.slices_in(outer)), box.shape)
 
 
 def _check_shape(block: Block, source: Holdings, max_padding: int | None) -> None:

@@ -15,9 +15,7 @@ from pgkit._errors import ConfigError
 
 BUCKETS = 2  # one travels while the other is unpacked and packed again
 DEFAULT_BUCKET_BYTES = 256 * 2**20
-_ALONE_BYTES = (
-    128 * 2**10
-)  # a segment this long gains more by not being packed than a message costs
+_ALONE_BYTES = 2**17  # a segment this long gains more by not being packed than a message costs
 
 
 @attrs.frozen
@@ -61,13 +59,6 @@ class RoundCuts:
         if number == self.rounds:
             return stream.nbytes
         return stream.snap(stream.nbytes * number // self.rounds // self.grain * self.grain)
-
-
-def check_bucket(bucket_bytes: object) -> None:
-    if type(bucket_bytes) is not int or bucket_bytes < 1:
-        raise ConfigError(
-            f"bucket_bytes={bucket_bytes!r} is not a size. Give an int above zero, like 2**28."
-        )
 
 
 def rounds_of(plan: RankPlan, cuts: RoundCuts) -> list[list[Message]]:

@@ -15,8 +15,8 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
 from pgkit._core.configs import parallel_sizes
+from pgkit._demo import SEQUENCE_LENGTH
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
-from pgkit.cli._demo import SEQUENCE_LENGTH
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
 from pgkit.training import compute_log_probs, get_model, get_optimizer, gpt_layer_spec, train_step
