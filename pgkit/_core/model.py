@@ -65,7 +65,7 @@ class ChunkRecord:
         stepped_on_host: Whether Megatron's offloading optimizer steps copies of its weights.
     """
 
-    chunk: "weakref.ref[Any]"
+    chunk: "weakref.ref[torch.nn.Module]"
     groups: "ProcessGroupCollection | None" = None
     offloaded_params: Offloaded | None = None
     offloaded_grads: Offloaded | None = None
@@ -78,15 +78,16 @@ class ChunkRecord:
         return origin_of(getattr(self.chunk(), "config", None))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ChunkRecord":
-        chunk: Any = self.chunk()
-        twins = [copy.deepcopy(parameter, memo) for parameter in chunk.parameters()]
+        chunk = self.chunk()
+        assert chunk is not None
+        twins: list[Tensor] = [copy.deepcopy(parameter, memo) for parameter in chunk.parameters()]
         for parameter, twin in zip(chunk.parameters(), twins, strict=True):
             # torch's copy of a parameter lacks the marks by which Megatron reduces and splits it.
             marks = vars(parameter).items()
             vars(twin).update({name: v for name, v in marks if isinstance(v, int | str)})
         away = self.offloaded_params and Offloaded(self.offloaded_params.device, loose=twins)
-        twin, extensions = copy.deepcopy((chunk, self.extensions), memo)
-        return ChunkRecord(weakref.ref(twin), self.groups, away, extensions=extensions)
+        copied, extensions = copy.deepcopy((chunk, self.extensions), memo)
+        return ChunkRecord(weakref.ref(copied), self.groups, away, extensions=extensions)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()

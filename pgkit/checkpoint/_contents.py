@@ -98,7 +98,7 @@ def contents_of(
     stored_unsplit: Callable[[Shard], bool] = lambda _: False,
 ) -> Contents:
     """`stored_unsplit` picks the shards to leave as declared, whatever their marks say."""
-    modules = []
+    modules: list[tuple[torch.nn.Module, dict[str, Any]]] = []
     declared = Declared()
     if not isinstance(model, Mapping):
         with groups.activate():
@@ -112,7 +112,7 @@ def contents_of(
     shards: list[Shard] = []
     entries: list[Entry] = []
     split: set[str] = set()
-    for root, state in modules or [(None, model)]:
+    for root, state in [(None, model)] if isinstance(model, Mapping) else modules:
         named = dict(root.named_modules(remove_duplicate=False)) if root is not None else {}
         homes = homes_of_marked(root) if root is not None else {}
         for path, holder, value in _leaves(state, ()):

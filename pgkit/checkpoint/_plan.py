@@ -58,8 +58,8 @@ def plan_writes(candidates: Sequence[Sequence[Candidate]]) -> list[list[int]]:
             holders[part].append((place, index))
             if candidate.main and candidate.exclusive and part in mains and candidate.box.numel:
                 raise CheckpointError(
-                    f"Two ranks claim the part of {candidate.key} at {candidate.box.offset}. Give each its "
-                    "own offset or, if they hold equal copies, its own replica_id."
+                    f"Two ranks claim the part of {candidate.key} at {candidate.box.offset}. "
+                    "Give each its own offset or, if they hold equal copies, its own replica_id."
                 )
             if candidate.main and (candidate.box.numel or not math.prod(candidate.shape)):
                 mains[part] = candidate

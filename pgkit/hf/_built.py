@@ -12,6 +12,7 @@ import attrs
 import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import is_layer_window_attention
 
 from pgkit._core.compat.megatron.converted import ACTIVATIONS
@@ -94,7 +95,7 @@ def _compare(holder: Any, expected: dict[str, Any]) -> Iterator[Comparison]:
     return ((name, getattr(holder, name, value), value) for name, value in expected.items())
 
 
-def _transformer(config: Any, settings: Settings) -> Iterator[Comparison]:
+def _transformer(config: TransformerConfig, settings: Settings) -> Iterator[Comparison]:
     yield from _compare(config, {name: settings.model[name] for name in _PLAIN})
     departures = dict(settings.departures(vars(config)))
     if math.isclose(config.softmax_scale or 0, settings.architecture.head_size**-0.5):
@@ -117,18 +118,18 @@ def _transformer(config: Any, settings: Settings) -> Iterator[Comparison]:
         yield from _compare(config, implied)
 
 
-def _activation(config: Any, name: str) -> Iterator[Comparison]:
+def _activation(config: TransformerConfig, name: str) -> Iterator[Comparison]:
     implied = ACTIVATIONS.get(name) or extra("transformers.activations").ACT2FN[name]
     probe = torch.linspace(-4, 4, 33)
     if not torch.allclose(config.activation_func(probe), implied(probe), rtol=0, atol=1e-5):
         yield "activation_func", config.activation_func, name
 
 
-def _vocabulary(chunk: Any) -> int:
+def _vocabulary(chunk: GPTModel) -> int:
     return int(getattr(chunk.vocab_size, "unpadded", chunk.vocab_size))
 
 
-def _gpt(chunk: Any, settings: Settings, with_head: bool) -> Iterator[Comparison]:
+def _gpt(chunk: GPTModel, settings: Settings, with_head: bool) -> Iterator[Comparison]:
     gpt, vocab = settings.gpt, settings.architecture.vocab
     if _vocabulary(chunk) < vocab:
         yield "vocab_size", _vocabulary(chunk), vocab
@@ -145,7 +146,7 @@ def _gpt(chunk: Any, settings: Settings, with_head: bool) -> Iterator[Comparison
         yield from _rotary(chunk, settings)
 
 
-def _rotary(chunk: Any, settings: Settings) -> Iterator[Comparison]:
+def _rotary(chunk: GPTModel, settings: Settings) -> Iterator[Comparison]:
     gpt, rotary = settings.gpt, chunk.rotary_pos_emb
     if settings.yarn:
         yield "rotary_base", rotary.rotary_base, gpt["rotary_base"]

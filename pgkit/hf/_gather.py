@@ -18,7 +18,7 @@ from pgkit._core.families.fields import config_dict, read_architecture
 from pgkit._core.families.weights import Weight, weights_of
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.model import is_offloaded, record_of, require_on_device, sync_params
-from pgkit._core.protocols import Chunk, Model
+from pgkit._core.protocols import Chunk, Config, Model
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.model import weight_shards
 from pgkit._errors import ConfigError, listed
@@ -224,7 +224,7 @@ def _described(chunk: Chunk, hf_config: object) -> dict[str, Any]:
     return config_dict(origin.config)
 
 
-def _cast(config: Any, dtype: object) -> torch.dtype:
+def _cast(config: Config, dtype: object) -> torch.dtype:
     cast: torch.dtype = config.params_dtype if dtype in (None, "auto") else as_dtype("dtype", dtype)
     if not cast.is_floating_point or cast.itemsize < 2:
         raise ConfigError(f"dtype={dtype!r} cannot hold weights. Give 'bf16', 'fp16' or 'fp32'.")

@@ -99,7 +99,7 @@ def from_pretrained(
     config.origin = attrs.evolve(config.origin, generation_config=generating)
     collective.agree_on(STEP, {"the model's dtype": config.params_dtype})
 
-    def provide(**chunk: Any) -> Any:
+    def provide(**chunk: Any) -> GPTModel:
         spec = gpt_layer_spec(config, chunk["vp_stage"])
         return GPTModel(config, spec, **gpt_model_kwargs(described), **chunk)
 

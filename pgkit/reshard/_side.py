@@ -13,7 +13,7 @@ from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.groups.collection import state_of
 from pgkit._core.groups.resolve import resolve_collection
 from pgkit._core.model import record_of, state_tensors, sync_params
-from pgkit._core.protocols import Model
+from pgkit._core.protocols import Chunk, Model
 from pgkit._core.shards.model import weight_shards
 from pgkit._core.shards.shard import Shard
 from pgkit._errors import ConfigError
@@ -145,7 +145,7 @@ class Side:
             with self.groups.activate():
                 sync_params(self.model)
 
-    def _chunks(self) -> list[Any]:
+    def _chunks(self) -> list[Chunk]:
         return [] if self.model is None else [unwrap(chunk) for chunk in chunks_of(self.model)]
 
     def _own_tensors(self) -> Iterator[tuple[torch.nn.Module, str, Tensor]]:

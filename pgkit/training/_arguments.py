@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from torch import Tensor
 
@@ -13,14 +12,14 @@ from pgkit._core.compat.megatron.optimizers import grad_scalers
 from pgkit._core.compat.megatron.wrappers import chunks_of, inner_optimizers, unwrap
 from pgkit._core.groups.resolve import resolve_collection
 from pgkit._core.model import optimizer_record, require_on_device
-from pgkit._core.protocols import Model
+from pgkit._core.protocols import Chunk, Model, Optimizer
 from pgkit._errors import ConfigError, listed
 from pgkit.collections import ProcessGroupCollection
 
 
 def runnable_chunks(
     model: Model, groups: ProcessGroupCollection | None, output_fn: object
-) -> list[Any]:
+) -> list[Chunk]:
     """All of this rank's chunks, ready for a forward pass."""
     layout = resolve_collection(groups, model).layout
     chunks, count = chunks_of(model), layout.vpp or 1
@@ -45,7 +44,7 @@ def runnable_chunks(
     return chunks
 
 
-def check_optimizer(optimizer: Any, chunks: list[Any]) -> None:
+def check_optimizer(optimizer: Optimizer, chunks: list[Chunk]) -> None:
     """It must update the trainable parameters of these chunks in DDP, and nothing else."""
     if not ownership.is_megatron_optimizer(optimizer):
         raise ConfigError(
@@ -53,7 +52,7 @@ def check_optimizer(optimizer: Any, chunks: list[Any]) -> None:
         )
     if any(optimizer_record(inner.optimizer).offloaded for inner in inner_optimizers(optimizer)):
         raise ConfigError("The optimizer is offloaded. Call load_megatron_optimizer() first.")
-    names = {p: name for chunk in chunks for name, p in chunk.named_parameters()}
+    names: dict[Tensor, str] = {p: name for chunk in chunks for name, p in chunk.named_parameters()}
     trainable = {parameter for parameter in names if parameter.requires_grad}
 
     def named(parameters: Iterable[Tensor]) -> str:
@@ -108,7 +107,7 @@ def check_optimizer(optimizer: Any, chunks: list[Any]) -> None:
         )
 
 
-def _attached_later(chunk: Any) -> Iterator[Tensor]:
+def _attached_later(chunk: Chunk) -> Iterator[Tensor]:
     """The parameters of children that `wrap_model`, which marks every parameter, never saw."""
     model = unwrap(chunk)
     for name, child in model.named_children():

@@ -13,6 +13,7 @@ from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.stepping import token_alignment
 from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.model import record_of
+from pgkit._core.protocols import Chunk, Config
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._microbatch import Microbatch, read_microbatch
@@ -52,7 +53,7 @@ class Batch:
         is_uniform: Whether all ranks' passes have one size, with no mask, padding or packing.
     """
 
-    chunks: list[Any]
+    chunks: list[Chunk]
     items: list[ForwardPass]
     tokens: float
     loss_tokens: float
@@ -62,7 +63,7 @@ class Batch:
 
 
 def read_microbatches(
-    microbatches: Iterable[Mapping[str, Any]], chunks: list[Any], *, needs_labels: bool
+    microbatches: Iterable[Mapping[str, Any]], chunks: list[Chunk], *, needs_labels: bool
 ) -> list[Microbatch]:
     """Check this rank's microbatches. It does not communicate."""
     if isinstance(microbatches, Mapping):
@@ -83,13 +84,13 @@ def read_microbatches(
 
 def agree_on_batch(
     step: str,
-    check: Callable[[], tuple[list[Any], list[Microbatch]]],
+    check: Callable[[], tuple[list[Chunk], list[Microbatch]]],
     groups: ProcessGroupCollection,
     *,
     has_output_fn: bool,
 ) -> Batch:
     """One all-reduce. `check` gives this rank's chunks and microbatches, or makes all raise."""
-    chunks: list[Any] = []
+    chunks: list[Chunk] = []
     items: list[ForwardPass] = []
 
     def own_row() -> list[float]:
@@ -130,13 +131,13 @@ def agree_on_batch(
     return Batch(chunks, items, tokens, loss_tokens, has_fillers, any(replicas["idle"]), is_uniform)
 
 
-def _split(config: Any, groups: ProcessGroupCollection) -> Split:
+def _split(config: Config, groups: ProcessGroupCollection) -> Split:
     sp_size = groups.tp.size() if config.sequence_parallel else 1
     return Split(groups.cp.size(), groups.cp.rank(), sp_size, token_alignment(config))
 
 
 def _row(
-    items: list[ForwardPass], config: Any, groups: ProcessGroupCollection, has_output_fn: bool
+    items: list[ForwardPass], config: Config, groups: ProcessGroupCollection, has_output_fn: bool
 ) -> dict[str, float]:
     own, placements = (
         [item.microbatch for item in items if item.microbatch],
@@ -172,7 +173,7 @@ def _fingerprint(value: object, tensors: Iterable[torch.Tensor] = ()) -> int:
     return checksum + 1
 
 
-def _experts_need_equal_sizes(config: Any, groups: ProcessGroupCollection) -> bool:
+def _experts_need_equal_sizes(config: Config, groups: ProcessGroupCollection) -> bool:
     if not getattr(config, "num_moe_experts", None):
         return False
     fixed = (
@@ -182,7 +183,7 @@ def _experts_need_equal_sizes(config: Any, groups: ProcessGroupCollection) -> bo
     return bool(fixed) and len({groups.layout.coords(peer).dp for peer in peers}) > 1
 
 
-def _schedulable(count: int, config: Any) -> int:
+def _schedulable(count: int, config: Config) -> int:
     """The interleaved schedule runs whole rounds of microbatches, then none or at least PP more."""
     if count and config.virtual_pipeline_model_parallel_size:
         round_size = config.microbatch_group_size_per_vp_stage

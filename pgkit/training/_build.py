@@ -20,7 +20,7 @@ from pgkit._core.configs import ddp_config_from, parallel_sizes
 from pgkit._core.groups.collection import require_roles
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.model import record_of, weights_changed
-from pgkit._core.protocols import Model
+from pgkit._core.protocols import Chunk, Config, Model
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
@@ -34,7 +34,7 @@ _log = logging.getLogger("pgkit.training")
 
 def get_model(
     model_provider_func: Callable[..., torch.nn.Module],
-    model_type: Any = ModelType.encoder_or_decoder,
+    model_type: ModelType = ModelType.encoder_or_decoder,
     wrap_with_ddp: bool = True,
     *,
     ddp_config: Any = None,
@@ -74,7 +74,7 @@ def get_model(
             redraw_weights(model, groups, seed)
             seed_generators(groups, seed)  # for what the provider adds, such as a value head
 
-        def check_gpt(config: Any) -> None:
+        def check_gpt(config: Config) -> None:
             _check_sizes(config, groups)
             refusals.check_config(config, groups)
 
@@ -83,10 +83,10 @@ def get_model(
             try:
                 with around_gpt_init(check_gpt, finish_gpt), stages_built_apart():
                     seed_generators(groups, seed)
-                    chunks = [model_provider_func(**arguments) for arguments in calls]
+                    made = [model_provider_func(**arguments) for arguments in calls]
             finally:
                 groups.rng.load_state_dict(streams)
-            chunks = [_prepare(chunk, model_type, groups) for chunk in chunks]
+            chunks = [_prepare(chunk, model_type, groups) for chunk in made]
         if not wrap_with_ddp:  # or else wrap_model does it
             refusals.check_model(chunks, groups, training=False)
         if groups.dp_cp.rank() == 0:
@@ -122,7 +122,7 @@ def wrap_model(
             raise ConfigError("The model is in DDP already. Build it with wrap_with_ddp=False.")
     refusals.check_model(chunks, groups, training=True)
     settle_tied_weights(chunks, groups)
-    wrapped: list[Any] = []
+    wrapped: list[Chunk] = []
     with groups.activate():
         for chunk in chunks:
             building.set_tensor_parallel_attributes(chunk)
@@ -194,7 +194,7 @@ def _encoder_decoder_call(layout: Layout, stage: int, split: int) -> dict[str, A
     }
 
 
-def _check_sizes(config: Any, groups: ProcessGroupCollection) -> None:
+def _check_sizes(config: Config, groups: ProcessGroupCollection) -> None:
     dense = not getattr(config, "num_moe_experts", None)
     wrong = {
         name: size
@@ -214,7 +214,7 @@ def _check_sizes(config: Any, groups: ProcessGroupCollection) -> None:
         )
 
 
-def _prepare(chunk: Any, model_type: Any, groups: ProcessGroupCollection) -> Any:
+def _prepare(chunk: Any, model_type: ModelType, groups: ProcessGroupCollection) -> Any:
     if not isinstance(chunk, torch.nn.Module) or not hasattr(chunk, "config"):
         raise ConfigError(
             f"The provider returned a {type(chunk).__name__}. "

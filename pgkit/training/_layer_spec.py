@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from megatron.core.extensions.kitchen import HAVE_KITCHEN
+from megatron.core.transformer import TransformerConfig
 
 from pgkit._core.compat.megatron.attention import TorchAttention, require_torch_attention
 from pgkit._core.compat.megatron.building import block_spec
@@ -24,7 +25,7 @@ _OTHER_LAYERS = (
 
 
 def gpt_layer_spec(
-    config: Any,
+    config: TransformerConfig,
     vp_stage: int | None = None,
     *,
     groups: ProcessGroupCollection | None = None,
@@ -55,7 +56,7 @@ def gpt_layer_spec(
         return block_spec(config, attention, vp_stage, groups.pp.rank(), use_engine=use_engine)
 
 
-def _uses_engine(layers: object, config: Any, groups: ProcessGroupCollection) -> bool:
+def _uses_engine(layers: object, config: TransformerConfig, groups: ProcessGroupCollection) -> bool:
     if layers is None:
         return _why_no_engine(groups) is None and config.transformer_impl != "local"
     if layers not in _LAYERS:
@@ -76,7 +77,7 @@ def _why_no_engine(groups: ProcessGroupCollection) -> str | None:
     return None
 
 
-def _require_gpt_layers(config: Any) -> None:
+def _require_gpt_layers(config: TransformerConfig) -> None:
     for name in _OTHER_LAYERS:
         if value := getattr(config, name, None):
             raise ConfigError(
@@ -99,7 +100,11 @@ def _require_gpt_layers(config: Any) -> None:
 
 
 def _attention(
-    config: Any, groups: ProcessGroupCollection, use_engine: bool, *, may_fill_in: bool
+    config: TransformerConfig,
+    groups: ProcessGroupCollection,
+    use_engine: bool,
+    *,
+    may_fill_in: bool,
 ) -> Any:
     if use_engine:
         settings = why_no_backend(config)

@@ -7,6 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from pgkit._core.protocols import Chunk
 from pgkit._errors import ConfigError
 
 IGNORED_LABEL = -100
@@ -51,7 +52,7 @@ def drop_non_finite_grads(values: Tensor, uncounted: Tensor) -> None:
         values.register_hook(lambda grad: torch.where(mask, grad.nan_to_num(0, 0, 0), grad))
 
 
-def read_microbatch(given: object, chunk: Any, *, needs_labels: bool) -> Microbatch:
+def read_microbatch(given: object, chunk: Chunk, *, needs_labels: bool) -> Microbatch:
     """Raise now for whatever would fail later on one stage alone, and leave the others waiting."""
     if not isinstance(given, Mapping):
         raise ConfigError(f"it is a {type(given).__name__}. Give a dict with input_ids and labels.")

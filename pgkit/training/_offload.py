@@ -17,7 +17,7 @@ from pgkit._core.compat.torch.internals import is_view
 from pgkit._core.groups.resolve import find_collection, resolve_group
 from pgkit._core.host import HOST, Offloaded, same_place, storage_address
 from pgkit._core.model import optimizer_record, record_of, sync_params
-from pgkit._core.protocols import Model
+from pgkit._core.protocols import Chunk, Model, Optimizer
 from pgkit._errors import ConfigError
 
 
@@ -86,7 +86,7 @@ def load_megatron_param_and_grad(
             record.offloaded_grads = None
 
 
-def offload_megatron_optimizer(optimizer: Any) -> None:
+def offload_megatron_optimizer(optimizer: Optimizer) -> None:
     """Move an optimizer's state and fp32 master weights to the host. A second call is harmless."""
     for inner in inner_optimizers(optimizer):
         params = [param for group in inner.param_groups for param in group["params"]]
@@ -104,7 +104,7 @@ def offload_megatron_optimizer(optimizer: Any) -> None:
     torch.cuda.empty_cache()
 
 
-def load_megatron_optimizer(optimizer: Any) -> None:
+def load_megatron_optimizer(optimizer: Optimizer) -> None:
     """Undo `offload_megatron_optimizer`. A second call is harmless."""
     for inner in inner_optimizers(optimizer):
         if away := (record := optimizer_record(inner.optimizer)).offloaded:
@@ -112,7 +112,7 @@ def load_megatron_optimizer(optimizer: Any) -> None:
             record.offloaded = None
 
 
-def _gradients(chunk: Any) -> list[Tensor]:
+def _gradients(chunk: Chunk) -> list[Tensor]:
     held = (getattr(p, name, None) for p in chunk.parameters() for name in ("main_grad", "grad"))
     return [gradient for gradient in held if gradient is not None]
 
@@ -125,7 +125,7 @@ def _device(device_id: torch.device | str | int, chunks: Sequence[Any]) -> torch
     return torch.empty(0, device=device_id).device  # fills in the index of a bare "cuda"
 
 
-def _move_engine(engine: Any, chunks: list[Any], device: torch.device) -> None:
+def _move_engine(engine: Any, chunks: list[Chunk], device: torch.device) -> None:
     stage = resolve_group("pp", groups=find_collection(None, chunks)).rank()
     tensors = [p for chunk in chunks for p in chunk.parameters()]
     for buffer in engine.memory_buffers[stage].values():

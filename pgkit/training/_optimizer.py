@@ -12,7 +12,7 @@ from pgkit._core.configs import naming_settings
 from pgkit._core.groups.collection import members_of, require_roles
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.model import extensions_of, record_of, require_trainable
-from pgkit._core.protocols import Model
+from pgkit._core.protocols import Chunk, Model
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training import _configs
 from pgkit.training._optimizer_checks import check_optimizer_fits
@@ -71,7 +71,7 @@ def get_optimizer(
     return optimizer
 
 
-def _config_for(chunks: list[Any], given: object, groups: ProcessGroupCollection) -> Any:
+def _config_for(chunks: list[Chunk], given: object, groups: ProcessGroupCollection) -> Any:
     trained, ddp = chunks[0].config, chunks[0].ddp_config
     dtype = torch.float16 if trained.fp16 else torch.bfloat16 if trained.bf16 else torch.float32
     config = _configs.optimizer_config(given, dtype, distributed=ddp.use_distributed_optimizer)

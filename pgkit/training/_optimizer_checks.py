@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.optimizer import OptimizerConfig
 
 from pgkit._core.compat.megatron import building
 from pgkit._core.compat.megatron.ddp_settings import QUANTIZED, refuse_flags
+from pgkit._core.protocols import Chunk
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 
@@ -50,7 +52,9 @@ def check_optimizer_settings(settings: dict[str, Any]) -> None:
         raise ConfigError("Megatron ignores decoupled_min_lr without decoupled_lr. Set that too.")
 
 
-def check_optimizer_fits(config: Any, chunks: list[Any], groups: ProcessGroupCollection) -> None:
+def check_optimizer_fits(
+    config: OptimizerConfig, chunks: list[Chunk], groups: ProcessGroupCollection
+) -> None:
     """What this model, or these groups, cannot run."""
     ddp, layout = chunks[0].ddp_config, groups.layout
     if config.lr is None:
@@ -104,7 +108,7 @@ def check_optimizer_fits(config: Any, chunks: list[Any], groups: ProcessGroupCol
         raise ConfigError("dsa_indexer_clip_grad is not supported. Leave it out.")
 
 
-def _check_dynamic_scale(config: Any) -> None:
+def _check_dynamic_scale(config: OptimizerConfig) -> None:
     if not 0 < config.min_loss_scale <= config.initial_loss_scale < 2.0**128:
         raise ConfigError(
             f"initial_loss_scale={config.initial_loss_scale} and min_loss_scale="
@@ -117,7 +121,7 @@ def _check_dynamic_scale(config: Any) -> None:
             raise ConfigError(f"{name}={steps} is not a number of steps. Give 1 or more.")
 
 
-def _check_gather_during_step(chunks: list[Any], groups: ProcessGroupCollection) -> None:
+def _check_gather_during_step(chunks: list[Chunk], groups: ProcessGroupCollection) -> None:
     name, layout = "overlap_param_gather_with_optimizer_step=True", groups.layout
     if len(chunks) < 2 or not chunks[0].ddp_config.overlap_param_gather:
         raise ConfigError(

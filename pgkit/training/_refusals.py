@@ -1,7 +1,6 @@
 """Refuse a model's settings by name, on every member, before any step."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from megatron.core.transformer import TransformerConfig
 
@@ -9,16 +8,17 @@ from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron import model_settings
 from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.groups.collection import members_of
+from pgkit._core.protocols import Chunk, Config
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 
 
-def check_config(config: Any, groups: ProcessGroupCollection) -> None:
+def check_config(config: Config, groups: ProcessGroupCollection) -> None:
     if isinstance(config, TransformerConfig):
         _raise_first(config, model_settings.refused_by_config(config, groups.device))
 
 
-def check_model(chunks: list[Any], groups: ProcessGroupCollection, *, training: bool) -> None:
+def check_model(chunks: list[Chunk], groups: ProcessGroupCollection, *, training: bool) -> None:
     """All members call it, since the layer that a setting asks for may be on one stage alone."""
     chunks = [unwrap(chunk) for chunk in chunks]
     own = set().union(*map(model_settings.parts_of, chunks))
@@ -36,12 +36,12 @@ def check_model(chunks: list[Any], groups: ProcessGroupCollection, *, training: 
                     _raise_first(config, model_settings.refused_for_chunk(chunk))
 
 
-def check_steppable(chunk: Any) -> None:
+def check_steppable(chunk: Chunk) -> None:
     """It looks at this rank alone."""
     if isinstance(chunk.config, TransformerConfig):
         _raise_first(chunk.config, model_settings.refused_by_train_step(chunk))
 
 
-def _raise_first(config: Any, refusals: Iterable[tuple[str, str]]) -> None:
+def _raise_first(config: Config, refusals: Iterable[tuple[str, str]]) -> None:
     for field, reason in refusals:
         raise ConfigError(f"{field}={getattr(config, field)!r} {reason}.")

@@ -24,7 +24,7 @@ from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.groups.backends import backend_of
 from pgkit._core.groups.collection import members_of
 from pgkit._core.model import record_of
-from pgkit._core.protocols import OutputFn
+from pgkit._core.protocols import Chunk, Config, OutputFn
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._batch import Batch, ForwardPass
@@ -67,7 +67,9 @@ def run_schedule(
     # Megatron multiplies a loss by the CP size and divides it by the number of microbatches.
     undo_scaling = len(batch.items) / groups.cp.size()
 
-    def forward(items: Iterator[ForwardPass], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    def forward(
+        items: Iterator[ForwardPass], chunk: Chunk
+    ) -> tuple[Tensor, Callable[[Tensor], Any]]:
         item, inner = next(items), unwrap(chunk)
         inputs = _inputs(item, inner, groups.device)
         labels = _picked(item, "labels", groups.device)
@@ -131,7 +133,7 @@ def run_schedule(
     return outcome
 
 
-def own_padding(item: ForwardPass, config: Any, groups: ProcessGroupCollection) -> Tensor:
+def own_padding(item: ForwardPass, config: Config, groups: ProcessGroupCollection) -> Tensor:
     """Which of the slots that this rank's routers see are padding."""
     mask = item.placement.is_padding
     return (
@@ -160,7 +162,7 @@ def _picked(item: ForwardPass, field: str, device: torch.device) -> Tensor:
     return item.placement.pick(getattr(item.microbatch, field)).to(device)
 
 
-def _inputs(item: ForwardPass, chunk: Any, device: torch.device) -> dict[str, Any]:
+def _inputs(item: ForwardPass, chunk: Chunk, device: torch.device) -> dict[str, Any]:
     inputs: dict[str, Any] = {
         "input_ids": _picked(item, "input_ids", device),
         "position_ids": _picked(item, "positions", device),
@@ -186,7 +188,7 @@ def _inputs(item: ForwardPass, chunk: Any, device: torch.device) -> dict[str, An
 
 
 def _routers_skip_padding(
-    item: ForwardPass, chunk: Any, groups: ProcessGroupCollection
+    item: ForwardPass, chunk: Chunk, groups: ProcessGroupCollection
 ) -> contextlib.AbstractContextManager[object]:
     """Keep padding out of the routers' statistics, which would otherwise depend on the layout."""
     if not (

@@ -20,7 +20,7 @@ from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.groups.collection import members_of
 from pgkit._core.groups.resolve import collection_to_tell
 from pgkit._core.model import extensions_of, require_trainable, state_modules
-from pgkit._core.protocols import LossFn, Model, OutputFn
+from pgkit._core.protocols import Chunk, LossFn, Model, Optimizer, OutputFn
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._arguments import check_optimizer, runnable_chunks
@@ -54,7 +54,7 @@ class StepResult:
 
 def train_step(
     model: Model,
-    optimizer: Any,
+    optimizer: Optimizer,
     microbatches: Iterable[Mapping[str, Any]],
     *,
     loss_fn: LossFn | None = None,
@@ -91,7 +91,7 @@ def train_step(
     has_grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
     given, groups = groups, collection_to_tell(groups, model)
 
-    def check() -> tuple[list[Any], list[Microbatch]]:
+    def check() -> tuple[list[Chunk], list[Microbatch]]:
         if not has_grad:
             raise ConfigError(
                 "train_step was called under torch.no_grad() or torch.inference_mode(), "
@@ -140,7 +140,7 @@ def compute_log_probs(
     def keep(_: Microbatch, values: Tensor) -> None:
         results.append(values)
 
-    def check() -> tuple[list[Any], list[Microbatch]]:
+    def check() -> tuple[list[Chunk], list[Microbatch]]:
         chunks = runnable_chunks(model, given, output_fn)
         return chunks, read_microbatches(microbatches, chunks, needs_labels=output_fn is None)
 
@@ -163,7 +163,7 @@ def _raise_on_all(step: str, failure: Exception | None, groups: ProcessGroupColl
 
 
 def _step(
-    optimizer: Any,
+    optimizer: Optimizer,
     batch: Batch,
     groups: ProcessGroupCollection,
     loss_fn: LossFn | None,
@@ -178,7 +178,8 @@ def _step(
     except BaseException:
         buffers.restore()
         raise
-    applied, grad_norm = False, 0.0
+    applied = False
+    grad_norm: float | None = 0.0
     if batch.loss_tokens:  # or else only weight decay and momentum would move the weights
         with stepping.skipping_non_finite_steps(optimizer):
             applied, grad_norm, _ = optimizer.step()
@@ -189,7 +190,7 @@ def _step(
 
 
 def _forward_backward(
-    optimizer: Any,
+    optimizer: Optimizer,
     batch: Batch,
     groups: ProcessGroupCollection,
     loss_fn: LossFn | None,
@@ -301,7 +302,9 @@ def _check_trainable(batch: Batch, *, has_output_fn: bool) -> None:
         )
 
 
-def _recompute_reaches_every_layer(chunks: list[Any]) -> contextlib.AbstractContextManager[object]:
+def _recompute_reaches_every_layer(
+    chunks: list[Chunk],
+) -> contextlib.AbstractContextManager[object]:
     """Recomputed layers get no gradient if their input needs none, as a frozen embedding's."""
     if not getattr(chunks[0].config, "recompute_granularity", None):
         return contextlib.nullcontext()
@@ -311,7 +314,7 @@ def _recompute_reaches_every_layer(chunks: list[Any]) -> contextlib.AbstractCont
 
 
 @contextlib.contextmanager
-def _mode(chunks: list[Any], *, training: bool) -> Iterator[None]:
+def _mode(chunks: list[Chunk], *, training: bool) -> Iterator[None]:
     """A chunk already in this mode is left alone, with any parts that the user set apart."""
     switched = [chunk for chunk in chunks if unwrap(chunk).training != training]
     before = [(module, module.training) for chunk in switched for module in chunk.modules()]

@@ -1,16 +1,15 @@
 """The two ends of a model: an embedding that is also the output weight, or a head in its place."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 
 from pgkit._core.compat.megatron import heads
 from pgkit._core.compat.megatron.wrappers import unwrap
+from pgkit._core.protocols import Chunk
 from pgkit.collections import ProcessGroupCollection, get_pg_size
 
 
-def settle_tied_weights(chunks: list[Any], groups: ProcessGroupCollection) -> None:
+def settle_tied_weights(chunks: list[Chunk], groups: ProcessGroupCollection) -> None:
     """Make the first and the last stage agree on what they share. All members call it.
 
     A trainable copy of the embedding would wait for the gradient of a frozen one, and for that of
@@ -24,13 +23,13 @@ def settle_tied_weights(chunks: list[Any], groups: ProcessGroupCollection) -> No
         both = torch.tensor(own, dtype=torch.int64, device=groups.device)
         dist.all_reduce(both, dist.ReduceOp.MIN, groups.embd)
         tied, trainable = map(bool, both.tolist())
-        if tied:
+        if weight is not None and tied:
             weight.requires_grad_(trainable)
         else:
             heads.untie(end)
 
 
-def _settle_head(chunk: Any, groups: ProcessGroupCollection) -> None:
+def _settle_head(chunk: Chunk, groups: ProcessGroupCollection) -> None:
     """A head that is added after `get_model` is on the host, and each rank has drawn its own."""
     heads.adopt_head(chunk)
     if (head := heads.own_head(chunk)) is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from pgkit._core.compat.megatron.decoder import PreDecoderHook
 from pgkit._core.compat.megatron.model_settings import setting_that_skips_hooks
 from pgkit._core.model import ModelExtension, Pick, record_of
-from pgkit._core.protocols import Chunk, Optimizer
+from pgkit._core.protocols import Chunk, Config, Optimizer
 from pgkit._errors import ConfigError
 from pgkit.witness._ids import NO_ID, check_range, check_shape, check_tensor, like_activations
 from pgkit.witness._probe import Probe
@@ -60,7 +60,7 @@ class WitnessExtension(ModelExtension):
         ids = microbatch.get("witness_ids")
         return {} if ids is None else {"witness_ids": _Checked(pick(ids.long(), NO_ID))}
 
-    def _take_ids(self, chunk: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _take_ids(self, chunk: Chunk, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = dict(kwargs)
         ids, self.bounds = kwargs.pop("witness_ids", None), None
         if isinstance(ids, _Checked):
@@ -76,7 +76,7 @@ class WitnessExtension(ModelExtension):
             self.recorder.begin_pass()
         return args, kwargs
 
-    def _before_decoder(self, chunk: Any, hidden: Tensor) -> Any:
+    def _before_decoder(self, chunk: Chunk, hidden: Tensor) -> Any:
         if self.ids is not None:
             groups = self.recorder.groups
             sp = groups.tp if chunk.config.sequence_parallel else None
@@ -89,7 +89,7 @@ class WitnessExtension(ModelExtension):
         return self.tail(hidden, ids)
 
 
-def check_schedule(config: Any) -> None:
+def check_schedule(config: Config) -> None:
     if setting := setting_that_skips_hooks(config):
         raise ConfigError(
             f"With {setting}, the schedule does not call the model's forward, so it cannot carry "

@@ -1,7 +1,5 @@
 """Put a witness on a stock model, through hooks."""
 
-from typing import Any
-
 import torch
 
 from pgkit._core.arguments import as_count
@@ -10,7 +8,7 @@ from pgkit._core.compat.megatron.decoder import add_around_decoder, require_deco
 from pgkit._core.compat.megatron.wrappers import chunks_of, is_ddp, unwrap
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.model import record_of, require_on_device
-from pgkit._core.protocols import Model
+from pgkit._core.protocols import Chunk, Model
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.witness._extension import WitnessExtension, check_schedule
@@ -67,7 +65,7 @@ def install_witness(
     return Witness(recorder)
 
 
-def _checked_capacity(chunks: list[Any], capacity: int, groups: ProcessGroupCollection) -> int:
+def _checked_capacity(chunks: list[Chunk], capacity: int, groups: ProcessGroupCollection) -> int:
     capacity = as_count("capacity", capacity, most=MAX_CAPACITY)
     require_on_device(chunks)
     for chunk in chunks:

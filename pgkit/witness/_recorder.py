@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pgkit._core.compat.megatron.optimizers import around_update, reduced_part
 from pgkit._core.model import optimizer_record
+from pgkit._core.protocols import Optimizer
 from pgkit.collections import ProcessGroupCollection
 from pgkit.witness._flags import by_place, on_any_rank
 from pgkit.witness._ledger import Ledger
@@ -28,7 +29,7 @@ class Recorder(torch.nn.Module):
         self.ledger, self.probes, self.groups = ledger, probes, groups
         self._taken: tuple[Tensor, Tensor | None] | None = None
 
-    def watch(self, optimizer: Any) -> None:
+    def watch(self, optimizer: Optimizer) -> None:
         if self not in (watchers := optimizer_record(optimizer).watchers):
             parts = [reduced_part(optimizer, probe.rows) for probe in self.probes]
             around_update(optimizer, lambda: self._take(parts), self._record)

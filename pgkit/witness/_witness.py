@@ -1,7 +1,6 @@
 """What a user holds: hand out ids, and audit them."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from megatron.core.optimizer import MegatronOptimizer
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from pgkit._core.arguments import as_count
 from pgkit._core.collective import Collective
+from pgkit._core.protocols import Optimizer
 from pgkit._errors import ConfigError
 from pgkit.witness._audit import Audit, run_audit
 from pgkit.witness._ids import expected_mask
@@ -37,7 +37,7 @@ class Witness:
         """How many ids were ever handed out. The next one is `allocated % capacity`."""
         return int(self._recorder.ledger.allocated)
 
-    def allocate(self, count: int, *, optimizer: Any) -> list[int]:
+    def allocate(self, count: int, *, optimizer: Optimizer) -> list[int]:
         """The next `count` ids of the ring. Every member makes the same call, and gets the same.
 
         It does not communicate. What was known of a reused id is forgotten, so audit an id before

@@ -7,7 +7,8 @@ import pytest
 from megatron.core import parallel_state as mpu
 
 from pgkit import Layout
-from pgkit.cli import _demo_job, main
+from pgkit._demo import job
+from pgkit.cli import main
 from pgkit.testing import run_ranks
 
 README = Path(__file__).parents[2] / "README.md"
@@ -40,15 +41,15 @@ def test_flags_choose_the_layout_the_text_and_the_folder(tmp_path):
 
 
 def demo_that_forgets_the_random_streams():
-    load = _demo_job.load_checkpoint
+    load = job.load_checkpoint
 
     def load_and_reseed(folder, model, *args, **kwargs):
         loaded = load(folder, model, *args, **kwargs)
         model[0].module.pg_collection.rng.seed(1234)
         return loaded
 
-    _demo_job.load_checkpoint = load_and_reseed
-    return _demo_job.run_job(Layout(), README.read_bytes(), 3, None), mpu.is_initialized()
+    job.load_checkpoint = load_and_reseed
+    return job.run_job(Layout(), README.read_bytes(), 3, None), mpu.is_initialized()
 
 
 def test_the_check_can_fail():

@@ -46,7 +46,7 @@ def is_present(path: Path) -> bool:
     return True
 
 
-def config_dict(config: Any) -> dict[str, Any]:
+def config_dict(config: object) -> dict[str, Any]:
     """A plain copy of a transformers config, a mapping, a config.json or its folder."""
     if isinstance(config, str | os.PathLike):
         path = Path(config).expanduser()
@@ -113,7 +113,7 @@ class Fields:
         return value
 
 
-def family_fields(config: Any) -> Fields:
+def family_fields(config: object) -> Fields:
     """The fields as the family's model in transformers sees them: defaults in, the unread off."""
     given = config_dict(config)
     model_type = given.get("model_type")
@@ -134,7 +134,7 @@ def family_fields(config: Any) -> Fields:
     return Fields({**family.defaults, **given, **unread, **family.fixed})
 
 
-def read_architecture(config: Any) -> Architecture:
+def read_architecture(config: object) -> Architecture:
     """From a transformers config, a dict, a config.json or its folder.
 
     Raises:

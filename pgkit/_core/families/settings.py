@@ -86,7 +86,7 @@ class Settings:
             yield "bias_activation_fusion", False
 
 
-def read_settings(config: Any) -> Settings:
+def read_settings(config: object) -> Settings:
     """Raises `ConfigError`, naming the field, if one cannot be carried over."""
     fields, shape = family_fields(config), read_architecture(config)
     _refuse_what_cannot_be_carried(fields, shape)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -26,7 +27,7 @@ def context_positions(length: int, cp_size: int, device: torch.device | None = N
     return torch.cat([pieces[:cp_size], pieces[cp_size:].flip(0)], dim=1)
 
 
-def require_torch_attention(config: Any) -> None:
+def require_torch_attention(config: TransformerConfig) -> None:
     """Refuse the settings that `TorchAttention` would pass over."""
     layout = getattr(config, "attention_cp_layout", "zigzag")
     refused = {
@@ -44,7 +45,7 @@ def require_torch_attention(config: Any) -> None:
 class TorchAttention(DotProductAttention):  # type: ignore[misc]
     """Under context parallelism a rank keeps its queries and gathers all keys and values."""
 
-    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
         unsplit = copy.copy(config)
         unsplit.context_parallel_size = 1  # the base class refuses any other
         super().__init__(unsplit, *args, **kwargs)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding
+from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from pgkit._core.compat.bindings import Bindings
@@ -20,7 +21,7 @@ class SavedBuffers:
     gradients. Both come before anyone knows whether the step will be taken.
     """
 
-    def __init__(self, chunks: list[Any], apart: Container[torch.nn.Module]) -> None:
+    def __init__(self, chunks: list[MegatronModule], apart: Container[torch.nn.Module]) -> None:
         # Those `apart` record only steps that were taken, and a rotary embedding holds only caches.
         modules = [module for chunk in chunks for module in chunk.modules() if module not in apart]
         self._buffers = [
@@ -44,7 +45,7 @@ class SavedBuffers:
             vars(module).update(values)
 
 
-def keeping_largest_logits(chunks: list[Any]) -> Bindings:
+def keeping_largest_logits(chunks: list[MegatronModule]) -> Bindings:
     """Keep a pass that trains nothing out of the maxima by which qk-clip scales the weights."""
     return Bindings(*_largest_logits([module for chunk in chunks for module in chunk.modules()]))
 

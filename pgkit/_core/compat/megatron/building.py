@@ -9,18 +9,20 @@ import torch
 import torch.distributed as dist
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core import tensor_parallel
-from megatron.core.distributed import DistributedDataParallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer, OptimizerConfig
 from megatron.core.timers import Timers
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron import ddp_settings, fixes
 from pgkit._core.compat.megatron.model_settings import field_blamed_by
+from pgkit._core.compat.megatron.parallel_state import NativeCollection
 from pgkit._core.compat.megatron.wrappers import inner_optimizers
 from pgkit._errors import ConfigError, PgkitError
 
@@ -42,7 +44,7 @@ def around_gpt_init(before: Callable[[Any], None], after: Callable[[Any], None])
     stock = GPTModel.__init__
 
     @functools.wraps(stock)
-    def init(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    def init(self: Any, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
         before(config)
         try:
             stock(self, config, *args, **kwargs)
@@ -115,7 +117,14 @@ def set_tensor_parallel_attributes(chunk: torch.nn.Module) -> None:
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
 
 
-def wrap_in_ddp(chunk: Any, config: Any, ddp_config: Any, groups: Any, *, first: bool) -> Any:
+def wrap_in_ddp(
+    chunk: MegatronModule,
+    config: TransformerConfig,
+    ddp_config: DistributedDataParallelConfig,
+    groups: NativeCollection,
+    *,
+    first: bool,
+) -> Any:
     ddp_settings.check_ddp_fits(ddp_config, config, groups)
     ddp_settings.resolve_num_buckets(ddp_config, chunk)
     if not ddp_config.reduce_scatter_with_fp32_accumulation:
@@ -127,7 +136,14 @@ def wrap_in_ddp(chunk: Any, config: Any, ddp_config: Any, groups: Any, *, first:
     return wrapped
 
 
-def _ddp(chunk: Any, config: Any, ddp_config: Any, groups: Any, *, first: bool) -> Any:
+def _ddp(
+    chunk: MegatronModule,
+    config: TransformerConfig,
+    ddp_config: DistributedDataParallelConfig,
+    groups: NativeCollection,
+    *,
+    first: bool,
+) -> Any:
     # Later chunks and stages reduce while earlier ones compute, so only the first needs buckets.
     options: dict[str, Any] = {"disable_bucketing": not first, "pg_collection": groups}
     if ddp_config.use_distributed_optimizer and hasattr(
@@ -147,7 +163,7 @@ def _ddp(chunk: Any, config: Any, ddp_config: Any, groups: Any, *, first: bool) 
     return DistributedDataParallel(config, ddp_config, chunk, **options)
 
 
-def validate(config: Any) -> None:
+def validate(config: OptimizerConfig | DistributedDataParallelConfig) -> None:
     """Run Megatron's checks of a config, which may have changed since it was made."""
     for name in ("__post_init__", "validate"):  # newer Megatron has only the second
         if hasattr(config, name):
@@ -163,7 +179,7 @@ def measures_optimizer(timers: object) -> bool:
     return isinstance(timers, Timers) and timers._log_level >= 1
 
 
-def group_overrides(config: Any, model_config: Any) -> Any:
+def group_overrides(config: OptimizerConfig, model_config: TransformerConfig) -> Any:
     """The settings by parameter group. Only Megatron's training script adds those of muP."""
     overrides = megatron_optimizer.get_standard_config_overrides(config)
     if getattr(model_config, "use_mup", False):
@@ -173,7 +189,7 @@ def group_overrides(config: Any, model_config: Any) -> Any:
     return overrides
 
 
-def apply_group_settings(optimizer: Any) -> None:
+def apply_group_settings(optimizer: MegatronOptimizer) -> None:
     """Megatron only notes each group's rate and share of the decay, for a scheduler to apply."""
     for group in optimizer.param_groups:
         group["lr"] = group["max_lr"]
@@ -183,7 +199,7 @@ def apply_group_settings(optimizer: Any) -> None:
             del group["min_lr"]
 
 
-def count_experts_over_expert_tp(optimizer: Any, groups: Any) -> None:
+def count_experts_over_expert_tp(optimizer: MegatronOptimizer, groups: NativeCollection) -> None:
     """The gradient norm takes an unsplit parameter from TP rank 0 alone, even if it is an expert's
     and the other TP ranks hold other experts."""
     for inner in inner_optimizers(optimizer):

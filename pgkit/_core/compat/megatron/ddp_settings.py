@@ -5,9 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
-from megatron.core.distributed import param_and_grad_buffer
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    param_and_grad_buffer,
+)
+from megatron.core.transformer import TransformerConfig
 
 from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron.parallel_state import NativeCollection
 from pgkit._errors import ConfigError
 
 _FSDP = "pgkit wraps models in Megatron's DDP, never in FSDP"
@@ -24,7 +30,9 @@ _REFUSED_FOR_DDP = {
 _REDUCE_SCATTER = "dist_reduce_scatter_func"
 
 
-def check_ddp_fits(ddp_config: Any, config: Any, groups: Any) -> None:
+def check_ddp_fits(
+    ddp_config: DistributedDataParallelConfig, config: TransformerConfig, groups: NativeCollection
+) -> None:
     """Refuse what this model or these groups cannot run. The answer is the same on every rank."""
     asked = ddp_config.num_distributed_optimizer_instances
     held = groups.dp_cp.size() // groups.intra_dp_cp.size()
@@ -47,7 +55,9 @@ def check_ddp_fits(ddp_config: Any, config: Any, groups: Any) -> None:
         )
 
 
-def resolve_num_buckets(ddp_config: Any, chunk: Any) -> None:
+def resolve_num_buckets(
+    ddp_config: DistributedDataParallelConfig, chunk: DistributedDataParallel
+) -> None:
     """DDP never reads `num_buckets`. Megatron's training script turns it into a size."""
     if count := getattr(ddp_config, "num_buckets", None):
         elements = sum(p.numel() for p in chunk.parameters() if p.requires_grad)
@@ -66,7 +76,7 @@ def restoring_reduce_scatter() -> Iterator[None]:
         yield
 
 
-def accumulate_in_fp32(chunk: Any) -> None:
+def accumulate_in_fp32(chunk: DistributedDataParallel) -> None:
     """Replace that function only while this chunk starts a reduction."""
     reduce_scatter = param_and_grad_buffer.reduce_scatter_with_fp32_accumulation
     for group in _bucket_groups(chunk):
@@ -78,7 +88,7 @@ def accumulate_in_fp32(chunk: Any) -> None:
         group.start_grad_sync = start_grad_sync
 
 
-def leave_nan_check_to_the_optimizer(chunk: Any) -> None:
+def leave_nan_check_to_the_optimizer(chunk: DistributedDataParallel) -> None:
     """DDP raises in mid-backward on the one rank that has a NaN, and its peers wait for it."""
     for group in _bucket_groups(chunk):
 
@@ -91,7 +101,7 @@ def leave_nan_check_to_the_optimizer(chunk: Any) -> None:
         group.check_grads = check_grads
 
 
-def _bucket_groups(chunk: Any) -> list[Any]:
+def _bucket_groups(chunk: DistributedDataParallel) -> list[Any]:
     return [*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups]
 
 

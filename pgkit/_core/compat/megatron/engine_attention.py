@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from megatron.core.extensions import transformer_engine as engine
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import is_layer_window_attention
 
 from pgkit._errors import ConfigError
@@ -16,7 +17,7 @@ _BACKENDS = frozenset({"flash", "fused", "unfused"})
 _EXCHANGES = ("p2p", "a2a", "all_gather", "a2a+p2p")
 
 
-def why_no_backend(config: Any) -> str | None:
+def why_no_backend(config: TransformerConfig) -> str | None:
     """The settings that together rule out all of its backends, or `None` if one is left."""
     chosen = getattr(config.attention_backend, "name", config.attention_backend)
     half = config.fp16 or config.bf16 or config.params_dtype != torch.float32
@@ -45,7 +46,7 @@ def why_no_backend(config: Any) -> str | None:
     return None if left else " and ".join(settings)
 
 
-def engine_attention(config: Any, groups: object) -> Any:
+def engine_attention(config: TransformerConfig, groups: object) -> Any:
     """The `core_attention` of a spec. It refuses a `cp_comm_type` that some layer cannot use."""
     if config.context_parallel_size == 1:
         return engine.TEDotProductAttention
@@ -63,17 +64,19 @@ def engine_attention(config: Any, groups: object) -> Any:
 class _WithExchange:
     """Builds Megatron's `TEDotProductAttention`, which would take "p2p" for every layer."""
 
-    def __new__(cls, config: Any, layer_number: int, *args: Any, **kwargs: Any) -> Any:
+    def __new__(
+        cls, config: TransformerConfig, layer_number: int, *args: Any, **kwargs: Any
+    ) -> Any:
         kwargs["cp_comm_type"] = _exchange(config, layer_number, kwargs.get("cp_comm_type"))
         return engine.TEDotProductAttention(config, layer_number, *args, **kwargs)
 
 
-def _slides(config: Any, layer: int) -> bool:
+def _slides(config: TransformerConfig, layer: int) -> bool:
     windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer)
     return bool(windowed) and config.window_size[0] != -1
 
 
-def _exchange(config: Any, layer: int, given: str | None) -> str:
+def _exchange(config: TransformerConfig, layer: int, given: str | None) -> str:
     """How a layer exchanges keys and values: as `given`, or else in the first way that works."""
     if given is not None and given not in _EXCHANGES:
         raise ConfigError(f"cp_comm_type={given!r} is unknown. Give one of {_EXCHANGES}.")

@@ -12,8 +12,9 @@ from typing import Any
 import megatron.core.optimizer
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import DistributedDataParallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.pipeline_parallel import p2p_communication
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
@@ -37,7 +38,7 @@ def sequence_parallel_norm() -> list[Change]:
     """torch's norms are refused under sequence parallelism, though they need only a mark."""
     stock = WrappedTorchNorm.__new__
 
-    def build(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
+    def build(cls: type, config: TransformerConfig, *args: Any, **kwargs: Any) -> torch.nn.Module:
         unsplit = copy.copy(config)
         unsplit.sequence_parallel = False
         norm: torch.nn.Module = stock(cls, unsplit, *args, **kwargs)
@@ -123,7 +124,14 @@ def expert_gradient_groups() -> list[Change]:
     stock = DistributedDataParallel.__init__
 
     @functools.wraps(stock)
-    def wrap(self: Any, config: Any, ddp_config: Any, module: Any, *args: Any, **kw: Any) -> None:
+    def wrap(
+        self: Any,
+        config: TransformerConfig,
+        ddp_config: DistributedDataParallelConfig,
+        module: Any,
+        *args: Any,
+        **kw: Any,
+    ) -> None:
         mark_experts(module)
         stock(self, config, ddp_config, module, *args, **kw)
 

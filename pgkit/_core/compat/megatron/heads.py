@@ -39,7 +39,7 @@ def adopt_head(chunk: torch.nn.Module) -> None:
     model, wrapper = unwrap(chunk), chunk
     while wrapper is not model:
         if "output_layer" in wrapper._modules and getattr(model, "post_process", False):
-            model.output_layer = wrapper._modules.pop("output_layer")
+            model.add_module("output_layer", wrapper._modules.pop("output_layer"))
         wrapper = wrapper.get_submodule("module")
     head = own_head(model)
     if head is None or not is_tied(model) or model.pre_process:

@@ -16,6 +16,8 @@ import torch.distributed as dist
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch.nn.functional import gelu, silu
@@ -77,7 +79,7 @@ _FIELD_OF_WORDS = {
 
 
 class _AnyVersion:
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         self._config = config
 
     def __getattr__(self, name: str) -> Any:
@@ -100,13 +102,13 @@ def parts_of(chunk: torch.nn.Module) -> set[str]:
     return parts
 
 
-def field_blamed_by(error: Exception, config: Any) -> str | None:
+def field_blamed_by(error: Exception, config: TransformerConfig) -> str | None:
     """The field that an error from one of Megatron's constructors is about, if it is known."""
     fields = (field for words, field in _FIELD_OF_WORDS.items() if words in str(error))
     return next((field for field in fields if getattr(config, field, None)), None)
 
 
-def refused_by_config(config: Any, device: torch.device) -> Refusals:
+def refused_by_config(config: TransformerConfig, device: torch.device) -> Refusals:
     """What no layers could run. Every stage can tell these before it builds anything."""
     yield from _misspelled(config)
     c = _AnyVersion(config)
@@ -168,7 +170,7 @@ def refused_by_config(config: Any, device: torch.device) -> Refusals:
         yield from _refused_with_experts(c, device)
 
 
-def refused_by_model(config: Any, parts: Set[str]) -> Refusals:
+def refused_by_model(config: TransformerConfig, parts: Set[str]) -> Refusals:
     """What the built model does not honour. `parts` are those of all its stages."""
     c = _AnyVersion(config)
     if not _has_engine_layers(parts):
@@ -215,7 +217,7 @@ def refused_by_model(config: Any, parts: Set[str]) -> Refusals:
     yield from _refused_activation(c, parts)
 
 
-def refused_by_train_step(chunk: Any) -> Refusals:
+def refused_by_train_step(chunk: MegatronModule) -> Refusals:
     """What a training loop of the user's own may still do rightly."""
     c = _AnyVersion(chunk.config)
     for name in _OTHER_TRAINING_LOOPS:
@@ -240,7 +242,7 @@ def refused_by_train_step(chunk: Any) -> Refusals:
         yield "dsa_indexer_loss_coeff", "adds a loss that train_step does not weigh. Give 0"
 
 
-def refused_in_training(config: Any, parts: Set[str]) -> Refusals:
+def refused_in_training(config: TransformerConfig, parts: Set[str]) -> Refusals:
     """What a model may have for as long as it is only run."""
     c = _AnyVersion(config)
     unsummed = c.tensor_model_parallel_size > 1 and not c.sequence_parallel
@@ -267,7 +269,7 @@ def refused_for_chunk(chunk: torch.nn.Module) -> Refusals:
                 yield "recompute_num_layers", f"does not divide a chunk's {count} layers. Give 1"
 
 
-def setting_that_skips_hooks(config: Any) -> str | None:
+def setting_that_skips_hooks(config: TransformerConfig) -> str | None:
     """A setting under which a chunk is trained without a call of its `forward`."""
     if config.overlap_moe_expert_parallel_comm:
         return "overlap_moe_expert_parallel_comm=True"  # runs build_schedule_plan's pieces
@@ -278,7 +280,7 @@ def setting_that_skips_hooks(config: Any) -> str | None:
     return None
 
 
-def _misspelled(config: Any) -> Refusals:
+def _misspelled(config: TransformerConfig) -> Refusals:
     for field in dataclasses.fields(config):
         value = getattr(config, field.name, None)
         kinds = [k for k in typing.get_args(field.type) or [field.type] if k is not type(None)]
@@ -288,7 +290,7 @@ def _misspelled(config: Any) -> Refusals:
             yield field.name, "is a string, which Megatron takes as true. Give True or False"
 
 
-def _not_a_choice(config: Any, name: str) -> Refusals:
+def _not_a_choice(config: TransformerConfig, name: str) -> Refusals:
     (hint,) = (field.type for field in dataclasses.fields(config) if field.name == name)
     literals = [h for h in (hint, *typing.get_args(hint)) if typing.get_origin(h) is typing.Literal]
     for choices in map(typing.get_args, literals):

@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 import torch
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
+from megatron.core.transformer.module import MegatronModule
 
 from pgkit._core.compat.megatron import cpu
 from pgkit._core.compat.megatron.wrappers import chunks_of, flat_buffers, inner_optimizers
@@ -37,7 +38,9 @@ class Slot:
     instance: int | None = None
 
 
-def slots_by_optimizer(optimizer: Any) -> list[tuple[torch.optim.Optimizer, list[Slot]]]:
+def slots_by_optimizer(
+    optimizer: MegatronOptimizer,
+) -> list[tuple[torch.optim.Optimizer, list[Slot]]]:
     """Each torch optimizer inside a Megatron or torch optimizer, with its slots."""
     if isinstance(optimizer, torch.optim.Optimizer):
         return [(optimizer, _whole_slots(optimizer, {}))]
@@ -48,7 +51,7 @@ def slots_by_optimizer(optimizer: Any) -> list[tuple[torch.optim.Optimizer, list
     return [(inner.optimizer, list(_slots(inner))) for inner in inner_optimizers(optimizer)]
 
 
-def grad_scalers(optimizer: Any) -> list[Any]:
+def grad_scalers(optimizer: MegatronOptimizer) -> list[Any]:
     """The loss scalers. A stage with nothing to train has one too."""
     if links := getattr(optimizer, "chained_optimizers", None):
         return [scaler for link in links for scaler in grad_scalers(link)]
@@ -77,7 +80,7 @@ def master_slots(model: Model) -> list[Slot]:
         split = any(getattr(parameter, "main_param_sharded", False) for parameter in held.values())
         starts = _flat_starts(chunk) if split else {}
         for name, parameter in held.items():
-            master = parameter.main_param
+            master = vars(parameter)["main_param"]
             if master.numel() != parameter.numel() and parameter not in starts:
                 raise ConfigError(
                     f"An optimizer holds part of {name} in fp32, and its next step would undo the "
@@ -87,7 +90,7 @@ def master_slots(model: Model) -> list[Slot]:
     return slots
 
 
-def _flat_starts(chunk: Any) -> dict[torch.Tensor, int]:
+def _flat_starts(chunk: MegatronModule) -> dict[torch.Tensor, int]:
     return {
         parameter: ranges["param"].start
         for buffer in flat_buffers(chunk)
@@ -97,7 +100,7 @@ def _flat_starts(chunk: Any) -> dict[torch.Tensor, int]:
     }
 
 
-def _slots(inner: Any) -> Iterator[Slot]:
+def _slots(inner: MegatronOptimizer) -> Iterator[Slot]:
     for setting in _OPAQUE_STATE:
         if getattr(inner.config, setting, False):
             raise ConfigError(
@@ -118,13 +121,15 @@ def _slots(inner: Any) -> Iterator[Slot]:
             yield Slot(parameter, start, shard, is_master, inner.distributed_optimizer_instance_id)
 
 
-def parameters_by_master(inner: Any) -> dict[torch.Tensor, torch.Tensor]:
+def parameters_by_master(inner: MegatronOptimizer) -> dict[torch.Tensor, torch.Tensor]:
     """For an optimizer that is not distributed, the 16-bit parameter of each fp32 copy."""
     names = ("fp32_from_float16_groups", "float16_groups")
     return dict(_pairs(*(getattr(inner, name, []) for name in names)))
 
 
-def _whole_slots(optimizer: Any, parameter_of: dict[torch.Tensor, torch.Tensor]) -> list[Slot]:
+def _whole_slots(
+    optimizer: MegatronOptimizer, parameter_of: dict[torch.Tensor, torch.Tensor]
+) -> list[Slot]:
     return [
         Slot(parameter_of.get(stepped, stepped), 0, stepped, is_master=stepped in parameter_of)
         for group in optimizer.param_groups
@@ -149,7 +154,7 @@ def keep_out_of_grad_norm(parameter: torch.nn.Parameter) -> None:
     vars(parameter)["shared"] = True
 
 
-def reduced_part(optimizer: Any, parameter: torch.nn.Parameter) -> slice:
+def reduced_part(optimizer: MegatronOptimizer, parameter: torch.nn.Parameter) -> slice:
     """The part of a flat `main_grad` that this rank's optimizer applies.
 
     Under the distributed optimizer the rest was never summed over replicas. Megatron tells which
@@ -165,7 +170,7 @@ def reduced_part(optimizer: Any, parameter: torch.nn.Parameter) -> slice:
 
 
 def around_update(
-    optimizer: Any, before_grads: Callable[[], None], after_update: Callable[[], None]
+    optimizer: MegatronOptimizer, before_grads: Callable[[], None], after_update: Callable[[], None]
 ) -> None:
     """Call `before_grads` as a step begins, and `after_update` if it changes this rank's weights.
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
 from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
 from torch import Tensor
 
@@ -17,12 +18,12 @@ def is_megatron_optimizer(optimizer: object) -> bool:
     return not isinstance(optimizer, type) and all(hasattr(optimizer, name) for name in methods)
 
 
-def reduced_parameters(chunk: Any) -> set[Tensor]:
+def reduced_parameters(chunk: DistributedDataParallel) -> set[Tensor]:
     """Those whose gradients this DDP collects: the ones that were trainable when it was made."""
     return set(chunk.params_with_grad)
 
 
-def was_wrapped_again(chunk: Any) -> bool:
+def was_wrapped_again(chunk: DistributedDataParallel) -> bool:
     """Whether a later DDP has pointed the parameters' gradients at buffers of its own."""
     for buffer in flat_buffers(chunk):
         first = buffer.params[0]
@@ -32,7 +33,7 @@ def was_wrapped_again(chunk: Any) -> bool:
     return False
 
 
-def optimized_parameters(optimizer: Any) -> set[Tensor]:
+def optimized_parameters(optimizer: MegatronOptimizer) -> set[Tensor]:
     """The model parameters that it updates, on this rank or on a data-parallel peer."""
     held: set[Tensor] = set()
     for inner in inner_optimizers(optimizer):
@@ -43,7 +44,7 @@ def optimized_parameters(optimizer: Any) -> set[Tensor]:
     return held
 
 
-def deals_out_parameters(optimizer: Any) -> bool:
+def deals_out_parameters(optimizer: MegatronOptimizer) -> bool:
     """Whether each data-parallel rank's optimizer knows of only some of the parameters."""
     links = getattr(optimizer, "chained_optimizers", ())
     return isinstance(optimizer, LayerWiseDistributedOptimizer) or any(
@@ -51,7 +52,7 @@ def deals_out_parameters(optimizer: Any) -> bool:
     )
 
 
-def reads_buffers_of(optimizer: Any, chunks: list[Any]) -> bool:
+def reads_buffers_of(optimizer: MegatronOptimizer, chunks: list[DistributedDataParallel]) -> bool:
     """A distributed optimizer is bound to one DDP's buffers. Any other needs whole gradients."""
     buffers = {id(buffer) for chunk in chunks for buffer in flat_buffers(chunk)}
     scattered = chunks[0].ddp_config.use_distributed_optimizer and any(
@@ -66,7 +67,7 @@ def reads_buffers_of(optimizer: Any, chunks: list[Any]) -> bool:
     )
 
 
-def frozen_yet_moving(optimizer: Any) -> Iterator[Tensor]:
+def frozen_yet_moving(optimizer: MegatronOptimizer) -> Iterator[Tensor]:
     """Parameters frozen after the optimizer was made, which decay or momentum would still move.
 
     Megatron hands torch a gradient of zeros for them, not `None`.
@@ -81,7 +82,7 @@ def frozen_yet_moving(optimizer: Any) -> Iterator[Tensor]:
                     yield parameter
 
 
-def _updates(inner: Any) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
+def _updates(inner: MegatronOptimizer) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
     """Each model parameter, the tensor that torch steps for it, and that one's group."""
     groups = inner.optimizer.param_groups
     if isinstance(inner, DistributedOptimizer):

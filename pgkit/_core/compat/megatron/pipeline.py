@@ -7,13 +7,13 @@ from typing import Any
 from megatron.core.pipeline_parallel import p2p_communication, schedules
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.pipeline_parallel.schedules import get_schedule_table
+from megatron.core.transformer import TransformerConfig
 from torch.distributed import ProcessGroup
 
 from pgkit._core.compat.bindings import Bindings, Change, with_distributed
-from pgkit._core.protocols import Config
 
 
-def sends_on_the_world(group: ProcessGroup, config: Any) -> bool:
+def sends_on_the_world(group: ProcessGroup, config: TransformerConfig) -> bool:
     """Between two stages, Megatron's unbatched messages go one way on torch's default group.
 
     That group has another timeout and maybe another backend, and is not aborted with a collection.
@@ -22,7 +22,9 @@ def sends_on_the_world(group: ProcessGroup, config: Any) -> bool:
 
 
 def schedule_settings(
-    config: Config, shapes: Sequence[tuple[int, int]], in_place_of_world: ProcessGroup | None
+    config: TransformerConfig,
+    shapes: Sequence[tuple[int, int]],
+    in_place_of_world: ProcessGroup | None,
 ) -> Bindings:
     """That group must not be the pipeline's own: on NCCL, the two directions would take turns."""
     changes: list[Change] = [(config, {"variable_seq_lengths": len(set(shapes)) > 1})]
@@ -32,7 +34,9 @@ def schedule_settings(
     return Bindings(*changes)
 
 
-def communicator_for(group: ProcessGroup, config: Any, shapes: Sequence[tuple[int, int]]) -> Any:
+def communicator_for(
+    group: ProcessGroup, config: TransformerConfig, shapes: Sequence[tuple[int, int]]
+) -> Any:
     """`shapes` has each microbatch's [sequence, batch] as it passes between stages."""
     if config.mtp_standalone:  # such a stage sends several sequences in one tensor
         return P2PCommunicator(group, config)
@@ -46,7 +50,9 @@ class _KnownShapes(P2PCommunicator):  # type: ignore[misc]
     interleaved stages deadlock in it when one sends a shape while the other sends a tensor.
     """
 
-    def __init__(self, group: ProcessGroup, config: Any, shapes: Sequence[tuple[int, int]]) -> None:
+    def __init__(
+        self, group: ProcessGroup, config: TransformerConfig, shapes: Sequence[tuple[int, int]]
+    ) -> None:
         super().__init__(group, config)
         chunks = config.virtual_pipeline_model_parallel_size or 1
         order = get_schedule_table(len(shapes), chunks, config.microbatch_group_size_per_vp_stage)

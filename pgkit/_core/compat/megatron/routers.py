@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from megatron.core.distributed.finalize_model_grads import reset_model_temporary_tensors
+from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe import router as router_module
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import Router
@@ -20,7 +21,7 @@ from pgkit._core.compat.bindings import Bindings
 class Routers:
     """The routers of this rank's chunks, as a step or a cast needs them."""
 
-    def __init__(self, chunks: list[Any]) -> None:
+    def __init__(self, chunks: list[MegatronModule]) -> None:
         self._chunks = chunks
         self._routers = [m for chunk in chunks for m in chunk.modules() if isinstance(m, Router)]
         self._counting = [r for r in self._routers if getattr(r, "enable_expert_bias", False)]
@@ -78,7 +79,7 @@ class Routers:
             router.enable_expert_bias = mean_tokens > 0
 
 
-def giving_routers(chunk: Any, padding_mask: Tensor) -> contextlib.ExitStack:
+def giving_routers(chunk: MegatronModule, padding_mask: Tensor) -> contextlib.ExitStack:
     """Hand the mask straight to the decoder and its layers.
 
     `GPTModel` splits it on the first stage only, and block recompute forgets it for the layers that

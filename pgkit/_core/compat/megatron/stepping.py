@@ -4,14 +4,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from megatron.core.distributed import finalize_model_grads
+from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
 from megatron.core.fp4_utils import get_fp4_align_size
 from megatron.core.fp8_utils import get_fp8_align_size
+from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.transformer import TransformerConfig
 
 from pgkit._core.compat.bindings import Bindings
 
 
-def training_settings(chunks: list[Any], optimizer: Any) -> Bindings:
+def training_settings(
+    chunks: list[DistributedDataParallel], optimizer: MegatronOptimizer
+) -> Bindings:
     """What Megatron's training script would have put in the config.
 
     The caller divides the loss by the token count itself.
@@ -27,14 +31,14 @@ def training_settings(chunks: list[Any], optimizer: Any) -> Bindings:
     return Bindings(*((chunk.config, settings) for chunk in chunks))
 
 
-def token_alignment(config: Any) -> int:
+def token_alignment(config: TransformerConfig) -> int:
     """Transformer Engine's FP8 and FP4 products fail unless the tokens are a multiple of this."""
     if getattr(config, "fp4", None):
         return int(get_fp4_align_size(config.fp4_recipe))
     return get_fp8_align_size(config.fp8_recipe) if getattr(config, "fp8", None) else 1
 
 
-def skipping_non_finite_steps(optimizer: Any) -> Bindings:
+def skipping_non_finite_steps(optimizer: MegatronOptimizer) -> Bindings:
     """Without a loss scaler Megatron applies NaN gradients, and the weights are lost.
 
     An optimizer outside a chain measures no norm unless it clips. And a rank that holds no

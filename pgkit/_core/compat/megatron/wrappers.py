@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.utils import unwrap_model
 
-from pgkit._core.protocols import Model
+from pgkit._core.protocols import Chunk, Model
 from pgkit._errors import ConfigError
 
 
@@ -21,7 +22,7 @@ def is_model(model: object) -> bool:
     return bool(chunks) and all(isinstance(chunk, torch.nn.Module) for chunk in chunks)
 
 
-def chunks_of(model: Model) -> list[Any]:
+def chunks_of(model: Model) -> list[Chunk]:
     """A model as a list of chunks, one per virtual stage."""
     chunks = _as_list(model)
     if not is_model(chunks):
@@ -30,15 +31,16 @@ def chunks_of(model: Model) -> list[Any]:
     return chunks
 
 
-def unwrap(chunk: torch.nn.Module) -> Any:
-    return unwrap_model(chunk)
+def unwrap(chunk: torch.nn.Module) -> Chunk:
+    unwrapped: Chunk = unwrap_model(chunk)
+    return unwrapped
 
 
 def is_ddp(chunk: torch.nn.Module) -> bool:
     return isinstance(chunk, DistributedDataParallel)
 
 
-def flat_buffers(chunk: Any) -> list[Any]:
+def flat_buffers(chunk: DistributedDataParallel) -> list[Any]:
     """DDP's buffers, dense and expert. Each has `grad_data`, and `param_data` or `None`."""
     return [*chunk.buffers, *chunk.expert_parallel_buffers] if is_ddp(chunk) else []
 
@@ -65,7 +67,7 @@ def _gathering_ddp(chunk: torch.nn.Module) -> Any:
     return chunk
 
 
-def restore_grad_hooks(chunk: Any) -> None:
+def restore_grad_hooks(chunk: DistributedDataParallel) -> None:
     """Hook DDP to each parameter's present gradient accumulator.
 
     torch replaces the accumulator when a parameter's data changes device, and DDP, hooked to the
@@ -84,7 +86,7 @@ def restore_grad_hooks(chunk: Any) -> None:
         chunk.grad_accs.append(accumulator)
 
 
-def inner_optimizers(optimizer: Any) -> list[Any]:
+def inner_optimizers(optimizer: MegatronOptimizer) -> list[Any]:
     """The Megatron optimizers that have parameters, out of a chain of them or a single one."""
     chain = getattr(optimizer, "chained_optimizers", None)
     if chain is None:
