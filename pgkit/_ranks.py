@@ -4,7 +4,6 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any
 
 from pgkit._errors import LayoutError
 
@@ -45,7 +44,7 @@ def _in_words(ranks: Iterable[int]) -> list[str]:
     return [str(first) if first == last else f"{first}-{last}" for first, last in spans(ranks)]
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
+def whole_number(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise LayoutError(
             f"{name}={value!r} is a {type(value).__name__}. Give an int, {least} or more."

@@ -12,6 +12,8 @@ from typing import Any
 from pgkit._errors import ConfigError, LayoutError, did_you_mean
 from pgkit.layout import Layout
 
+Json = dict[str, Any]  # as parsed from JSON, or ready for it
+
 _SHORT_DTYPES = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -65,7 +67,7 @@ def as_count(name: str, value: Any, least: int = 1, most: int = _MAX_COUNT) -> i
     raise ConfigError(f"{name}={value!r} cannot be used. Give an int {wanted}.")
 
 
-def as_int(name: str, value: Any) -> int:
+def as_int(name: str, value: object) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ConfigError(f"{name}={value!r} is a {type(value).__name__}. Give an int.")
     return operator.index(value)

@@ -25,18 +25,18 @@ DTYPE_ALIASES = dict.fromkeys(("dtype", "param_dtype", "torch_dtype"), "params_d
 PARALLEL_ALIASES = DTYPE_ALIASES | {"sequence_parallel_enabled": "sequence_parallel"}
 
 
-def as_dict(settings: object, what: str) -> dict[str, Any]:
+def as_dict(settings: object, what: str) -> dict[str, object]:
     if not isinstance(settings, Mapping):
         raise ConfigError(f"{what} is a {type(settings).__name__}. Pass a dict or a DictConfig.")
     return dict(settings)
 
 
 def read_fields(
-    config_class: type, settings: Mapping[str, Any], aliases: Mapping[str, str]
+    config_class: type, settings: Mapping[str, object], aliases: Mapping[str, str]
 ) -> dict[str, Any]:
     """`settings` under their field names, with their fields' types. `None` means absent."""
     hints = {field.name: field.type for field in dataclasses.fields(config_class) if field.init}
-    fields: dict[str, Any] = {}
+    fields: dict[str, object] = {}
     written_as: dict[str, str] = {}
     for key, written in settings.items():
         name = key if key in hints else aliases.get(key)
@@ -57,13 +57,13 @@ def read_fields(
     return fields
 
 
-def convert(key: str, value: Any, hint: Any) -> Any:
+def convert(key: str, value: object, hint: object) -> object:
     origin, options = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         kinds = [option for option in options if option is not types.NoneType]
         if len(kinds) < len(options) and isinstance(value, str) and value in ("None", "null"):
             return None
-        return convert(key, value, kinds[0] if len(kinds) == 1 else Any)
+        return convert(key, value, kinds[0] if len(kinds) == 1 else object)
     if value is None:
         return None
     if hint is bool:
@@ -90,7 +90,7 @@ def as_dtype(key: str, value: object) -> torch.dtype:
     return dtype
 
 
-def _number(key: str, value: Any, kind: type) -> int | float:
+def _number(key: str, value: object, kind: type) -> int | float:
     number = number_spelled(value)
     if math.isnan(number) or (kind is int and not number.is_integer()):
         wanted = "a whole number" if kind is int else "a number, such as 1e-5"
@@ -98,7 +98,7 @@ def _number(key: str, value: Any, kind: type) -> int | float:
     return int(number) if kind is int else number
 
 
-def with_precision(fields: dict[str, Any], default: torch.dtype) -> dict[str, Any]:
+def with_precision(fields: dict[str, object], default: torch.dtype) -> dict[str, Any]:
     """Make `params_dtype`, `bf16` and `fp16` say the same thing."""
     flags = {"bf16": torch.bfloat16, "fp16": torch.float16}
     dtype = fields.get("params_dtype")
@@ -117,7 +117,7 @@ def with_precision(fields: dict[str, Any], default: torch.dtype) -> dict[str, An
     return {**fields, **settled, "params_dtype": dtype}
 
 
-def build(config_class: type, fields: Mapping[str, Any]) -> Any:
+def build(config_class: type, fields: Mapping[str, object]) -> object:
     try:
         return config_class(**fields)
     except (AssertionError, ValueError) as error:
@@ -125,12 +125,12 @@ def build(config_class: type, fields: Mapping[str, Any]) -> Any:
         raise ConfigError(f"Megatron refuses this {stock.__name__}: {error}") from error
 
 
-def defaults_of(config_class: type) -> dict[str, Any]:
+def defaults_of(config_class: type) -> dict[str, object]:
     fields = dataclasses.fields(config_class)
     return {f.name: f.default for f in fields if f.init and f.default is not dataclasses.MISSING}
 
 
-def read_object(config_class: type, given: Any) -> Any:
+def read_object(config_class: type, given: object) -> Any:
     """A copy of a config object, with its values read as a dict's are. Dataclasses check none."""
     config = copy.copy(given)
     for field in dataclasses.fields(config_class):
@@ -143,7 +143,7 @@ def read_object(config_class: type, given: Any) -> Any:
 
 
 @contextlib.contextmanager
-def naming_settings(config_class: type, settings: Mapping[str, Any]) -> Iterator[None]:
+def naming_settings(config_class: type, settings: Mapping[str, object]) -> Iterator[None]:
     """Megatron's own checks name a flag of its scripts, or nothing. Add what the user has set."""
     try:
         yield
@@ -172,7 +172,7 @@ def parallel_sizes(layout: Layout) -> dict[str, int | None]:
     }
 
 
-def ddp_config_from(ddp_config: object) -> Any:
+def ddp_config_from(ddp_config: object) -> DistributedDataParallelConfig:
     """A fresh config, since DDP writes to the one that it is given."""
     kind = DistributedDataParallelConfig
     if isinstance(ddp_config, kind):
@@ -188,13 +188,13 @@ def ddp_config_from(ddp_config: object) -> Any:
     return config
 
 
-def declared_dtype(hf_config: dict[str, Any]) -> torch.dtype | None:
+def declared_dtype(hf_config: dict[str, object]) -> torch.dtype | None:
     """transformers 4 called it `torch_dtype`."""
     names = (name for name in ("dtype", "torch_dtype") if hf_config.get(name) not in (None, "auto"))
     return next((as_dtype(name, hf_config[name]) for name in names), None)
 
 
-def user_fields(megatron_config: Any) -> dict[str, Any]:
+def user_fields(megatron_config: object) -> dict[str, object]:
     """What the user set, under the field names of `TransformerConfig`."""
     if megatron_config is None:
         return {}

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import attrs
 import torch
@@ -39,11 +39,13 @@ class ModelExtension(Protocol):
         """The chunk's modules whose state is about the run: it is saved, but is no weight."""
         return ()
 
-    def check_microbatch(self, chunk: Chunk, microbatch: Mapping[str, Any], kept: Tensor) -> None:
+    def check_microbatch(
+        self, chunk: Chunk, microbatch: Mapping[str, object], kept: Tensor
+    ) -> None:
         """Raise `ConfigError` before any pass. `kept` has the flat indices of the real tokens."""
         return
 
-    def inputs(self, microbatch: Mapping[str, Any], pick: Pick) -> Mapping[str, object]:
+    def inputs(self, microbatch: Mapping[str, object], pick: Pick) -> Mapping[str, object]:
         """Further arguments of `forward`. `pick(values, fill)` gives this rank's tokens' values."""
         return {}
 
@@ -77,7 +79,7 @@ class ChunkRecord:
         """The Hugging Face model that the chunk's config was converted from."""
         return origin_of(getattr(self.chunk(), "config", None))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ChunkRecord":
+    def __deepcopy__(self, memo: dict[int, object]) -> "ChunkRecord":
         chunk = self.chunk()
         assert chunk is not None
         twins: list[Tensor] = [copy.deepcopy(parameter, memo) for parameter in chunk.parameters()]

@@ -6,7 +6,6 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import attrs
 import torch
@@ -15,6 +14,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
 from pgkit._core.configs import parallel_sizes
+from pgkit._core.protocols import Chunk, Optimizer
 from pgkit._demo import SEQUENCE_LENGTH
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.collections import ProcessGroupCollection
@@ -35,7 +35,7 @@ class _Task:
     def experts(self) -> int:
         return math.lcm(4, self.layout.ep)
 
-    def build(self, groups: ProcessGroupCollection, seed: int) -> tuple[list[Any], Any]:
+    def build(self, groups: ProcessGroupCollection, seed: int) -> tuple[list[Chunk], Optimizer]:
         sized_for, heads = self.layout, math.lcm(4, self.layout.tp)
         config = TransformerConfig(
             num_layers=max(2, sized_for.pp * (sized_for.vpp or 1)),
@@ -53,7 +53,7 @@ class _Task:
             **parallel_sizes(groups.layout),
         )
 
-        def provide(vp_stage: int | None, **placement: Any) -> Any:
+        def provide(vp_stage: int | None, **placement: object) -> GPTModel:
             return GPTModel(
                 config,
                 gpt_layer_spec(config, vp_stage),
@@ -75,7 +75,7 @@ class _Task:
         own = rows[groups.dp.rank() :: groups.dp.size()]
         return [{"input_ids": tokens[:, :-1], "labels": tokens[:, 1:]} for tokens in own]
 
-    def loss_without_dropout(self, model: list[Any], groups: ProcessGroupCollection) -> float:
+    def loss_without_dropout(self, model: list[Chunk], groups: ProcessGroupCollection) -> float:
         total = torch.zeros((), dtype=torch.float64, device=groups.device)
         for log_probs in compute_log_probs(model, self.batch(0, groups)):
             total -= log_probs.sum()

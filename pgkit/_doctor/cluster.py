@@ -7,15 +7,15 @@ import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
 import attrs
 import torch
 import torch.distributed as dist
 
+from pgkit._core.arguments import Json
 from pgkit._doctor import probes, verdicts
 from pgkit._doctor.installation import check_installation, described, local_report, new_report
-from pgkit._doctor.meeting import Meetings, Note, RankEnvironment, within
+from pgkit._doctor.meeting import Meetings, RankEnvironment, within
 from pgkit._drawing.nodes import TENSOR_ROLES
 from pgkit._errors import ConfigError, LayoutError, PgkitError
 from pgkit._roles import ROLES
@@ -27,7 +27,7 @@ from pgkit.testing import run_ranks
 class Options:
     """What the command line asks of a rank."""
 
-    layout_flags: dict[str, Any]
+    layout_flags: Json
     backend: str | None
     timeout: float
     megabytes: float
@@ -41,7 +41,7 @@ class Options:
         return Layout.from_dict(self.layout_flags | {"world_size": world_size})
 
 
-def check_cluster(options: Options, show: Callable[[Note, bool], None] | None = None) -> Note:
+def check_cluster(options: Options, show: Callable[[Json, bool], None] | None = None) -> Json:
     """Take part, and return the report. `show(report, whole)` is called while all ranks still run.
 
     One rank shows the whole report. On other hosts, one rank shows its problems.
@@ -55,12 +55,12 @@ def check_cluster(options: Options, show: Callable[[Note, bool], None] | None = 
     return report
 
 
-def check_local_ranks(options: Options, count: int) -> Note:
+def check_local_ranks(options: Options, count: int) -> Json:
     """Start `count` ranks on this machine, and return their report."""
     options.layout(count)  # refuse bad flags before starting anything
     backend = options.backend or ("nccl" if torch.cuda.device_count() >= count else "gloo")
     call = (check_cluster, count, attrs.evolve(options, backend=backend))
-    report: Note = run_ranks(*call, timeout=math.inf, backend=None, cuda=backend == "nccl")[0]
+    report: Json = run_ranks(*call, timeout=math.inf, backend=None, cuda=backend == "nccl")[0]
     return report
 
 
@@ -69,13 +69,13 @@ class _ClusterCheck:
         self._options, self._env, self._host = options, env, socket.gethostname()
         self._backend = options.backend or ("nccl" if torch.cuda.is_available() else "gloo")
         self._device = torch.device("cpu")
-        self._figures: dict[dist.ProcessGroup, Note] = {}
+        self._figures: dict[dist.ProcessGroup, Json] = {}
         self._present = 0
         self.reporter = env.rank
         self._installation = check_installation()
         self._report = new_report(self._installation, self._backend)
 
-    def run(self) -> Note:
+    def run(self) -> Json:
         try:
             self._meetings = Meetings(self._env, self._options.timeout)
             self._report["ok"] = (
@@ -96,7 +96,7 @@ class _ClusterCheck:
             self._meetings.part(self._present)
 
     def _roll_call(self) -> bool:
-        note: Note = {"versions": self._installation.versions, "broken": self._installation.broken}
+        note: Json = {"versions": self._installation.versions, "broken": self._installation.broken}
         try:
             self._layout = self._options.layout(self._env.world_size)
             self._choose_device()
@@ -128,7 +128,7 @@ class _ClusterCheck:
         # Not at the top: a rank that cannot import Megatron must come to the roll call to say so.
         from pgkit.collections import ProcessGroupCollection
 
-        def create() -> Note:
+        def create() -> Json:
             # The step's own limit must come first: at its timeout NCCL ends the process.
             patience = timedelta(seconds=3 * self._options.timeout + 60)
             dist.init_process_group(
@@ -145,7 +145,7 @@ class _ClusterCheck:
         return not self._step("groups", create, judge)["problems"]
 
     def _check_role(self, role: str) -> bool:
-        def check() -> Note:
+        def check() -> Json:
             expected = self._layout.group_of(role, self._env.rank)
             if expected is None:
                 return {}
@@ -168,9 +168,9 @@ class _ClusterCheck:
         return True
 
     def _step(
-        self, topic: str, work: Callable[[], Note], judge: Callable[[list[Note]], Note]
-    ) -> Note:
-        def on_own_device() -> Note:
+        self, topic: str, work: Callable[[], Json], judge: Callable[[list[Json]], Json]
+    ) -> Json:
+        def on_own_device() -> Json:
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)  # it holds for one thread
             return work()
@@ -185,8 +185,8 @@ class _ClusterCheck:
         return self._meet(topic, note, judge, deadline)
 
     def _meet(
-        self, topic: str, note: Note, judge: Callable[[list[Note]], Note], deadline: float
-    ) -> Note:
+        self, topic: str, note: Json, judge: Callable[[list[Json]], Json], deadline: float
+    ) -> Json:
         rank = self._env.rank
         verdict = self._meetings.meet(topic, note | {"host": self._host}, judge, deadline)
         if verdict is None:
@@ -200,7 +200,7 @@ class _ClusterCheck:
         self.reporter, self._present = verdict["reporter"], verdict["present"]
         return verdict
 
-    def _no_store(self, error: Exception) -> Note:
+    def _no_store(self, error: Exception) -> Json:
         env = self._env
         where, ranks = f"{env.address}:{env.port}", [] if env.agent_hosts_store else [0]
         if env.hosts_store:

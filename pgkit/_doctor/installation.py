@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Iterator, Mapping
 from importlib import import_module, metadata
 from importlib.util import find_spec
-from typing import Any
 
 import attrs
 
+from pgkit._core.arguments import Json
 from pgkit._doctor.lanes import LANES, SUPPORTED, Version
 
 _FORMAT_VERSION = 1  # of the report
@@ -187,7 +187,7 @@ def _spelled(version: Version) -> str:
     return ".".join(map(str, version))
 
 
-def new_report(installation: Installation, backend: str | None) -> dict[str, Any]:
+def new_report(installation: Installation, backend: str | None) -> Json:
     return {
         "version": _FORMAT_VERSION,
         "ok": False,
@@ -201,7 +201,7 @@ def new_report(installation: Installation, backend: str | None) -> dict[str, Any
     }
 
 
-def local_report(installation: Installation, backend: str | None) -> dict[str, Any]:
+def local_report(installation: Installation, backend: str | None) -> Json:
     """For a process that is no rank, or cannot reach the others."""
     broken = [{"kind": "broken", "ranks": [], "message": what} for what in installation.broken]
     return new_report(installation, backend) | {"problems": broken}

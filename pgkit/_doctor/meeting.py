@@ -10,16 +10,16 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import attrs
 import torch.distributed as dist
 
+from pgkit._core.arguments import Json
 from pgkit._core.polling import polls
 from pgkit._errors import ConfigError
 
 T = TypeVar("T")
-Note = dict[str, Any]
 
 _FAREWELL_SECONDS = 5.0
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -121,19 +121,19 @@ class Meetings:
         return dist.PrefixStore("world", self._store.clone())  # type: ignore[attr-defined]
 
     def meet(
-        self, topic: str, note: Note, judge: Callable[[list[Note]], Note], deadline: float
-    ) -> Note | None:
+        self, topic: str, note: Json, judge: Callable[[list[Json]], Json], deadline: float
+    ) -> Json | None:
         """The verdict, or `None` if it was given before this rank came. `deadline` is monotonic."""
         seconds = max(deadline - time.monotonic(), 0)
         note = {**note, "rank": self._env.rank, "world_size": self._env.world_size}
         return within(seconds + self._timeout, lambda: self._meet(topic, note, judge, seconds))
 
     def _meet(
-        self, topic: str, note: Note, judge: Callable[[list[Note]], Note], seconds: float
-    ) -> Note | None:
+        self, topic: str, note: Json, judge: Callable[[list[Json]], Json], seconds: float
+    ) -> Json | None:
         store = dist.PrefixStore(topic, self._store)
 
-        def notes() -> list[Note]:
+        def notes() -> list[Json]:
             return sorted(map(json.loads, store.get("notes").splitlines()), key=lambda n: n["rank"])
 
         if store.check(["verdict"]):
@@ -142,7 +142,7 @@ class Meetings:
         last = store.add("count", 1) >= self._env.world_size and not absent_ranks(notes())
         if last or not any(store.check(["verdict"]) for _ in polls(seconds)):
             store.compare_set("verdict", "", json.dumps(judge(notes())))
-        verdict: Note = json.loads(store.get("verdict"))
+        verdict: Json = json.loads(store.get("verdict"))
         return verdict
 
     def part(self, present: int) -> None:
@@ -163,7 +163,7 @@ class Meetings:
             within(3 * _FAREWELL_SECONDS, leave)
 
 
-def absent_ranks(notes: list[Note]) -> list[int]:
+def absent_ranks(notes: list[Json]) -> list[int]:
     """The ranks that anybody expects, and that posted no note."""
     expected = range(max(note["world_size"] for note in notes))
     return sorted(set(expected) - {note["rank"] for note in notes})

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pgkit._doctor.meeting import Note, absent_ranks
+from pgkit._core.arguments import Json
+from pgkit._doctor.meeting import absent_ranks
 from pgkit._ranks import describe_ranks, name_ranks
 
 
-def judge_roll_call(notes: list[Note], timeout: float) -> Note:
+def judge_roll_call(notes: list[Json], timeout: float) -> Json:
     """Each note has a `host`, `versions`, what is `broken`, and either `settings` or an `error`."""
     problems = []
     if absent := absent_ranks(notes):
@@ -35,7 +36,7 @@ def judge_roll_call(notes: list[Note], timeout: float) -> Note:
     }
 
 
-def judge_step(notes: list[Note], doing: str) -> Note:
+def judge_step(notes: list[Json], doing: str) -> Json:
     """A note has an `error` if its rank failed at `doing`."""
     if absent := absent_ranks(notes):
         # The others' errors only say that a peer is gone.
@@ -43,7 +44,7 @@ def judge_step(notes: list[Note], doing: str) -> Note:
     return _verdict(notes, _failures(notes, f"failed while {doing}"))
 
 
-def judge_role(notes: list[Note], role: str) -> Note:
+def judge_role(notes: list[Json], role: str) -> Json:
     """A member's note has its `group` (the first rank), the `size`, its `host` and its figures."""
     verdict = judge_step(notes, f"checking {role}")
     if verdict["problems"]:
@@ -63,20 +64,20 @@ def judge_role(notes: list[Note], role: str) -> Note:
     }
 
 
-def _verdict(notes: list[Note], problems: list[Note]) -> Note:
+def _verdict(notes: list[Json], problems: list[Json]) -> Json:
     return {"problems": problems, "present": len(notes), "reporter": notes[0]["rank"]}
 
 
-def _problem(kind: str, ranks: Sequence[int], what: str) -> Note:
+def _problem(kind: str, ranks: Sequence[int], what: str) -> Json:
     return {"kind": kind, "ranks": list(ranks), "message": f"{name_ranks(ranks)} {what}"}
 
 
-def _on_hosts(notes: list[Note]) -> str:
+def _on_hosts(notes: list[Json]) -> str:
     hosts = sorted({note["host"] for note in notes})
     return f"(on {', '.join(hosts) if len(hosts) <= 4 else f'{len(hosts)} hosts'})"
 
 
-def _failures(notes: list[Note], what: str) -> list[Note]:
+def _failures(notes: list[Json], what: str) -> list[Json]:
     failed = _by_value((note["error"], note) for note in notes if "error" in note)
     rarest_first = sorted(failed.items(), key=lambda item: len(item[1]))  # the likeliest cause
     return [
@@ -85,7 +86,7 @@ def _failures(notes: list[Note], what: str) -> list[Note]:
     ]
 
 
-def _dissent(notes: list[Note], terms_of: Callable[[Note], Note]) -> list[Note]:
+def _dissent(notes: list[Json], terms_of: Callable[[Json], Json]) -> list[Json]:
     """For each set of ranks that departs from the commonest values, a problem that lists them."""
     clauses: dict[tuple[int, ...], list[str]] = defaultdict(list)
     for term in dict.fromkeys(term for note in notes for term in terms_of(note)):
@@ -104,16 +105,16 @@ def _dissent(notes: list[Note], terms_of: Callable[[Note], Note]) -> list[Note]:
     return problems
 
 
-def _by_value(pairs: Iterable[tuple[Any, Note]]) -> dict[Any, list[Note]]:
+def _by_value(pairs: Iterable[tuple[object, Json]]) -> dict[Any, list[Json]]:
     holders = defaultdict(list)
     for value, note in pairs:
         holders[value].append(note)
     return dict(holders)
 
 
-def _commonest(holders: dict[Any, list[Note]]) -> Any:
+def _commonest(holders: dict[object, list[Json]]) -> object:
     return max(holders, key=lambda value: len(holders[value]))
 
 
-def _ranks(notes: list[Note]) -> list[int]:
+def _ranks(notes: list[Json]) -> list[int]:
     return sorted({note["rank"] for note in notes})

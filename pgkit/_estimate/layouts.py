@@ -2,12 +2,11 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import attrs
 
-from pgkit._core.arguments import ITEMSIZES, as_weight_dtype
+from pgkit._core.arguments import ITEMSIZES, Json, as_weight_dtype
 from pgkit._core.families.architecture import Architecture, check_layout
 from pgkit._core.families.fields import read_architecture
 from pgkit._drawing.nodes import TENSOR_ROLES
@@ -18,12 +17,12 @@ from pgkit.layout import Layout
 
 
 def describe_layouts(
-    config: str, fixed: dict[str, Any], gpus_per_node: int, dtype: str, distributed: bool
-) -> dict[str, Any]:
+    config: str, fixed: dict[str, object], gpus_per_node: int, dtype: str, distributed: bool
+) -> dict[str, object]:
     """The model's layouts as JSON-ready data: those with TP inside a node first, then by memory."""
     model, dtype = read_architecture(config), as_weight_dtype(dtype)
 
-    def entry(layout: Layout) -> dict[str, Any]:
+    def entry(layout: Layout) -> dict[str, object]:
         stages = stage_memory(model, layout, ITEMSIZES[dtype], distributed=distributed)
         fullest = max(stages, key=lambda stage: stage.total)
         roles = TENSOR_ROLES if model.experts else TENSOR_ROLES[:1]
@@ -52,7 +51,7 @@ def describe_layouts(
     }
 
 
-def possible_layouts(model: Architecture, fixed: Mapping[str, Any]) -> list[Layout]:
+def possible_layouts(model: Architecture, fixed: Json) -> list[Layout]:
     """Every `tp`, `pp`, `ep` and `expt_tp` that the model can take. `fixed` has `world_size`.
 
     Raises:
@@ -62,7 +61,7 @@ def possible_layouts(model: Architecture, fixed: Mapping[str, Any]) -> list[Layo
 
     def fitting(axis: str) -> Iterator[int]:
         for size in divisors(world_size):
-            alone: dict[str, Any] = {"expt_tp": 1, axis: size}
+            alone: Json = {"expt_tp": 1, axis: size}
             with contextlib.suppress(LayoutError):
                 check_layout(model, Layout(**alone))
                 yield size
@@ -77,7 +76,7 @@ def possible_layouts(model: Architecture, fixed: Mapping[str, Any]) -> list[Layo
     return layouts or [_checked(model, {**least, **fixed})]
 
 
-def _checked(model: Architecture, sizes: Mapping[str, Any]) -> Layout:
+def _checked(model: Architecture, sizes: Json) -> Layout:
     layout = Layout(**sizes)
     check_layout(model, layout)
     return layout

@@ -43,10 +43,10 @@ class Entry:
     """
 
     key: str
-    value: Any
+    value: object
     main: bool
     path: tuple[Any, ...] | None
-    put: Callable[[Any], None]
+    put: Callable[[object], None]
     of_engine: bool = False
     ignored: bool = False
 
@@ -61,7 +61,7 @@ class Contents:
 
     shards: list[Shard]
     entries: list[Entry]
-    modules: list[tuple[torch.nn.Module, dict[str, Any]]]
+    modules: list[tuple[torch.nn.Module, dict[str, object]]]
     device: torch.device | None
     split_by_marks: set[str]
     added: set[str]
@@ -94,7 +94,7 @@ def bring_up_to_date(model: Any, groups: ProcessGroupCollection) -> None:
 def contents_of(
     model: Any,
     groups: ProcessGroupCollection,
-    metadata: Mapping[str, Any],
+    metadata: Mapping[str, object],
     stored_unsplit: Callable[[Shard], bool] = lambda _: False,
 ) -> Contents:
     """`stored_unsplit` picks the shards to leave as declared, whatever their marks say."""
@@ -143,12 +143,14 @@ def contents_of(
     return Contents(shards, entries, modules, groups.device if away else None, split, added)
 
 
-def is_main(sharded: Any) -> bool:
+def is_main(sharded: ShardedBase) -> bool:
     replica = sharded.replica_id
     return not any(replica) if isinstance(replica, tuple | list) else not replica
 
 
-def _leaves(holder: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
+def _leaves(
+    holder: Any, path: tuple[object, ...]
+) -> Iterator[tuple[tuple[object, ...], object, object]]:
     """Each value with its path and container. A container with nothing sharded is one value."""
     if len(path) >= MAX_DEPTH:
         raise ConfigError(f"The state dict is cyclic or nested over {MAX_DEPTH} deep. Flatten it.")
@@ -161,8 +163,8 @@ def _leaves(holder: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...
             yield (*path, name), holder, value
 
 
-def _putter(holder: Any, name: Any) -> Callable[[Any], None]:
-    def put(value: Any) -> None:
+def _putter(holder: Any, name: object) -> Callable[[object], None]:
+    def put(value: object) -> None:
         if isinstance(holder[name], torch.Tensor):
             holder[name].detach().copy_(value)
         else:

@@ -49,14 +49,14 @@ class LoadResult:
 
 def load_checkpoint(
     directory: str | os.PathLike[str],
-    model: Any,
-    optimizer: Any = None,
-    opt_param_scheduler: Any = None,
+    model: object,
+    optimizer: object = None,
+    opt_param_scheduler: object = None,
     *,
     iteration: int | None = None,
     weights_only: bool = False,
     strict: bool = True,
-    allow: Iterable[Any] = (),
+    allow: Iterable[object] = (),
     groups: ProcessGroupCollection | None = None,
     tp_group: ProcessGroup | None = None,
     pp_group: ProcessGroup | None = None,
@@ -90,7 +90,7 @@ def load_checkpoint(
         collective = call.collective()
         own: dict[str, Any] = {}
 
-        def read_arguments() -> dict[str, Any]:
+        def read_arguments() -> dict[str, object]:
             if failure := finish_earlier_saves(call.groups, directory):
                 raise failure
             own["directory"] = str(as_directory(directory))
@@ -101,7 +101,7 @@ def load_checkpoint(
             own["opt_param_scheduler is None"] = opt_param_scheduler is None
             return own
 
-        def find(arguments: list[dict[str, Any]]) -> tuple[Path, dict[int, bool]]:
+        def find(arguments: list[dict[str, object]]) -> tuple[Path, dict[int, bool]]:
             collective.require_same(arguments)
             found = locate(path := Path(own["directory"]), own["iteration"])
             return found, passed_over(path, found) if iteration is None else {}
@@ -143,7 +143,7 @@ def load_checkpoint(
     )
 
 
-def _as_allowed(allow: Any) -> list[Any]:
+def _as_allowed(allow: object) -> list[object]:
     allowed = list(allow) if isinstance(allow, Iterable) and not callable(allow) else [allow]
     if not all(map(callable, allowed)):
         raise ConfigError(f"allow={allow!r} cannot be used. Give a list of classes, not of names.")

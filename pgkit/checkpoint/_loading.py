@@ -70,7 +70,7 @@ class Loading:
         reader: CheckingReader,
         call: CallGroups,
         model: Any,
-        optimizer: Any,
+        optimizer: object,
         scheduler: Any,
         weights_only: bool,
         strict: bool,
@@ -90,7 +90,7 @@ class Loading:
         self.extra: Any = None
         self.rng_state: Any = None
         self._scheduler_state: Any = None
-        self._values: list[tuple[Entry, Any]] = []
+        self._values: list[tuple[Entry, object]] = []
         self._stale_masters: list[Slot] = []
 
         shards, is_model = self._contents.shards, bool(self._contents.modules)
@@ -217,7 +217,7 @@ class Loading:
         self.stored_unsplit.add(declared.key)
         return True
 
-    def _optimizer_settings(self) -> dict[str, Any] | None:
+    def _optimizer_settings(self) -> dict[str, object] | None:
         reader = self._reader
         if self._optimizer is None or not self._resumes:
             return None
@@ -237,7 +237,7 @@ class Loading:
             )
         return None
 
-    def _in_common(self, entry: Entry) -> Any:
+    def _in_common(self, entry: Entry) -> object:
         """Megatron keeps an unsharded value at its path in the common state."""
         if entry.path is None or self._reader.record:
             return _ABSENT
@@ -247,11 +247,11 @@ class Loading:
             return _ABSENT
 
 
-def _is_empty(value: Any) -> bool:
+def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, torch.Tensor) and not value.numel())
 
 
-def _require_fit(entry: Entry, value: Any) -> None:
+def _require_fit(entry: Entry, value: object) -> None:
     """An unsharded tensor is filled in place."""
     if entry.path is not None and isinstance(entry.value, torch.Tensor):
         shape = tuple(value.shape) if isinstance(value, torch.Tensor) else None

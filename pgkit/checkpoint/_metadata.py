@@ -34,12 +34,12 @@ def build_sharded_state_dict_metadata(
     return metadata_with(resolve_group("dp_cp", dp_cp_group, groups=groups), {})
 
 
-def metadata_with(dp_cp_group: ProcessGroup, given: Mapping[str, Any]) -> dict[str, Any]:
+def metadata_with(dp_cp_group: ProcessGroup, given: Mapping[str, object]) -> dict[str, object]:
     defaults = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     return {**defaults, **given, "dp_cp_group": dp_cp_group}
 
 
-def clean_metadata_for_serialization(metadata: Any) -> Any:
+def clean_metadata_for_serialization(metadata: object) -> Any:
     """A copy of `metadata` that pickles, without any process group or collection.
 
     They are dropped from mappings, lists, tuples and sets, at any depth and under any key. A field
@@ -51,12 +51,12 @@ def clean_metadata_for_serialization(metadata: Any) -> Any:
     return cleaned(metadata, "metadata")
 
 
-def cleaned(value: Any, name: str) -> Any:
+def cleaned(value: object, name: str) -> Any:
     # Each entry keeps its original alive, so that no other object can take its id.
-    done: dict[int, tuple[Any, Any]] = {}
+    done: dict[int, tuple[object, object]] = {}
     entered: set[int] = set()
 
-    def clean(value: Any, path: str) -> Any:
+    def clean(value: object, path: str) -> object:
         if isinstance(value, _GROUPS):
             return None
         if type(value) in _ATOMS:
@@ -78,7 +78,7 @@ def cleaned(value: Any, name: str) -> Any:
                 for key, item in value.items()
                 if not isinstance(key, _GROUPS) and not isinstance(item, _GROUPS)
             }
-            kind: Any = type(value)
+            kind: object = type(value)
             return kind(entries) if kind in (OrderedDict, Counter) else entries
         if isinstance(value, deque):
             return deque(rebuild(list(value), path), value.maxlen)
@@ -121,7 +121,7 @@ class _Unpacker(pickle.Unpickler):
         return self._storages[number]
 
 
-def _copy_without_groups(value: object, path: str) -> Any:
+def _copy_without_groups(value: object, path: str) -> object:
     stream, storages = io.BytesIO(), list[object]()
     try:
         _Packer(stream, storages).dump(value)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 
@@ -40,7 +39,7 @@ def refresh_loaded_masters(
         master.copy_(torch.where(mask, weights, master))
 
 
-def with_new_groups(saved: Any, own: Any, was_saved: Sequence[bool]) -> Any:
+def with_new_groups(saved: object, own: object, was_saved: Sequence[bool]) -> object:
     """A torch scheduler's saved state, with the new parameter groups' entries in its lists."""
     if type(saved) is dict and type(own) is dict:
         return {name: with_new_groups(v, own.get(name), was_saved) for name, v in saved.items()}

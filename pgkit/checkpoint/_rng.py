@@ -23,7 +23,7 @@ def get_rng_state(
     tp_group: ProcessGroup | None = None,
     pp_group: ProcessGroup | None = None,
     dp_cp_group: ProcessGroup | None = None,
-) -> Any:
+) -> ShardedObject:
     """This rank's random state, as a Megatron `ShardedObject`. It does not communicate.
 
     The object's place is `(pp, tp, dp_cp)`. Data-parallel ranks are not replicas of each other
@@ -43,8 +43,8 @@ def get_rng_state(
         call.release()
 
 
-def rng_object(groups: ProcessGroupCollection) -> Any:
-    numpy: Any = np.random.get_state(legacy=False)
+def rng_object(groups: ProcessGroupCollection) -> ShardedObject:
+    numpy: object = np.random.get_state(legacy=False)
     state = {"streams": groups.rng.state_dict(), "python": random.getstate(), "numpy": numpy}
     return ShardedObject(RNG_KEY, state, *_place(groups), replica_id=0)
 
@@ -109,7 +109,7 @@ def derive_rng(
     _load_streams(call, fresh.state_dict() | {"seeded": origin["seeded"]})
 
 
-def _load_streams(call: CallGroups, streams: Mapping[str, Any]) -> None:
+def _load_streams(call: CallGroups, streams: Mapping[str, object]) -> None:
     seeded = streams["seeded"] and not call.draws_from_process
     rng = call.groups.rng
     tracker = rng.state_dict()["tracker"] | streams["tracker"]  # a stream that it lacks goes on

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 import torch.distributed as dist
@@ -55,14 +55,14 @@ _MEGATRON_CONFIG = {
 def save_checkpoint(
     directory: str | os.PathLike[str],
     iteration: int,
-    model: Any,
-    optimizer: Any = None,
-    opt_param_scheduler: Any = None,
+    model: object,
+    optimizer: object = None,
+    opt_param_scheduler: object = None,
     *,
-    extra: Any = None,
+    extra: object = None,
     keep: int | None = None,
     async_save: bool = False,
-    metadata: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, object] | None = None,
     groups: ProcessGroupCollection | None = None,
     tp_group: ProcessGroup | None = None,
     pp_group: ProcessGroup | None = None,
@@ -128,9 +128,9 @@ def save_checkpoint(
 
 
 class _Intent(NamedTuple):
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     candidates: list[Candidate]
-    settings: dict[str, Any] | None
+    settings: dict[str, object] | None
     extra_key: str | None
     samples: Samples
     undeclared: list[str]

@@ -33,11 +33,11 @@ _ORIGIN = ("seed", "seeded", "vary_across_replicas", "device")
 class Snapshot:
     """`candidates` describes `parts`, one for one. Objects are bytes already; tensors are live."""
 
-    metadata: dict[str, Any]
+    metadata: dict[str, object]
     parts: list[Part] = attrs.Factory(list)
     candidates: list[Candidate] = attrs.Factory(list)
-    settings: dict[str, Any] | None = None
-    rng_origin: dict[str, Any] = attrs.Factory(dict)
+    settings: dict[str, object] | None = None
+    rng_origin: dict[str, object] = attrs.Factory(dict)
     extra_key: str | None = None
     samples: Samples = attrs.Factory(dict)
     undeclared: list[str] = attrs.Factory(list)
@@ -83,11 +83,11 @@ class Snapshot:
 
 
 def take_snapshot(
-    model: Any,
+    model: object,
     optimizer: Any,
     scheduler: Any,
-    extra: Any,
-    metadata: Any,
+    extra: object,
+    metadata: object,
     groups: ProcessGroupCollection,
 ) -> Snapshot:
     if metadata is not None and not isinstance(metadata, Mapping):
@@ -134,7 +134,7 @@ def _add_entry(snapshot: Snapshot, entry: Entry) -> None:
         snapshot.add_object(entry.key, data, kind=f"a value with checksum {_fingerprint(value)}")
 
 
-def _fingerprint(value: Any) -> str:
+def _fingerprint(value: object) -> str:
     """Equal for equal values, which need not pickle to equal bytes. Other classes pass unseen."""
     if isinstance(value, torch.Tensor):
         elements = bytes_of(value.detach().contiguous().cpu())

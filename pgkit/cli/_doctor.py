@@ -5,10 +5,10 @@ import functools
 import json
 import os
 import sys
-from typing import Any
 
 from rich.console import Console
 
+from pgkit._core.arguments import Json
 from pgkit._doctor.installation import check_installation, local_report
 from pgkit._drawing.nodes import DISTINCT_ROLES, counted
 from pgkit._errors import ConfigError
@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if report["ok"] else 1
 
 
-def _show(report: dict[str, Any], whole: bool, *, as_json: bool) -> None:
+def _show(report: Json, whole: bool, *, as_json: bool) -> None:
     if whole and as_json:
         print(json.dumps(report), flush=True)
         return
@@ -84,7 +84,7 @@ def _show(report: dict[str, Any], whole: bool, *, as_json: bool) -> None:
         print_notes(console, "OK", "green", ["Every group has the members that the layout says."])
 
 
-def _print_findings(console: Console, report: dict[str, Any]) -> None:
+def _print_findings(console: Console, report: Json) -> None:
     if report["layout"]:
         console.print(f"{Layout.from_dict(report['layout'])} on {report['backend']}", style="bold")
     found = (f"{name} {version}" for name, version in report["versions"].items() if version)

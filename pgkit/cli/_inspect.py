@@ -5,10 +5,10 @@ import json
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
 
 from rich.filesize import decimal
 
+from pgkit._core.arguments import Json
 from pgkit.cli._terminal import new_console, printable, table_of
 from pgkit.layout import Layout
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if found["problems"] else 0
 
 
-def _show(checkpoints: list[dict[str, Any]]) -> None:
+def _show(checkpoints: list[Json]) -> None:
     # In a pipe, rows stay whole for grep.
     console = new_console(width=None if sys.stdout.isatty() else 10_000)
     rows = [

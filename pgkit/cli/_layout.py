@@ -5,10 +5,10 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import attrs
 
+from pgkit._core.arguments import Json
 from pgkit._drawing import nodes, svg
 from pgkit._drawing.picture import MAX_DRAWN_RANKS
 from pgkit._errors import ConfigError, LayoutError
@@ -101,7 +101,7 @@ def _list_layouts(arguments: argparse.Namespace, gpus_per_node: int) -> None:
         print_layouts(new_console(), found, limit)
 
 
-def _print_json(data: dict[str, Any]) -> None:
+def _print_json(data: dict[str, object]) -> None:
     print(json.dumps({"version": _FORMAT_VERSION, **data}))
 
 
@@ -133,9 +133,7 @@ def _write(path: Path, picture: str) -> None:
         ) from error
 
 
-def _as_data(
-    layout: Layout, gpus_per_node: int, roles: Sequence[str], rank: int | None
-) -> dict[str, Any]:
+def _as_data(layout: Layout, gpus_per_node: int, roles: Sequence[str], rank: int | None) -> Json:
     data = {
         "layout": layout.to_dict(),
         "dp": layout.dp,

@@ -1,7 +1,8 @@
 """The flags that describe a layout, the same in every command."""
 
 import argparse
-from typing import Any
+
+from pgkit._core.arguments import Json
 
 _FLAGS = {
     "world_size": "number of ranks",
@@ -21,7 +22,7 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_argument("--order", help="axes, fastest first (default: tp-cp-ep-dp-pp)")
 
 
-def given_layout_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+def given_layout_flags(arguments: argparse.Namespace) -> Json:
     """The flags that the user gave, as keyword arguments for `Layout`."""
     values = {name: getattr(arguments, name) for name in (*_FLAGS, "order")}
     return {name: value for name, value in values.items() if value is not None}

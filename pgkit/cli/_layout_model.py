@@ -1,16 +1,15 @@
 """`pgkit layout --model`."""
 
-from typing import Any
-
 from rich.console import Console
 
+from pgkit._core.arguments import Json
 from pgkit._drawing.nodes import counted
 from pgkit.cli._terminal import table_of
 
 _PARTS = ("weights", "gradients", "optimizer", "total")
 
 
-def print_layouts(console: Console, found: dict[str, Any], limit: int) -> None:
+def print_layouts(console: Console, found: Json, limit: int) -> None:
     model, entries = found["model"], found["layouts"]
     experts = f", {counted(model['experts'], 'expert')}" if model["experts"] else ""
     console.print(

@@ -5,7 +5,7 @@ Shapes are checked as the weights are cut. Here are the settings that leave no t
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -24,7 +24,7 @@ from pgkit._errors import ConfigError
 from pgkit.hf._errors import extra
 
 # A setting's name, the model's value, and the value that the Hugging Face config implies.
-Comparison = tuple[str, Any, Any]
+Comparison = tuple[str, object, object]
 
 _PLAIN = ("normalization", "layernorm_epsilon")
 _ROUTING = ("moe_router_topk", "moe_router_score_function", "moe_router_pre_softmax")
@@ -33,7 +33,7 @@ _FORCED_ROUTING = {"moe_router_force_load_balancing": False, "moe_router_force_b
 _NORM_HOLDERS = ("layernorm", "linear_qkv", "linear_fc1")  # Transformer Engine fuses norms in
 
 
-def require_same_weights(model: Model, described: dict[str, Any]) -> None:
+def require_same_weights(model: Model, described: dict[str, object]) -> None:
     """Refuse a model whose weights have the shapes that `described` gives, but another meaning."""
     shape = read_architecture(described)
     expected = {
@@ -48,8 +48,8 @@ def require_same_weights(model: Model, described: dict[str, Any]) -> None:
 
 
 def config_as_built(
-    model: Model, described: dict[str, Any], *, trims: bool, with_head: bool = True
-) -> dict[str, Any]:
+    model: Model, described: dict[str, object], *, trims: bool, with_head: bool = True
+) -> dict[str, object]:
     """`described`, with the model's dropout; or an error if the two compute different things.
 
     Args:
@@ -91,7 +91,7 @@ def _refuse_differences(comparisons: Iterable[Comparison]) -> None:
         )
 
 
-def _compare(holder: Any, expected: dict[str, Any]) -> Iterator[Comparison]:
+def _compare(holder: object, expected: Mapping[str, object]) -> Iterator[Comparison]:
     return ((name, getattr(holder, name, value), value) for name, value in expected.items())
 
 
@@ -107,7 +107,7 @@ def _transformer(config: TransformerConfig, settings: Settings) -> Iterator[Comp
     # Attention takes YaRN's scale from the config, whatever the model's rotary embedding is.
     yield from _compare(config, settings.yarn or {"yarn_rotary_scaling_factor": 1})
 
-    def windows(size: Any, skipped: Any) -> list[tuple[int, ...] | None]:
+    def windows(size: Any, skipped: object) -> list[tuple[int, ...] | None]:
         layers = range(1, min(settings.architecture.layers, config.num_layers) + 1)
         return [
             tuple(size) if is_layer_window_attention(size, skipped, n) else None for n in layers

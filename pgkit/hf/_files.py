@@ -77,7 +77,7 @@ class Files:
     def dtype(self, weight: Weight) -> torch.dtype:
         return _DTYPES[self.entry(weight).dtype]
 
-    def read(self, file: Any, weight: Weight, box: Box) -> torch.Tensor:
+    def read(self, file: object, weight: Weight, box: Box) -> torch.Tensor:
         """`box` of `weight`. `file` is that of its entry, opened."""
         place, *copies = self.places[weight.name]
         values = _slice(file, place, box)
@@ -94,7 +94,7 @@ class Files:
 def opened(path: Path) -> contextlib.AbstractContextManager[Any]:
     safetensors = extra("safetensors")
     try:
-        file: contextlib.AbstractContextManager[Any] = safetensors.safe_open(path, "pt")
+        file: contextlib.AbstractContextManager[object] = safetensors.safe_open(path, "pt")
     except (OSError, safetensors.SafetensorError) as error:
         raise PretrainedError(f"Cannot read {path}: {error}. Download or copy it again.") from error
     return file

@@ -38,7 +38,7 @@ def iter_weights(
     groups: ProcessGroupCollection | None = None,
     dtype: torch.dtype | str | None = None,
     bucket_bytes: int = BUCKET_BYTES,
-    hf_config: Any = None,
+    hf_config: object = None,
     ignore: str | Iterable[str] = (),
 ) -> Iterator[tuple[str, Tensor]]:
     """Each weight, whole, under its Hugging Face name. All members call it and iterate to the end.
@@ -86,7 +86,7 @@ class Export:
     """
 
     groups: ProcessGroupCollection
-    hf_config: dict[str, Any]
+    hf_config: dict[str, object]
     weights: list[Weight]
     dtype: torch.dtype
     limits: dict[str, int]
@@ -101,7 +101,7 @@ class Export:
         model: Model,
         given: ProcessGroupCollection | None,
         dtype: object,
-        hf_config: Any,
+        hf_config: object,
         ignore: str | Iterable[str],
         **sizes: object,
     ) -> "Export":
@@ -213,7 +213,7 @@ def _patterns(ignore: Any) -> list[str]:
     return patterns
 
 
-def _described(chunk: Chunk, hf_config: object) -> dict[str, Any]:
+def _described(chunk: Chunk, hf_config: object) -> dict[str, object]:
     if hf_config is not None:
         return config_dict(hf_config)
     if (origin := record_of(chunk).origin) is None:

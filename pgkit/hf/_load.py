@@ -38,9 +38,9 @@ def from_pretrained(
     groups: ProcessGroupCollection | None = None,
     dtype: torch.dtype | str | None = None,
     wrap_with_ddp: bool = True,
-    ddp_config: Any = None,
-    megatron_config: Any = None,
-    hf_config: Any = None,
+    ddp_config: object = None,
+    megatron_config: object = None,
+    hf_config: object = None,
     revision: str | None = None,
     progress: bool = True,
 ) -> list[Any]:
@@ -79,7 +79,7 @@ def from_pretrained(
     needed = collective.step(STEP, lambda: hf_config is None, any)
     config_file = source.required(CONFIG) if needed else None
 
-    def read_request() -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    def read_request() -> tuple[dict[str, object], dict[str, object], dict[str, object]]:
         described = config_dict(config_file if hf_config is None else hf_config)
         fields, ddp = _megatron_fields(megatron_config, dtype), ddp_config_from(ddp_config)
         config = convert_config(described, fields, groups=groups)  # refuses before any download
@@ -114,7 +114,7 @@ def from_pretrained(
     return wrap_model(model, ddp_config=ddp_config, groups=groups) if wrap_with_ddp else model
 
 
-def _megatron_fields(megatron_config: Any, dtype: object) -> dict[str, Any]:
+def _megatron_fields(megatron_config: object, dtype: object) -> dict[str, object]:
     fields = user_fields(megatron_config)
     if dtype in (None, "auto"):
         return fields

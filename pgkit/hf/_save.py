@@ -9,7 +9,6 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -42,7 +41,7 @@ def save_pretrained(
     groups: ProcessGroupCollection | None = None,
     dtype: torch.dtype | str | None = None,
     max_file_bytes: int = 2**30,
-    hf_config: Any = None,
+    hf_config: object = None,
     ignore: str | Iterable[str] = (),
     progress: bool = True,
 ) -> None:
@@ -102,13 +101,13 @@ def _file_names(runs: list[list[Weight]]) -> dict[str, list[Weight]]:
 
 
 def _documents(
-    export: Export, model: Model, hf_config: Any, files: Mapping[str, list[Weight]], total: int
-) -> dict[str, Any]:
+    export: Export, model: Model, hf_config: object, files: Mapping[str, list[Weight]], total: int
+) -> dict[str, object]:
     with_head = not export.ignores(OUTPUT)
     built = config_as_built(
         model, export.hf_config, trims=hf_config is not None, with_head=with_head
     )
-    documents: dict[str, Any] = {CONFIG: portable_config(built, dtype_spelled(export.dtype))}
+    documents: dict[str, object] = {CONFIG: portable_config(built, dtype_spelled(export.dtype))}
     origin = record_of(chunks_of(model)[0]).origin
     generation = origin.generation_config if origin else None
     if generation is None and dist.get_rank() == export.groups.layout.ranks[0]:
@@ -121,7 +120,7 @@ def _documents(
     return documents
 
 
-def _stage(path: Any, documents: Mapping[str, Any], stack: contextlib.ExitStack) -> Path:
+def _stage(path: object, documents: Mapping[str, object], stack: contextlib.ExitStack) -> Path:
     """A folder inside `path`, with the JSON files, that lasts as long as `stack`."""
     folder = as_directory(path, "path")
     folder.mkdir(parents=True, exist_ok=True)

@@ -202,10 +202,10 @@ class Layout:
 
         return for_notebook(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self).from_dict, (self.to_dict(),)
 
-    def _ranks_if_placed(self, convert: Any) -> Any:
+    def _ranks_if_placed(self, convert: Any) -> object:
         return None if _comparable(self.ranks) == range(self.world_size) else convert(self.ranks)
 
     @cached_property

@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +19,7 @@ class LivenessRing:
     """A gloo group on which nothing is sent. Each rank listens to the next, in a ring."""
 
     def __init__(
-        self, ranks: Sequence[int], terms: Mapping[str, Any], on_death: Callable[[int], None]
+        self, ranks: Sequence[int], terms: Mapping[str, object], on_death: Callable[[int], None]
     ) -> None:
         self._ranks, self._on_death = list(ranks), on_death
         self._owner = Communicators(ranks, terms, backend="gloo", timeout=START_TIMEOUT)

@@ -10,7 +10,6 @@ import json
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup
@@ -36,7 +35,7 @@ class Membership:
         interrupted: Whether the thread has aborted this round's groups.
     """
 
-    def __init__(self, ranks: Sequence[int], terms: Mapping[str, Any], timeout: float) -> None:
+    def __init__(self, ranks: Sequence[int], terms: Mapping[str, object], timeout: float) -> None:
         self.rank, self.alive, self.patience = dist.get_rank(), tuple(ranks), timeout / 2
         self.needed: Collection[int] = ()
         self.interrupted = False
@@ -101,7 +100,7 @@ class Membership:
             self._next_round()
         return int(end)
 
-    def roll_call(self, report: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    def roll_call(self, report: Mapping[str, object]) -> dict[int, dict[str, object]]:
         """The reports of the ranks that go on, the same on each of them.
 
         Raises:

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import attrs
 
+from pgkit._core.arguments import Json
 from pgkit.layout import Layout
 
 
@@ -29,7 +30,7 @@ class HeldState:
 
     version: StateVersion
     replicated: bool
-    result: Mapping[str, Any] | None = None
+    result: Json | None = None
     settled: bool = True
 
 
@@ -49,7 +50,7 @@ class RankReport:
     own_fault: bool = False
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+    def from_dict(cls, data: Json) -> Self:
         holdings = (
             HeldState(**h | {"version": StateVersion(**h["version"])}) for h in data["holdings"]
         )
@@ -62,7 +63,7 @@ class StateSource:
 
     version: StateVersion
     ranks: tuple[int, ...]
-    result: Mapping[str, Any] | None
+    result: Json | None
     settled: bool
 
 

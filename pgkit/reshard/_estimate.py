@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 
@@ -66,12 +65,12 @@ class ReshardPlan:
 
 
 def plan_reshard(
-    config: Any,
+    config: object,
     source: Layout,
     target: Layout,
     *,
-    dtype: Any = "bfloat16",
-    target_dtype: Any = None,
+    dtype: object = "bfloat16",
+    target_dtype: object = None,
     bucket_bytes: int = DEFAULT_BUCKET_BYTES,
 ) -> ReshardPlan:
     """What a `Resharder` would hold, send and receive on each rank. It needs no processes.

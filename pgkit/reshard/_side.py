@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import attrs
 import torch
@@ -37,7 +36,7 @@ class _Place:
 
     module: torch.nn.Module
     name: str
-    form: tuple[Any, ...]
+    form: tuple[object, ...]
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
@@ -166,5 +165,5 @@ def _place(shard: Shard, homes: dict[int, tuple[torch.nn.Module, str]]) -> _Plac
     return _Place(*homes[id(owner)], _form(owner), view.shape, view.stride(), offset, shard.key)
 
 
-def _form(tensor: Tensor) -> tuple[Any, ...]:
+def _form(tensor: Tensor) -> tuple[object, ...]:
     return tensor.dtype, tuple(tensor.shape), tensor.stride()

@@ -62,7 +62,7 @@ def nccl_for_gloo() -> Iterator[None]:
 def run_ranks(
     fn: Callable[..., T],
     world_size: int,
-    *args: Any,
+    *args: object,
     timeout: float = 120.0,
     backend: str | None = "gloo",
     cuda: bool = False,
@@ -168,7 +168,7 @@ def _started(
 
 
 def _gather(ranks: list[_Rank], timeout: float, expendable: set[int]) -> list[Any]:
-    results: list[Any] = [None] * len(ranks)
+    results: list[object] = [None] * len(ranks)
     running = {rank.number: rank for rank in ranks}
     deadline = time.monotonic() + timeout
     failure = None
@@ -198,7 +198,7 @@ def _gather(ranks: list[_Rank], timeout: float, expendable: set[int]) -> list[An
     return results
 
 
-def _report(rank: _Rank) -> Any:
+def _report(rank: _Rank) -> object:
     with contextlib.suppress(EOFError, OSError):
         if rank.pipe.poll():
             return pickle.loads(rank.pipe.recv_bytes())

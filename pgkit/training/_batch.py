@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import attrs
 import torch
@@ -63,7 +62,7 @@ class Batch:
 
 
 def read_microbatches(
-    microbatches: Iterable[Mapping[str, Any]], chunks: list[Chunk], *, needs_labels: bool
+    microbatches: Iterable[Mapping[str, object]], chunks: list[Chunk], *, needs_labels: bool
 ) -> list[Microbatch]:
     """Check this rank's microbatches. It does not communicate."""
     if isinstance(microbatches, Mapping):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from megatron.core import utils as megatron_utils
 from megatron.core.enums import ModelType
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.module import Float16Module
 
 from pgkit._core.arguments import as_flag
@@ -37,7 +38,7 @@ def get_model(
     model_type: ModelType = ModelType.encoder_or_decoder,
     wrap_with_ddp: bool = True,
     *,
-    ddp_config: Any = None,
+    ddp_config: object = None,
     pipeline_split_rank: int | None = None,
     groups: ProcessGroupCollection | None = None,
 ) -> list[Any]:
@@ -70,7 +71,7 @@ def get_model(
     with groups.activate():
         seed = seed_of_weights(groups)
 
-        def finish_gpt(model: Any) -> None:
+        def finish_gpt(model: GPTModel) -> None:
             redraw_weights(model, groups, seed)
             seed_generators(groups, seed)  # for what the provider adds, such as a value head
 
@@ -99,7 +100,7 @@ def get_model(
 
 
 def wrap_model(
-    model: Model, *, ddp_config: Any = None, groups: ProcessGroupCollection | None = None
+    model: Model, *, ddp_config: object = None, groups: ProcessGroupCollection | None = None
 ) -> list[Any]:
     """Wrap each chunk in Megatron's DDP, and give all replicas the first one's parameters.
 
@@ -136,7 +137,7 @@ def wrap_model(
     return wrapped
 
 
-def unwrap_model(model: Any, module_instances: type | tuple[type, ...] | None = None) -> Any:
+def unwrap_model(model: object, module_instances: type | tuple[type, ...] | None = None) -> Any:
     """The module inside DDP and `Float16Module`, or a list of them for a list.
 
     Args:
@@ -148,11 +149,11 @@ def unwrap_model(model: Any, module_instances: type | tuple[type, ...] | None = 
 
 
 def _provider_calls(
-    provider: Callable[..., Any], groups: ProcessGroupCollection, split: int | None
-) -> list[Mapping[str, Any]]:
+    provider: Callable[..., object], groups: ProcessGroupCollection, split: int | None
+) -> list[Mapping[str, object]]:
     layout, stage = groups.layout, groups.pp.rank()
     first, last = stage == 0, stage == layout.pp - 1
-    calls: list[dict[str, Any]]
+    calls: list[dict[str, object]]
     if split is None:
         calls = [
             {"pre_process": first and chunk == 0, "post_process": last and chunk == count - 1}
@@ -175,7 +176,7 @@ def _provider_calls(
     return list(calls)
 
 
-def _encoder_decoder_call(layout: Layout, stage: int, split: int) -> dict[str, Any]:
+def _encoder_decoder_call(layout: Layout, stage: int, split: int) -> dict[str, object]:
     if layout.vpp:
         raise ConfigError(
             f"An encoder-decoder model cannot be interleaved, and vpp={layout.vpp}. "
@@ -214,7 +215,7 @@ def _check_sizes(config: Config, groups: ProcessGroupCollection) -> None:
         )
 
 
-def _prepare(chunk: Any, model_type: ModelType, groups: ProcessGroupCollection) -> Any:
+def _prepare(chunk: object, model_type: ModelType, groups: ProcessGroupCollection) -> Any:
     if not isinstance(chunk, torch.nn.Module) or not hasattr(chunk, "config"):
         raise ConfigError(
             f"The provider returned a {type(chunk).__name__}. "

@@ -1,7 +1,6 @@
 """Megatron's optimizer, parallel and DDP configs from a dict or a DictConfig."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from megatron.core import ModelParallelConfig
@@ -38,7 +37,7 @@ _OPTIMIZER_ALIASES = DTYPE_ALIASES | {
 }
 
 
-def init_megatron_optim_config(optim_config: Mapping[str, Any]) -> OptimizerConfig:
+def init_megatron_optim_config(optim_config: Mapping[str, object]) -> OptimizerConfig:
     """Megatron's `OptimizerConfig` from a dict or a DictConfig.
 
     Keys are its field names, or `learning_rate`, `betas`, `eps`, `momentum`, `max_grad_norm` and
@@ -52,13 +51,13 @@ def init_megatron_optim_config(optim_config: Mapping[str, Any]) -> OptimizerConf
 
 def optimizer_config(
     optim_config: object, dtype: torch.dtype, *, distributed: bool, to_build: bool = True
-) -> Any:
+) -> OptimizerConfig:
     """A fresh config. `dtype` and `distributed` are for a dict that does not give them.
 
     Without `to_build` it may be meant for Megatron's own builders, which take more than pgkit's.
     """
 
-    def check(settings: dict[str, Any]) -> None:
+    def check(settings: dict[str, object]) -> None:
         if to_build:
             check_optimizer_supported(settings)
         check_optimizer_settings(settings)
@@ -90,7 +89,7 @@ def _optimizer_name(written: object) -> str:
 
 
 def init_model_parallel_config(
-    config: Mapping[str, Any], *, groups: ProcessGroupCollection | None = None
+    config: Mapping[str, object], *, groups: ProcessGroupCollection | None = None
 ) -> ModelParallelConfig:
     """Megatron's `ModelParallelConfig` from a dict or a DictConfig.
 

@@ -49,7 +49,10 @@ _OWN_SPLIT = (
 
 
 def convert_config(
-    hf_config: Any, megatron_config: Any = None, *, groups: ProcessGroupCollection | None = None
+    hf_config: object,
+    megatron_config: object = None,
+    *,
+    groups: ProcessGroupCollection | None = None,
 ) -> TransformerConfig:
     """The `TransformerConfig` of a Llama, Mistral, Qwen2, Qwen3, Mixtral or Qwen3-MoE model.
 
@@ -101,7 +104,7 @@ def convert_config(
 
 
 def gpt_model_kwargs(
-    hf_config: Any, *, groups: ProcessGroupCollection | None = None
+    hf_config: object, *, groups: ProcessGroupCollection | None = None
 ) -> dict[str, Any]:
     """The vocabulary, context length, tying and rotary settings, as arguments of `GPTModel`.
 

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from megatron.core.models.gpt import GPTModel
@@ -48,7 +47,7 @@ def seed_generators(groups: ProcessGroupCollection, seed: int) -> None:
         generator.manual_seed(derive_seed(seed, "provider"))
 
 
-def redraw_weights(model: Any, groups: ProcessGroupCollection, seed: int) -> None:
+def redraw_weights(model: GPTModel, groups: ProcessGroupCollection, seed: int) -> None:
     """Draw a new `GPTModel`'s random weights again, with its config's own init methods."""
     if not model.config.perform_initialization:
         return

@@ -1,9 +1,10 @@
 """The layers of a GPT: Transformer Engine's, or Megatron's in plain torch."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from megatron.core.extensions.kitchen import HAVE_KITCHEN
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from pgkit._core.compat.megatron.attention import TorchAttention, require_torch_attention
 from pgkit._core.compat.megatron.building import block_spec
@@ -30,7 +31,7 @@ def gpt_layer_spec(
     *,
     groups: ProcessGroupCollection | None = None,
     layers: Literal["torch", "transformer_engine"] | None = None,
-) -> Any:
+) -> TransformerBlockSubmodules:
     """The `transformer_layer_spec` for one chunk of a `GPTModel`, dense or MoE.
 
     A setting that the layers cannot run raises `ConfigError` here. `config` is not changed.
@@ -105,7 +106,7 @@ def _attention(
     use_engine: bool,
     *,
     may_fill_in: bool,
-) -> Any:
+) -> object:
     if use_engine:
         settings = why_no_backend(config)
         if settings is None:

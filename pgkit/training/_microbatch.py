@@ -1,7 +1,6 @@
 """Check a user's microbatch and find its sequences. It needs no processes."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 import torch
@@ -26,7 +25,7 @@ class Microbatch:
         lengths: The sequences in `kept`, or `None` if each whole row is one.
     """
 
-    given: Mapping[str, Any]
+    given: Mapping[str, object]
     input_ids: Tensor
     labels: Tensor
     has_label: Tensor
@@ -111,7 +110,7 @@ def read_microbatch(given: object, chunk: Chunk, *, needs_labels: bool) -> Micro
 
 
 def _per_token(
-    given: Mapping[str, Any], key: str, like: Tensor | None, *, whole_numbers: bool = False
+    given: Mapping[str, object], key: str, like: Tensor | None, *, whole_numbers: bool = False
 ) -> Tensor:
     if key not in given:
         raise ConfigError(f"it has no {key!r}, only {list(given)}. Add it.")
@@ -135,7 +134,7 @@ def _check_range(key: str, values: Tensor, limit: int | None, source: str) -> No
         )
 
 
-def _sequence_numbers(cu_seqlens: Any, tokens: int) -> Tensor:
+def _sequence_numbers(cu_seqlens: object, tokens: int) -> Tensor:
     bounds = torch.as_tensor(cu_seqlens).cpu()
     valid = bounds.dim() == 1 and len(bounds) > 1 and not bounds.is_floating_point()
     if not valid or bounds[0] != 0 or bounds[-1] != tokens or (bounds.diff() < 0).any():

@@ -1,6 +1,5 @@
 """Move a model's and an optimizer's tensors to the host, and back."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from pgkit._errors import ConfigError
 
 
 def offload_megatron_param_and_grad(
-    module_list: Model, offload_grad: bool = False, hybrid_engine: Any = None
+    module_list: Model, offload_grad: bool = False, hybrid_engine: object = None
 ) -> None:
     """Move parameters to the host, DDP's flat buffers included, and free their device memory.
 
@@ -117,7 +116,7 @@ def _gradients(chunk: Chunk) -> list[Tensor]:
     return [gradient for gradient in held if gradient is not None]
 
 
-def _device(device_id: torch.device | str | int, chunks: Sequence[Any]) -> torch.device:
+def _device(device_id: torch.device | str | int, chunks: list[Chunk]) -> torch.device:
     """As in `activate()`, a CUDA device means the CPU for a model on a CPU collection."""
     groups = find_collection(None, chunks)
     if (groups and groups.device.type == "cpu") or not torch.cuda.is_available():

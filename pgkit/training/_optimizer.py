@@ -1,9 +1,7 @@
 """Megatron's optimizer for a model on a collection."""
 
-from typing import Any
-
 import torch
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig, get_megatron_optimizer
 
 from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron import building, ddp_settings
@@ -19,8 +17,8 @@ from pgkit.training._optimizer_checks import check_optimizer_fits
 
 
 def get_optimizer(
-    model: Model, optimizer_config: Any, *, groups: ProcessGroupCollection | None = None
-) -> Any:
+    model: Model, optimizer_config: object, *, groups: ProcessGroupCollection | None = None
+) -> ChainedOptimizer:
     """Megatron's optimizer for `model`. All members call it.
 
     Precision and `overlap_param_gather` follow the model, whatever the config says. Each parameter
@@ -71,7 +69,9 @@ def get_optimizer(
     return optimizer
 
 
-def _config_for(chunks: list[Chunk], given: object, groups: ProcessGroupCollection) -> Any:
+def _config_for(
+    chunks: list[Chunk], given: object, groups: ProcessGroupCollection
+) -> OptimizerConfig:
     trained, ddp = chunks[0].config, chunks[0].ddp_config
     dtype = torch.float16 if trained.fp16 else torch.bfloat16 if trained.bf16 else torch.float32
     config = _configs.optimizer_config(given, dtype, distributed=ddp.use_distributed_optimizer)

@@ -24,7 +24,7 @@ _FINITE_AND_NOT_NEGATIVE = (
 )
 
 
-def check_optimizer_supported(settings: dict[str, Any]) -> None:
+def check_optimizer_supported(settings: dict[str, object]) -> None:
     """What `get_optimizer` builds for no model. `settings` has a value for each field."""
     if settings["optimizer"] not in ("adam", "sgd"):
         raise ConfigError(

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import attrs
 import torch
@@ -69,7 +68,7 @@ def run_schedule(
 
     def forward(
         items: Iterator[ForwardPass], chunk: Chunk
-    ) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    ) -> tuple[Tensor, Callable[[Tensor], object]]:
         item, inner = next(items), unwrap(chunk)
         inputs = _inputs(item, inner, groups.device)
         labels = _picked(item, "labels", groups.device)
@@ -141,7 +140,7 @@ def own_padding(item: ForwardPass, config: Config, groups: ProcessGroupCollectio
     )
 
 
-def _sources(loss: Tensor, output_nodes: set[Any]) -> tuple[bool, bool]:
+def _sources(loss: Tensor, output_nodes: set[object]) -> tuple[bool, bool]:
     """Whether backward from `loss` reaches the model's output, and any part of the model."""
     nodes = collections.deque([loss.grad_fn] if loss.grad_fn else [])
     seen, has_parameter = set(nodes), False
@@ -162,8 +161,8 @@ def _picked(item: ForwardPass, field: str, device: torch.device) -> Tensor:
     return item.placement.pick(getattr(item.microbatch, field)).to(device)
 
 
-def _inputs(item: ForwardPass, chunk: Chunk, device: torch.device) -> dict[str, Any]:
-    inputs: dict[str, Any] = {
+def _inputs(item: ForwardPass, chunk: Chunk, device: torch.device) -> dict[str, object]:
+    inputs: dict[str, object] = {
         "input_ids": _picked(item, "input_ids", device),
         "position_ids": _picked(item, "positions", device),
         "attention_mask": None,

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import attrs
 import torch
@@ -55,7 +54,7 @@ class StepResult:
 def train_step(
     model: Model,
     optimizer: Optimizer,
-    microbatches: Iterable[Mapping[str, Any]],
+    microbatches: Iterable[Mapping[str, object]],
     *,
     loss_fn: LossFn | None = None,
     output_fn: OutputFn | None = None,
@@ -115,7 +114,7 @@ def train_step(
 
 def compute_log_probs(
     model: Model,
-    microbatches: Iterable[Mapping[str, Any]],
+    microbatches: Iterable[Mapping[str, object]],
     *,
     output_fn: OutputFn | None = None,
     groups: ProcessGroupCollection | None = None,

@@ -1,7 +1,5 @@
 """Timers that measure nothing."""
 
-from typing import Any
-
 
 class _IdleTimer:
     def _ignore(self, *args: object, **kwargs: object) -> None:
@@ -22,13 +20,13 @@ class FakeTimers:
     def __call__(self, name: str = "", log_level: int | None = None) -> _IdleTimer:
         return _IdleTimer()
 
-    def get_all_timers_string(self, *args: Any, **kwargs: Any) -> str:
+    def get_all_timers_string(self, *args: object, **kwargs: object) -> str:
         return ""
 
-    def log(self, *args: Any, **kwargs: Any) -> None:
+    def log(self, *args: object, **kwargs: object) -> None:
         return None
 
-    def write(self, *args: Any, **kwargs: Any) -> None:
+    def write(self, *args: object, **kwargs: object) -> None:
         return None
 
     def __eq__(self, other: object) -> bool:

@@ -60,7 +60,7 @@ class WitnessExtension(ModelExtension):
         ids = microbatch.get("witness_ids")
         return {} if ids is None else {"witness_ids": _Checked(pick(ids.long(), NO_ID))}
 
-    def _take_ids(self, chunk: Chunk, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _take_ids(self, chunk: Chunk, args: object, kwargs: dict[str, Any]) -> Any:
         kwargs = dict(kwargs)
         ids, self.bounds = kwargs.pop("witness_ids", None), None
         if isinstance(ids, _Checked):
@@ -84,7 +84,7 @@ class WitnessExtension(ModelExtension):
             self.ids = ids.to(hidden.device)
         return self.head(hidden, self.ids)
 
-    def _after_decoder(self, decoder: Any, args: Any, hidden: Tensor) -> Any:
+    def _after_decoder(self, decoder: object, args: object, hidden: Tensor) -> object:
         ids, self.ids = self.ids, None
         return self.tail(hidden, ids)
 

@@ -1,7 +1,5 @@
 """What the steps so far have applied, in a form that no layout affects. It needs no processes."""
 
-from typing import Any
-
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from torch import Tensor
@@ -79,7 +77,9 @@ class Ledger(torch.nn.Module):
         bits = self.reached & self.masks[place]
         return (bits == self.masks[place]).all(1), (bits != 0).any(1)
 
-    def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def sharded_state_dict(
+        self, prefix: str = "", *args: object, **kwargs: object
+    ) -> dict[str, object]:
         return {
             prefix + name: declare(name, getattr(self, name), self.replica)
             for name in ("steps", "reached", "allocated")

@@ -56,7 +56,9 @@ class Probe(torch.nn.Module):
         joined: Tensor = _Join.apply(hidden, self.rows, ids)  # type: ignore[no-untyped-call]
         return joined
 
-    def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def sharded_state_dict(
+        self, prefix: str = "", *args: object, **kwargs: object
+    ) -> dict[str, object]:
         """The rows and their optimizer state stay zero, so all stages' are replicas of one."""
         stage, end = divmod(self.place, 2)
         return {f"{prefix}rows": declare(ENDS[end], self.rows, (stage, *self.replica))}

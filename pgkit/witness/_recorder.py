@@ -1,7 +1,5 @@
 """Enter each optimizer step in the ledger."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -39,7 +37,9 @@ class Recorder(torch.nn.Module):
         """New gradients are on their way, so any that were taken and not applied never will be."""
         self._taken = None
 
-    def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def sharded_state_dict(
+        self, prefix: str = "", *args: object, **kwargs: object
+    ) -> dict[str, object]:
         return self.ledger.sharded_state_dict(f"{prefix}ledger.")
 
     def _take(self, parts: list[slice]) -> None:

@@ -17,9 +17,9 @@ class Bindings:
 
     def __init__(self, *changes: Change) -> None:
         # activate() is on the path of every step, so a module's many names are swapped in bulk.
-        self._bulk: list[tuple[dict[str, Any], itemgetter[Any], dict[str, object]]] = []
-        self._single: list[tuple[object, Mapping[str, Any], str, object]] = []
-        self._saved: list[tuple[list[Any], list[Any]]] = []
+        self._bulk: list[tuple[dict[str, object], itemgetter[object], dict[str, object]]] = []
+        self._single: list[tuple[object, Mapping[str, object], str, object]] = []
+        self._saved: list[tuple[list[Any], list[object]]] = []
         for owner, values in changes:
             own = vars(owner)
             many = isinstance(owner, ModuleType) and len(values) >= _MANY
@@ -28,7 +28,7 @@ class Bindings:
             else:
                 self._single += [(owner, own, name, value) for name, value in values.items()]
 
-    def hidden(self) -> dict[str, Any]:
+    def hidden(self) -> dict[str, object]:
         """What the outermost entry replaced in the first module that has many new names."""
         bulk, _ = self._saved[0]
         return dict(zip(self._bulk[0][2], bulk[0], strict=True))

@@ -23,7 +23,7 @@ MAX_NESTING = 16
 MAX_LAYERS = 10_000
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, object]:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it is over {MAX_JSON_BYTES >> 20} MiB")
@@ -46,7 +46,7 @@ def is_present(path: Path) -> bool:
     return True
 
 
-def config_dict(config: object) -> dict[str, Any]:
+def config_dict(config: object) -> dict[str, object]:
     """A plain copy of a transformers config, a mapping, a config.json or its folder."""
     if isinstance(config, str | os.PathLike):
         path = Path(config).expanduser()
@@ -61,7 +61,7 @@ def config_dict(config: object) -> dict[str, Any]:
     return dict(_plain(config, MAX_NESTING))
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _plain(value: object, depth: int) -> Any:
     if depth < 0:
         raise ConfigError(f"The config nests over {MAX_NESTING} levels. Pass a model's config.")
     if hasattr(value, "tolist"):  # a number or an array of NumPy's or torch's
@@ -77,7 +77,7 @@ def _plain(value: Any, depth: int) -> Any:
 class Fields:
     """Typed reads of `values`, with errors that name the field."""
 
-    values: Mapping[str, Any]
+    values: Mapping[str, object]
     prefix: str = ""
 
     def get(self, name: str) -> Any:
@@ -107,7 +107,7 @@ class Fields:
             raise self.refuse(name, "is neither true nor false. Give one of those.")
         return truth
 
-    def items(self, name: str) -> list[Any]:
+    def items(self, name: str) -> list[object]:
         if not isinstance(value := self.get(name) or [], list):
             raise self.refuse(name, "is not a list. Give one, or leave it out.")
         return value

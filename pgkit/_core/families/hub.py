@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pgkit._core.families.fields import CONFIG, is_present, read_json
 
@@ -12,7 +12,7 @@ GENERATION_CONFIG = "generation_config.json"
 _log = logging.getLogger("pgkit.hf")
 
 
-def generation_config_of(config: object) -> dict[str, Any] | None:
+def generation_config_of(config: object) -> dict[str, object] | None:
     """The one beside a config.json, or in the folder or hub model that a config object is from."""
     file = None
     if isinstance(config, str | os.PathLike):

@@ -13,7 +13,7 @@ from pgkit._core.families.registry import FAMILIES
 ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu")
 _NO_EQUIVALENT = "changes the model, and Megatron has no equivalent."
 # Field, the values that change nothing, and the way out.
-_REFUSED: tuple[tuple[str, tuple[Any, ...], str], ...] = (
+_REFUSED: tuple[tuple[str, tuple[object, ...], str], ...] = (
     ("quantization_config", ({},), "Use the unquantized model."),
     ("per_layer_config", ({}, []), "Use a model whose layers are alike."),
     ("is_causal", (True,), "Use a causal model."),
@@ -24,7 +24,7 @@ _TYPE_KEYS = {"type", "rope_type"}
 _LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 # Megatron's ways to compute something else from the same weights, and the values that leave each
 # off. An export would lose them. Not every version of Megatron has them all.
-_OFF: dict[str, tuple[Any, ...]] = {
+_OFF: dict[str, tuple[object, ...]] = {
     "softmax_scale": (None,),
     "softmax_type": ("vanilla", "learnable"),  # the latter is refused for its weights
     "attn_logit_softcapping": (None,),
@@ -63,13 +63,13 @@ class Settings:
 
     architecture: Architecture
     activation: str
-    model: dict[str, Any]
+    model: dict[str, object]
     training: dict[str, Any]
-    yarn: dict[str, Any]
+    yarn: dict[str, object]
     gpt: dict[str, Any]
     absent_biases: tuple[str, ...]
 
-    def departures(self, fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    def departures(self, fields: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
         """Each of Megatron's `fields` that adds what no family does, and its value when off."""
         shape = self.architecture
         for name, off in _OFF.items():
@@ -149,7 +149,7 @@ def _refuse_what_cannot_be_carried(fields: Fields, shape: Architecture) -> None:
         )
 
 
-def _window(fields: Fields, layers: int) -> dict[str, Any]:
+def _window(fields: Fields, layers: int) -> dict[str, object]:
     rule = FAMILIES[fields.get("model_type")].window
     on = rule != "none" and fields.flag("use_sliding_window")
     on = on and fields.get("sliding_window") is not None
@@ -175,7 +175,7 @@ def _window(fields: Fields, layers: int) -> dict[str, Any]:
     }
 
 
-def _routing(fields: Fields, shape: Architecture) -> dict[str, Any]:
+def _routing(fields: Fields, shape: Architecture) -> dict[str, object]:
     pattern = [int(layer in shape.moe_layers) for layer in range(shape.layers)]
     return {
         "moe_ffn_hidden_size": shape.expert_ffn,
@@ -198,7 +198,7 @@ def _router_training(fields: Fields, shape: Architecture) -> dict[str, Any]:
     }
 
 
-def _rotary(fields: Fields) -> tuple[dict[str, Any], dict[str, Any]]:
+def _rotary(fields: Fields) -> tuple[dict[str, Any], dict[str, object]]:
     name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
     given = fields.get(name) or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
@@ -246,7 +246,7 @@ def _rotary(fields: Fields) -> tuple[dict[str, Any], dict[str, Any]]:
     raise rope.refuse("rope_type", f"{_NO_EQUIVALENT} It takes default, linear, llama3 and yarn.")
 
 
-def _yarn(rope: Fields, longest: int) -> dict[str, Any]:
+def _yarn(rope: Fields, longest: int) -> dict[str, object]:
     original = rope.count("original_max_position_embeddings")
     factor = rope.number("factor", longest / original)
     # Megatron scales attention by (1 + 0.1 * mscale * ln factor) / (the same of mscale_all_dim).

@@ -2,16 +2,16 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
 from typing import Any
 
+from pgkit._core.arguments import Json
 from pgkit._core.families.family import REQUIRED
 from pgkit._core.families.registry import FAMILIES
 
 _CONTEXT = "original_max_position_embeddings"
 
 
-def portable_config(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+def portable_config(config: Json, dtype: str) -> dict[str, object]:
     """`config`, with the older name beside each field that transformers 5 renamed.
 
     transformers 4 would pass over the new names, and silently use its defaults.
@@ -30,7 +30,7 @@ def portable_config(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     return written | {"architectures": [family.model_class], "dtype": dtype, "torch_dtype": dtype}
 
 
-def _older_rotary(config: Mapping[str, Any], default_context: object) -> dict[str, Any]:
+def _older_rotary(config: Json, default_context: Any) -> dict[str, object]:
     """`rope_theta` and `rope_scaling`, with what only transformers 5 would find or work out."""
     scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     older = {"rope_theta": scaling.pop("rope_theta")} if "rope_theta" in scaling else {}
@@ -39,7 +39,7 @@ def _older_rotary(config: Mapping[str, Any], default_context: object) -> dict[st
         return older
     if "type" in scaling:
         scaling["type"] = kind
-    longest = config.get("max_position_embeddings") or default_context
+    longest: float = config.get("max_position_embeddings") or default_context
     if kind != "linear" and config.get(_CONTEXT):
         scaling[_CONTEXT] = config[_CONTEXT]
     if kind == "llama3":
@@ -49,7 +49,7 @@ def _older_rotary(config: Mapping[str, Any], default_context: object) -> dict[st
     return older | {"rope_scaling": scaling}
 
 
-def _typed(value: Any) -> Any:
+def _typed(value: object) -> object:
     """A config from YAML or a command line may have "1e-5" or "True" as text."""
     if isinstance(value, dict):
         return {name: _typed(item) for name, item in value.items()}

@@ -1,7 +1,7 @@
 """The process-wide stack of active collections."""
 
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import attrs
 from torch.distributed import ProcessGroup
@@ -23,7 +23,7 @@ def active_collection() -> "ProcessGroupCollection | None":
     return _stack[-1].groups if _stack else None
 
 
-def mpu_state() -> dict[str, Any]:
+def mpu_state() -> dict[str, object]:
     """Megatron's globals as they are outside every `activate()` block."""
     return parallel_state.snapshot() | (_stack[0].bindings.hidden() if _stack else {})
 

@@ -15,15 +15,14 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
 
 from torch.distributed import Store
 
+from pgkit._core.arguments import Json
 from pgkit._core.polling import polls
 from pgkit._errors import GroupError, LayoutError, PgkitError
 from pgkit._ranks import describe_ranks, spans
 
-_Request = dict[str, Any]
 _Answer = dict[str, str]
 _STRAGGLER_SECONDS = 5.0
 _REPLY_SECONDS = 10.0
@@ -42,7 +41,7 @@ def is_absence(error: BaseException) -> bool:
 
 
 def agree(
-    store: Store, rank: int, members: Sequence[int], terms: Mapping[str, Any], timeout: timedelta
+    store: Store, rank: int, members: Sequence[int], terms: Mapping[str, object], timeout: timedelta
 ) -> str:
     """Wait for all `members`, and return a name that is theirs alone.
 
@@ -117,34 +116,34 @@ def _request_key(rank: int) -> str:
     return f"pgkit/request/{rank}"
 
 
-def _reply_key(request: _Request) -> str:
+def _reply_key(request: Json) -> str:
     return f"pgkit/reply/{request['id']}"
 
 
-def _speaker_key(request: _Request) -> str:
+def _speaker_key(request: Json) -> str:
     return f"pgkit/speaker/{zlib.crc32(json.dumps(request['members']).encode())}"
 
 
-def _members_of(request: _Request) -> set[int]:
+def _members_of(request: Json) -> set[int]:
     return set(itertools.chain(*(range(first, last + 1) for first, last in request["members"])))
 
 
-def _posted(store: Store, rank: int) -> _Request | None:
+def _posted(store: Store, rank: int) -> Json | None:
     """The request that is there now. Unlike `get`, `compare_set` does not wait for a key."""
     value = store.compare_set(_request_key(rank), "absent", "")
     return json.loads(value) if value.startswith(b"{") else None
 
 
-def _is_open(request: _Request) -> bool:
+def _is_open(request: Json) -> bool:
     return "taken" not in request
 
 
-def _open_requests(store: Store, ranks: Iterable[int]) -> dict[int, _Request]:
+def _open_requests(store: Store, ranks: Iterable[int]) -> dict[int, Json]:
     posted = {rank: _posted(store, rank) for rank in ranks}
     return {rank: request for rank, request in posted.items() if request and _is_open(request)}
 
 
-def _take(store: Store, rank: int, request: _Request) -> bool:
+def _take(store: Store, rank: int, request: Json) -> bool:
     """Whether this call won the right to answer `request`."""
     taken = json.dumps(request | {"taken": uuid.uuid4().hex})
     return _is_open(request) and (
@@ -152,7 +151,7 @@ def _take(store: Store, rank: int, request: _Request) -> bool:
     )
 
 
-def _answer(store: Store, rank: int, requests: Mapping[int, _Request], reply: _Answer) -> None:
+def _answer(store: Store, rank: int, requests: Mapping[int, Json], reply: _Answer) -> None:
     """Reply to the `requests` that nobody else has taken, if that of `rank` is among them."""
     if not _take(store, rank, requests[rank]):
         return
@@ -166,12 +165,12 @@ def _answer(store: Store, rank: int, requests: Mapping[int, _Request], reply: _A
     store.multi_set(keys, [json.dumps(reply)] * len(keys))  # type: ignore[attr-defined]
 
 
-def verdict(requests: Mapping[int, _Request]) -> _Answer:
+def verdict(requests: Mapping[int, Json]) -> _Answer:
     difference = _difference(requests)
     return {"difference": difference} if difference else {"name": requests[min(requests)]["id"]}
 
 
-def _answer_all(store: Store, members: Sequence[int], own: _Request) -> None:
+def _answer_all(store: Store, members: Sequence[int], own: Json) -> None:
     """Answer everyone if all have come, or if they are waiting for each other in vain."""
     if not store.check([_request_key(rank) for rank in members]):
         return
@@ -189,7 +188,7 @@ def _answer_all(store: Store, members: Sequence[int], own: _Request) -> None:
     _answer(store, members[0], requests, verdict(requests))
 
 
-def _deadlocked(store: Store, requests: Mapping[int, _Request], own: _Request) -> list[int]:
+def _deadlocked(store: Store, requests: Mapping[int, Json], own: Json) -> list[int]:
     """The ranks concerned, if a member waits with other ranks for one who is waiting here."""
     here = {rank for rank, request in requests.items() if request["members"] == own["members"]}
     elsewhere = (_members_of(request) for rank, request in requests.items() if rank not in here)
@@ -200,9 +199,7 @@ def _deadlocked(store: Store, requests: Mapping[int, _Request], own: _Request) -
     return sorted(set(requests).union(*stuck))
 
 
-def _give_up(
-    store: Store, rank: int, members: Sequence[int], own: _Request, seconds: float
-) -> None:
+def _give_up(store: Store, rank: int, members: Sequence[int], own: Json, seconds: float) -> None:
     """Members time out together. One at a time may tell the others who did not come."""
     speaker = _speaker_key(own)
     if store.compare_set(speaker, "", own["id"]).decode() != own["id"]:
@@ -215,7 +212,7 @@ def _give_up(
 
 
 def _name_the_absent(
-    store: Store, rank: int, members: Sequence[int], own: _Request, seconds: float
+    store: Store, rank: int, members: Sequence[int], own: Json, seconds: float
 ) -> None:
     posted = ((member, _posted(store, member)) for member in members)
     here = {
@@ -233,7 +230,7 @@ def _name_the_absent(
         _answer(store, rank, here, verdict(here))
 
 
-def _difference(requests: Mapping[int, _Request]) -> str | None:
+def _difference(requests: Mapping[int, Json]) -> str | None:
     clauses = []
     wanted = {
         rank: {**request["terms"], "members": request["members"]}

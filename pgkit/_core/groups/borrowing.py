@@ -37,7 +37,7 @@ def checked_group(role: str, group: object) -> ProcessGroup | None:
     return group
 
 
-def ranks_by_role(roles: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+def ranks_by_role(roles: Mapping[str, object]) -> dict[str, tuple[int, ...]]:
     return {
         role: tuple(dist.get_process_group_ranks(group))
         for role, group in roles.items()
@@ -45,7 +45,7 @@ def ranks_by_role(roles: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     }
 
 
-def checked_roles(given: Mapping[str, Any], layout: Layout | None) -> dict[str, Any]:
+def checked_roles(given: Mapping[str, object], layout: Layout | None) -> dict[str, Any]:
     roles = {}
     for role, group in given.items():
         check_role(role)
@@ -61,7 +61,7 @@ def checked_roles(given: Mapping[str, Any], layout: Layout | None) -> dict[str, 
     return roles
 
 
-def with_defaults(roles: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(roles: Mapping[str, object]) -> dict[str, object]:
     """Add the roles of features that are off."""
     off = {role: off_value(role) for role in (*OFF_ROLES, "gtp_remat", "expt_gtp_remat")}
     twins = {

@@ -136,7 +136,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         return groups
 
     @classmethod
-    def from_megatron(cls, native: Any, *, layout: Layout | None = None) -> Self:
+    def from_megatron(cls, native: object, *, layout: Layout | None = None) -> Self:
         """Borrow the groups in one of Megatron's own `ProcessGroupCollection` objects."""
         if not isinstance(native, NativeCollection):
             raise GroupError(f"{native!r} is not a Megatron ProcessGroupCollection. Pass one.")
@@ -241,7 +241,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> object:
         state_of(self)
         return NativeCollection(**vars(self))  # Megatron assigns to its copies
 

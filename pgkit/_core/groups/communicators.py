@@ -4,7 +4,6 @@ import contextlib
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup
@@ -38,7 +37,7 @@ class Communicators:
     def __init__(
         self,
         members: Sequence[int],
-        terms: Mapping[str, Any],
+        terms: Mapping[str, object],
         *,
         backend: str | None = None,
         timeout: timedelta | float | None = None,

@@ -10,7 +10,6 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store
@@ -28,7 +27,7 @@ def is_plain(store: Store) -> bool:
 
 
 def agree_plainly(
-    store: Store, rank: int, members: Sequence[int], terms: Mapping[str, Any], timeout: timedelta
+    store: Store, rank: int, members: Sequence[int], terms: Mapping[str, object], timeout: timedelta
 ) -> str:
     """As `agree`, but members who differ in `members` only find each other absent."""
     members, seconds = sorted(members), timeout.total_seconds()

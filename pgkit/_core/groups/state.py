@@ -23,12 +23,12 @@ from pgkit.layout import Layout
 
 
 def open_roles(
-    layout: Layout, backend: str | None, timeout: timedelta | float | None, given: dict[str, Any]
+    layout: Layout, backend: str | None, timeout: timedelta | float | None, given: dict[str, object]
 ) -> tuple[dict[str, Any], Communicators]:
     """Create the groups of `layout` for all roles that are not `given`."""
     terms = attrs.asdict(layout, recurse=False) | {"ranks": spans(layout.ranks)}
     owner = Communicators(layout.ranks, terms, backend=backend, timeout=timeout)
-    roles: dict[str, Any] = {"embd": None, "pos_embd": None}
+    roles: dict[str, object] = {"embd": None, "pos_embd": None}
     try:
         for planned in plan_communicators(layout, dist.get_rank()):
             known = [given[role] for role in planned.roles if role in given]
@@ -54,7 +54,7 @@ class GroupState:
     known_layout: Layout | None
     vpp: int | None
     owner: Communicators | None = None
-    mpu_globals: dict[str, Any] | None = None
+    mpu_globals: dict[str, object] | None = None
     closed: bool = False
     rank: int = attrs.Factory(dist.get_rank)
     stream_state: StreamState = attrs.Factory(StreamState)

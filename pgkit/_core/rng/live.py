@@ -1,9 +1,8 @@
 """Whose state is in torch's default generators and Megatron's tracker right now."""
 
-from typing import Any
-
 import attrs
 import torch
+from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
 from pgkit._core.compat.megatron import rng_tracker
 
@@ -13,7 +12,7 @@ class Parked:
     """Generator states and a tracker. They are out of date while this object is the live one."""
 
     states: dict[torch.Generator, torch.Tensor] = attrs.Factory(dict)
-    tracker: Any = None
+    tracker: CudaRNGStatesTracker = None
 
 
 _process = Parked()

@@ -1,7 +1,6 @@
 """Where each of a rank's tensors lies in the whole model, as Megatron's modules declare it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import attrs
 import torch
@@ -44,7 +43,7 @@ def weight_shards(model: Model, groups: ProcessGroupCollection) -> list[Shard]:
     return [shard for shard in model_shards(model, groups) if shard.owner not in apart]
 
 
-def shards_in(value: Any, owner: torch.Tensor | None = None) -> Iterator[Shard]:
+def shards_in(value: object, owner: torch.Tensor | None = None) -> Iterator[Shard]:
     """The sharded tensors in a nested sharded state dict. Everything else is passed over."""
     if isinstance(value, ShardedTensorFactory):
         yield from shards_in(value.build(), value.data)
@@ -55,7 +54,7 @@ def shards_in(value: Any, owner: torch.Tensor | None = None) -> Iterator[Shard]:
             yield from shards_in(item, owner)
 
 
-def _shard(sharded: Any, owner: torch.Tensor) -> Shard:
+def _shard(sharded: ShardedTensor, owner: torch.Tensor) -> Shard:
     if sharded.data.untyped_storage().data_ptr() != owner.untyped_storage().data_ptr():
         raise ConfigError(
             f"{sharded.key} is stored in another form than it is saved in, as the legacy "

@@ -37,7 +37,7 @@ _GROUP_KIND = ("wd_mult", "lr_mult", "is_decoupled_lr", "default_config")
 
 
 def optimizer_shards(
-    optimizer: Any, shards: Sequence[Shard], device: torch.device | None = None
+    optimizer: object, shards: Sequence[Shard], device: torch.device | None = None
 ) -> list[Shard]:
     """This rank's master weights and moments, as writable boxes of whole tensors.
 
@@ -60,10 +60,10 @@ def optimizer_shards(
     return found
 
 
-def optimizer_settings(optimizer: Any, shards: Sequence[Shard]) -> dict[str, Any]:
+def optimizer_settings(optimizer: object, shards: Sequence[Shard]) -> dict[str, object]:
     """This rank's view of the step counts, parameter-group settings and loss scale."""
     owned = _by_owner(shards)
-    groups: list[dict[str, Any]] = []
+    groups: list[dict[str, object]] = []
     for inner, slots in slots_by_optimizer(optimizer):
         for group, weights_of in _weights_by_group(inner, slots, owned):
             settings = {name: _plain(v) for name, v in group.items() if name not in _LOCAL_SETTINGS}
@@ -80,10 +80,10 @@ def optimizer_settings(optimizer: Any, shards: Sequence[Shard]) -> dict[str, Any
     return {"groups": groups, "loss_scaler": scalers[0] if scalers else {}}
 
 
-def merge_settings(views: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+def merge_settings(views: Iterable[Mapping[str, Any]]) -> dict[str, object]:
     """The whole model's settings, out of every rank's `optimizer_settings`."""
     merged: list[dict[str, Any]] = []
-    scaler: dict[str, Any] = {}
+    scaler: dict[str, object] = {}
     for view in views:
         scaler = scaler or view["loss_scaler"]
         for group in view["groups"]:
@@ -97,7 +97,7 @@ def merge_settings(views: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def load_optimizer_settings(
-    optimizer: Any,
+    optimizer: object,
     shards: Sequence[Shard],
     settings: Mapping[str, Any],
     leave: Container[str] = (),
@@ -145,7 +145,7 @@ def scale_by_group(settings: Mapping[str, Any]) -> None:
 
 
 def groups_in_settings(
-    optimizer: Any, shards: Sequence[Shard], settings: Mapping[str, Any]
+    optimizer: object, shards: Sequence[Shard], settings: Mapping[str, object]
 ) -> list[bool]:
     """For each parameter group, whether `settings` has any of the weights that it has here."""
     return [any(match_of.values()) for *_, match_of in _matches(optimizer, shards, settings, ())]
@@ -166,8 +166,8 @@ def weight_name(shard: Shard) -> str:
 
 
 def _matches(
-    optimizer: Any, shards: Sequence[Shard], settings: Mapping[str, Any], leave: Container[str]
-) -> Iterator[tuple[Any, dict[str, Any], dict[torch.Tensor, Any]]]:
+    optimizer: object, shards: Sequence[Shard], settings: Mapping[str, Any], leave: Container[str]
+) -> Iterator[tuple[torch.optim.Optimizer, dict[str, Any], dict[torch.Tensor, Any]]]:
     """Each torch optimizer's groups, with the saved group of each of their tensors, or `None`."""
     owned = _by_owner(shards)
     group_of = {weight: group for group in settings["groups"] for weight in group["weights"]}
@@ -182,7 +182,9 @@ def _matches(
             yield inner, group, match_of
 
 
-def _of_same_kind(group: Mapping[str, Any], saved_groups: Iterable[Any], has_weights: bool) -> Any:
+def _of_same_kind(
+    group: Mapping[str, object], saved_groups: Iterable[Any], has_weights: bool
+) -> Any:
     """Megatron's group must agree across ranks, though its saved weights may all be on others."""
     if has_weights and not any(name in group for name in _GROUP_KIND):
         return None
@@ -194,7 +196,7 @@ def _of_same_kind(group: Mapping[str, Any], saved_groups: Iterable[Any], has_wei
     return None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any) -> object:
     """A learning rate or a beta may be a tensor, and no tensor travels by pickle."""
     if type(value) in (tuple, list):
         return type(value)(map(_plain, value))
@@ -209,13 +211,16 @@ def _like(own: Any, saved: Any) -> Any:
     return saved
 
 
-def _counts_steps_by_tensor(optimizer: Any) -> bool:
+def _counts_steps_by_tensor(optimizer: object) -> bool:
     """torch's Adam does. Transformer Engine's and Apex's count by group."""
     return isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
 
 
 def _moments(
-    optimizer: Any, group: dict[str, Any], stepped: torch.Tensor, device: torch.device | None
+    optimizer: torch.optim.Optimizer,
+    group: dict[str, object],
+    stepped: torch.Tensor,
+    device: torch.device | None,
 ) -> dict[str, torch.Tensor]:
     kind = type(optimizer).__name__
     if _counts_steps_by_tensor(optimizer) or kind == "FusedAdam":
@@ -304,13 +309,13 @@ def _shards_of(slot: Slot, owned: Mapping[int, list[Shard]]) -> list[Shard]:
     return shards
 
 
-def _groups_by_tensor(optimizer: Any) -> dict[torch.Tensor, dict[str, Any]]:
+def _groups_by_tensor(optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, dict[str, object]]:
     return {stepped: group for group in optimizer.param_groups for stepped in group["params"]}
 
 
 def _weights_by_group(
-    optimizer: Any, slots: Sequence[Slot], owned: Mapping[int, list[Shard]]
-) -> Iterator[tuple[dict[str, Any], dict[torch.Tensor, list[str]]]]:
+    optimizer: torch.optim.Optimizer, slots: Sequence[Slot], owned: Mapping[int, list[Shard]]
+) -> Iterator[tuple[dict[str, object], dict[torch.Tensor, list[str]]]]:
     """Each parameter group, and the weights of each of its tensors, by key and layer or expert."""
     weights_of = {
         slot.stepped: [weight_name(shard) for shard in _shards_of(slot, owned)] for slot in slots

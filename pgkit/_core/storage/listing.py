@@ -4,9 +4,8 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from pgkit._core.arguments import as_directory, dtype_spelled
+from pgkit._core.arguments import Json, as_directory, dtype_spelled
 from pgkit._core.compat.megatron.dist_checkpoint import COMMON_FILE
 from pgkit._core.storage.directory import checkpoints_in, is_checkpoint, iteration_in, locate
 from pgkit._core.storage.errors import CheckpointError, NoCheckpointError
@@ -15,7 +14,7 @@ from pgkit._core.storage.reader import CheckingReader
 _FORMAT_VERSION = 1
 
 
-def list_checkpoints(given: str, *, iteration: int | None, verify: bool) -> dict[str, Any]:
+def list_checkpoints(given: str, *, iteration: int | None, verify: bool) -> Json:
     """Versioned, JSON-ready data. Damage is listed under `problems`, not raised."""
     directory, latest = as_directory(given), None
     problems: list[str] = []
@@ -36,9 +35,9 @@ def list_checkpoints(given: str, *, iteration: int | None, verify: bool) -> dict
     }
 
 
-def _describe(folder: Path, latest: bool, verify: bool) -> dict[str, Any]:
+def _describe(folder: Path, latest: bool, verify: bool) -> Json:
     problems: list[str] = []
-    found: dict[str, Any] = {"path": str(folder), "iteration": iteration_in(folder.name)}
+    found: dict[str, object] = {"path": str(folder), "iteration": iteration_in(folder.name)}
     found |= {"written_by": None, "layout": None, "bytes": None, "tensors": [], "objects": []}
     with _noting(problems):
         reader = CheckingReader(folder)

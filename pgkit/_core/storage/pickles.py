@@ -47,13 +47,13 @@ _IN_METADATA |= {name: known for name, known in _MOVED.items() if known in _PATH
 _IN_METADATA |= {("torch", k): v for k, v in vars(torch).items() if isinstance(v, torch.dtype)}
 
 
-def encode(value: Any) -> bytes:
+def encode(value: object) -> bytes:
     stream = io.BytesIO()
     torch.save(value, stream)
     return stream.getvalue()
 
 
-def encode_loadable(value: Any, what: str) -> bytes:
+def encode_loadable(value: object, what: str) -> bytes:
     """Refuse now what no `allow=` could load later: torch's unpickler builds only some things."""
     data = encode(value)
     names = []
@@ -84,7 +84,7 @@ def decode(data: bytes, what: str, allow: Sequence[Any] = ()) -> Any:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) not in _IN_METADATA:
             raise pickle.UnpicklingError(f"{module}.{name} is not on the allow-list")
         return _IN_METADATA[module, name]

@@ -37,7 +37,7 @@ _PIECE_BYTES = 256 << 10  # hashed while it is still in the processor's cache
 class CheckingReader(FileSystemReader):
     """One checkpoint folder. `record` is `None` if Megatron wrote it."""
 
-    def __init__(self, folder: Path, allow: Sequence[Any] = ()) -> None:
+    def __init__(self, folder: Path, allow: Sequence[object] = ()) -> None:
         super().__init__(folder)
         self.folder, self._allow = folder, allow
         self.record = Record.read(folder) if (folder / RECORD_FILE).exists() else None
@@ -54,7 +54,7 @@ class CheckingReader(FileSystemReader):
             raise damaged(folder / RECORD_FILE, "is missing")
         self.tensors = {k: v for k, v in self.items.items() if isinstance(v, TensorStorageMetadata)}
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+    def read_metadata(self, *args: object, **kwargs: object) -> Metadata:
         return self.metadata
 
     def iteration(self) -> int | None:
@@ -127,7 +127,7 @@ class CheckingReader(FileSystemReader):
         done.set_result(None)
         return done
 
-    def _read_elements(self, file: Any, item: ReadItem, target: torch.Tensor) -> None:
+    def _read_elements(self, file: io.BufferedReader, item: ReadItem, target: torch.Tensor) -> None:
         """Read from the first element wanted to the last, straight into `target` if that fits."""
         at, dtype = self.storage_data[item.storage_index], self._dtype(item.storage_index)
         strides = torch.empty(self._chunk(item.storage_index).shape, device="meta").stride()
@@ -144,14 +144,16 @@ class CheckingReader(FileSystemReader):
         if run is not target:
             target.copy_(run.as_strided(item.lengths, strides))
 
-    def _check_block(self, file: Any, index: MetadataIndex, piece: memoryview) -> None:
+    def _check_block(
+        self, file: io.BufferedReader, index: MetadataIndex, piece: memoryview
+    ) -> None:
         at, digest = self.storage_data[index], xxh3_64()
         file.seek(at.offset)
         for start in range(0, at.length, len(piece)):
             digest.update(_fill(file, piece[: at.length - start]))
         self._require_checksum(digest.hexdigest(), at.relative_path, at.offset, index.fqn)
 
-    def _checked_bytes(self, file: Any, index: MetadataIndex) -> bytes:
+    def _checked_bytes(self, file: io.BufferedReader, index: MetadataIndex) -> bytes:
         at = self.storage_data[index]
         file.seek(at.offset)
         data: bytes = file.read(at.length)
@@ -186,8 +188,8 @@ class CheckingReader(FileSystemReader):
             )
 
     def _by_file(
-        self, wanted: Iterable[tuple[MetadataIndex, Any]]
-    ) -> Iterator[tuple[Any, MetadataIndex, Any]]:
+        self, wanted: Iterable[tuple[MetadataIndex, object]]
+    ) -> Iterator[tuple[io.BufferedReader, MetadataIndex, Any]]:
         """In the order in which they lie on disk, each with its open file."""
         with reading(self.folder / INDEX_FILE):
             placed = [(self.storage_data[index], index, tag) for index, tag in wanted]
@@ -212,7 +214,7 @@ class CheckingReader(FileSystemReader):
         return self.tensors[index.fqn].properties.dtype
 
 
-def _fill(file: Any, memory: memoryview) -> memoryview:
+def _fill(file: io.BufferedReader, memory: memoryview) -> memoryview:
     if file.readinto(memory) != len(memory):
         raise damaged(Path(file.name), "ends too soon")
     return memory

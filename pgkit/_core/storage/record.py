@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import attrs
 from xxhash import xxh3_64_hexdigest
@@ -36,7 +36,7 @@ class Record:
 
     iteration: int
     layout: Layout
-    rng: dict[str, Any]
+    rng: dict[str, object]
     extra: list[str | None]
     files: dict[str, list[FileBlock]]
 
@@ -64,5 +64,5 @@ class Record:
             return cls(**fields | {"layout": Layout.from_dict(fields["layout"]), "files": files})
 
 
-def _compact(fields: dict[str, Any]) -> bytes:
+def _compact(fields: dict[str, object]) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode()

@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
-from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -45,7 +46,7 @@ def require_torch_attention(config: TransformerConfig) -> None:
 class TorchAttention(DotProductAttention):  # type: ignore[misc]
     """Under context parallelism a rank keeps its queries and gathers all keys and values."""
 
-    def __init__(self, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: TransformerConfig, *args: object, **kwargs: object) -> None:
         unsplit = copy.copy(config)
         unsplit.context_parallel_size = 1  # the base class refuses any other
         super().__init__(unsplit, *args, **kwargs)
@@ -60,9 +61,9 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
         key: Tensor,
         value: Tensor,
         attention_mask: Tensor | None,
-        attn_mask_type: Any = None,
+        attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
         """Takes [sequence, batch, heads, size], or [tokens, heads, size] when packed."""
         cp_size = self.config.context_parallel_size

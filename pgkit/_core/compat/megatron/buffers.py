@@ -1,7 +1,6 @@
 """Put back what passes through a model change in it, apart from gradients."""
 
 from collections.abc import Container
-from typing import Any
 
 import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding
@@ -50,7 +49,7 @@ def keeping_largest_logits(chunks: list[MegatronModule]) -> Bindings:
     return Bindings(*_largest_logits([module for chunk in chunks for module in chunk.modules()]))
 
 
-def _largest_logits(modules: list[Any]) -> list[tuple[Any, dict[str, Any]]]:
+def _largest_logits(modules: list[object]) -> list[tuple[object, dict[str, object]]]:
     keepers = (module for module in modules if _LARGEST_LOGITS in vars(module))
     return [(module, {_LARGEST_LOGITS: getattr(module, _LARGEST_LOGITS)}) for module in keepers]
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,7 +34,9 @@ _SPLIT_AXIS = (
 )
 
 
-def around_gpt_init(before: Callable[[Any], None], after: Callable[[Any], None]) -> Bindings:
+def around_gpt_init(
+    before: Callable[[TransformerConfig], None], after: Callable[[GPTModel], None]
+) -> Bindings:
     """Call `before(config)` and `after(model)` for each `GPTModel` that is made.
 
     Megatron has no hook between a model's initialisation and its provider's own changes to it.
@@ -44,7 +45,7 @@ def around_gpt_init(before: Callable[[Any], None], after: Callable[[Any], None])
     stock = GPTModel.__init__
 
     @functools.wraps(stock)
-    def init(self: Any, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
+    def init(self: object, config: TransformerConfig, *args: object, **kwargs: object) -> None:
         before(config)
         try:
             stock(self, config, *args, **kwargs)
@@ -66,7 +67,7 @@ def stages_built_apart() -> Bindings:
     """
     stock = GPTModel.setup_embeddings_and_output_layer
 
-    def setup(self: Any) -> None:
+    def setup(self: GPTModel) -> None:
         redrawn = self.config.perform_initialization
         with Bindings((dist, {"all_reduce": lambda *args, **kwargs: None} if redrawn else {})):
             stock(self)
@@ -76,7 +77,7 @@ def stages_built_apart() -> Bindings:
 
 def block_spec(
     config: TransformerConfig,
-    attention: type,
+    attention: object,
     vp_stage: int | None,
     stage: int,
     *,
@@ -124,7 +125,7 @@ def wrap_in_ddp(
     groups: NativeCollection,
     *,
     first: bool,
-) -> Any:
+) -> DistributedDataParallel:
     ddp_settings.check_ddp_fits(ddp_config, config, groups)
     ddp_settings.resolve_num_buckets(ddp_config, chunk)
     if not ddp_config.reduce_scatter_with_fp32_accumulation:
@@ -143,9 +144,9 @@ def _ddp(
     groups: NativeCollection,
     *,
     first: bool,
-) -> Any:
+) -> object:
     # Later chunks and stages reduce while earlier ones compute, so only the first needs buckets.
-    options: dict[str, Any] = {"disable_bucketing": not first, "pg_collection": groups}
+    options: dict[str, object] = {"disable_bucketing": not first, "pg_collection": groups}
     if ddp_config.use_distributed_optimizer and hasattr(
         DistributedOptimizer, "compute_full_param_layout"
     ):
@@ -179,7 +180,7 @@ def measures_optimizer(timers: object) -> bool:
     return isinstance(timers, Timers) and timers._log_level >= 1
 
 
-def group_overrides(config: OptimizerConfig, model_config: TransformerConfig) -> Any:
+def group_overrides(config: OptimizerConfig, model_config: TransformerConfig) -> object:
     """The settings by parameter group. Only Megatron's training script adds those of muP."""
     overrides = megatron_optimizer.get_standard_config_overrides(config)
     if getattr(model_config, "use_mup", False):

@@ -6,11 +6,10 @@ each of the faults below on the stock class.
 
 import logging
 import math
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.optimizer import ChainedOptimizer
+from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
 
 from pgkit._core.compat.bindings import Bindings
 
@@ -26,10 +25,12 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
         check_for_nan: Skip a step whose gradients are not finite, even with no loss scale.
     """
 
-    def __init__(self, parts: list[Any], members: dist.ProcessGroup, check_for_nan: bool) -> None:
+    def __init__(
+        self, parts: list[MegatronOptimizer], members: dist.ProcessGroup, check_for_nan: bool
+    ) -> None:
         super().__init__(parts)
         self._members, self._check_for_nan = members, check_for_nan
-        self._grad_norm: Any = None
+        self._grad_norm: float | None = None
         # Each part would move a scale of its own, though the loss is scaled by the first one's.
         self._scaler = getattr(parts[0], "grad_scaler", None)
         if self._scaler is not None:
@@ -48,9 +49,10 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
         self._scaler.update(overflowed)
         return overflowed
 
-    def get_grad_norm(self) -> Any:
-        self._grad_norm = super().get_grad_norm()
-        return self._grad_norm
+    def get_grad_norm(self) -> float:
+        norm: float = super().get_grad_norm()
+        self._grad_norm = norm
+        return norm
 
     def step_with_ready_grads(self) -> bool:
         # Megatron applies the threshold only on ranks that hold some of the optimizer's state.
@@ -64,7 +66,7 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
                 return False
         return bool(super().step_with_ready_grads())
 
-    def count_zeros(self) -> Any:
+    def count_zeros(self) -> object:
         if hasattr(self.chained_optimizers[0], "expert_tp_group"):
             return super().count_zeros()
         # Without that group the chain takes experts for copies of those on TP rank 0.

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import attrs
 import torch
@@ -27,8 +26,8 @@ ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
 class Origin:
     """A Hugging Face model's `config.json` and `generation_config.json`, and its YaRN settings."""
 
-    config: dict[str, Any]
-    generation_config: dict[str, Any] | None = None
+    config: dict[str, object]
+    generation_config: dict[str, object] | None = None
     yarn: Mapping[str, object] = attrs.Factory(dict)
 
 

@@ -42,7 +42,7 @@ def _names_cuda(device: object) -> bool:
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(factory)
-    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+    def make(*args: object, **kwargs: object) -> torch.Tensor:
         if _names_cuda(kwargs.get("device")):
             kwargs["device"] = _CPU
         kwargs.pop("pin_memory", None)
@@ -60,7 +60,7 @@ def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return moved
 
 
-def _type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> object:
     """Megatron's optimizers accept only type names like 'torch.cuda.FloatTensor'."""
     result = _tensor_type(tensor, *args, **kwargs)
     caller = sys._getframe(1).f_globals.get("__name__", "")
@@ -69,11 +69,11 @@ def _type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _nothing(*args: object, **kwargs: object) -> None:
     return None
 
 
-def _same(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _same(tensor: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
     return tensor
 
 
@@ -89,12 +89,12 @@ class _Finished:
         return True
 
 
-def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+def _to_host(tensor: object, as_numpy: bool = False, record_stream: bool = False) -> object:
     """The MoE dispatcher turns its split sizes into an array only as it moves them off a GPU."""
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
-def _all_gather(parts: list[torch.Tensor], own: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _all_gather(parts: list[torch.Tensor], own: torch.Tensor, *args: Any, **kwargs: Any) -> object:
     """Expert TP gathers a different number of tokens from each rank. NCCL can; gloo cannot."""
     if all(part.shape == own.shape for part in parts):
         return _even_all_gather(parts, own, *args, **kwargs)
@@ -105,11 +105,11 @@ def _all_gather(parts: list[torch.Tensor], own: torch.Tensor, *args: Any, **kwar
     return _Finished()
 
 
-def _get_rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
+def _get_rng_state(*args: object, **kwargs: object) -> torch.Tensor:
     return torch.default_generator.get_state()
 
 
-def _set_rng_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+def _set_rng_state(state: torch.Tensor, *args: object, **kwargs: object) -> None:
     torch.default_generator.set_state(state)
 
 
@@ -118,7 +118,7 @@ def _not_about_cpu_draws(record: logging.LogRecord) -> bool:
     return "CPU RNG state changed" not in str(record.msg)
 
 
-def _init_yarn(self: Any, *args: Any, **kwargs: Any) -> None:
+def _init_yarn(self: object, *args: object, **kwargs: object) -> None:
     """YaRN enters `torch.device(0)`, and that class cannot be rebound."""
     _yarn_init(self, *args, **kwargs | {"use_cpu_initialization": True})
 

@@ -5,7 +5,6 @@ tests/engine/test_installed.py fails when one of these groups of names is no lon
 """
 
 from types import ModuleType
-from typing import Any
 
 import megatron.core.optimizer
 import torch
@@ -58,11 +57,11 @@ def torch_multi_tensor_calls() -> list[Change]:
     return [*_differing(clip_grads, **calls), *_differing(optimizer, **calls)]
 
 
-def _torch_norm(self: object, *args: object, **kwargs: object) -> Any:
+def _torch_norm(self: object, *args: object, **kwargs: object) -> object:
     return backends.WrappedTorchNorm
 
 
-def _layer_norm(self: Any, input: torch.Tensor) -> torch.Tensor:
+def _layer_norm(self: transformer_block.FusedLayerNorm, input: torch.Tensor) -> torch.Tensor:
     weight = self.weight + 1 if self.zero_centered_gamma else self.weight
     return torch.nn.functional.layer_norm(input, self.hidden_size, weight, self.bias, self.eps)
 

@@ -1,7 +1,7 @@
 """The settings of Megatron's DDP that it does not honour unaided, or not for every model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -81,7 +81,9 @@ def accumulate_in_fp32(chunk: DistributedDataParallel) -> None:
     reduce_scatter = param_and_grad_buffer.reduce_scatter_with_fp32_accumulation
     for group in _bucket_groups(chunk):
 
-        def start_grad_sync(*args: Any, stock: Any = group.start_grad_sync, **kwargs: Any) -> None:
+        def start_grad_sync(
+            *args: object, stock: Callable[..., None] = group.start_grad_sync, **kwargs: object
+        ) -> None:
             with Bindings((param_and_grad_buffer, {_REDUCE_SCATTER: reduce_scatter})):
                 stock(*args, **kwargs)
 
@@ -93,7 +95,9 @@ def leave_nan_check_to_the_optimizer(chunk: DistributedDataParallel) -> None:
     for group in _bucket_groups(chunk):
 
         def check_grads(
-            check_for_nan_or_inf: bool, check_for_large: bool, stock: Any = group.check_grads
+            check_for_nan_or_inf: bool,
+            check_for_large: bool,
+            stock: Callable[..., None] = group.check_grads,
         ) -> None:
             if check_for_large:
                 stock(check_for_nan_or_inf=False, check_for_large=True)
@@ -132,7 +136,7 @@ def check_ddp_settings(settings: dict[str, Any]) -> None:
             )
 
 
-def refuse_flags(settings: dict[str, Any], reasons: dict[str, str]) -> None:
+def refuse_flags(settings: dict[str, object], reasons: dict[str, str]) -> None:
     for name, reason in reasons.items():
         if settings.get(name):
             raise ConfigError(f"{name}=True is not supported: {reason}. Turn it off.")

@@ -39,13 +39,13 @@ class Declared:
         stages: By `id`, for an entry that every pipeline stage may have, this one's, from 1.
     """
 
-    state: dict[str, Any] = attrs.Factory(dict)
+    state: dict[str, object] = attrs.Factory(dict)
     added: dict[int, Any] = attrs.Factory(dict)
     stages: dict[int, int] = attrs.Factory(dict)
 
 
 def declared_state(
-    root: torch.nn.Module, metadata: Mapping[str, Any], tp_group: ProcessGroup
+    root: torch.nn.Module, metadata: Mapping[str, object], tp_group: ProcessGroup
 ) -> Declared:
     """The sharded state dict of any module. Call it inside `activate()`.
 
@@ -75,7 +75,7 @@ def declared_state(
     return attrs.evolve(found, state=dict(state))
 
 
-def _passed_over(module: torch.nn.Module) -> dict[str, Any]:
+def _passed_over(module: torch.nn.Module) -> dict[str, object]:
     """Its own parameters and persistent buffers. `SequentialMLP` also skips children."""
     own = {**module._parameters, **module._buffers}
     if isinstance(module, SequentialMLP):
@@ -90,10 +90,10 @@ def _declare_all(
     stock: Any,
     tp_group: ProcessGroup,
     prefix: str = "",
-    sharded_offsets: Any = (),
+    sharded_offsets: object = (),
     metadata: Any = None,
-) -> dict[str, Any]:
-    def declare(name: str, part: Any) -> dict[str, Any]:
+) -> dict[str, object]:
+    def declare(name: str, part: Any) -> dict[str, object]:
         if isinstance(part, torch.nn.Module) and part is not module:
             place = (f"{prefix}{name}.", sharded_offsets, metadata)
             return dict(sharded_state_dict_default(part, *place, tp_group=tp_group))
@@ -134,7 +134,7 @@ class Home:
     declared_by_user: bool
 
 
-def home_in_dict(name: object, entry: Any) -> Home | None:
+def home_in_dict(name: object, entry: object) -> Home | None:
     """What an entry's name says, when a model's sharded state dict comes without the model."""
     replica = getattr(entry, "replica_id", None)
     if not (isinstance(name, str) and isinstance(replica, tuple) and len(replica) == 3):

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 import torch
+from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.utils import WrappedTensor
 from torch import Tensor
 
@@ -41,7 +42,9 @@ class PreDecoderHook:
             )
         return hidden if result is None else result
 
-    def _before(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _before(
+        self, decoder: TransformerBlock, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> object:
         if not decoder.pre_process:  # it then ignores its argument
             self._received.append(decoder.input_tensor)
             decoder.set_input_tensor(self._changed(decoder.input_tensor))
@@ -50,7 +53,7 @@ class PreDecoderHook:
         hidden = self._changed(hidden.unwrap() if isinstance(hidden, WrappedTensor) else hidden)
         return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
 
-    def _after(self, decoder: Any, args: object, output: object) -> None:
+    def _after(self, decoder: TransformerBlock, args: object, output: object) -> None:
         if self._received:
             decoder.set_input_tensor(self._received.pop())
 

@@ -46,7 +46,7 @@ def ignores_extra_state(module: object) -> bool:
     return setter in (ColumnParallelLinear.set_extra_state, RowParallelLinear.set_extra_state)
 
 
-def check_scheduler_state(scheduler: Any, state: Mapping[str, Any]) -> None:
+def check_scheduler_state(scheduler: object, state: Mapping[str, object]) -> None:
     """Raise what loading would, and change nothing. Megatron's fails halfway on a mismatch."""
     if isinstance(scheduler, OptimizerParamScheduler):
         trial = copy.copy(scheduler)
@@ -54,7 +54,7 @@ def check_scheduler_state(scheduler: Any, state: Mapping[str, Any]) -> None:
         trial.load_state_dict(state)
 
 
-def load_scheduler_state(scheduler: Any, state: Mapping[str, Any]) -> None:
+def load_scheduler_state(scheduler: OptimizerParamScheduler, state: Mapping[str, object]) -> None:
     """Megatron's adds the saved steps to its own, and sets weight decay before it loads that."""
     if not isinstance(scheduler, OptimizerParamScheduler):
         scheduler.load_state_dict(state)
@@ -64,7 +64,7 @@ def load_scheduler_state(scheduler: Any, state: Mapping[str, Any]) -> None:
     scheduler.step(0)
 
 
-def settings_kept_by(scheduler: Any) -> tuple[str, ...]:
+def settings_kept_by(scheduler: object) -> tuple[str, ...]:
     """The parameter-group settings to leave as configured, as they outrank the scheduler's."""
     overrides = getattr(scheduler, "override_opt_param_scheduler", False)
     return ("max_lr", "min_lr") if overrides else ()

@@ -46,7 +46,7 @@ def why_no_backend(config: TransformerConfig) -> str | None:
     return None if left else " and ".join(settings)
 
 
-def engine_attention(config: TransformerConfig, groups: object) -> Any:
+def engine_attention(config: TransformerConfig, groups: object) -> object:
     """The `core_attention` of a spec. It refuses a `cp_comm_type` that some layer cannot use."""
     if config.context_parallel_size == 1:
         return engine.TEDotProductAttention
@@ -65,7 +65,7 @@ class _WithExchange:
     """Builds Megatron's `TEDotProductAttention`, which would take "p2p" for every layer."""
 
     def __new__(
-        cls, config: TransformerConfig, layer_number: int, *args: Any, **kwargs: Any
+        cls, config: TransformerConfig, layer_number: int, *args: object, **kwargs: Any
     ) -> Any:
         kwargs["cp_comm_type"] = _exchange(config, layer_number, kwargs.get("cp_comm_type"))
         return engine.TEDotProductAttention(config, layer_number, *args, **kwargs)

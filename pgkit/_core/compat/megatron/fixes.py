@@ -7,21 +7,23 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import megatron.core.optimizer
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.pipeline_parallel import p2p_communication
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from megatron.core.transformer.moe.router import TopKRouter
+from torch import Tensor
 
 from pgkit._core.compat.bindings import Bindings, Change, with_distributed
 from pgkit._core.compat.megatron.padding import inert_padding
+from pgkit._core.protocols import Chunk
 
 try:
     from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
@@ -38,7 +40,9 @@ def sequence_parallel_norm() -> list[Change]:
     """torch's norms are refused under sequence parallelism, though they need only a mark."""
     stock = WrappedTorchNorm.__new__
 
-    def build(cls: type, config: TransformerConfig, *args: Any, **kwargs: Any) -> torch.nn.Module:
+    def build(
+        cls: type, config: TransformerConfig, *args: object, **kwargs: object
+    ) -> torch.nn.Module:
         unsplit = copy.copy(config)
         unsplit.sequence_parallel = False
         norm: torch.nn.Module = stock(cls, unsplit, *args, **kwargs)
@@ -73,23 +77,25 @@ def two_stage_message_order() -> list[Change]:
     if not _sends_gradient_first():
         return []
     stock_tensors = p2p_communication._batched_p2p_ops
-    stock_shapes = p2p_communication.P2PCommunicator._communicate_shapes
+    stock_shapes = P2PCommunicator._communicate_shapes
 
-    def tensors(*, tensor_send_prev: Any, tensor_send_next: Any, **rest: Any) -> Any:
+    def tensors(*, tensor_send_prev: object, tensor_send_next: object, **rest: object) -> object:
         if rest["prev_pipeline_rank"] == rest["next_pipeline_rank"]:
             tensor_send_prev, tensor_send_next = tensor_send_next, tensor_send_prev
         return stock_tensors(
             tensor_send_prev=tensor_send_prev, tensor_send_next=tensor_send_next, **rest
         )
 
-    def shapes(self: Any, send_next: Any, send_prev: Any, *receives: bool) -> Any:
+    def shapes(
+        self: P2PCommunicator, send_next: object, send_prev: object, *receives: bool
+    ) -> object:
         if self.prev_rank == self.next_rank and not self.config.use_ring_exchange_p2p:
             send_next, send_prev = send_prev, send_next
         return stock_shapes(self, send_next, send_prev, *receives)
 
     return [
         (p2p_communication, {"_batched_p2p_ops": tensors}),
-        (p2p_communication.P2PCommunicator, {"_communicate_shapes": shapes}),
+        (P2PCommunicator, {"_communicate_shapes": shapes}),
     ]
 
 
@@ -99,7 +105,7 @@ def optimizer_on_part_of_the_world(members: Callable[[], dist.ProcessGroup]) -> 
     def size(group: dist.ProcessGroup | None = None) -> int:
         return (group or members()).size()
 
-    def gather(gathered: list[Any], own: Any, group: dist.ProcessGroup | None = None) -> None:
+    def gather(gathered: list[object], own: object, group: dist.ProcessGroup | None = None) -> None:
         dist.all_gather_object(gathered, own, group or members())
 
     names = {"get_world_size": size, "all_gather_object": gather}
@@ -125,12 +131,7 @@ def expert_gradient_groups() -> list[Change]:
 
     @functools.wraps(stock)
     def wrap(
-        self: Any,
-        config: TransformerConfig,
-        ddp_config: DistributedDataParallelConfig,
-        module: Any,
-        *args: Any,
-        **kw: Any,
+        self: object, config: object, ddp_config: object, module: Chunk, *args: object, **kw: object
     ) -> None:
         mark_experts(module)
         stock(self, config, ddp_config, module, *args, **kw)
@@ -144,7 +145,7 @@ def lone_expert_bias() -> list[Change]:
     stock = SequentialMLP.__init__
 
     @functools.wraps(stock)
-    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+    def build(self: SequentialMLP, *args: object, **kwargs: object) -> None:
         stock(self, *args, **kwargs)
         for expert in self.local_experts:
             expert.linear_fc2.explicit_expert_comm = True
@@ -160,7 +161,7 @@ def collectable_ddp() -> list[Change]:
     """
     stock = DistributedDataParallel._make_backward_post_hook
 
-    def make_hook(self: Any, parameter: torch.nn.Parameter) -> Callable[..., None]:
+    def make_hook(self: object, parameter: torch.nn.Parameter) -> Callable[..., None]:
         ddp, hook = weakref.ref(self), stock(weakref.proxy(self), parameter)
         return lambda *unused: None if ddp() is None else hook()
 
@@ -174,7 +175,7 @@ def expert_bias_with_padding() -> list[Change]:
     """
     stock = TopKRouter._apply_expert_bias
 
-    def count(self: Any, routing_map: torch.Tensor, padding_mask: Any = None) -> None:
+    def count(self: TopKRouter, routing_map: Tensor, padding_mask: Tensor | None = None) -> None:
         if self.enable_expert_bias and padding_mask is not None and routing_map.dtype == torch.bool:
             routing_map, padding_mask = routing_map & ~padding_mask.reshape(-1, 1), None
         stock(self, routing_map, padding_mask)

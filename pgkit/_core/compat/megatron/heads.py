@@ -1,9 +1,9 @@
 """A head of the user's, such as a value head, in the place of a `GPTModel`'s output layer."""
 
 import contextlib
-from typing import Any
 
 import torch
+from megatron.core.transformer.module import MegatronModule
 
 from pgkit._core.compat.megatron.wrappers import unwrap
 
@@ -48,12 +48,12 @@ def adopt_head(chunk: torch.nn.Module) -> None:
         untie(model)
 
 
-def is_tied(model: Any) -> bool:
+def is_tied(model: object) -> bool:
     shares = getattr(model, "share_embeddings_and_output_weights", False)
     return shares and vars(model).get("shared_embedding_or_output_weight") is not _nothing
 
 
-def untie(model: Any) -> None:
+def untie(model: MegatronModule) -> None:
     """Stop one end of a pipeline from summing its weight's gradient with, and saving as, the other.
 
     `share_embeddings_and_output_weights` stays, as it does on a single stage, so that the model

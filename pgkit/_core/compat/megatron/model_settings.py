@@ -298,7 +298,7 @@ def _not_a_choice(config: TransformerConfig, name: str) -> Refusals:
             yield name, f"is not a choice in this Megatron. Give one of {choices}"
 
 
-def _dtype_of_weights(c: _AnyVersion) -> Any:
+def _dtype_of_weights(c: _AnyVersion) -> object:
     return torch.float16 if c.fp16 else torch.bfloat16 if c.bf16 else c.params_dtype
 
 

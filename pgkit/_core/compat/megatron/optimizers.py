@@ -11,7 +11,9 @@ from typing import Any
 import attrs
 import torch
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
+from megatron.core.optimizer.grad_scaler import MegatronGradScaler
 from megatron.core.transformer.module import MegatronModule
+from torch import Tensor
 
 from pgkit._core.compat.megatron import cpu
 from pgkit._core.compat.megatron.wrappers import chunks_of, flat_buffers, inner_optimizers
@@ -51,7 +53,7 @@ def slots_by_optimizer(
     return [(inner.optimizer, list(_slots(inner))) for inner in inner_optimizers(optimizer)]
 
 
-def grad_scalers(optimizer: MegatronOptimizer) -> list[Any]:
+def grad_scalers(optimizer: MegatronOptimizer) -> list[MegatronGradScaler]:
     """The loss scalers. A stage with nothing to train has one too."""
     if links := getattr(optimizer, "chained_optimizers", None):
         return [scaler for link in links for scaler in grad_scalers(link)]
@@ -59,7 +61,7 @@ def grad_scalers(optimizer: MegatronOptimizer) -> list[Any]:
     return [] if scaler is None else [scaler]
 
 
-def load_scaler(scaler: Any, state: dict[str, Any]) -> None:
+def load_scaler(scaler: MegatronGradScaler, state: dict[str, Any]) -> None:
     """`state` has the scale as a float. Megatron moves it to a GPU, wherever the scaler is."""
     was_on = cpu.switch(scaler.scale.is_cpu)
     try:
@@ -138,7 +140,7 @@ def _whole_slots(
     ]
 
 
-def _pairs(left: list[list[Any]], right: list[list[Any]]) -> Iterator[tuple[Any, Any]]:
+def _pairs(left: list[list[Tensor]], right: list[list[Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
     for one, other in zip(left, right, strict=True):
         yield from zip(one, other, strict=True)
 
@@ -179,7 +181,7 @@ def around_update(
     """
     stock = optimizer.prepare_grads
 
-    def prepare_grads() -> Any:
+    def prepare_grads() -> object:
         before_grads()
         return stock()
 

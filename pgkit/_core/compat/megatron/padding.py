@@ -1,10 +1,12 @@
 """Parts that Megatron needs and a model lacks, made to have no effect on it."""
 
 import functools
-from typing import Any, Self
+from typing import Self
 
 import torch
 from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import VocabParallelEmbedding
+from torch import Tensor
 
 from pgkit._core.arguments import number_spelled
 from pgkit._core.compat.bindings import Change
@@ -37,7 +39,7 @@ def inert_padding() -> list[Change]:
     stock = GPTModel.__init__
 
     @functools.wraps(stock)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+    def init(self: GPTModel, *args: object, **kwargs: object) -> None:
         stock(self, *args, **kwargs)
         if isinstance(self.vocab_size, PaddedVocab) and self.post_process:
             hide = functools.partial(_hide_padding, self.vocab_size, self.pg_collection.tp.rank())
@@ -57,7 +59,7 @@ def inert_padding() -> list[Change]:
 
 
 def _hide_padding(
-    vocab: PaddedVocab, tp_rank: int, _layer: object, _inputs: object, output: tuple[Any, ...]
+    vocab: PaddedVocab, tp_rank: int, _layer: object, _inputs: object, output: tuple[Tensor, ...]
 ) -> None:
     logits: torch.Tensor = output[0]
     width = logits.size(-1)
@@ -67,7 +69,10 @@ def _hide_padding(
 
 
 def _hold_pad_token(
-    token: int, layer: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor
+    token: int,
+    layer: VocabParallelEmbedding,
+    inputs: tuple[torch.Tensor, ...],
+    output: torch.Tensor,
 ) -> torch.Tensor:
     if not output.requires_grad:
         return output

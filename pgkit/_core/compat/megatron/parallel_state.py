@@ -89,11 +89,11 @@ def off_value(role: str) -> object:
     return {} if role.startswith("dynamic_") else None
 
 
-def snapshot() -> dict[str, Any]:
+def snapshot() -> dict[str, object]:
     return {name: vars(mpu)[name] for name in STATE_NAMES}
 
 
-def roles_in(state: Mapping[str, Any]) -> dict[str, Any]:
+def roles_in(state: Mapping[str, object]) -> dict[str, Any]:
     """The groups in a snapshot, by role."""
     return {role: state[names[0]] for role, names in GLOBALS_OF_ROLE.items() if names[0] in state}
 
@@ -103,18 +103,18 @@ def vpp_in(state: Mapping[str, Any]) -> int | None:
     return size
 
 
-def notes_on(state: Mapping[str, Any]) -> dict[str, Any] | None:
+def notes_on(state: Mapping[str, object]) -> dict[str, Any] | None:
     """A dict that lasts from `initialize_model_parallel` to `destroy_model_parallel`."""
     return None if state[_BUFFER] is None else vars(state[_BUFFER]).setdefault("_pgkit", {})
 
 
-def without_notes(state: Mapping[str, Any]) -> dict[str, Any]:
+def without_notes(state: Mapping[str, object]) -> dict[str, object]:
     return {**state, _BUFFER: None}
 
 
-def state_for(roles: Mapping[str, Any], vpp: int | None) -> dict[str, Any]:
+def state_for(roles: Mapping[str, Any], vpp: int | None) -> dict[str, object]:
     """What `initialize_model_parallel` would have left in the globals, given these groups."""
-    state: dict[str, Any] = {name: {} for name in STATE_NAMES if name.endswith("_CP_GROUPS")}
+    state: dict[str, object] = {name: {} for name in STATE_NAMES if name.endswith("_CP_GROUPS")}
     for role, (group_name, *rank_names) in GLOBALS_OF_ROLE.items():
         if (group := roles.get(role)) is not None:
             state[group_name] = group
@@ -127,7 +127,7 @@ def state_for(roles: Mapping[str, Any], vpp: int | None) -> dict[str, Any]:
     return {name: state.get(name) for name in STATE_NAMES}
 
 
-def bindings_for(state: Mapping[str, Any]) -> Bindings:
+def bindings_for(state: Mapping[str, object]) -> Bindings:
     """Bind `state`, with a scratch buffer and a log of auxiliary losses of its own."""
     return Bindings((mpu, {**state, _BUFFER: GlobalMemoryBuffer()}), _own_aux_loss_log())
 
@@ -155,7 +155,7 @@ def drop_cached_groups() -> None:
             embedding.forward.cache_clear()
 
 
-def _relay(*args: Any, **kwargs: Any) -> Any:
+def _relay(*args: object, **kwargs: object) -> object:
     # This body runs in place of a getter's, so its globals are those of Megatron's module.
     return globals()["_pgkit_report"](*args, **kwargs)
 
@@ -169,13 +169,13 @@ def getters_reporting(note: Callable[[str, FrameType], None]) -> Iterator[None]:
             getter = inspect.unwrap(value)
             if isinstance(getter, FunctionType) and getter.__globals__ is vars(mpu):
                 getters[name] = getter
-    originals: dict[str, Callable[..., Any]] = {}
+    originals: dict[str, Callable[..., object]] = {}
     for name, getter in getters.items():
         original = FunctionType(getter.__code__, vars(mpu), name, getter.__defaults__)
         original.__kwdefaults__ = getter.__kwdefaults__
         originals[name] = original
 
-    def report(*args: Any, **kwargs: Any) -> Any:
+    def report(*args: object, **kwargs: object) -> object:
         name, caller = sys._getframe(1).f_code.co_name, sys._getframe(2)
         while caller.f_back and caller.f_code is getattr(vars(mpu)[name], "__code__", None):
             caller = caller.f_back  # a decorator's wrapper

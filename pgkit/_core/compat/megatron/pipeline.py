@@ -36,7 +36,7 @@ def schedule_settings(
 
 def communicator_for(
     group: ProcessGroup, config: TransformerConfig, shapes: Sequence[tuple[int, int]]
-) -> Any:
+) -> object:
     """`shapes` has each microbatch's [sequence, batch] as it passes between stages."""
     if config.mtp_standalone:  # such a stage sends several sequences in one tensor
         return P2PCommunicator(group, config)
@@ -66,7 +66,7 @@ class _KnownShapes(P2PCommunicator):  # type: ignore[misc]
         width_of = getattr(schedules, "_get_pipeline_hidden_size", None)  # several residual streams
         self._width = width_of(config) if width_of else config.hidden_size
 
-    def _communicate(self, **options: Any) -> Any:
+    def _communicate(self, **options: Any) -> object:
         if options["tensor_shape"]:
             self._width = options["tensor_shape"][-1]
         if options["tensor_send_next"] is not None:
@@ -76,7 +76,7 @@ class _KnownShapes(P2PCommunicator):  # type: ignore[misc]
 
     def _communicate_shapes(
         self, send_next: object, send_prev: object, recv_prev: bool, recv_next: bool
-    ) -> tuple[Any, Any]:
+    ) -> tuple[object, object]:
         return (
             (*next(self._activations), self._width) if recv_prev else None,
             (*next(self._gradients), self._width) if recv_next else None,

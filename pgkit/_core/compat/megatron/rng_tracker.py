@@ -1,8 +1,7 @@
 """Megatron's one global RNG tracker."""
 
-from typing import Any
-
 from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
 TRACKER_NAMES = {
     "data-parallel": megatron_random._DATA_PARALLEL_RNG_TRACKER_NAME,
@@ -11,21 +10,21 @@ TRACKER_NAMES = {
 }
 
 
-def new_tracker() -> Any:
-    return megatron_random.CudaRNGStatesTracker()
+def new_tracker() -> CudaRNGStatesTracker:
+    return CudaRNGStatesTracker()
 
 
-def live_tracker() -> Any:
+def live_tracker() -> CudaRNGStatesTracker:
     """The global tracker, or `None`. Megatron's own getter would make one."""
     return megatron_random._CUDA_RNG_STATE_TRACKER
 
 
-def set_live_tracker(tracker: Any) -> None:
+def set_live_tracker(tracker: CudaRNGStatesTracker) -> None:
     megatron_random._CUDA_RNG_STATE_TRACKER = tracker
     megatron_random._CUDA_RNG_STATE_TRACKER_INITIALIZED = tracker is not None
 
 
-def load_live_tracker(states: dict[str, Any]) -> None:
+def load_live_tracker(states: dict[str, object]) -> None:
     tracker = megatron_random.get_cuda_rng_tracker()
     for_graphs = megatron_random.is_graph_safe_cuda_rng_tracker(tracker)
     convert = megatron_random.convert_cuda_rng_state

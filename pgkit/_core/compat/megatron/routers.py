@@ -5,7 +5,6 @@ tests/training/test_router_statistics.py fails when upstream no longer needs one
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from megatron.core.distributed.finalize_model_grads import reset_model_temporary_tensors
@@ -52,7 +51,7 @@ class Routers:
         """The caller weighs auxiliary losses itself, and calls `begin_pass` within these."""
         stock = router_module.z_loss_func
 
-        def z_loss_func(*args: Any, **kwargs: Any) -> Any:
+        def z_loss_func(*args: object, **kwargs: object) -> object:
             return stock(*args, **kwargs) * self._z_loss_weight
 
         return Bindings(
@@ -86,7 +85,7 @@ def giving_routers(chunk: MegatronModule, padding_mask: Tensor) -> contextlib.Ex
     it does not recompute.
     """
 
-    def add_mask(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def add_mask(module: object, args: object, kwargs: dict[str, object]) -> object:
         return args, kwargs | {"padding_mask": padding_mask}
 
     hooks = contextlib.ExitStack()

@@ -48,18 +48,18 @@ def skipping_non_finite_steps(optimizer: MegatronOptimizer) -> Bindings:
     limit = getattr(getattr(optimizer, "config", None), "grad_norm_skip_threshold", math.inf)
     norms: list[Any] = []
 
-    def noting(measure: Callable[..., Any]) -> Callable[..., Any]:
-        def measure_and_note(*args: Any, **kwargs: Any) -> Any:
+    def noting(measure: Callable[..., object]) -> Callable[..., object]:
+        def measure_and_note(*args: object, **kwargs: object) -> object:
             norms.append(measure(*args, **kwargs))
             return norms[-1]
 
         return measure_and_note
 
-    def step_with_ready_grads() -> Any:
+    def step_with_ready_grads() -> object:
         norm = float(norms[-1] if norms else optimizer.get_grad_norm())
         return math.isfinite(norm) and norm <= limit and apply()
 
-    def step_with_norm() -> tuple[Any, Any, Any]:
+    def step_with_norm() -> tuple[object, object, object]:
         applied, norm, zeros = step()
         return applied, norms[-1] if norms else norm, zeros
 

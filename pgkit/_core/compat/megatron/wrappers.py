@@ -47,9 +47,8 @@ def flat_buffers(chunk: DistributedDataParallel) -> list[Any]:
 
 def gather_parameters(chunk: torch.nn.Module) -> None:
     """With `overlap_param_gather`, a step updates only this rank's shard until the next pass."""
-    chunk = _gathering_ddp(chunk)
-    if is_ddp(chunk) and chunk.ddp_config.overlap_param_gather:
-        chunk.start_param_sync(force_sync=True)
+    if is_ddp(ddp := _gathering_ddp(chunk)) and ddp.ddp_config.overlap_param_gather:
+        ddp.start_param_sync(force_sync=True)
 
 
 def refresh_caches(chunk: torch.nn.Module) -> None:
@@ -59,7 +58,7 @@ def refresh_caches(chunk: torch.nn.Module) -> None:
             module.refresh_cache()
 
 
-def _gathering_ddp(chunk: torch.nn.Module) -> Any:
+def _gathering_ddp(chunk: torch.nn.Module) -> DistributedDataParallel:
     """For an unwrapped chunk, the DDP that gathers for it: only its forward hook leads there."""
     for hook in filter(inspect.isfunction, chunk._forward_pre_hooks.values()):
         if hook.__module__ == DistributedDataParallel.__module__:
@@ -86,7 +85,7 @@ def restore_grad_hooks(chunk: DistributedDataParallel) -> None:
         chunk.grad_accs.append(accumulator)
 
 
-def inner_optimizers(optimizer: MegatronOptimizer) -> list[Any]:
+def inner_optimizers(optimizer: MegatronOptimizer) -> list[MegatronOptimizer]:
     """The Megatron optimizers that have parameters, out of a chain of them or a single one."""
     chain = getattr(optimizer, "chained_optimizers", None)
     if chain is None:

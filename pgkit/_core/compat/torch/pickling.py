@@ -31,5 +31,5 @@ class _Pickler(pickle.Pickler):
         return _load_storage, (stream.getvalue(), self._device)
 
 
-def _load_storage(data: bytes, device: str | None) -> Any:
+def _load_storage(data: bytes, device: str | None) -> object:
     return torch.load(io.BytesIO(data), map_location=device, weights_only=True)

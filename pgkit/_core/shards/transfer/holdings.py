@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import attrs
 
@@ -29,7 +28,7 @@ class Block:
         return self.box.numel * self.itemsize
 
     @property
-    def place(self) -> tuple[Any, ...]:
+    def place(self) -> tuple[object, ...]:
         """Its fields as plain values, which sort and serialise."""
         box = self.box
         whole = self.global_shape
