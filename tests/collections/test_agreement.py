@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 import threading
 import time
 import uuid
@@ -118,7 +119,7 @@ def test_overlapping_meetings_held_in_one_order_each_get_their_own_name(meetings
     told = on_threads(store, range(5), seed, script)
     names = {(n, name) for by_meeting in told.values() for n, name in by_meeting.items()}
     assert len(names) == len({name for _, name in names}) == len(meetings), told
-    assert all(name.isalnum() for _, name in names), told
+    assert all(re.fullmatch("[0-9a-f]{32}", name) for _, name in names), told
     assert store.list_keys() == []
 
 
@@ -136,7 +137,7 @@ def test_a_file_store_serves_too(tmp_path):
     told = on_threads(store, [1, 2], 0, lambda meet, _: meet(range(3), SHORT), together=True)
     assert all("Ranks 0 did not join" in message for message in told.values()), told
     names = set(on_threads(store, range(3), 0, lambda meet, _: meet(range(3))).values())
-    assert [name.isalnum() for name in names] == [True]
+    assert [re.fullmatch("[0-9a-f]{32}", name) for name in names] == [True]
 
 
 @pytest.mark.parametrize("withdrawn", [False, True])

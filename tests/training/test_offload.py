@@ -55,16 +55,19 @@ def round_trip(layout, ddp, precision):
         gradients = [p.main_grad.clone() for p in trained]
         buffers = [t for flat in flats for t in (flat.param_data, flat.grad_data) if t is not None]
         state = [s["exp_avg"] for o in inner_optimizers(optimizer) for s in o.state.values()]
-        held = [t.data for t in (*parameters, *state)]  # so that no address can be used again
-        addresses = {address(t) for t in held}
+        masters = [p.main_param for p in trained if getattr(p, "main_param", None) is not None]
+        assert bool(masters) == bool(precision)
+        moved = [*parameters, *state, *masters, *(p.main_grad for p in trained)]
+        held = [t.data for t in moved]  # so that no address can be used again
+        addresses = {address(t) for t in held} - {address(t) for t in buffers}  # those are freed
         for _ in range(2):
             offload_megatron_optimizer(optimizer)
             offload_megatron_param_and_grad(model, offload_grad=True)
         assert [t.untyped_storage().nbytes() for t in buffers] == [0] * len(buffers)
-        assert all(t.is_cpu for t in (*parameters, *state))
-        frozen = [p for p in parameters if not p.requires_grad]
-        assert frozen
-        assert not addresses & {address(t) for t in (*frozen, *state)}
+        # On a CPU everything is on the host already, so a move shows only in the addresses.
+        assert len(trained) < len(parameters)
+        assert not addresses & {address(t) for t in moved}
+        away = [t.data for t in moved]
         torch.testing.assert_close([p.detach() for p in parameters], weights, rtol=0, atol=0)
 
         with pytest.raises(ConfigError, match="model is offloaded"):
@@ -80,6 +83,7 @@ def round_trip(layout, ddp, precision):
         for _ in range(2):
             load_megatron_optimizer(optimizer)
 
+        assert not {address(t) for t in away} & {address(t) for t in moved}
         views = [p.main_grad for p in trained] + trained * (flats[0].param_data is not None)
         assert {address(view) for view in views} == {address(buffer) for buffer in buffers}
         torch.testing.assert_close([p.main_grad for p in trained], gradients, rtol=0, atol=0)
@@ -107,6 +111,7 @@ def device_memory_is_freed():
         before = torch.cuda.memory_allocated()
         offload_megatron_optimizer(optimizer)
         offload_megatron_param_and_grad(model, offload_grad=True)
+        assert {p.device.type for p in model[0].parameters()} == {"cpu"}
         assert before - torch.cuda.memory_allocated() >= elements * (2 + 4 + 12)
 
 
