@@ -9,7 +9,7 @@ from megatron.core import parallel_state as mpu
 from pgkit import ConfigError, Layout, ProcessGroupCollection, audit_globals
 from pgkit._core.arguments import as_count, as_flag
 from pgkit._core.compat.megatron.wrappers import is_ddp
-from pgkit._core.model import is_offloaded
+from pgkit._core.model import is_offloaded, record_of
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from pgkit.training import get_model, load_megatron_param_and_grad, offload_megatron_param_and_grad
 from tests.checkpoint.helpers import holds, rows_of
@@ -39,7 +39,7 @@ def test_checkpoint_arguments(tmp_path):
         for iteration in ("1", "2", "3"):
             state = rows_of(groups, int(iteration))
             saved = save_checkpoint(tmp_path, iteration, state, keep="2", async_save="false")
-            assert saved._thread is None
+            assert saved._save is None
         assert sorted(os.listdir(tmp_path))[:-1] == ["iter_0000002", "iter_0000003"]
         result = load_checkpoint(tmp_path, state, iteration="2", weights_only="false")
         assert (result.iteration, result.rng_restored, holds(state, groups, 2)) == (2, True, True)
@@ -65,7 +65,7 @@ def test_false_as_a_string_turns_a_flag_off():
         assert not is_ddp(get_model(build, wrap_with_ddp="false")[0])
         [chunk] = get_model(build)
         offload_megatron_param_and_grad(chunk, offload_grad="false")
-        assert (is_offloaded(chunk), is_offloaded(chunk, "grads")) == (True, False)
+        assert (is_offloaded(chunk), bool(record_of(chunk).offloaded_grads)) == (True, False)
         offload_megatron_param_and_grad(chunk, offload_grad="true")
         load_megatron_param_and_grad(chunk, groups.device, load_grad="false")
-        assert (is_offloaded(chunk), is_offloaded(chunk, "grads")) == (False, True)
+        assert (is_offloaded(chunk), bool(record_of(chunk).offloaded_grads)) == (False, True)

@@ -56,7 +56,9 @@ def test_pgkit_reads_megatrons_checkpoint(tmp_path):
         saved = full_weights(model, groups)
         metadata = build_sharded_state_dict_metadata()
         moments = ShardedTensor.from_rank_offsets(
-            "optimizer.flat", torch.ones(2), (0, dist.get_rank(), 2)
+            "optimizer.distributed.dp_group_idx_0.gbuf_idx_0.exp_avg",
+            torch.ones(2),
+            (0, dist.get_rank(), 2),
         )
         state = {"model": unwrap(model[0]).sharded_state_dict(metadata=metadata)}
         stock_save(folder, state | {"optimizer": moments, "samples": 3}, metadata)

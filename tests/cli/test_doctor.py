@@ -159,7 +159,8 @@ def test_other_versions_are_named(tmp_path):
     (installed / "METADATA").write_text("Name: megatron-pgkit\nVersion: 9.9[/b]\x1b[2J\n")
     first, _, _ = by_hand(Start(), Start(before=partial(put_on_path, str(tmp_path))), Start())
     assert first.status == 1
-    assert f"Rank 1 (on {socket.gethostname()}) disagrees: pgkit is 9.9[/b] [2J, but" in first.out
+    said = rf"Rank 1 (on {socket.gethostname()}) disagrees: pgkit is 9.9[/b]\x1b[2J, but"
+    assert said in first.out
 
 
 def test_a_rank_claimed_twice_and_a_wrong_world_size_are_named():

@@ -31,8 +31,8 @@ def saved(tmp_path_factory):
 def test_it_lists_iterations_layout_keys_and_sizes(saved, capsys):
     assert main(["inspect", str(saved)]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert lines[1].startswith("10 iter_0000010 pgkit Layout(world_size=2)")
-    assert lines[2].startswith("20 iter_0000020 (latest)")
+    assert lines[2].startswith("10 iter_0000010 pgkit Layout(world_size=2)")
+    assert lines[3].startswith("20 iter_0000020 (latest)")
     assert lines[-2:] == [
         r"[bold]odd\x1b[2J (2,) float32 8 bytes",
         "table (12, 5) float32 240 bytes",
@@ -55,7 +55,7 @@ def test_verify_names_a_flipped_file_and_passes_the_others(saved, tmp_path, caps
     assert main(["inspect", str(directory), "--verify"]) == 1
     output = capsys.readouterr()
     assert str(path) in output.err
-    assert [line.split()[-1] for line in output.out.splitlines()[1:3]] == ["DAMAGED", "verified"]
+    assert [line.split()[-1] for line in output.out.splitlines()[2:4]] == ["DAMAGED", "verified"]
 
 
 def test_a_missing_file_shows_without_verify(saved, tmp_path, capsys):

@@ -137,7 +137,7 @@ def test_a_file_store_serves_too(tmp_path):
     told = on_threads(store, [1, 2], 0, lambda meet, _: meet(range(3), SHORT), together=True)
     assert all("Ranks 0 did not join" in message for message in told.values()), told
     names = set(on_threads(store, range(3), 0, lambda meet, _: meet(range(3))).values())
-    assert [re.fullmatch("[0-9a-f]{32}", name) for name in names] == [True]
+    assert [bool(re.fullmatch("[0-9a-f]{32}", name)) for name in names] == [True]
 
 
 @pytest.mark.parametrize("withdrawn", [False, True])

@@ -65,7 +65,7 @@ def test_one_ranks_mistake_is_raised_on_all():
             before = weights(b)
             if rank == 2:
                 b.model[0].double()
-            with pytest.raises(ReshardError, match=r"float64.*Make a new Resharder.*rank 2"):
+            with pytest.raises(ReshardError, match=r"Rank 2 .*float64.*Make a new Resharder"):
                 moving.run()
             if rank == 2:
                 b.model[0].float()

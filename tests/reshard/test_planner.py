@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 
 from pgkit import ConfigError
 from pgkit._core.shards.box import Box
-from pgkit._core.shards.transfer.holdings import Block, Holdings
+from pgkit._core.shards.transfer.holdings import Block, Holdings, pack_blocks, unpack_blocks
 from pgkit._core.shards.transfer.planner import plan_rank
 from pgkit._core.shards.transfer.rounds import RoundCuts, rounds_of
 from pgkit._core.shards.transfer.streams import ALIGNMENT
-from pgkit._core.storage.pickles import decode, encode
 
 RANKS = range(5)
 DTYPES = st.sampled_from([("float32", 4), ("bfloat16", 2), ("int64", 8)])
@@ -167,8 +166,8 @@ def test_a_bucket_too_small_to_keep_to_is_refused():
 @given(moves())
 def test_an_inventory_is_the_same_bytes_in_any_order(move):
     blocks = move[0][0]
-    assert encode(blocks) == encode(blocks[::-1] * 2)
-    assert Counter(decode(encode(blocks))) == Counter(blocks)
+    assert pack_blocks(blocks) == pack_blocks(blocks[::-1] * 2)
+    assert Counter(unpack_blocks(pack_blocks(blocks))) == Counter(blocks)
 
 
 def test_one_rank_of_1024_looks_only_at_its_own_pieces(monkeypatch):

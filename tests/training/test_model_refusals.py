@@ -255,10 +255,16 @@ def test_a_refusal_on_one_stage_reaches_a_stage_that_is_tied_to_it():
         )
 
         # Megatron's constructor still makes the call that would have waited.
-        calls = []
+        calls, all_reduce = [], dist.all_reduce
+
+        def noted(*args, group=None):
+            if group is None:  # pgkit's votes give theirs by position
+                return all_reduce(*args)
+            return calls.append(group)
+
         with (
             Bindings((_build, {"stages_built_apart": Bindings})),
-            Bindings((dist, {"all_reduce": lambda *args, group: calls.append(group)})),
+            Bindings((dist, {"all_reduce": noted})),
         ):
             tied = provider(tiny_config(groups.layout), tied=True)
             get_model(tied, wrap_with_ddp=False, groups=groups)

@@ -23,8 +23,8 @@ def test_install_refuses():
 
     with ProcessGroupCollection.create(Layout(2, pp=2, vpp=2)) as groups:
         chunks, rank = unwrapped(groups), dist.get_rank()
-        for capacity in (0, 2**24 + 1, 8.0, True, "8", [8, None][rank]):
-            refused(chunks, capacity, "give an int from 1 to 16777216")
+        for capacity in (0, 2**24 + 1, 8.5, True, "eight", [8, None][rank]):
+            refused(chunks, capacity, "Give an int from 1 to 16777216")
         refused(chunks, 8 + rank, "capacity is 8 on some ranks and 9 on others")
         refused(chunks[0], 8, "got 1 chunks, and each rank has 2")
         config = chunks[0].config
@@ -69,8 +69,8 @@ def test_bad_ids_on_one_stage_raise_on_all_before_the_step():
 def test_allocate_audit_and_forward_refuse():
     with ProcessGroupCollection.create(Layout(2)) as groups:
         run, rank = start(groups, capacity=8), dist.get_rank()
-        for count in (9, -1, 2.0):
-            with pytest.raises(ConfigError, match=f"count={count}, and the witness's capacity is"):
+        for count in (9, -1, 2.5):
+            with pytest.raises(ConfigError, match=f"count={count}(, and the witness's| cannot be)"):
                 run.witness.allocate(count, optimizer=run.optimizer)
         with pytest.raises(ConfigError, match="optimizer is a NoneType"):
             run.witness.allocate(1, optimizer=None)
