@@ -25,9 +25,11 @@ nav:
   - index.md
   - concepts.md
   - Adopting:
+      - running.md
       - from-mpu.md
       - from-verl.md
   - Using:
+      - group-options.md
       - training.md
       - settings.md
       - optimizer.md

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         audit_globals,
         get_pg_rank,
         get_pg_size,
+        replace_mpu,
         resolve_group,
     )
 
@@ -44,6 +45,7 @@ __all__ = [
     "audit_globals",
     "get_pg_rank",
     "get_pg_size",
+    "replace_mpu",
     "resolve_group",
 ]
 

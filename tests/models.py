@@ -5,6 +5,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
 from pgkit._core.collective import gather
+from pgkit._core.groups.collection import members_of
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.model import model_shards
 from pgkit.training import get_model, get_optimizer, gpt_layer_spec, train_step
@@ -95,7 +96,7 @@ def full_weights(model, groups):
     own = [
         (s.key, s.global_shape, s.box, s.tensor.cpu().clone()) for s in model_shards(model, groups)
     ]
-    everyone = gather(own, groups.intra_dist_opt).values()
+    everyone = gather(own, members_of(groups).group()).values()
     whole = {}
     for key, shape, box, tensor in (shard for shards in everyone for shard in shards):
         full = whole.setdefault(key, torch.full(shape, torch.nan, dtype=tensor.dtype))

@@ -5,6 +5,7 @@ A test marked `cuda` always runs.
 
 # A folder, a file, or `file::test`, under tests/.
 ONLY_ON_GLOO = {
+    "programs": "they test programs for GPUs on a machine that has none",
     "cli": "the commands choose their own backend",
     "testing": "the launcher itself is tested, and test_gpus.py does that on GPUs",
     "engine": "its stand-ins for Transformer Engine run on the CPU",

@@ -85,6 +85,14 @@ def require_layout(name: str, layout: object) -> None:
         raise LayoutError(f"{name}={layout!r} is not a Layout. For a dict, use Layout.from_dict().")
 
 
+def require_whole_weights(*remat_sizes: int) -> None:
+    if max(remat_sizes, default=1) > 1:
+        raise ConfigError(
+            "With gtp_remat or expt_gtp_remat above 1, pgkit makes the groups for Megatron's own "
+            "code, but does not seed, train, save or move such a model. Set both to 1."
+        )
+
+
 def require_functions(*required: str, **given: object) -> None:
     """Each of `given` may be `None`, unless it is named in `required`."""
     for name, value in given.items():

@@ -172,8 +172,11 @@ def parallel_sizes(layout: Layout) -> dict[str, int | None]:
     }
 
 
-def ddp_config_from(ddp_config: object) -> DistributedDataParallelConfig:
-    """A fresh config, since DDP writes to the one that it is given."""
+def ddp_config_from(ddp_config: object, instances: int = 1) -> DistributedDataParallelConfig:
+    """A fresh config, since DDP writes to the one that it is given.
+
+    A dict that does not say how many optimizer instances there are has `instances`.
+    """
     kind = DistributedDataParallelConfig
     if isinstance(ddp_config, kind):
         config = read_object(kind, ddp_config)
@@ -181,7 +184,10 @@ def ddp_config_from(ddp_config: object) -> DistributedDataParallelConfig:
         settings = {} if ddp_config is None else as_dict(ddp_config, "ddp_config")
         defaults = {"use_distributed_optimizer": True, "grad_reduce_in_fp32": True}
         config = kind()
-        vars(config).update(defaults | read_fields(kind, settings, {}))
+        fields = defaults | read_fields(kind, settings, {})
+        if fields["use_distributed_optimizer"]:
+            fields.setdefault("num_distributed_optimizer_instances", instances)
+        vars(config).update(fields)
     check_ddp_settings(vars(config))
     with naming_settings(kind, vars(config)):
         building.validate(config)

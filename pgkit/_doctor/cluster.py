@@ -18,7 +18,7 @@ from pgkit._doctor.installation import check_installation, described, local_repo
 from pgkit._doctor.meeting import Meetings, RankEnvironment, within
 from pgkit._drawing.nodes import TENSOR_ROLES
 from pgkit._errors import ConfigError, LayoutError, PgkitError
-from pgkit._roles import ROLES
+from pgkit._roles import ROLES, feature_roles, split_role
 from pgkit.layout import Layout
 from pgkit.testing import run_ranks
 
@@ -79,7 +79,9 @@ class _ClusterCheck:
         try:
             self._meetings = Meetings(self._env, self._options.timeout)
             self._report["ok"] = (
-                self._roll_call() and self._create_groups() and all(map(self._check_role, ROLES))
+                self._roll_call()
+                and self._create_groups()
+                and all(map(self._check_role, (*ROLES, *feature_roles(self._layout))))
             )
         except (dist.DistError, TimeoutError) as error:
             broken = local_report(self._installation, self._backend)["problems"]
@@ -149,7 +151,8 @@ class _ClusterCheck:
             expected = self._layout.group_of(role, self._env.rank)
             if expected is None:
                 return {}
-            group = getattr(self._groups, role)
+            name, key = split_role(role)
+            group = getattr(self._groups, name) if key is None else getattr(self._groups, name)[key]
             probes.check_members(group, expected, self._device)
             if len(expected) > 1 and group not in self._figures:  # roles share communicators
                 size = int(self._options.megabytes * 1e6)

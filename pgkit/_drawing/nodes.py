@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from pgkit._roles import ROLES, TWINS
+from pgkit._roles import ROLES, TWINS, feature_roles, twin_of
 
 if TYPE_CHECKING:
     from pgkit.layout import Layout
 
 USUAL_GPUS_PER_NODE = 8
-# The others are copies of these, or belong to an axis whose size in a layout is always 1.
+# Without further features, the others are copies of these or have one rank.
 DISTINCT_ROLES = tuple(name for name, role in ROLES.items() if role.axes and name not in TWINS)
 TENSOR_ROLES = ("tp", "expt_tp")
 
@@ -53,11 +53,26 @@ def crossing_warnings(layout: "Layout", gpus_per_node: int) -> list[str]:
     return warnings
 
 
+def distinct_roles(layout: "Layout") -> list[str]:
+    """Each of `layout`'s roles that is not a copy of another."""
+    unused = [role for role in ROLES if not ROLES[role].axes and getattr(layout, role) == 1]
+    roles = (*ROLES, *feature_roles(layout))
+    return [role for role in roles if role not in unused and not twin_of(role, layout)]
+
+
+def drawn_roles(layout: "Layout") -> list[str]:
+    """The main axes, and the groups into which optimizer instances and `hcp` cut them."""
+    instances = ["intra_dp_cp", "inter_dist_opt"] * (layout.optimizer_instances > 1)
+    levels = [role for role in feature_roles(layout) if role.startswith("hcp")]
+    return [*main_roles(layout), *instances, *levels]
+
+
 def main_roles(layout: "Layout") -> list[str]:
     """The axes that tell something about `layout`."""
     roles = ["tp", "cp", "dp", "pp"]
     if layout.ep > 1 or layout.expt_tp != layout.tp:
         roles += ["ep", "expt_dp"] if layout.expt_tp == layout.tp else ["expt_tp", "ep", "expt_dp"]
+    roles += ["gtp_remat", "expt_gtp_remat"]
     return [role for role in roles if getattr(layout, role) > 1] or ["dp"]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
-from pgkit._drawing.nodes import USUAL_GPUS_PER_NODE, crossing_warnings, main_roles
+from pgkit._drawing.nodes import USUAL_GPUS_PER_NODE, crossing_warnings, drawn_roles, main_roles
 from pgkit._drawing.picture import (
     MAX_DRAWN_RANKS,
     Cell,
@@ -38,7 +38,7 @@ def draw(
     rank: int | None = None,
 ) -> str:
     """One panel for each of `roles`, by default the layout's axes. `rank` picks out its groups."""
-    panels = [panel_of(layout, r, gpus_per_node, rank=rank) for r in roles or main_roles(layout)]
+    panels = [panel_of(layout, r, gpus_per_node, rank=rank) for r in roles or drawn_roles(layout)]
     last = max(layout.ranks)
     cell = max(len(str(last)), 2) * _CHARACTER + 9
     label = len(f"node {last // gpus_per_node}") * _CHARACTER + 2

@@ -36,11 +36,12 @@ def stage_memory(
 ) -> list[Memory]:
     """By stage, with fp32 gradients and Adam: two moments, and an fp32 copy of 16-bit weights.
 
-    The `distributed` optimizer divides its state among the replicas.
+    The `distributed` optimizer divides its state among the replicas of an instance.
     """
     dense_layer, moe_layer, expert = _layer_sizes(model, layout.tp, layout.expt_tp)
     state_bytes = (2 if weight_bytes == _FP32 else 3) * _FP32
-    replicas, expert_replicas = (layout.dp * layout.cp, layout.expt_dp) if distributed else (1, 1)
+    replicas = layout.dp * layout.cp // layout.optimizer_instances if distributed else 1
+    expert_replicas = layout.expt_dp // layout.expt_optimizer_instances if distributed else 1
     dense_layers, moe_layers = _layers_by_stage(model, layout.pp, layout.vpp)
     stages = []
     for stage in range(layout.pp):

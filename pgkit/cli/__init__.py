@@ -13,6 +13,7 @@ __all__ = ["main"]
 # Each has a module `_<name>` with add_arguments(parser) and run(arguments), which returns the exit
 # status. Only the chosen one is imported, since some load torch and Megatron.
 _COMMANDS = {
+    "run": "run an unchanged Megatron program on explicit groups, and on CPUs if need be",
     "demo": "train, save and resume a Megatron MoE model on local ranks",
     "layout": "draw a layout, or list those that a model can take",
     "doctor": "check that a cluster can form a layout's groups",

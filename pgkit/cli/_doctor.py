@@ -10,7 +10,7 @@ from rich.console import Console
 
 from pgkit._core.arguments import Json
 from pgkit._doctor.installation import check_installation, local_report
-from pgkit._drawing.nodes import DISTINCT_ROLES, counted
+from pgkit._drawing.nodes import counted, distinct_roles
 from pgkit._errors import ConfigError
 from pgkit._ranks import MAX_LOCAL_RANKS
 from pgkit.cli._layout_flags import add_layout_flags, given_layout_flags
@@ -85,8 +85,9 @@ def _show(report: Json, whole: bool, *, as_json: bool) -> None:
 
 
 def _print_findings(console: Console, report: Json) -> None:
+    layout = Layout.from_dict(report["layout"] or {})
     if report["layout"]:
-        console.print(f"{Layout.from_dict(report['layout'])} on {report['backend']}", style="bold")
+        console.print(f"{layout} on {report['backend']}", style="bold")
     found = (f"{name} {version}" for name, version in report["versions"].items() if version)
     console.print(printable(", ".join(found)))
     hosts = [f"{host}: ranks {ranks}" for host, ranks in report["hosts"].items()]
@@ -96,7 +97,9 @@ def _print_findings(console: Console, report: Json) -> None:
         console.print(f"and {counted(unlisted, 'more host')}")
     console.print()
 
-    roles = {role: found for role, found in report["roles"].items() if role in DISTINCT_ROLES}
+    roles = {
+        role: found for role, found in report["roles"].items() if role in distinct_roles(layout)
+    }
     rows = [
         (
             *(role, found["size"], found["groups"], found["hosts"]),

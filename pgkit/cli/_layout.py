@@ -14,7 +14,6 @@ from pgkit._drawing.picture import MAX_DRAWN_RANKS
 from pgkit._errors import ConfigError, LayoutError
 from pgkit._estimate.layouts import describe_layouts
 from pgkit._ranks import whole_number
-from pgkit._roles import ROLES, check_role
 from pgkit.cli._layout_drawing import print_layout
 from pgkit.cli._layout_flags import add_layout_flags, given_layout_flags
 from pgkit.cli._layout_model import print_layouts
@@ -70,13 +69,13 @@ def run(arguments: argparse.Namespace) -> int:
 def _draw(arguments: argparse.Namespace, gpus_per_node: int) -> None:
     layout, rank = Layout(**given_layout_flags(arguments)), arguments.rank
     _check_size(layout.world_size)
-    roles = _checked_roles(arguments.role)
+    roles = _checked_roles(layout, arguments.role)
     if rank is not None:
         layout.coords(rank)  # refuses a rank that the layout lacks, before anything is written
     if arguments.svg:
         _write(arguments.svg, svg.draw(layout, gpus_per_node, roles, rank))
     if arguments.json:
-        _print_json(_as_data(layout, gpus_per_node, roles or nodes.DISTINCT_ROLES, rank))
+        _print_json(_as_data(layout, gpus_per_node, roles or nodes.distinct_roles(layout), rank))
     else:
         print_layout(new_console(), layout, gpus_per_node, roles, rank)
 
@@ -113,13 +112,12 @@ def _check_size(world_size: int) -> None:
         )
 
 
-def _checked_roles(roles: Sequence[str]) -> list[str]:
+def _checked_roles(layout: Layout, roles: Sequence[str]) -> list[str]:
     for role in roles:
-        check_role(role)
-        if role not in ROLES:
+        if not layout.groups(role):
             raise LayoutError(
-                f"{role!r} belongs to a Megatron feature that layouts do not describe, so it has "
-                f"no groups. Choose from {', '.join(nodes.DISTINCT_ROLES)}."
+                f"{layout!r} has no groups for {role!r}. "
+                f"Choose from {', '.join(nodes.distinct_roles(layout))}."
             )
     return list(dict.fromkeys(roles))
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from pgkit._drawing.nodes import DISTINCT_ROLES, crossing_warnings, main_roles, spread_of
+from pgkit._drawing.nodes import crossing_warnings, distinct_roles, drawn_roles, spread_of
 from pgkit._drawing.picture import Cell, Gap, Panel, headline, legend, panel_of
 from pgkit._ranks import abbreviate
 from pgkit._roles import DENSE_AXES, EXPERT_AXES
@@ -21,16 +21,19 @@ def print_layout(
 ) -> None:
     """Print the sizes, a panel for each role, a table of groups, and the warnings."""
     console.print(headline(layout, gpus_per_node), style="bold")
-    for name, axes in (("dense  ", DENSE_AXES), ("experts", EXPERT_AXES)):
-        console.print(name, " x ".join(f"{axis} {getattr(layout, axis)}" for axis in axes))
+    grids = (("dense  ", DENSE_AXES, "gtp_remat"), ("experts", EXPERT_AXES, "expt_gtp_remat"))
+    for name, axes, remat in grids:
+        sharded = [remat] if getattr(layout, remat) > 1 else []
+        sizes = (f"{axis} {getattr(layout, axis)}" for axis in (*axes, *sharded))
+        console.print(name, " x ".join(sizes))
     if layout.vpp:
         console.print(f"Each stage holds {layout.vpp} model chunks.")
-    drawn = roles or main_roles(layout)
+    drawn = roles or drawn_roles(layout)
     _print_panels(console, layout, gpus_per_node, drawn, rank)
     if rank is None:
         _print_spreads(console, layout, gpus_per_node, drawn)
     else:
-        _print_groups(console, layout, gpus_per_node, roles or DISTINCT_ROLES, rank)
+        _print_groups(console, layout, gpus_per_node, roles or distinct_roles(layout), rank)
     if warnings := crossing_warnings(layout, gpus_per_node):
         console.print()
         print_notes(console, "Warning", "yellow", warnings)

@@ -3,6 +3,7 @@
 import pgkit._core.compat.megatron  # noqa: F401
 from pgkit._core.compat.megatron.audit import GlobalRead, audit_globals
 from pgkit._core.groups.collection import ProcessGroupCollection
+from pgkit._core.groups.replacing import replace_mpu
 from pgkit._core.groups.resolve import get_pg_rank, get_pg_size, resolve_group
 from pgkit._core.rng.streams import RandomStreams
 
@@ -13,5 +14,6 @@ __all__ = [
     "audit_globals",
     "get_pg_rank",
     "get_pg_size",
+    "replace_mpu",
     "resolve_group",
 ]

@@ -9,10 +9,13 @@ import attrs
 
 from pgkit._errors import LayoutError, did_you_mean
 from pgkit._ranks import placement, whole_number
-from pgkit._roles import DEFAULT_ORDER, DENSE_AXES, EXPERT_AXES, ROLES, Role, check_role
-from pgkit.layout import _checks
+from pgkit._roles import DEFAULT_ORDER, ROLES, check_role, feature_roles, split_role
+from pgkit.layout import _checks, _megatron_names
+from pgkit.layout._geometry import Geometry
 
-_FORMAT_VERSION = 1
+# Version 2 adds the settings after `ranks`. A layout that uses none is still written as version 1.
+_FORMAT_VERSIONS = (1, 2)
+_IN_VERSION_1 = ("world_size", "tp", "pp", "cp", "ep", "expt_tp", "vpp", "order", "ranks")
 
 
 @attrs.frozen
@@ -58,6 +61,19 @@ class Layout:
         vpp: Model chunks per pipeline stage. 1 is the same as `None`.
         order: The axes, from the one whose ranks are neighbours to the slowest.
         ranks: The global ranks to place the layout on. Their order is kept.
+        optimizer_instances: How many whole copies of the distributed optimizer's state there are.
+            Each is sharded over `intra_dp_cp`, and `inter_dist_opt` joins them.
+        hcp: The sizes of the levels of hierarchical context parallelism, innermost first. Their
+            product is `cp`.
+        dynamic_cp: Whether to cut `dp_cp` into groups of every size that Megatron's dynamic, or
+            hybrid, context parallelism may ask for.
+        min_dynamic_cp: The smallest of those sizes.
+        embd_stages: The pipeline stages in `embd`. The default is the first and the last.
+        pos_embd_stages: The pipeline stages in `pos_embd`. The default is the first.
+        expt_optimizer_instances: The default is `optimizer_instances`.
+        gtp_remat: The size of the axis over which Megatron 0.19 and later can shard dense weights.
+        expt_gtp_remat: The same for experts.
+        gtp_sequence_shards: How much of `gtp_remat` also cuts sequences. `cp` includes it.
 
     Raises:
         LayoutError: The arguments make no layout. The message says what would fit.
@@ -72,6 +88,16 @@ class Layout:
     vpp: int | None
     order: str
     ranks: Sequence[int] = attrs.field(eq=_comparable)
+    optimizer_instances: int
+    hcp: tuple[int, ...] | None
+    dynamic_cp: bool
+    min_dynamic_cp: int
+    embd_stages: tuple[int, ...] | None
+    pos_embd_stages: tuple[int, ...] | None
+    expt_optimizer_instances: int
+    gtp_remat: int
+    expt_gtp_remat: int
+    gtp_sequence_shards: int
 
     def __init__(
         self,
@@ -85,6 +111,16 @@ class Layout:
         vpp: int | None = None,
         order: str = DEFAULT_ORDER,
         ranks: Iterable[int] | None = None,
+        optimizer_instances: int = 1,
+        hcp: Iterable[int] | None = None,
+        dynamic_cp: bool = False,
+        min_dynamic_cp: int = 1,
+        embd_stages: Iterable[int] | None = None,
+        pos_embd_stages: Iterable[int] | None = None,
+        expt_optimizer_instances: int | None = None,
+        gtp_remat: int = 1,
+        expt_gtp_remat: int = 1,
+        gtp_sequence_shards: int = 1,
     ) -> None:
         number = whole_number
         tp, pp, cp, ep = number("tp", tp), number("pp", pp), number("cp", cp), number("ep", ep)
@@ -92,79 +128,101 @@ class Layout:
         vpp = None if vpp is None or number("vpp", vpp) == 1 else int(vpp)
         if vpp and pp == 1:
             raise LayoutError(f"vpp={vpp} needs a pipeline. Set pp to 2 or more, or drop vpp.")
+        instances = expt_instances = number("optimizer_instances", optimizer_instances)
+        if expt_optimizer_instances is not None:
+            expt_instances = number("expt_optimizer_instances", expt_optimizer_instances)
+        remat, expt_remat = number("gtp_remat", gtp_remat), number("expt_gtp_remat", expt_gtp_remat)
+        shards = _checks.sequence_shards(gtp_sequence_shards, cp, remat)
+        dense = {"tp": tp, "cp": cp, "pp": pp, "gtp_remat": remat // shards}
+        expert = {"expt_tp": expt_tp, "ep": ep, "pp": pp, "expt_gtp_remat": expt_remat}
+        replica, expt_replica = math.prod(dense.values()), math.prod(expert.values())
 
         placed = None if ranks is None else placement(ranks)
         if world_size is None:
-            world_size = len(placed) if placed else math.lcm(tp * cp, expt_tp * ep) * pp
+            for_instances = (tp * pp * instances, expt_replica * expt_instances)
+            world_size = len(placed) if placed else math.lcm(replica, *for_instances)
         world_size = number("world_size", world_size)
         if placed and len(placed) != world_size:
             raise LayoutError(
                 f"world_size={world_size}, but ranks lists {len(placed)}. world_size counts the "
                 f"layout's own ranks: leave it out, or set it to {len(placed)}."
             )
-        _checks.check_divides(
-            world_size, {"tp": tp, "cp": cp, "pp": pp}, {"expt_tp": expt_tp, "ep": ep, "pp": pp}
-        )
-        replicas = world_size // (min(tp * cp, expt_tp * ep) * pp)
-        order = _checks.full_order(
-            order, {"tp": max(tp, expt_tp), "pp": pp, "dp": replicas, "ep": ep, "cp": cp}
-        )
+        _checks.check_divides(world_size, dense, expert)
+        replicas = world_size // min(replica, expt_replica)
+        sizes = {"tp": max(tp, expt_tp), "pp": pp, "dp": replicas, "ep": ep, "cp": cp}
+        order = _checks.full_order(order, sizes, sharded=max(remat, expt_remat) > 1)
         self.__attrs_init__(
-            world_size, tp, pp, cp, ep, expt_tp, vpp, order, placed or range(world_size)
+            *(world_size, tp, pp, cp, ep, expt_tp, vpp, order, placed or range(world_size)),
+            optimizer_instances=instances,
+            hcp=_checks.levels(hcp, cp),
+            dynamic_cp=_checks.flag("dynamic_cp", dynamic_cp),
+            min_dynamic_cp=number("min_dynamic_cp", min_dynamic_cp),
+            embd_stages=_checks.stages("embd", embd_stages, pp),
+            pos_embd_stages=_checks.stages("pos_embd", pos_embd_stages, pp),
+            expt_optimizer_instances=expt_instances,
+            gtp_remat=remat,
+            expt_gtp_remat=expt_remat,
+            gtp_sequence_shards=shards,
         )
-        dense, expert = self._strides(DENSE_AXES)["pp"], self._strides(EXPERT_AXES)["pp"]
-        if pp > 1 and dense != expert:
-            raise LayoutError(
-                f"order={order!r} puts pipeline stages {dense} ranks apart for dense layers and "
-                f"{expert} apart for experts. An order that ends in 'pp' fits."
-            )
+        _checks.check_features(self)
+        _checks.check_stages_agree(self, self._geometry)
+
+    @classmethod
+    def from_config(cls, config: object, world_size: int | None = None) -> Self:
+        """The layout whose sizes a Megatron config, its `args` or a dict of either has.
+
+        ```python
+        Layout.from_config({"tensor_model_parallel_size": 2}, world_size=8).dp  # 4
+        ```
+
+        Args:
+            config: Settings that do not bear on groups are passed over.
+            world_size: The default is the config's or, if it has none, the fewest that hold it.
+        """
+        return cls.from_dict(_megatron_names.settings_in(config, world_size))
 
     @property
     def dp(self) -> int:
         """The data-parallel size of dense layers."""
-        return self.world_size // (self.tp * self.cp * self.pp)
+        remat = self.gtp_remat // self.gtp_sequence_shards
+        return self.world_size // (self.tp * self.cp * self.pp * remat)
 
     @property
     def expt_dp(self) -> int:
         """The data-parallel size of experts."""
-        return self.world_size // (self.expt_tp * self.ep * self.pp)
+        return self.world_size // (self.expt_tp * self.ep * self.pp * self.expt_gtp_remat)
 
     def groups(self, role: str) -> tuple[tuple[int, ...], ...]:
-        """Every group of `role`, as global ranks, in Megatron's order."""
-        check_role(role)
-        if role not in ROLES:
-            return ()
-        row = ROLES[role]
-        strides = self._strides_for(row)
-        offsets = self._offsets(row)
-        starts = self._span(strides, [axis for axis in strides if axis not in row.axes])
-        return tuple(self._place(start, offsets) for start in starts)
+        """Every group of `role`, as global ranks, in Megatron's order.
+
+        Where a rank has several groups of a role, name one as a collection indexes it: `"hcp[0]"`
+        by its level, and `"dynamic_cp[4]"` by its size.
+        """
+        return tuple(map(self._place, self._geometry.groups(role))) if self._has(role) else ()
 
     def group_of(self, role: str, rank: int) -> tuple[int, ...] | None:
         """The group of `role` that holds `rank`, in time proportional to its size.
 
         `None` if there is none: `embd` on a middle stage, or the role of a feature that is off.
         """
-        check_role(role)
-        position = self._position(rank)
-        if role not in ROLES:
-            return None
-        row = ROLES[role]
-        strides = self._strides_for(row)
-        own = sum(self._index(position, axis, strides) * strides[axis] for axis in row.axes)
-        offsets = self._offsets(row)
-        return self._place(position - own, offsets) if own in offsets else None
+        held, position = self._has(role), self._position(rank)
+        group = self._geometry.group_at(role, position) if held else None
+        return self._place(group) if group else None
 
     def coords(self, rank: int) -> Coords:
         """The index of global rank `rank` along each axis."""
-        position = self._position(rank)
-        strides = self._strides(DENSE_AXES) | self._strides(EXPERT_AXES)
-        return Coords(**{axis: self._index(position, axis, strides) for axis in strides})
+        return Coords(**self._geometry.coords(self._position(rank)))
 
     def to_dict(self) -> dict[str, Any]:
         """The layout as versioned, JSON-ready data."""
-        fields = attrs.asdict(self, recurse=False)
-        return {"version": _FORMAT_VERSION, **fields, "ranks": self._ranks_if_placed(list)}
+        fields = {name: getattr(self, name) for name in _IN_VERSION_1}
+        fields["ranks"] = self._ranks_if_placed(list)
+        later = {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in self._unusual().items()
+            if name not in fields
+        }
+        return {"version": _FORMAT_VERSIONS[bool(later)], **fields, **later}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
@@ -172,29 +230,22 @@ class Layout:
         if not isinstance(data, Mapping):
             raise LayoutError(f"{data!r} is not a mapping. Pass the result of Layout.to_dict().")
         fields = dict(data)
-        if (version := fields.pop("version", _FORMAT_VERSION)) != _FORMAT_VERSION:
+        if (version := fields.pop("version", 1)) not in _FORMAT_VERSIONS:
             raise LayoutError(
-                f"The layout has format version {version!r}, and this pgkit reads version "
-                f"{_FORMAT_VERSION}. Upgrade pgkit."
+                f"The layout has format version {version!r}, and this pgkit reads up to version "
+                f"{_FORMAT_VERSIONS[-1]}. Upgrade pgkit."
             )
         known = attrs.fields_dict(cls)
-        for key, value in fields.items():
+        for key in fields:
             if key not in known:
                 raise LayoutError(
                     f"{key!r} is not a layout setting.{did_you_mean(key, known)} "
                     f"The settings are {', '.join(known)}."
                 )
-            if isinstance(value, str) and value.strip().isdecimal():
-                fields[key] = int(value)  # as environment variables and quoted YAML give sizes
-        return cls(**fields)
+        return cls(**{key: _checks.unquoted(key, value) for key, value in fields.items()})
 
     def __repr__(self) -> str:
-        defaults = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "expt_tp": self.tp, "vpp": None}
-        shown = {name: getattr(self, name) for name in ("world_size", *defaults, "order")}
-        shown["ranks"] = self._ranks_if_placed(_comparable)
-        usual: dict[str, object] = {**defaults, "order": DEFAULT_ORDER}
-        fields = (f"{name}={value!r}" for name, value in shown.items() if value != usual.get(name))
-        return f"Layout({', '.join(fields)})"
+        return f"Layout({', '.join(f'{k}={v!r}' for k, v in self._unusual().items())})"
 
     def _repr_svg_(self) -> str | None:
         """What a notebook shows: the picture of `pgkit layout --svg`, with 8 GPUs to a node."""
@@ -222,43 +273,28 @@ class Layout:
                 f"{self.ranks[0]} to {self.ranks[-1]}."
             ) from None
 
-    def _index(self, position: int, axis: str, strides: Mapping[str, int]) -> int:
-        size: int = getattr(self, axis)
-        return position // strides[axis] % size
+    @cached_property
+    def _geometry(self) -> Geometry:
+        return Geometry(self)
 
-    def _strides(self, grid: Sequence[str]) -> dict[str, int]:
-        """How many positions apart neighbours are along each axis of `grid`, fastest first."""
-        axis_named = {axis.removeprefix("expt_"): axis for axis in grid}
-        strides, stride = {}, 1
-        for name in self.order.split("-"):
-            if axis := axis_named.get(name):
-                strides[axis] = stride
-                stride *= getattr(self, axis)
-        return strides
+    def _unusual(self) -> dict[str, object]:
+        """The settings that are not at their defaults."""
+        usual = Layout.__init__.__kwdefaults__ or {}
+        usual = usual | {"expt_tp": self.tp, "expt_optimizer_instances": self.optimizer_instances}
+        held = {name: getattr(self, name) for name in attrs.fields_dict(Layout)}
+        held["ranks"] = self._ranks_if_placed(_comparable)
+        return {name: value for name, value in held.items() if value != usual.get(name)}
 
-    def _strides_for(self, role: Role) -> dict[str, int]:
-        return self._strides(DENSE_AXES if set(role.axes) <= set(DENSE_AXES) else EXPERT_AXES)
+    def _has(self, name: str) -> bool:
+        if isinstance(name, str) and (name in ROLES or name in feature_roles(self)):
+            return True
+        role, _ = split_role(name)
+        check_role(role)
+        if several := [own for own in feature_roles(self) if split_role(own)[0] == role]:
+            raise LayoutError(f"{name!r} is not one group of a rank. Give one of {several}.")
+        return False
 
-    def _span(self, strides: Mapping[str, int], axes: Sequence[str]) -> Sequence[int]:
-        """The positions reached from 0 along `axes`, ascending."""
-        span: Sequence[int] = range(1)
-        for axis, stride in strides.items():
-            size = getattr(self, axis)
-            if axis not in axes or size == 1:
-                continue
-            if isinstance(span, range) and (len(span) == 1 or span.stop == stride):
-                span = range(0, size * stride, stride // len(span))
-            else:
-                span = [step + inner for step in range(0, size * stride, stride) for inner in span]
-        return span
-
-    def _offsets(self, role: Role) -> Sequence[int]:
-        span = self._span(self._strides_for(role), role.axes)
-        if role.stages == "all" or len(span) == 1:
-            return span
-        return (span[0], span[-1]) if role.stages == "ends" else span[:1]
-
-    def _place(self, start: int, offsets: Sequence[int]) -> tuple[int, ...]:
-        if isinstance(offsets, range):
-            return tuple(self.ranks[start : start + offsets.stop : offsets.step])
-        return tuple(self.ranks[start + offset] for offset in offsets)
+    def _place(self, positions: Sequence[int]) -> tuple[int, ...]:
+        if isinstance(positions, range):
+            return tuple(self.ranks[positions.start : positions.stop : positions.step])
+        return tuple(map(self.ranks.__getitem__, positions))

@@ -23,7 +23,7 @@ class HeldState:
     """A rank has its part of `version`, untouched by any later step.
 
     Attributes:
-        replicated: False under the distributed optimizer, where no two ranks hold the same.
+        replicated: False under the distributed optimizer, where only its instances hold the same.
         result: Of the last step. `None` if the state was built or loaded.
         settled: Whether that step's `after_step` and save have finished here.
     """
@@ -90,12 +90,15 @@ def choose_source(
 
 
 def _is_whole(layout: Layout, ranks: Collection[int], replicated: bool) -> bool:
-    if not replicated:
-        return len(ranks) == layout.world_size
-    places = [layout.coords(rank) for rank in ranks]
-    dense = {(at.tp, at.pp) for at in places}
-    experts = {(at.expt_tp, at.ep, at.pp) for at in places}
+    """The distributed optimizer cuts its state among the replicas of one instance."""
+    parts = 1 if replicated else layout.dp * layout.cp // layout.optimizer_instances
+    expert_parts = 1 if replicated else layout.expt_dp // layout.expt_optimizer_instances
+    dense, experts = set(), set()
+    for rank in ranks:
+        at = layout.coords(rank)
+        dense.add((at.tp, at.pp, (layout.group_of("dp_cp", rank) or ()).index(rank) % parts))
+        experts.add((at.expt_tp, at.ep, at.pp, at.expt_dp % expert_parts))
     return (len(dense), len(experts)) == (
-        layout.tp * layout.pp,
-        layout.expt_tp * layout.ep * layout.pp,
+        layout.tp * layout.pp * parts,
+        layout.expt_tp * layout.ep * layout.pp * expert_parts,
     )

@@ -4,8 +4,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+from pgkit._core.arguments import require_whole_weights
 from pgkit._errors import LayoutError
 from pgkit._ranks import divisors, placement
+from pgkit._roles import dynamic_cp_sizes
 from pgkit.layout import Layout
 
 _Sizes = tuple[int, ...]
@@ -18,7 +20,7 @@ def largest_layout(
 
     It has no more ranks than `layout`, and each of its sizes divides that of `layout`, so the
     model's heads, layers and experts still divide evenly. Tensor-parallel groups that are whole
-    stay together.
+    stay together. Its optimizer instances, and each level of `hcp`, divide those of `layout` too.
 
     ```python
     layout = Layout(world_size=4, tp=2)
@@ -36,6 +38,7 @@ def largest_layout(
     Raises:
         LayoutError: `fits` accepts no layout on these ranks.
     """
+    require_whole_weights(layout.gtp_remat, layout.expt_gtp_remat)
     left = _by_preference(layout, placement(list(ranks)))[: layout.world_size]
 
     def merit(option: tuple[int, _Sizes]) -> tuple[int, ...]:
@@ -46,7 +49,7 @@ def largest_layout(
     options = sorted(_options(layout, len(left)), key=merit, reverse=True)
     for count, (tp, pp, cp, ep, expt_tp) in options:
         try:
-            candidate = Layout(
+            sizes = Layout(
                 tp=tp,
                 pp=pp,
                 cp=cp,
@@ -58,12 +61,31 @@ def largest_layout(
             )
         except LayoutError:  # not every order suits every size
             continue
+        candidate = _with_features(sizes, layout)
         if fits is None or fits(candidate):
             return candidate
     raise LayoutError(
         f"fits= accepts no layout of at most {len(left)} ranks whose sizes divide those of "
         f"{layout!r}. Add ranks, or accept smaller sizes."
     )
+
+
+def _with_features(smaller: Layout, layout: Layout) -> Layout:
+    """`smaller`, with as much of each of `layout`'s features as its sizes allow."""
+    replicas, left, levels = smaller.dp * smaller.cp, smaller.cp, []
+    for size in layout.hcp or ():
+        levels.append(math.gcd(size, left))
+        left //= levels[-1]
+    features = {
+        "optimizer_instances": math.gcd(layout.optimizer_instances, replicas, smaller.expt_dp),
+        "hcp": levels,
+        "dynamic_cp": layout.dynamic_cp,
+        "min_dynamic_cp": max(n for n in dynamic_cp_sizes(replicas) if n <= layout.min_dynamic_cp),
+    }
+    for name in ("embd_stages", "pos_embd_stages"):
+        if (stages := getattr(layout, name)) is not None:
+            features[name] = [stage * smaller.pp // layout.pp for stage in stages]
+    return Layout.from_dict(smaller.to_dict() | features)
 
 
 def _by_preference(layout: Layout, ranks: Iterable[int]) -> list[int]:

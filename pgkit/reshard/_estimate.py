@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from pgkit._core.arguments import as_count, as_weight_dtype, require_layout
+from pgkit._core.arguments import as_count, as_weight_dtype, require_layout, require_whole_weights
 from pgkit._core.families.architecture import Architecture, check_layout
 from pgkit._core.families.blocks import rank_blocks
 from pgkit._core.families.fields import read_architecture
@@ -123,6 +123,7 @@ def _inventories(name: str, model: Architecture, layout: Layout, dtype: str) -> 
     require_layout(name, layout)
     if layout.world_size > MAX_RANKS:
         raise LayoutError(f"The {name} has {layout.world_size} ranks. Plan at most {MAX_RANKS}.")
+    require_whole_weights(layout.gtp_remat, layout.expt_gtp_remat)
     check_layout(model, layout)
     replicas = defaultdict(list)
     for rank in layout.ranks:

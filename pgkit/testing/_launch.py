@@ -28,7 +28,7 @@ T = TypeVar("T")
 _DEATH_NOTICE_SECONDS = 1.0
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
-_nccl_for_gloo = False
+_nccl_for_gloo = _replaces_mpu = False
 
 
 class RankError(PgkitError, RuntimeError):
@@ -57,6 +57,20 @@ def nccl_for_gloo() -> Iterator[None]:
         yield
     finally:
         _nccl_for_gloo = before
+
+
+@contextlib.contextmanager
+def mpu_replaced_everywhere() -> Iterator[None]:
+    """`replace_mpu()`, in this process and in the ranks that it starts."""
+    from pgkit.collections import replace_mpu
+
+    global _replaces_mpu
+    before, _replaces_mpu = _replaces_mpu, True
+    try:
+        with replace_mpu():
+            yield
+    finally:
+        _replaces_mpu = before
 
 
 def run_ranks(
@@ -157,7 +171,15 @@ def _started(
                 stack_file = Path(folder, str(number))
                 pipe, ranks_end = context.Pipe(duplex=False)
                 with ranks_end:
-                    arguments = (call, environment, backend, moved, str(stack_file), ranks_end)
+                    arguments = (
+                        call,
+                        environment,
+                        backend,
+                        moved,
+                        _replaces_mpu,
+                        str(stack_file),
+                        ranks_end,
+                    )
                     process = context.Process(target=serve, args=arguments, name=f"rank {number}")
                     process.start()
                 ranks.append(_Rank(number, process, pipe, stack_file))

@@ -7,7 +7,7 @@ import inspect
 import pytest
 
 from pgkit._errors import ConfigError
-from pgkit.testing._launch import RankError, nccl_for_gloo, run_ranks
+from pgkit.testing._launch import RankError, mpu_replaced_everywhere, nccl_for_gloo, run_ranks
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -17,6 +17,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default="gloo",
         help="with nccl, ranks that would use gloo run on the GPUs, and share them if need be",
     )
+    parser.getgroup("pgkit").addoption(
+        "--replace-mpu",
+        action="store_true",
+        help="run the tests, and the ranks that they start, inside pgkit.replace_mpu()",
+    )
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if early_config.known_args_namespace.replace_mpu:  # a conftest may already ask for a GPU
+        session = contextlib.ExitStack()
+        early_config.add_cleanup(session.close)
+        session.enter_context(mpu_replaced_everywhere())
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from pgkit._core.compat.torch.internals import replace_gloo_in_new_worlds
 from pgkit._core.compat.torch.pickling import dumps
+from pgkit.collections import replace_mpu
 from pgkit.testing._gpus import NCCL_FOR_GLOO
 
 
@@ -24,6 +25,7 @@ def serve(
     environment: dict[str, str],
     backend: str | None,
     moved: bool,
+    replaces_mpu: bool,
     stack_file: str,
     pipe: Connection,
 ) -> None:
@@ -40,13 +42,15 @@ def serve(
     os.environ.update(environment)
     orphaned = threading.Thread(target=_end_with_caller, daemon=True)
     orphaned.start()
-    with open(stack_file, "w") as stacks:
+    with open(stack_file, "w") as stacks, contextlib.ExitStack() as for_the_call:
         faulthandler.register(signal.SIGUSR1, stacks)
         try:
             if moved or "nccl" in str(backend).lower():
                 torch.cuda.set_device(int(environment["LOCAL_RANK"]))
             if moved:
                 _stand_in_for_gloo()
+            if replaces_mpu:
+                for_the_call.enter_context(replace_mpu())
             function, args = pickle.loads(call)
             torch.set_num_threads(1)
             if backend:

@@ -1,6 +1,7 @@
 """Hypothesis strategies."""
 
 import contextlib
+import math
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,18 @@ from pgkit.layout import Layout
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
-_FEATURES = ("tp", "pp", "cp", "ep", "expt_tp", "vpp", "order", "ranks")
+_FEATURES = (
+    "tp",
+    "pp",
+    "cp",
+    "ep",
+    "expt_tp",
+    "vpp",
+    "order",
+    "ranks",
+    "optimizer_instances",
+    "hcp",
+)
 
 
 def layouts(
@@ -66,10 +78,16 @@ def layouts(
         axes = DEFAULT_ORDER.split("-")
         axes = list(draw(st.permutations(axes))) if "order" in vary else axes
 
+        cut = math.gcd(world // pp // tp, world // pp // expt_tp // ep)
+        drawn = "optimizer_instances" in vary
+        instances = draw(st.sampled_from(divisors(cut))) if drawn else 1
+        inner = draw(st.sampled_from(divisors(cp))) if "hcp" in vary and cp > 1 else None
+
         def build(order: list[str]) -> Layout:
             return Layout(
                 world, tp=tp, pp=pp, cp=cp, ep=ep, expt_tp=expt_tp, vpp=vpp,
-                order="-".join(order), ranks=ranks,
+                order="-".join(order), ranks=ranks, optimizer_instances=instances,
+                hcp=(inner, cp // inner) if inner else None,
             )  # fmt: skip
 
         with contextlib.suppress(LayoutError):

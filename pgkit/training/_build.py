@@ -15,6 +15,7 @@ from pgkit._core.arguments import as_flag
 from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron import building
 from pgkit._core.compat.megatron.building import around_gpt_init, stages_built_apart
+from pgkit._core.compat.megatron.ddp_settings import optimizer_instances
 from pgkit._core.compat.megatron.routers import Routers
 from pgkit._core.compat.megatron.wrappers import chunks_of, is_ddp
 from pgkit._core.configs import ddp_config_from, parallel_sizes
@@ -66,12 +67,13 @@ def get_model(
     collective = Collective.of(groups)
     with collective.checking(_BUILD):
         wrap_with_ddp = as_flag("wrap_with_ddp", wrap_with_ddp, absent=True)
-        ddp_config = ddp_config_from(ddp_config)
+        ddp_config = ddp_config_from(ddp_config, optimizer_instances(groups))
         calls = _provider_calls(model_provider_func, groups, pipeline_split_rank)
     with groups.activate():
         seed = seed_of_weights(groups)
 
         def finish_gpt(model: GPTModel) -> None:
+            _check_embedding_stages(model, groups.layout)
             redraw_weights(model, groups, seed)
             seed_generators(groups, seed)  # for what the provider adds, such as a value head
 
@@ -108,7 +110,8 @@ def wrap_model(
         model: Chunks from `get_model(..., wrap_with_ddp=False)`.
         ddp_config: A `DistributedDataParallelConfig`, or a dict or DictConfig of its fields, such
             as `overlap_grad_reduce` and `overlap_param_gather`. Unless it says otherwise, a dict
-            has `use_distributed_optimizer` and `grad_reduce_in_fp32` on.
+            has `use_distributed_optimizer` and `grad_reduce_in_fp32` on, and as many optimizer
+            instances as the collection.
         groups: The model's collection.
 
     Raises:
@@ -118,7 +121,8 @@ def wrap_model(
     require_roles(groups, "tp", "pp", "cp", "ep", "dp", "dp_cp", "expt_dp", "embd", "pos_embd")
     with Collective.of(groups).checking("wrap a model"):
         resolve_collection(given, model)
-        chunks, ddp_config = chunks_of(model), ddp_config_from(ddp_config)
+        chunks = chunks_of(model)
+        ddp_config = ddp_config_from(ddp_config, optimizer_instances(groups))
         if any(map(is_ddp, chunks)):
             raise ConfigError("The model is in DDP already. Build it with wrap_with_ddp=False.")
     refusals.check_model(chunks, groups, training=True)
@@ -212,6 +216,19 @@ def _check_sizes(config: Config, groups: ProcessGroupCollection) -> None:
         raise ConfigError(
             f"order={layout.order!r} has 'ep' before 'tp', and Megatron's MoE layers would send "
             "tokens to the wrong ranks. Put 'tp' before 'ep', or set expt_tp=1."
+        )
+
+
+def _check_embedding_stages(model: GPTModel, layout: Layout) -> None:
+    if layout.embd_stages is not None and model.share_embeddings_and_output_weights:
+        raise ConfigError(
+            f"embd_stages={layout.embd_stages} cannot serve a GPTModel whose embedding is tied, "
+            "which is on the first and the last stage. Leave it out."
+        )
+    if len(layout.pos_embd_stages or ()) > 1:
+        raise ConfigError(
+            f"pos_embd_stages={layout.pos_embd_stages} cannot serve a GPTModel, which has position "
+            "embeddings only on the first stage. Leave it out."
         )
 
 

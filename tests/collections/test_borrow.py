@@ -56,7 +56,8 @@ def test_from_mpu_borrows_for_as_long_as_mpu_lives():
     with ProcessGroupCollection.from_mpu() as groups:
         assert groups is ProcessGroupCollection.from_mpu()
         assert groups.cp is mpu.get_context_parallel_group()
-        assert [len(groups.hcp), groups.intra_dp_cp.size(), groups.layout] == [2, 2, Layout(cp=4)]
+        assert [len(groups.hcp), groups.intra_dp_cp.size()] == [2, 2]
+        assert groups.layout == Layout(cp=4, hcp=[2, 2], optimizer_instances=2)
         assert members(members_of(groups).group()) == (0, 1, 2, 3)
     assert members(mpu.get_context_parallel_group()) == (0, 1, 2, 3)
     assert ProcessGroupCollection.from_mpu().cp.size() == 4

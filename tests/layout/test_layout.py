@@ -72,7 +72,7 @@ def test_members_plan_the_same_communicators_in_one_order(layout):
             assert all(planned in plans[member] for member in planned.ranks)
             if len(planned.ranks) > 1:
                 assert len({"tp", "ep", "dp_cp", "cp", "pp"} & set(planned.roles)) <= 1
-                assert "pp" not in planned.roles or planned.roles == ("pp",)
+                assert "pp" not in planned.roles or planned.roles == ["pp"]
 
 
 @settings(max_examples=40)

@@ -68,6 +68,13 @@ def test_the_distributed_optimizer_goes_back_to_the_checkpoint(tmp_path):
     assert summary(run_and_check(scenario, tmp_path)[0]) == [((1,), "checkpoint", 2)]
 
 
+def test_a_second_optimizer_instance_stands_in_for_a_checkpoint(tmp_path):
+    layout, fault = Layout(4, optimizer_instances=2), Fault(1, 3, "backward")
+    outcome = run_and_check(Scenario(layout, (fault,), distributed_optimizer=True), tmp_path)[0]
+    assert summary(outcome) == [((1,), "replicas", 3)]
+    assert outcome.recoveries[0].layout == Layout(ranks=[0, 2, 3])
+
+
 def test_without_a_checkpoint_a_lost_stage_is_trained_again_from_the_start(tmp_path):
     scenario = Scenario(Layout(2, pp=2, vpp=2), (Fault(1, 1, "forward"),))
     assert summary(run_and_check(scenario, tmp_path)[0]) == [((1,), "start", 0)]

@@ -243,9 +243,9 @@ def test_borrowed_optimizer_instances_give_the_single_rank_norm_or_are_refused()
         create_gloo_process_groups=False, expert_model_parallel_size=2, **{name: 2}
     )
     groups = ProcessGroupCollection.from_mpu()
-    for ddp in ({name: 2}, {name: 2, "average_in_collective": True} | OVERLAP, REPLICATED):
+    for ddp in (None, {name: 2}, {name: 2, "average_in_collective": True} | OVERLAP, REPLICATED):
         torch.testing.assert_close(two_steps(groups, ddp), expected, rtol=1e-5, atol=0)
-    for ddp in (None, {name: 1}, {name: 4}, REPLICATED | {name: 2}):
+    for ddp in ({name: 1}, {name: 4}, REPLICATED | {name: 2}):
         with pytest.raises(ConfigError, match=name):
             two_steps(groups, ddp)
 

@@ -1,8 +1,9 @@
 """Rebind names in modules and classes, and put them back."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from operator import itemgetter
-from types import ModuleType, TracebackType
+from types import FunctionType, ModuleType, TracebackType
 from typing import Any
 
 import torch
@@ -10,6 +11,16 @@ import torch
 Change = tuple[object, Mapping[str, object]]  # an owner, and new values for its attributes
 _ABSENT = object()
 _MANY = 8
+
+
+class _Slots(dict[str, Any]):
+    """A function's attributes. Its code and its defaults are not in its `__dict__`."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function = function
+
+    def get(self, name: str, default: object = None, /) -> Any:
+        return getattr(self._function, name, default)
 
 
 class Bindings:
@@ -21,7 +32,7 @@ class Bindings:
         self._single: list[tuple[object, Mapping[str, object], str, object]] = []
         self._saved: list[tuple[list[Any], list[object]]] = []
         for owner, values in changes:
-            own = vars(owner)
+            own = _Slots(owner) if isinstance(owner, FunctionType) else vars(owner)
             many = isinstance(owner, ModuleType) and len(values) >= _MANY
             if many and values.keys() <= own.keys():
                 self._bulk.append((own, itemgetter(*values), dict(values)))
@@ -72,3 +83,23 @@ class _Overlay:
 def with_distributed(module: ModuleType, **names: object) -> Change:
     """Replace names of `torch.distributed`, for the code of one module alone."""
     return module, {"torch": _Overlay(torch, distributed=_Overlay(torch.distributed, **names))}
+
+
+def original_of(function: Any) -> Callable[..., Any]:
+    """A copy that goes on doing what `function` does now, even once that is diverted."""
+    copy = FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def diverted(function: Any, replacement: Callable[..., object]) -> Change:
+    """Send the calls of a module's function elsewhere. Unlike a new name, this reaches imports."""
+    relay = _relay.__code__.replace(co_name=function.__name__)
+    values = {"__signature__": inspect.signature(function), "__code__": relay}
+    return function, values | {"__kwdefaults__": {"_pgkit_replacement": replacement}}
+
+
+def _relay(*args: object, _pgkit_replacement: Callable[..., object], **kwargs: object) -> object:
+    return _pgkit_replacement(*args, **kwargs)

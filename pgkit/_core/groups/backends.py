@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from pgkit._core.compat.torch import internals
+from pgkit._core.compat.torch.no_gpu import gloo_for_nccl
 from pgkit._errors import ConfigError, did_you_mean
 
 
@@ -33,7 +34,8 @@ def checked_backend(backend: str | None) -> str:
     """A name to make groups with. The default group's, unless one is given."""
     if backend is None:
         return str(dist.get_backend())
-    for name in _names_in(str(backend)):
+    backend = gloo_for_nccl(str(backend))
+    for name in _names_in(backend):
         if not dist.is_backend_available(name):
             available = list(filter(dist.is_backend_available, dist.Backend.backend_list))
             raise ConfigError(
@@ -89,7 +91,12 @@ def gpu_to_bind(backend: str) -> torch.device | None:
     """The GPU to name for a new group, where torch would otherwise guess one from `LOCAL_RANK`."""
     if not (internals.nccl_binds_at_creation() and torch.cuda.is_available()):
         return None
-    return current_gpu() if is_nccl(str(dist.BackendConfig(dist.Backend(backend)))) else None
+    return current_gpu() if runs_on_nccl(backend) else None
+
+
+def runs_on_nccl(backend: str) -> bool:
+    """Whether a new group that is given this name will, for tensors on a GPU."""
+    return is_nccl(str(dist.BackendConfig(dist.Backend(backend))))
 
 
 def _names_in(backend: str) -> list[str]:

@@ -1,6 +1,6 @@
 """Check groups that a user made, and fill in the roles that follow from them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -37,10 +37,22 @@ def checked_group(role: str, group: object) -> ProcessGroup | None:
     return group
 
 
+def groups_by_name(roles: Mapping[str, object]) -> dict[str, object]:
+    """With each of a role's several groups under a name of its own, such as 'hcp[0]'."""
+    named: dict[str, object] = {}
+    for role, held in roles.items():
+        if isinstance(held, list | dict):
+            items = held.items() if isinstance(held, dict) else enumerate(held)
+            named |= {f"{role}[{key}]": group for key, group in items}
+        else:
+            named[role] = held
+    return named
+
+
 def ranks_by_role(roles: Mapping[str, object]) -> dict[str, tuple[int, ...]]:
     return {
         role: tuple(dist.get_process_group_ranks(group))
-        for role, group in roles.items()
+        for role, group in groups_by_name(roles).items()
         if isinstance(group, ProcessGroup)
     }
 
@@ -66,10 +78,15 @@ def with_defaults(roles: Mapping[str, object]) -> dict[str, object]:
     off = {role: off_value(role) for role in (*OFF_ROLES, "gtp_remat", "expt_gtp_remat")}
     twins = {
         twin: roles[role]
-        for twin, role in TWINS.items()
+        for twin, (role, _) in TWINS.items()
         if role in roles and roles.get(twin) is None
     }
     return {**off, **roles, **twins}
+
+
+def device_for(groups: Iterable[ProcessGroup]) -> torch.device:
+    """A GPU if any of `groups` serves one. A single role may have been put on gloo."""
+    return max(map(device_of, groups), key=lambda device: device.type != "cpu")
 
 
 def checked_device(

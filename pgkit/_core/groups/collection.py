@@ -1,6 +1,8 @@
 """`ProcessGroupCollection`."""
 
+import os
 import weakref
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import TracebackType
@@ -11,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from pgkit._core.arguments import require_layout
+from pgkit._core.arguments import require_layout, require_whole_weights
 from pgkit._core.compat.megatron import audit, parallel_state, quiet
 from pgkit._core.compat.megatron.parallel_state import NATIVE_ROLES, NativeCollection
 from pgkit._core.groups import borrowing, device_mesh
@@ -26,6 +28,7 @@ from pgkit._roles import ALL_ROLES, DENSE_AXES, EXPERT_AXES
 from pgkit.layout import Layout
 
 open_collections: "weakref.WeakSet[ProcessGroupCollection]" = weakref.WeakSet()
+_SHARDING = ("gtp_remat", "expt_gtp_remat")
 
 
 class _ReadOnlyError(GroupError, AttributeError):
@@ -86,6 +89,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         backend: str | None = None,
         timeout: timedelta | float | None = None,
         device: torch.device | str | int | None = None,
+        options: Mapping[str, Mapping[str, object]] | str | os.PathLike[str] | None = None,
     ) -> Self:
         """Create the groups of `layout`. Its members call this, and no other rank does.
 
@@ -95,13 +99,16 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
             timeout: Seconds or a `timedelta`, for the members to come and for each collective.
                 The default is torch's for the backend.
             device: Where models live. The default is the current GPU for NCCL, else the CPU.
+            options: By role, its `backend`, `timeout`, `high_priority`, `sharp` and NCCL's own
+                fields, such as `max_ctas`; and `gloo` or `all_gather`, for a second communicator.
+                Or the path of a YAML file that has those, such as Megatron's.
 
         Raises:
             LayoutError: On every member, if they disagree. The message names the difference.
             GroupError: If some members do not come in time. The message names them.
         """
         require_layout("layout", layout)
-        return cls._open(layout, backend, timeout, device, {})
+        return cls._open(layout, backend, timeout, device, options, {})
 
     @classmethod
     def _open(
@@ -110,11 +117,12 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         backend: str | None,
         timeout: timedelta | float | None,
         device: torch.device | str | int | None,
+        options: object,
         given: dict[str, Any],
     ) -> Self:
         chosen = None if device is None else borrowing.checked_device(device, None)
-        roles, owner = open_roles(layout, backend, timeout, given)
-        chosen = chosen or borrowing.checked_device(None, roles["tp"])
+        roles, owner = open_roles(layout, backend, timeout, options, given)
+        chosen = chosen or borrowing.device_for(map(roles.__getitem__, DENSE_AXES))
         groups = cls.__new__(cls)
         _start(groups, GroupState(roles, chosen, layout, layout.vpp, owner))
         return groups
@@ -166,7 +174,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         given = {name: mesh.get_group(name) for name in mesh.mesh_dim_names or ()}
         backend = real_backend(given.values())
         given = borrowing.checked_roles(given, layout)
-        return cls._open(layout, backend, timeout, mesh.device_type, given)
+        return cls._open(layout, backend, timeout, mesh.device_type, None, given)
 
     def to_device_mesh(self, *, expert: bool = False) -> DeviceMesh:
         """A mesh over `pp`, `dp`, `cp` and `tp` on this collection's own groups.
@@ -272,7 +280,9 @@ def state_of(groups: ProcessGroupCollection, *, closed_ok: bool = False) -> Grou
 
 
 def members_of(groups: ProcessGroupCollection) -> Members:
-    return state_of(groups).members
+    state = state_of(groups)
+    require_whole_weights(*(group.size() for role in _SHARDING if (group := state.roles[role])))
+    return state.members
 
 
 def require_roles(groups: ProcessGroupCollection, *roles: str) -> None:

@@ -10,14 +10,23 @@ from torch.distributed import PrefixStore, ProcessGroup
 
 from pgkit._core.arguments import as_timeout
 from pgkit._core.compat.torch import internals
+from pgkit._core.groups import tuning
 from pgkit._core.groups.agreement import agree
-from pgkit._core.groups.backends import backend_of, checked_backend, gpu_to_bind, is_fake
+from pgkit._core.groups.backends import (
+    backend_of,
+    checked_backend,
+    gpu_to_bind,
+    is_fake,
+    runs_on_nccl,
+)
+from pgkit._core.groups.options import GroupOptions
 from pgkit._core.groups.plain_store import agree_plainly, is_plain, leave_plainly
 from pgkit._core.polling import polls
 from pgkit._errors import ConfigError, GroupError, LayoutError
 from pgkit._ranks import describe_ranks
 
 _CLOSE_WAIT_SECONDS = 2.0
+_USUAL = GroupOptions()
 
 
 def require_distributed() -> None:
@@ -78,13 +87,25 @@ class Communicators:
         self._name = f"pgkit.{token}"
         self._store: PrefixStore | None = PrefixStore(self._name, store)
 
-    def open(self, label: str, ranks: Sequence[int]) -> ProcessGroup:
+    def open(
+        self, label: str, ranks: Sequence[int], options: GroupOptions = _USUAL
+    ) -> ProcessGroup:
         """A new group of some members, who all make this call. Use a label once per group."""
         name = f"{self._name}/{label}.{ranks[0]}"
-        group = internals.new_named_group(
-            name, ranks, self.backend, self.timeout, label, gpu_to_bind(self.backend)
-        )
-        self._groups.append(group)
+        backend = self.backend if is_fake(self.backend) else options.backend or self.backend
+        timeout = self.timeout if options.timeout is None else as_timeout(options.timeout)
+        nccl = options != _USUAL and runs_on_nccl(backend)
+        if backend == "ucc":
+            tuning.prepare_ucc()
+        with tuning.with_sharp() if nccl and options.sharp else contextlib.nullcontext():
+            tuned = tuning.nccl_options(options) if nccl else None
+            group = internals.new_named_group(
+                name, ranks, backend, timeout, label, gpu_to_bind(backend), tuned
+            )
+            self._groups.append(group)
+            # A dynamic group's first use may be in mid-step, by ranks that connect in any order.
+            if (nccl and options.sharp) or (label.startswith("dynamic") and runs_on_nccl(backend)):
+                tuning.connect(group)
         return group
 
     def close(self, *, abort: bool = False) -> None:

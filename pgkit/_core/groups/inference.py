@@ -1,18 +1,20 @@
 """Check one rank's borrowed groups against each other, and find the layout behind them."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from pgkit._errors import GroupError, LayoutError
-from pgkit._roles import DEFAULT_ORDER, DENSE_AXES, EXPERT_AXES, ROLES
+from pgkit._roles import DEFAULT_ORDER, DENSE_AXES, EXPERT_AXES, ROLES, feature_roles, split_role
 from pgkit.layout import Layout
 
 RanksByRole = Mapping[str, tuple[int, ...]]
 
 
 def _plain(held: RanksByRole) -> RanksByRole:
-    """Without the roles whose ranks change with Megatron features that layouts do not describe."""
+    """The roles whose ranks follow from the sizes and the order alone."""
+    sharded = _shards_weights(held)
     return {
         role: ranks
         for role, ranks in held.items()
@@ -20,7 +22,12 @@ def _plain(held: RanksByRole) -> RanksByRole:
         and ROLES[role].stages == "all"
         and not role.startswith("intra_")
         and "gtp" not in role
+        and not (sharded and (ROLES[role].remat or role == "dp_cp"))
     }
+
+
+def _shards_weights(held: RanksByRole) -> bool:
+    return any(len(held.get(role, ())) > 1 for role in ("gtp_remat", "expt_gtp_remat"))
 
 
 def check_consistent(held: RanksByRole) -> None:
@@ -45,7 +52,7 @@ def check_consistent(held: RanksByRole) -> None:
                     f"{role}={ranks} has {len(ranks)} ranks, but {'*'.join(axes)} is {size}. "
                     f"Pass a {role} group of {size}."
                 )
-    if all(axis in plain for axis in (*DENSE_AXES, *EXPERT_AXES)):
+    if all(axis in plain for axis in (*DENSE_AXES, *EXPERT_AXES)) and not _shards_weights(held):
         dense, expert = (
             math.prod(len(plain[axis]) for axis in grid) for grid in (DENSE_AXES, EXPERT_AXES)
         )
@@ -85,19 +92,49 @@ def infer_layout(held: RanksByRole, rank: int, vpp: int | None) -> Layout:
                     vpp=vpp,
                     order="-".join(order),
                     ranks=ranks,
+                    gtp_remat=size.get("gtp_remat", 1),
+                    expt_gtp_remat=size.get("expt_gtp_remat", 1),
+                    gtp_sequence_shards=len({*held.get("gtp_remat", ())} & {*held.get("cp", ())})
+                    or 1,
                 )
             except LayoutError:
                 continue
             if first_mismatch(layout, held, rank) is None:
-                return layout
+                return _with_features(layout, held, rank)
     raise GroupError(
         f"No layout could be worked out from the borrowed groups {dict(_plain(held))}. "
         "Pass it as ProcessGroupCollection(..., layout=Layout(..., ranks=[...]))."
     )
 
 
+def _with_features(layout: Layout, held: RanksByRole, rank: int) -> Layout:
+    """Add each feature whose groups are those that a layout would have.
+
+    A rank cannot see which other stages are in `embd`, so members would not agree on those.
+    """
+
+    def keys(role: str) -> list[int]:
+        return sorted(key or 0 for own, key in map(split_role, held) if own == role)
+
+    dense = len(held.get("inter_dist_opt", ())) or 1
+    expert = layout.expt_dp // len(held["intra_expt_dp"]) if "intra_expt_dp" in held else dense
+    features: list[dict[str, object]] = [
+        {"optimizer_instances": dense, "expt_optimizer_instances": expert},
+        {"hcp": [len(held[f"hcp[{level}]"]) for level in keys("hcp")]},
+    ]
+    if sizes := keys("dynamic_cp"):
+        features.append({"dynamic_cp": True, "min_dynamic_cp": sizes[0]})
+    for settings in features:
+        with contextlib.suppress(LayoutError):
+            richer = Layout.from_dict(layout.to_dict() | settings)
+            names = held.keys() & feature_roles(richer)
+            if all(richer.group_of(name, rank) == held[name] for name in names):
+                layout = richer
+    return layout
+
+
 def _possible_members(held: RanksByRole, rank: int) -> Iterator[Sequence[int]]:
-    if "intra_dist_opt" in held and "inter_dist_opt" not in held:
+    if "intra_dist_opt" in held and not held.keys() & {"inter_dist_opt", "inter_expt_dist_opt"}:
         yield held["intra_dist_opt"]
     # On an evenly spaced grid, steps along the axes add up to every member.
     replicas = ["dp_cp"] if "dp_cp" in held else ["dp", "cp"]

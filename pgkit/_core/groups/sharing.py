@@ -2,36 +2,94 @@
 
 import attrs
 
-from pgkit._roles import ROLES, TWINS, Traffic
+from pgkit._core.groups.options import GroupOptions, Options
+from pgkit._roles import FEATURE_ROLES, ROLES, Traffic, feature_roles, split_role, twin_of
 from pgkit.layout import Layout
 
+_NO_OPTIONS, _USUAL = Options(), GroupOptions()
+_GLOO: Traffic = "between steps"  # all that Megatron does on a gloo twin
+# As in Megatron, these take another role's options if they are given none.
+_OPTIONS_FROM = {
+    "dynamic_cp": "dp_cp",
+    "dynamic_tp_cp": "tp_cp",
+    "inter_expt_dist_opt": "inter_dist_opt",
+}
 
-@attrs.frozen
+
+@attrs.define
 class Communicator:
     """One process group to create, and the roles that it serves."""
 
     ranks: tuple[int, ...]
-    roles: tuple[str, ...]
+    roles: list[str]
+    traffic: Traffic | None
+    options: GroupOptions
 
 
-def plan_communicators(layout: Layout, rank: int) -> tuple[Communicator, ...]:
+def plan_communicators(
+    layout: Layout, rank: int, options: Options = _NO_OPTIONS, *, on_gloo: bool = False
+) -> list[Communicator]:
     """The groups of `rank`, in an order in which all members can create them without deadlock.
 
     Every member of a group reaches the same verdict, because it depends only on the group's ranks.
+    `on_gloo` says whether the collection's own backend is gloo.
     """
-    planned: list[tuple[tuple[int, ...], Traffic, list[str]]] = []
-    for name, role in ROLES.items():
-        if name in TWINS:
-            next(roles for _, _, roles in planned if TWINS[name] in roles).append(name)
+    planned: list[Communicator] = []
+    serving: dict[str, Communicator] = {}
+
+    def place(name: str, ranks: tuple[int, ...], traffic: Traffic, own: GroupOptions) -> None:
+        for other in planned:
+            may_join = len(ranks) == 1 or _may_join(traffic, other.traffic)
+            if may_join and other.ranks == ranks and (other.options is own or other.options == own):
+                break
+        else:
+            planned.append(other := Communicator(ranks, [], traffic, own))
+        other.roles.append(name)
+        serving[name] = other
+
+    for name in (*ROLES, *feature_roles(layout)):
+        role = name if name in ROLES else split_role(name)[0]
+        own = options.by_role.get(role)
+        if (twin := twin_of(name, layout)) and own in (None, serving[twin].options):
+            serving[name] = serving[twin]
+            serving[name].roles.append(name)
         elif ranks := layout.group_of(name, rank):
-            for other_ranks, traffic, roles in planned:
-                if other_ranks == ranks and (len(ranks) == 1 or _may_join(role.traffic, traffic)):
-                    roles.append(name)
-                    break
-            else:
-                planned.append((ranks, role.traffic, [name]))
-    return tuple(Communicator(ranks, tuple(roles)) for ranks, _, roles in planned)
+            if own is None and role in _OPTIONS_FROM:
+                own = _without_sharp(options.by_role.get(_OPTIONS_FROM[role], _USUAL))
+            traffic = ROLES[role].traffic if role in ROLES else FEATURE_ROLES[role]
+            place(name, ranks, traffic, own or _USUAL)
+    planned += _plan_seconds(options, serving, on_gloo)
+    # NCCL gives SHARP to the first communicator that asks.
+    return sorted(planned, key=lambda communicator: not communicator.options.sharp)
 
 
-def _may_join(traffic: Traffic, host: Traffic) -> bool:
+def _plan_seconds(
+    options: Options, serving: dict[str, Communicator], on_gloo: bool
+) -> list[Communicator]:
+    asked, planned = dict(options.seconds), list[Communicator]()
+    for role in ("dp_cp", "expt_dp"):
+        if f"{role}_gloo" in asked and serving[f"intra_{role}"].ranks == serving[role].ranks:
+            asked.setdefault(f"intra_{role}_gloo", role)
+    for name, role in sorted(asked.items()):
+        first = serving[role]
+        if name.endswith("_ag"):
+            planned.append(Communicator(first.ranks, [name], None, _without_sharp(first.options)))
+            continue
+        wanted = GroupOptions("gloo", first.options.timeout)
+        on_gloo_already = first.options.backend == "gloo" or (on_gloo and not first.options.backend)
+        made = (
+            c for c in planned if (c.ranks, c.options, c.traffic) == (first.ranks, wanted, _GLOO)
+        )
+        if shared := first if on_gloo_already else next(made, None):
+            shared.roles.append(name)
+        else:
+            planned.append(Communicator(first.ranks, [name], _GLOO, wanted))
+    return planned
+
+
+def _without_sharp(options: GroupOptions) -> GroupOptions:
+    return attrs.evolve(options, sharp=False)
+
+
+def _may_join(traffic: Traffic, host: Traffic | None) -> bool:
     return traffic == host or (traffic == "between steps" and host != "pipeline")

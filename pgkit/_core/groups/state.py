@@ -16,27 +16,52 @@ from pgkit._core.groups.borrowing import ranks_by_role
 from pgkit._core.groups.communicators import Communicators
 from pgkit._core.groups.inference import infer_layout
 from pgkit._core.groups.members import Members
+from pgkit._core.groups.options import read_options
 from pgkit._core.groups.sharing import plan_communicators
 from pgkit._core.rng.streams import RandomStreams, StreamState
+from pgkit._errors import ConfigError, PgkitError
 from pgkit._ranks import spans
+from pgkit._roles import feature_roles, split_role
 from pgkit.layout import Layout
 
 
 def open_roles(
-    layout: Layout, backend: str | None, timeout: timedelta | float | None, given: dict[str, object]
+    layout: Layout,
+    backend: str | None,
+    timeout: timedelta | float | None,
+    options: object,
+    given: dict[str, object],
 ) -> tuple[dict[str, Any], Communicators]:
     """Create the groups of `layout` for all roles that are not `given`."""
-    terms = attrs.asdict(layout, recurse=False) | {"ranks": spans(layout.ranks)}
-    owner = Communicators(layout.ranks, terms, backend=backend, timeout=timeout)
-    roles: dict[str, object] = {"embd": None, "pos_embd": None}
+
+    def meet(more: dict[str, object]) -> Communicators:
+        terms = attrs.asdict(layout, recurse=False) | {"ranks": spans(layout.ranks)} | more
+        return Communicators(layout.ranks, terms, backend=backend, timeout=timeout)
+
     try:
-        for planned in plan_communicators(layout, dist.get_rank()):
+        tuned = read_options(options)
+    except ConfigError as error:  # a file may be missing on one node, and the others must hear
+        with contextlib.suppress(PgkitError):
+            meet({"the error in options": str(error)}).close()
+        raise
+    owner = meet(tuned.terms())
+    roles: dict[str, Any] = {"embd": None, "pos_embd": None}
+    try:
+        on_gloo = owner.backend == "gloo"
+        for planned in plan_communicators(layout, dist.get_rank(), tuned, on_gloo=on_gloo):
             known = [given[role] for role in planned.roles if role in given]
-            group = known[0] if known else owner.open(planned.roles[0], planned.ranks)
+            label = planned.roles[0]
+            group = known[0] if known else owner.open(label, planned.ranks, planned.options)
             roles |= dict.fromkeys(planned.roles, group)
     except BaseException:
         owner.close(abort=True)
         raise
+    for name in feature_roles(layout):
+        role, key = split_role(name)
+        if role == "hcp":
+            roles.setdefault(role, []).append(roles.pop(name))
+        elif key is not None:
+            roles.setdefault(role, {})[key] = roles.pop(name)
     return roles | given, owner
 
 
@@ -76,7 +101,8 @@ class GroupState:
 
     @cached_property
     def members(self) -> Members:
-        whole = self.roles.get("intra_dist_opt") if self.roles["inter_dist_opt"] is None else None
+        in_parts = self.roles["inter_dist_opt"] or self.roles["inter_expt_dist_opt"]
+        whole = None if in_parts else self.roles.get("intra_dist_opt")
         ranks = dist.get_process_group_ranks(whole) if whole else self.layout().ranks
         place = (dp.rank(), dp.size()) if (dp := self.roles.get("dp")) else (0, 1)
         return Members(

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import torch
 
-from pgkit._core.arguments import as_flag, as_int
+from pgkit._core.arguments import as_flag, as_int, require_whole_weights
 from pgkit._core.compat.megatron import cpu, rng_tracker
 from pgkit._core.compat.megatron.rng_tracker import TRACKER_NAMES
 from pgkit._core.rng.live import Parked, generator_of, make_live
@@ -74,7 +74,9 @@ class RandomStreams:
         """
         seed, iteration = as_int("seed", seed), as_int("iteration", iteration)
         vary_across_replicas = as_flag("vary_across_replicas", vary_across_replicas)
-        seeds = stream_seeds(self._layout(), self._rank, seed, iteration, vary_across_replicas)
+        layout = self._layout()
+        require_whole_weights(layout.gtp_remat, layout.expt_gtp_remat)
+        seeds = stream_seeds(layout, self._rank, seed, iteration, vary_across_replicas)
 
         def start(name: str, device: torch.device) -> torch.Tensor:
             return torch.Generator(device).manual_seed(seeds[name]).get_state()

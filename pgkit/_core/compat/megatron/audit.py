@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import attrs
@@ -34,7 +34,7 @@ class GlobalRead:
         return f"{self.name} in {self.function} ({self.filename}:{self.lineno})"
 
 
-_audits: list[tuple[list[GlobalRead], bool]] = []
+_watchers: list[Callable[[str, FrameType], None]] = []
 
 
 @contextlib.contextmanager
@@ -53,30 +53,48 @@ def audit_globals(strict: bool = False) -> Iterator[list[GlobalRead]]:
         strict: Raise `GlobalReadError` at the first read instead.
     """
     reads: list[GlobalRead] = []
-    with contextlib.nullcontext() if _audits else getters_reporting(_note):
-        _audits.append((reads, as_flag("strict", strict)))
+    strict = as_flag("strict", strict)
+
+    def note(name: str, caller: FrameType) -> None:
+        reads.append(read := read_at(name, caller))
+        if strict:
+            raise GlobalReadError(
+                f"Global parallel state was read: {read}. Pass the group instead."
+            )
+
+    with watching(note):
+        yield reads
+
+
+@contextlib.contextmanager
+def watching(note: Callable[[str, FrameType], None]) -> Iterator[None]:
+    """Call `note(getter, caller)` at each read."""
+    with contextlib.nullcontext() if _watchers else getters_reporting(_note):
+        _watchers.append(note)
         try:
-            yield reads
+            yield
         finally:
-            _audits.pop()
+            _watchers.pop()
+
+
+def read_at(name: str, caller: FrameType) -> GlobalRead:
+    return GlobalRead(name, caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_qualname)
 
 
 def note_fallback(name: str) -> None:
     """Report that pgkit itself fell back to the globals, against the code that called pgkit."""
-    if _audits:
+    if _watchers:
         frame = sys._getframe(1)
-        while frame.f_back and _module_of(frame).partition(".")[0] == "pgkit":
+        while frame.f_back and (package_of(frame) == "pgkit" or frame.f_code.co_name == name):
             frame = frame.f_back
         _note(name, frame)
 
 
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _note(name: str, caller: FrameType) -> None:
-    read = GlobalRead(name, caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_qualname)
-    for reads, _ in _audits:
-        reads.append(read)
-    if any(strict for _, strict in _audits):
-        raise GlobalReadError(f"Global parallel state was read: {read}. Pass the group instead.")
+    with contextlib.ExitStack() as notes:  # all hear of it, even if a strict one raises
+        for note in _watchers:
+            notes.callback(note, name, caller)

@@ -8,11 +8,14 @@ import contextlib
 import functools
 import logging
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+from megatron.core.inference import communication_utils
 from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import token_dispatcher
@@ -20,17 +23,23 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
 from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron.cpu_kernels import torch_kernels
-from pgkit._core.compat.torch.internals import eager_stance, remember_tensor_factories
+from pgkit._core.compat.torch.internals import (
+    DeviceContext,
+    eager_stance,
+    remember_tensor_factories,
+)
 
 _CPU = torch.device("cpu")
 _FACTORIES = (
     *("empty", "zeros", "ones", "full", "tensor", "as_tensor", "arange"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "eye", "linspace"),
-    *("rand", "randn", "randint", "randperm"),
+    *("rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "randint_like"),
+    *("asarray", "empty_strided", "logspace", "scalar_tensor", "tril_indices", "triu_indices"),
 )
-_METHOD_FACTORIES = ("new_empty", "new_zeros")
+_METHOD_FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
 _tensor_to, _tensor_type = torch.Tensor.to, torch.Tensor.type
 _even_all_gather = dist.all_gather
+_Generator, _device_context = torch.Generator, DeviceContext.__init__
 _yarn_init = YarnRotaryEmbedding.__init__
 
 
@@ -80,13 +89,36 @@ def _same(tensor: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor
 class _Finished:
     """A stream or an event. Work on a CPU is over when its call returns."""
 
-    __init__ = record = wait = wait_event = wait_stream = synchronize = _nothing
+    __init__ = wait = wait_event = wait_stream = synchronize = __enter__ = __exit__ = _nothing
+    priority_range = staticmethod(lambda: (0, 0))
+    cuda_stream, _recorded = 0, 0.0
+
+    def record(self, stream: object = None) -> None:
+        self._recorded = time.perf_counter()
+
+    def elapsed_time(self, end: Self) -> float:
+        return (end._recorded - self._recorded) * 1e3
 
     def record_event(self, event: object = None) -> Self:
         return self
 
     def query(self) -> bool:
         return True
+
+
+class _GeneratorType(type):
+    """torch's class cannot be changed, so this takes its name, and makes and knows its objects."""
+
+    def __call__(cls, device: Any = _CPU) -> torch.Generator:
+        return _Generator(_CPU if _names_cuda(device) else device)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _Generator)
+
+
+def _enter_device(self: object, device: Any) -> None:
+    """For `with torch.device("cuda")` and `torch.set_default_device`."""
+    _device_context(self, _CPU if _names_cuda(device) else device)
 
 
 def _to_host(tensor: object, as_numpy: bool = False, record_stream: bool = False) -> object:
@@ -134,6 +166,7 @@ CUDA_CALLS: dict[str, object] = {
     "default_stream": lambda device=None: _STREAM,
     "stream": contextlib.nullcontext,
     "set_stream": _nothing,
+    "ExternalStream": _Finished,
     "is_current_stream_capturing": lambda: False,
     "get_rng_state": _get_rng_state,
     "set_rng_state": _set_rng_state,
@@ -146,6 +179,10 @@ _BINDINGS = Bindings(
     (torch.Tensor, {"cuda": _same, "pin_memory": _same, "to": _to, "type": _type}),
     (torch.Tensor, {name: _on_cpu(getattr(torch.Tensor, name)) for name in _METHOD_FACTORIES}),
     (torch.Tensor, {"record_stream": _nothing}),
+    (torch, {"Generator": _GeneratorType("Generator", (), {})}),
+    (DeviceContext, {"__init__": _enter_device}),
+    (communication_utils, {"_is_cuda": _nothing}),
+    (FusedScaleMaskSoftmax, {"is_kernel_available": _nothing}),
     (torch.cuda, CUDA_CALLS),
     (dist, {"all_gather": _all_gather}),
     (YarnRotaryEmbedding, {"__init__": _init_yarn}),

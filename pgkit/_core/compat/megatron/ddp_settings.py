@@ -30,17 +30,47 @@ _REFUSED_FOR_DDP = {
 _REDUCE_SCATTER = "dist_reduce_scatter_func"
 
 
+def optimizer_instances(groups: NativeCollection) -> int:
+    return int(groups.dp_cp.size() // groups.intra_dp_cp.size())
+
+
+def _check_instances_line_up(groups: NativeCollection) -> None:
+    """DDP joins the instances of dense weights and of experts over one group, the experts'."""
+    instances = optimizer_instances(groups)
+    experts = getattr(groups, "intra_expt_dp", None)
+    if experts and (for_experts := groups.expt_dp.size() // experts.size()) != instances:
+        raise ConfigError(
+            f"Megatron's DDP cannot have {instances} optimizer instances for dense weights and "
+            f"{for_experts} for experts. Leave expt_optimizer_instances out."
+        )
+    if instances == 1:
+        return
+    layout = groups.layout
+    wanted = {
+        replicas[first :: len(replicas) // instances]
+        for replicas in layout.groups("dp_cp")
+        for first in range(len(replicas) // instances)
+    }
+    if layout.optimizer_instances > 1 and wanted != set(layout.groups("inter_dist_opt")):
+        raise ConfigError(
+            f"With order={layout.order!r} and optimizer_instances={instances}, Megatron would add "
+            "up gradients of different weights. Use the default order, or one instance."
+        )
+
+
 def check_ddp_fits(
     ddp_config: DistributedDataParallelConfig, config: TransformerConfig, groups: NativeCollection
 ) -> None:
     """Refuse what this model or these groups cannot run. The answer is the same on every rank."""
-    asked = ddp_config.num_distributed_optimizer_instances
-    held = groups.dp_cp.size() // groups.intra_dp_cp.size()
+    asked, held = ddp_config.num_distributed_optimizer_instances, optimizer_instances(groups)
     if asked != held and (asked > 1 or ddp_config.use_distributed_optimizer):
         raise ConfigError(
             f"ddp_config has num_distributed_optimizer_instances={asked}, but the collection's "
-            f"groups were made for {held}. Set it to {held}, or borrow groups made for {asked}."
+            f"groups were made for {held}. Set it to {held}, or create them with "
+            f"Layout(optimizer_instances={asked})."
         )
+    if ddp_config.use_distributed_optimizer:
+        _check_instances_line_up(groups)
     if ddp_config.average_in_collective and config.calculate_per_token_loss:
         raise ConfigError(
             "average_in_collective=True cannot be used with the model's "

@@ -56,7 +56,7 @@ def engine_attention(config: TransformerConfig, groups: object) -> object:
         if _exchange(config, layer, given) == "a2a+p2p" and not getattr(groups, "hcp", None):
             raise ConfigError(
                 "cp_comm_type='a2a+p2p' needs hierarchical context-parallel groups, and the "
-                "collection has none. Leave cp_comm_type out."
+                "collection has none. Give its Layout hcp=, or leave cp_comm_type out."
             )
     return _WithExchange if config.cp_comm_type is None else engine.TEDotProductAttention
 

@@ -148,7 +148,7 @@ def refused_by_config(config: TransformerConfig, device: torch.device) -> Refusa
         if (getattr(c, f"{prefix}gtp_weight_remat_size") or 1) > 1:
             yield (
                 f"{prefix}tensor_parallel_num_weight_shards",
-                f"gives a {prefix}gtp_weight_remat_size above 1, which no Layout has groups for. "
+                f"gives a {prefix}gtp_weight_remat_size above 1, which pgkit does not train with. "
                 "Leave both out",
             )
     if c.apply_residual_connection_post_layernorm:

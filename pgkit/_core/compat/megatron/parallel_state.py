@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -16,7 +16,8 @@ from megatron.core.process_groups_config import ProcessGroupCollection as Native
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.utils import GlobalMemoryBuffer
 
-from pgkit._core.compat.bindings import Bindings, Change
+from pgkit._core.compat.bindings import Bindings, Change, diverted, original_of
+from pgkit.layout import Layout
 
 __all__ = ["NativeCollection"]
 
@@ -50,9 +51,14 @@ GLOBALS_OF_ROLE = {
         else "_INTER_PARTIAL_EXPERT_DATA_PARALLEL_GROUP",
     ),
     "hcp": ("_HIERARCHICAL_CONTEXT_PARALLEL_GROUPS",),
-    "dynamic_cp": ("_DYNAMIC_DP_CP_GROUPS",),
+    "dynamic_cp": (
+        "_HYBRID_DP_CP_GROUPS" if hasattr(mpu, "_HYBRID_DP_CP_GROUPS") else "_DYNAMIC_DP_CP_GROUPS",
+    ),
     "dynamic_tp_cp": ("_DYNAMIC_TENSOR_DATA_CONTEXT_PARALLEL_GROUPS",),
     "dp_cp_ag": ("_DATA_PARALLEL_GROUP_WITH_CP_AG",),
+    "dp_gloo": ("_DATA_PARALLEL_GROUP_GLOO",),
+    "dp_cp_gloo": ("_DATA_PARALLEL_GROUP_WITH_CP_GLOO",),
+    "expt_dp_gloo": ("_EXPERT_DATA_PARALLEL_GROUP_GLOO",),
     "intra_dp_cp_gloo": ("_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP_GLOO",),
     "intra_expt_dp_gloo": ("_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP_GLOO",),
     "gtp_remat": ("_GTP_WEIGHT_REMAT_GROUP", "_GTP_WEIGHT_REMAT_GLOBAL_RANKS"),
@@ -63,19 +69,13 @@ GLOBALS_OF_ROLE = {
     "tp_ep_pp_with_egtp_remat": ("_EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP_WITH_EGTP",),
 }
 _SECOND_NAMES = {
-    "_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP_WITH_GTP_REMAT": "intra_dp_cp",
-    "_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP_WITH_GTP_REMAT": "intra_expt_dp",
-}
-_GLOO_TWINS = {
-    "_DATA_PARALLEL_GROUP_GLOO": "dp",
-    "_DATA_PARALLEL_GROUP_WITH_CP_GLOO": "dp_cp",
-    "_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP_GLOO": "intra_dp_cp",
-    "_EXPERT_DATA_PARALLEL_GROUP_GLOO": "expt_dp",
-    "_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP_GLOO": "intra_expt_dp",
+    "_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP_WITH_GTP_REMAT": "dp_cp",
+    "_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP_WITH_GTP_REMAT": "expt_dp",
 }
 _GETTER_PREFIXES = ("get_", "is_pipeline_", "is_rank_", "has_")
 _BUFFER = "_GLOBAL_MEMORY_BUFFER"
 _VPP = "_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE"
+_destroy_model_parallel = original_of(mpu.destroy_model_parallel)
 
 STATE_NAMES = tuple(
     name
@@ -119,9 +119,12 @@ def state_for(roles: Mapping[str, Any], vpp: int | None) -> dict[str, object]:
         if (group := roles.get(role)) is not None:
             state[group_name] = group
             state |= {name: dist.get_process_group_ranks(group) for name in rank_names}
-    state |= {name: roles.get(role) for name, role in _SECOND_NAMES.items()}
-    for name, role in _GLOO_TWINS.items():
-        if (group := roles.get(role)) is not None and "gloo" in dist.get_backend_config(group):
+    for name, role in _SECOND_NAMES.items():
+        plain, sharded = roles.get(role), roles.get(f"{role}_gtp_remat")
+        state[name] = roles.get(f"intra_{role}") if sharded in (plain, None) else sharded
+    for role, (name, *_) in GLOBALS_OF_ROLE.items():
+        group = roles.get(role.removesuffix("_gloo")) if role.endswith("_gloo") else None
+        if group is not None and "gloo" in dist.get_backend_config(group):
             state.setdefault(name, group)
     state |= {_VPP: vpp, "_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK": 0 if vpp else None}
     return {name: state.get(name) for name in STATE_NAMES}
@@ -155,6 +158,52 @@ def drop_cached_groups() -> None:
             embedding.forward.cache_clear()
 
 
+def is_initialized() -> bool:
+    return bool(mpu.is_initialized())
+
+
+def initialize_signature() -> inspect.Signature:
+    return inspect.signature(mpu.initialize_model_parallel)
+
+
+def replaced_by(initialize: Callable[..., object], destroy: Callable[[], None]) -> Bindings:
+    return Bindings(
+        diverted(mpu.initialize_model_parallel, initialize),
+        diverted(mpu.destroy_model_parallel, destroy),
+    )
+
+
+def take_overrides() -> dict[str, object]:
+    """What the `set_*` functions have set, which lasts until `destroy_model_parallel`."""
+    taken = {name: value for name, value in snapshot().items() if name.startswith("_MPU_")}
+    vars(mpu).update(dict.fromkeys(taken))
+    return taken
+
+
+def finish_initializing(
+    overrides: Mapping[str, object], groups: Iterable[dist.ProcessGroup], layout: Layout
+) -> None:
+    """Set, for an active collection, what only `initialize_model_parallel` would have set."""
+    vars(mpu).update(overrides, _global_process_group_list=[None, *groups])
+    if "_WEIGHT_REPLICA_RANK_SETS" in STATE_NAMES:
+        mpu._WEIGHT_REPLICA_RANK_SETS = list(map(list, layout.groups("dp_cp")))
+
+
+def destroy_all_but(groups: Collection[dist.ProcessGroup]) -> None:
+    """Megatron's own clean-up. It would destroy `groups` while other ranks still read them."""
+    listed, twins = mpu._global_process_group_list, snapshot()
+    mpu._global_process_group_list = listed and [group for group in listed if group not in groups]
+    twins = {
+        name: group for name, group in twins.items() if name.endswith("_GLOO") and group in groups
+    }
+    vars(mpu).update(dict.fromkeys(twins))
+    try:
+        _destroy_model_parallel()
+    except BaseException:
+        vars(mpu).update(twins, _global_process_group_list=listed)
+        raise
+
+
 def _relay(*args: object, **kwargs: object) -> object:
     # This body runs in place of a getter's, so its globals are those of Megatron's module.
     return globals()["_pgkit_report"](*args, **kwargs)
@@ -169,11 +218,7 @@ def getters_reporting(note: Callable[[str, FrameType], None]) -> Iterator[None]:
             getter = inspect.unwrap(value)
             if isinstance(getter, FunctionType) and getter.__globals__ is vars(mpu):
                 getters[name] = getter
-    originals: dict[str, Callable[..., object]] = {}
-    for name, getter in getters.items():
-        original = FunctionType(getter.__code__, vars(mpu), name, getter.__defaults__)
-        original.__kwdefaults__ = getter.__kwdefaults__
-        originals[name] = original
+    originals = {name: original_of(getter) for name, getter in getters.items()}
 
     def report(*args: object, **kwargs: object) -> object:
         name, caller = sys._getframe(1).f_code.co_name, sys._getframe(2)

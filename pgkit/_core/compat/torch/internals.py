@@ -17,6 +17,8 @@ from torch.utils import _device
 
 from pgkit._core.compat.bindings import Change
 
+DeviceContext = _device.DeviceContext
+
 
 def default_store() -> Store:
     return c10d._get_default_store()
@@ -41,6 +43,7 @@ def new_named_group(
     timeout: timedelta,
     description: str,
     device: torch.device | None = None,
+    backend_options: object = None,
 ) -> ProcessGroup:
     """Create a group with only its members taking part, keeping the order of `ranks`.
 
@@ -59,6 +62,7 @@ def new_named_group(
             dist.Backend(backend),
             default_store(),
             c10d.GroupName(name),
+            backend_options=backend_options,
             timeout=timeout,
             device_id=device,
             group_desc=description,

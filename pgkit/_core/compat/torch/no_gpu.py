@@ -1,0 +1,177 @@
+"""Let a whole program that was written for GPUs start on a machine that has none.
+
+A CPU collection's rebindings serve a model. These serve what comes before and around it.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import re
+import resource
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Callable
+from types import FrameType, SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh
+from torch.distributed import distributed_c10d as c10d
+
+from pgkit._core.compat.bindings import Bindings, Change
+from pgkit._errors import ConfigError
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool")
+_IGNORED = (
+    *("set_device", "empty_cache", "ipc_collect", "init", "set_per_process_memory_fraction"),
+    *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_accumulated_memory_stats"),
+)
+_COUNTERS = (
+    *("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"),
+    *("device_memory_used", "utilization", "temperature", "power_draw", "clock_rate"),
+)
+_NEEDING_A_GPU = {"CUDAGraph": "CUDA graphs", "MemPool": "CUDA memory pools"}
+# Megatron asks older GPUs for CUDA_DEVICE_MAX_CONNECTIONS=1, which would mean nothing here.
+_CAPABILITY = (10, 0)
+_in_use = SimpleNamespace(on=False)
+
+
+def gloo_for_nccl(backend: str) -> str:
+    """While these stand-ins are on, the backend that a request for `backend` gets."""
+    return "gloo" if _in_use.on and re.search("nccl|ucc|cuda:", backend.lower()) else backend
+
+
+def _is_program(frame: FrameType) -> bool:
+    """Whether it runs Megatron or the user's code. Other libraries would load CUDA's kernels."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    main = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
+    if package in ("torch", "pgkit"):
+        return False
+    file = frame.f_code.co_filename
+    installed = "-packages" in file or file.startswith(_STANDARD_LIBRARY)
+    return package in ("megatron", "__main__", main.partition(".")[0]) or not installed
+
+
+def _for_the_program(name: str, answer: Callable[[], object]) -> Callable[..., object]:
+    truthful = getattr(torch.cuda, name)
+
+    @functools.wraps(truthful)
+    def ask() -> object:
+        return answer() if _is_program(sys._getframe(1)) else truthful()
+
+    return ask
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE") or 1)
+
+
+def _memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
+
+
+def _properties(device: object = None) -> SimpleNamespace:
+    major, minor = _CAPABILITY
+    cores = os.cpu_count()
+    return SimpleNamespace(
+        name="CPU", major=major, minor=minor, total_memory=_memory(), multi_processor_count=cores
+    )
+
+
+def _constant(value: object) -> Callable[..., object]:
+    return lambda *args, **kwargs: value
+
+
+def _no_context(*args: object, **kwargs: object) -> contextlib.AbstractContextManager[None]:
+    return contextlib.contextmanager(lambda: (yield))()  # also a decorator
+
+
+def _refusing(name: str, what: str) -> type:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise ConfigError(
+            f"{what} (torch.cuda.{name}) need a GPU, and there is none. Turn them off."
+        )
+
+    return type(name, (), {"__init__": refuse})
+
+
+def _devices() -> list[Change]:
+    generator = torch.default_generator
+    answers: dict[str, object] = {
+        "is_available": _for_the_program("is_available", lambda: True),
+        "device_count": _for_the_program("device_count", _local_ranks),
+        "get_device_properties": _properties,
+        "get_device_capability": _constant(_CAPABILITY),
+        "get_device_name": _constant("CPU"),
+        "is_bf16_supported": _constant(True),
+        "mem_get_info": lambda device=None: (_memory(), _memory()),
+        "memory_stats": lambda device=None: defaultdict(int),
+        "memory_summary": _constant(""),
+        "initial_seed": generator.initial_seed,
+        "manual_seed_all": generator.manual_seed,
+        "get_rng_state_all": lambda: [generator.get_state()],
+        "set_rng_state_all": lambda states: generator.set_state(next(iter(states))),
+        "device": type("device", (contextlib.nullcontext,), {}),
+        **dict.fromkeys(_IGNORED, _constant(None)),
+        **dict.fromkeys(_COUNTERS, _constant(0)),
+        **{f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TENSOR_TYPES},
+        **{name: _refusing(name, what) for name, what in _NEEDING_A_GPU.items()},
+    }
+    marks = dict.fromkeys(("range_push", "range_pop", "mark"), _constant(None))
+    states = {name: getattr(torch.cuda, name) for name in ("get_rng_state", "set_rng_state")}
+    return [
+        (torch.cuda, answers),
+        (torch.cuda.nvtx, marks | {"range": _no_context}),
+        (torch.cuda.random, states),
+    ]
+
+
+def _editing(function: Callable[..., Any], edit: Callable[[dict[str, Any]], None]) -> Any:
+    """`function`, after `edit` has changed its arguments, which it gets by name."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def edited(*args: object, **kwargs: object) -> object:
+        call = signature.bind(*args, **kwargs)
+        edit(call.arguments)
+        return function(*call.args, **call.kwargs)
+
+    return edited
+
+
+def _on_gloo(arguments: dict[str, Any]) -> None:
+    if (backend := gloo_for_nccl(str(arguments["backend"]))) != str(arguments["backend"]):
+        arguments["backend"] = dist.Backend(backend)
+    for name in arguments.keys() & {"backend_options", "device_id"}:
+        arguments[name] = None
+
+
+def _on_cpu(arguments: dict[str, Any]) -> None:
+    if arguments["device_type"] == "cuda":
+        arguments["device_type"] = "cpu"
+
+
+def _communication() -> list[Change]:
+    """torch's own functions look these up on each call, so imports by name are reached too."""
+    helpers = ("_new_process_group_helper", "_get_default_timeout")
+    mesh = device_mesh.DeviceMesh
+    return [
+        (c10d, {name: _editing(getattr(c10d, name), _on_gloo) for name in helpers}),
+        (dist, {"barrier": _editing(dist.barrier, lambda given: given.pop("device_ids", None))}),
+        (mesh, {"__init__": _editing(mesh.__init__, _on_cpu)}),
+    ]
+
+
+def stand_ins() -> Bindings:
+    """Make them while a CPU collection's rebindings are on, since they build on those."""
+    autocast = torch.autocast
+    return Bindings(
+        (_in_use, {"on": True}),
+        *_devices(),
+        *_communication(),
+        (autocast, {"__init__": _editing(autocast.__init__, _on_cpu)}),
+    )

@@ -1,0 +1,1 @@
+"""`pgkit run`: start an unchanged program inside `replace_mpu()`."""

@@ -1,0 +1,144 @@
+import logging
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state as mpu
+from megatron.core.parallel_state import destroy_model_parallel, initialize_model_parallel
+from torch.distributed import init_process_group
+
+from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection, replace_mpu
+from pgkit._core.compat.torch.internals import is_alive
+from pgkit.testing import run_ranks
+from tests.collections.helpers import members, resources
+from tests.compat.test_cpu import namespaces
+from tests.models import MOE, build, train
+
+pytestmark = pytest.mark.newest
+
+
+@pytest.mark.rebinding
+@pytest.mark.ranks(2)
+def test_names_that_were_imported_before_make_and_close_a_collection():
+    with replace_mpu():
+        initialize_model_parallel(2)
+        groups = ProcessGroupCollection.from_mpu()
+        tp = mpu.get_tensor_model_parallel_group()
+        assert (groups.layout, groups.tp) == (Layout(tp=2), tp)
+        assert tp.group_name.startswith("pgkit.")
+        assert members(mpu.get_data_parallel_group_gloo(True)) == (dist.get_rank(),)
+        with pytest.raises(AssertionError, match="already initialized"):
+            initialize_model_parallel(2)
+        destroy_model_parallel()
+        assert (mpu.is_initialized(), is_alive(tp)) == (False, False)
+        destroy_model_parallel()
+        initialize_model_parallel(pipeline_model_parallel_size=2)
+        pp = mpu.get_pipeline_model_parallel_group()
+    assert (mpu.is_initialized(), is_alive(pp)) == (False, False)
+    initialize_model_parallel(2)
+    assert not mpu.get_tensor_model_parallel_group().group_name.startswith("pgkit.")
+
+
+@pytest.mark.ranks(2)
+def test_nothing_stays_behind_even_after_an_error():
+    def once():
+        with replace_mpu(), replace_mpu():
+            initialize_model_parallel(2)
+            destroy_model_parallel()
+
+    once()
+    names, held = namespaces(), resources()
+    once()
+    assert resources() == held
+    with pytest.raises(KeyError), replace_mpu():  # noqa: PT012
+        initialize_model_parallel(2)
+        raise KeyError
+    after = namespaces()
+    assert [key for key in names if after[key] is not names[key] and after[key] != {}] == []
+
+
+@pytest.mark.ranks(2)
+def test_errors_are_of_the_kinds_that_megatron_raises_and_leave_nothing_made(tmp_path):
+    with replace_mpu():
+        for kind in (RuntimeError, AssertionError, LayoutError):
+            with pytest.raises(kind, match=r"world_size=2 is not a multiple of tp\*cp\*pp"):
+                initialize_model_parallel(4)
+        with pytest.raises(ConfigError, match="sharp_enabled_group='dp'"):
+            initialize_model_parallel(sharp_enabled_group="dp")
+        with pytest.raises(ConfigError, match=r"absent\.yaml"):
+            initialize_model_parallel(nccl_communicator_config_path=str(tmp_path / "absent.yaml"))
+        initialize_model_parallel(use_sharp=True, high_priority_stream_groups=["dp", "ep_dp"])
+        assert mpu.get_data_parallel_group() is not mpu.get_data_parallel_group(True)
+        other = ProcessGroupCollection.create(Layout(2))
+        with other, other.activate(), pytest.raises(GroupError, match="inside another"):
+            destroy_model_parallel()
+
+
+@pytest.mark.ranks(1)
+def test_what_a_setter_sets_lasts_until_destroy_as_in_megatron():
+    with replace_mpu():
+        mpu.set_tensor_model_parallel_world_size(8)
+        initialize_model_parallel()
+        assert mpu.get_tensor_model_parallel_world_size() == 8
+        destroy_model_parallel()
+        initialize_model_parallel()
+        assert mpu.get_tensor_model_parallel_world_size() == 1
+
+
+@pytest.mark.ranks(2)
+def test_pgkits_own_functions_find_the_collection():
+    with ProcessGroupCollection.create(Layout(ranks=[dist.get_rank()])) as alone:
+        expected = train(*build(alone, **MOE), alone, range(2))
+    with replace_mpu():
+        initialize_model_parallel(expert_model_parallel_size=2)
+        groups = ProcessGroupCollection.from_mpu()
+        got = train(*build(groups, **MOE), groups, range(2))
+    torch.testing.assert_close(got, expected, rtol=1e-5, atol=0)
+
+
+def program_for_gpus():
+    said = []
+    logging.getLogger("pgkit").addFilter(said.append)
+    for _ in range(2):
+        with replace_mpu():
+            assert (torch.cuda.is_available(), torch.cuda.device_count()) == (True, 2)
+    with replace_mpu():
+        torch.cuda.set_device(gpu := torch.device("cuda", 1))
+        init_process_group("nccl", device_id=gpu)
+        dist.barrier(device_ids=[1])
+        dist.all_reduce(total := torch.cuda.FloatTensor([1]), group=dist.new_group(backend="nccl"))
+        with torch.device("cuda"), torch.autocast("cuda", torch.bfloat16):
+            layer = torch.nn.Linear(2, 2).to(gpu)
+            output = layer(torch.ones(2))
+        assert output.dtype == torch.bfloat16
+        output.sum().backward()
+        torch.optim.AdamW(layer.parameters()).step()  # torch itself must see no GPU
+        assert isinstance(torch.Generator(device="cuda"), torch.Generator)
+        assert dist.init_device_mesh("cuda", (2,)).device_type == "cpu"
+        ProcessGroupCollection.create(Layout(2), backend="nccl").close()
+        with pytest.raises(ConfigError, match=r"CUDA graphs.* need a GPU"):
+            torch.cuda.CUDAGraph()
+    assert not torch.cuda.is_available()
+    return total.item(), dist.get_backend(), len(said)
+
+
+def test_with_no_gpu_nccl_is_gloo_and_one_rank_says_so_once():
+    assert run_ranks(program_for_gpus, 2, backend=None) == [(2, "gloo", 1), (2, "gloo", 0)]
+
+
+def test_pytests_flag_holds_in_conftest_in_tests_and_in_their_ranks(pytester):
+    pytester.makeconftest("import torch; assert torch.cuda.is_available()")
+    pytester.makepyfile("""
+        import pytest, torch
+        from megatron.core.parallel_state import initialize_model_parallel
+        import pgkit
+
+        def test_here():
+            assert torch.ones(1).cuda().item() == 1
+
+        @pytest.mark.ranks(2)
+        def test_on_ranks():
+            initialize_model_parallel(2)
+            assert pgkit.resolve_group("tp").group_name.startswith("pgkit.")
+    """)
+    pytester.runpytest_subprocess("--replace-mpu").assert_outcomes(passed=2)

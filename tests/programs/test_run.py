@@ -1,0 +1,152 @@
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from pgkit._core.compat.megatron.versions import MEGATRON
+from pgkit._runner.launchers import rank_variables
+from pgkit.cli import main
+
+PROGRAM = Path(__file__).with_name("mpu_program.py")
+RUN = (sys.executable, "-m", "pgkit", "run")
+ON_CPUS = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def start(*words, **variables):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(words, env=ON_CPUS | variables, start_new_session=True, **pipes)
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.terminate()
+    assert process.returncode == status, err
+    return out, err
+
+
+def loss_in(out):
+    (loss,) = re.findall(r"^loss (\S+)$", out, re.MULTILINE)
+    return float(loss)
+
+
+def line_of(words):
+    return next(n for n, line in enumerate(PROGRAM.read_text().splitlines(), 1) if words in line)
+
+
+@pytest.mark.newest
+def test_an_unchanged_program_gives_one_ranks_loss_and_its_to_do_list(tmp_path):
+    out, err = finish(start(*RUN, "--nproc", "4", "--audit", PROGRAM, "2", "2", "save", tmp_path))
+    alone, _ = finish(start(*RUN, PROGRAM, "1", "1", "load", tmp_path))
+    assert loss_in(out) == pytest.approx(loss_in(alone), rel=1e-5)
+    assert err.count("there is no GPU") == err.count("pgkit audit:") == 1
+    listed = re.findall(r"^  \S*?(\w+\.py):(\d+): (\S+) -> (.*)$", err, re.MULTILINE)
+    assert {file for file, *_ in listed} == {PROGRAM.name}
+    forms = {(int(line), name): form for _, line, name, form in listed}
+    # Only the last stage comes to this line, and rank 0 is not on it.
+    getter = "get_tensor_model_parallel_rank"
+    assert forms[line_of(getter), getter] == "groups.tp.rank()"
+    assert forms[line_of("= GPTModel("), "GPTModel"] == "pass pg_collection=groups"
+    assert "create" in forms[line_of("initialize_model_parallel"), "initialize_model_parallel"]
+
+
+def test_it_is_one_rank_under_srun(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import sys, torch, beside\n"
+        "torch.distributed.init_process_group('nccl')\n"
+        "torch.distributed.all_reduce(total := torch.ones(1).cuda())\n"
+        "torch.distributed.destroy_process_group()\n"
+        "print(__name__, sys.argv[1:], total.item())\n"
+    )
+    (tmp_path / "beside.py").touch()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    job = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost"}
+    words = ["--nproc", "9", "--", "a b", "--help"]
+    ranks = [
+        start(
+            *RUN,
+            "--audit",
+            script,
+            *words,
+            **job,
+            SLURM_PROCID=n,
+            SLURM_LOCALID=n,
+            MASTER_PORT=port,
+        )
+        for n in "01"
+    ]
+    (out, err), (other, _) = map(finish, ranks)
+    assert out == other == f"__main__ {words} 2.0\n"
+    assert "pgkit audit: 0 uses of global parallel state." in err
+
+
+def test_slurms_variables_become_torchruns():
+    slurm = {
+        "SLURM_JOB_ID": "12",
+        "SLURM_STEP_NUM_TASKS": "20",
+        "SLURM_STEP_NODELIST": "gpu[03-04,09],cpu1",
+        "SLURM_STEP_TASKS_PER_NODE": "8(x2),4",
+        "SLURM_PROCID": "17",
+        "SLURM_LOCALID": "1",
+        "SLURM_NODEID": "2",
+    }
+    expected = {"RANK": "17", "WORLD_SIZE": "20", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
+    assert rank_variables(slurm | {"MASTER_PORT": "1"}) == expected | {"MASTER_ADDR": "gpu03"}
+    assert rank_variables({"SLURM_JOB_ID": "12", "SLURM_PROCID": "0"}) is None
+
+
+def test_a_failing_rank_gives_its_traceback_and_torchruns_status(tmp_path):
+    (tmp_path / "failing.py").write_text("import pgkit; pgkit.Layout(tp=0)")
+    _, err = finish(start(*RUN, "-m", "failing", PYTHONPATH=str(tmp_path)), status=1)
+    assert re.search(r'failing.py", line 1.*LayoutError: tp=0.*exitcode *: 1', err, re.DOTALL)
+
+
+def test_ctrl_c_ends_every_rank(tmp_path):
+    (script := tmp_path / "script.py").write_text("import time; print(flush=True); time.sleep(300)")
+    process = start(*RUN, "--nproc", "2", script)
+    assert process.stdout.readline() == process.stdout.readline() == "\n"
+    ranks = psutil.Process(process.pid).children()
+    process.send_signal(signal.SIGINT)
+    finish(process, status=1)
+    assert (len(ranks), psutil.wait_procs(ranks, 10)[1]) == (2, [])
+
+
+def test_bad_arguments_are_named(capsys, monkeypatch):
+    assert main(["run", "absent.py"]) == main(["run", "--nproc", "0", str(PROGRAM)]) == 2
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert main(["run", "--nproc", "2", str(PROGRAM)]) == 2
+    errors = capsys.readouterr().err
+    assert all(part in errors for part in ("'absent.py' is not a file", "--nproc=0", "started 2"))
+
+
+PRETRAINING = """
+    --num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16
+    --max-position-embeddings 16 --micro-batch-size 2 --global-batch-size 4 --train-iters 4
+    --lr 1e-2 --lr-decay-style constant --hidden-dropout 0 --attention-dropout 0 --log-interval 1
+    --mock-data --tokenizer-type NullTokenizer --vocab-size 127 --make-vocab-size-divisible-by 64
+    --transformer-impl local --eval-iters 0 --eval-interval 9 --num-workers 0 --save-interval 2
+"""
+
+
+@pytest.mark.newest
+@pytest.mark.skipif(MEGATRON < (0, 21), reason="older wheels lack this megatron.training")
+def test_megatrons_training_loop_saves_at_tp_2_pp_2_and_resumes_on_one_rank(tmp_path):
+    def losses(nproc, *flags):
+        script = PROGRAM.with_name("pretraining.py")
+        out, _ = finish(start(*RUN, "--nproc", nproc, script, *PRETRAINING.split(), *flags))
+        return list(map(float, re.findall(r"lm loss: (\S+)", out)))
+
+    sizes = ("--tensor-model-parallel-size", "2", "--pipeline-model-parallel-size", "2")
+    whole = losses("4", *sizes, "--save", tmp_path)
+    resumed = losses("1", "--load", tmp_path, "--ckpt-step", "2")
+    assert len(whole) == 4
+    assert resumed == pytest.approx(whole[2:], rel=1e-5)
