@@ -142,7 +142,7 @@ def test_version_1_stays_readable():
         (lambda: Layout(2).groups("expt-tp"), "Did you mean 'expt_tp'"),
         (lambda: Layout(2).group_of("tp", 2), "Rank 2 is not in"),
         (lambda: Layout(ranks=[5, 3, 4]).coords(0), "Rank 0 is not in"),
-        (lambda: Layout.from_dict({"version": 2}), "Upgrade pgkit"),
+        (lambda: Layout.from_dict({"version": 3}), "Upgrade pgkit"),
         (lambda: Layout.from_dict({"wordl_size": 2}), "Did you mean 'world_size'"),
     ],
 )

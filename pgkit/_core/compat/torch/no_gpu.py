@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
-from pgkit._core.compat.bindings import Bindings, Change
+from pgkit._core.compat.bindings import Bindings, Change, diverted, original_of
 from pgkit._errors import ConfigError
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -158,8 +158,10 @@ def _on_cpu(arguments: dict[str, Any]) -> None:
 def _communication() -> list[Change]:
     """torch's own functions look these up on each call, so imports by name are reached too."""
     helpers = ("_new_process_group_helper", "_get_default_timeout")
-    mesh = device_mesh.DeviceMesh
+    mesh, initialize = device_mesh.DeviceMesh, inspect.unwrap(c10d.init_process_group)
+    unbound = _editing(original_of(initialize), lambda given: given.pop("device_id", None))
     return [
+        diverted(initialize, unbound),
         (c10d, {name: _editing(getattr(c10d, name), _on_gloo) for name in helpers}),
         (dist, {"barrier": _editing(dist.barrier, lambda given: given.pop("device_ids", None))}),
         (mesh, {"__init__": _editing(mesh.__init__, _on_cpu)}),
