@@ -3,7 +3,8 @@
     PYTHONPATH=Megatron-LM python -m benchmarks.megatron_suite Megatron-LM results.jsonl
 
 It goes on from what the results file holds. A test that fails on some ranks leaves the others
-waiting, so those are ended, and new ranks take up the rest of that file.
+waiting, so those are ended, and new ranks take up the rest of that file. A failure also leaves
+state behind for later tests, so `--again` runs each failed test once more, on fresh ranks.
 """
 
 import argparse
@@ -27,11 +28,12 @@ AREAS = (
     *("test_parallel_state.py", "tensor_parallel", "pipeline_parallel", "distributed"),
     *("test_optimizer*.py", "optimizer", "transformer", "models"),
 )
-SECONDS_PER_TEST, SECONDS_AFTER_A_FAILURE = 120, 10
+SECONDS_PER_TEST, SECONDS_AFTER_A_FAILURE = 75, 6
 # What the error or the skip says when a test needs something that only exists for CUDA.
 CUDA_ONLY = re.compile(
     r"transformer.?engine|\bTE\b|'TE[A-Z]\w+'|\bte_|apex|flash.?attn|triton|grouped.?gemm|deep.?ep"
-    r"|mamba.?ssm|causal.?conv1d|\bfla\b|hadamard|modelopt|kitchen|nvshmem|need a GPU",
+    r"|mamba.?ssm|causal.?conv1d|\bfla\b|hadamard|modelopt|kitchen|nvshmem|need a GPU"
+    r"|FP8GlobalStateManager|get_te_version|cudagraphs",
     re.IGNORECASE,
 )
 
@@ -98,7 +100,7 @@ def why_of(report: pytest.TestReport | pytest.CollectReport) -> str:
     return report.longreprtext[-2500:]
 
 
-def on_rank(checkout: Path, file: str, folder: Path, done: set[str]) -> None:
+def on_rank(checkout: Path, file: str, folder: Path, done: set[str], more: list[str]) -> None:
     os.chdir(checkout)
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as in Megatron's CI
     with open(os.devnull, "w") as nowhere:
@@ -106,17 +108,21 @@ def on_rank(checkout: Path, file: str, folder: Path, done: set[str]) -> None:
         os.dup2(nowhere.fileno(), 2)
     flags = ["--replace-mpu", "--noconftest", "--tb=short", "-p", "no:cacheprovider"]
     flags += ["-o", "addopts=", "-m", "not flaky and not flaky_in_dev"]  # as in Megatron's CI
-    pytest.main([*flags, file], plugins=[Recorder(folder, done)])
+    pytest.main([*flags, *more, file], plugins=[Recorder(folder, done)])
 
 
-def run_file(checkout: Path, file: str, done: set[str]) -> tuple[list[dict[str, str]], bool]:
+def run_file(
+    checkout: Path, file: str, done: set[str], more: list[str]
+) -> tuple[list[dict[str, str]], bool]:
     """Each test's worst outcome on any rank, and whether the ranks reached the file's end."""
     worst: dict[str, dict[str, str]] = {}
     order = ["passed", "skipped", "unfinished", "not collected", "failed"]
     with tempfile.TemporaryDirectory() as name:
         folder, finished = Path(name), False
         with contextlib.suppress(RankError):
-            run_ranks(on_rank, RANKS, checkout, file, folder, done, backend=None, timeout=3600)
+            run_ranks(
+                on_rank, RANKS, checkout, file, folder, done, more, backend=None, timeout=3600
+            )
             finished = True
         ranks = []
         for path in sorted(folder.glob("*.jsonl")):
@@ -144,21 +150,29 @@ def main() -> None:
     parser.add_argument("checkout", type=lambda path: Path(path).resolve())
     parser.add_argument("results", type=Path)
     parser.add_argument("areas", nargs="*", default=AREAS)
+    parser.add_argument("--again", action="store_true")
     arguments = parser.parse_args()
     root, results = arguments.checkout / "tests" / "unit_tests", arguments.results
     results.touch()
     notes = list(map(json.loads, results.read_text().splitlines()))
     found = (path for area in arguments.areas for path in sorted(root.glob(area)))
-    for path in (file for each in found for file in sorted(each.rglob("test_*.py")) or [each]):
-        file, finished = str(path.relative_to(arguments.checkout)), False
+    paths = (file for each in found for file in sorted(each.rglob("test_*.py")) or [each])
+    files = [str(path.relative_to(arguments.checkout)) for path in paths]
+    if arguments.again:
+        failed = [note for note in notes if kind_of(note) in ("failed", "unfinished")]
+        failed = [note for note in failed if note["test"].partition("::")[0] in files]
+        notes = [note for note in notes if note not in failed]
+        files = sorted({note["test"].partition("::")[0] for note in failed})
+    for file in files:
+        finished = False
         while not finished:
             done = {note["test"] for note in notes}
-            new, finished = run_file(arguments.checkout, file, done)
+            new, finished = run_file(arguments.checkout, file, done, ["-x"] * arguments.again)
             new = [note for note in new if note["test"] not in done]
             notes += new
             results.write_text("".join(json.dumps(note) + "\n" for note in notes))
             print(file, dict(Counter(map(kind_of, new))), flush=True)
-            finished = finished or not new
+            finished = (finished and not arguments.again) or not new
     print(dict(Counter(map(kind_of, notes))))
 
 

@@ -60,7 +60,7 @@ def _read_by_program(name: str, caller: FrameType) -> _Read | None:
     """Megatron's own reads are not the program's, unless it was given no groups to use instead."""
     if audit.package_of(caller) not in _NOT_THE_PROGRAM:
         return caller.f_code.co_filename, caller.f_lineno, name, explicit_form(name)
-    if caller.f_code.co_name != "use_mpu_process_groups":
+    if "use_mpu_process_groups" not in caller.f_code.co_qualname:
         return None
     while caller.f_back and audit.package_of(caller.f_back) in _NOT_THE_PROGRAM:
         caller = caller.f_back

@@ -12,6 +12,7 @@ from megatron.core import utils
 from megatron.core.extensions import transformer_engine as engine
 from megatron.core.models import backends
 from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.models.vision import clip_vit_model
 from megatron.core.optimizer import clip_grads, distrib_optimizer, optimizer
 from megatron.core.tensor_parallel import layers
 from megatron.core.transformer import attention, transformer_block
@@ -68,9 +69,16 @@ def _layer_norm(self: transformer_block.FusedLayerNorm, input: torch.Tensor) -> 
 
 def torch_norms() -> list[Change]:
     """Even Megatron's local layers take Apex's norm, and a block ends in either library's."""
-    changes = [
+    vision = clip_vit_model.CLIPViTModel.__init__
+    defaults = tuple(
+        backends.WrappedTorchNorm if default is clip_vit_model.NORM_IMPL else default
+        for default in vision.__defaults__
+    )
+    changes: list[Change] = [
         *_differing(transformer_block, LayerNormImpl=backends.WrappedTorchNorm),
         *_differing(gpt_layer_specs, LNImpl=backends.WrappedTorchNorm),
+        # Without Transformer Engine, its default is a class that it cannot build.
+        (vision, {"__defaults__": defaults}),
     ]
     if transformer_block.HAVE_APEX:
         changes += [

@@ -155,13 +155,26 @@ def _on_cpu(arguments: dict[str, Any]) -> None:
         arguments["device_type"] = "cpu"
 
 
+def _flat(arguments: dict[str, Any]) -> None:
+    """NCCL counts elements, where gloo wants the shapes to agree too."""
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) and value.is_contiguous():
+            arguments[name] = value.view(-1)
+
+
+def _diverting(function: Any, edit: Callable[[dict[str, Any]], None]) -> Change:
+    function = inspect.unwrap(function)
+    return diverted(function, _editing(original_of(function), edit))
+
+
 def _communication() -> list[Change]:
     """torch's own functions look these up on each call, so imports by name are reached too."""
     helpers = ("_new_process_group_helper", "_get_default_timeout")
-    mesh, initialize = device_mesh.DeviceMesh, inspect.unwrap(c10d.init_process_group)
-    unbound = _editing(original_of(initialize), lambda given: given.pop("device_id", None))
+    mesh = device_mesh.DeviceMesh
     return [
-        diverted(initialize, unbound),
+        _diverting(c10d.init_process_group, lambda given: given.pop("device_id", None)),
+        _diverting(c10d.all_gather_into_tensor, _flat),
+        _diverting(c10d.reduce_scatter_tensor, _flat),
         (c10d, {name: _editing(getattr(c10d, name), _on_gloo) for name in helpers}),
         (dist, {"barrier": _editing(dist.barrier, lambda given: given.pop("device_ids", None))}),
         (mesh, {"__init__": _editing(mesh.__init__, _on_cpu)}),
