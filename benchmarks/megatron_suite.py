@@ -13,6 +13,7 @@ import faulthandler
 import json
 import os
 import re
+import sys
 import tempfile
 import threading
 import time
@@ -102,6 +103,7 @@ def why_of(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 def on_rank(checkout: Path, file: str, folder: Path, done: set[str], more: list[str]) -> None:
     os.chdir(checkout)
+    sys.path.insert(0, str(checkout))  # its `tests` package, and not pgkit's
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as in Megatron's CI
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
@@ -159,7 +161,7 @@ def main() -> None:
     paths = (file for each in found for file in sorted(each.rglob("test_*.py")) or [each])
     files = [str(path.relative_to(arguments.checkout)) for path in paths]
     if arguments.again:
-        failed = [note for note in notes if kind_of(note) in ("failed", "unfinished")]
+        failed = [note for note in notes if kind_of(note) in ("failed", "unfinished", "not collected")]
         failed = [note for note in failed if note["test"].partition("::")[0] in files]
         notes = [note for note in notes if note not in failed]
         files = sorted({note["test"].partition("::")[0] for note in failed})
