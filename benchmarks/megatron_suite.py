@@ -161,7 +161,9 @@ def main() -> None:
     paths = (file for each in found for file in sorted(each.rglob("test_*.py")) or [each])
     files = [str(path.relative_to(arguments.checkout)) for path in paths]
     if arguments.again:
-        failed = [note for note in notes if kind_of(note) in ("failed", "unfinished", "not collected")]
+        failed = [
+            note for note in notes if kind_of(note) in ("failed", "unfinished", "not collected")
+        ]
         failed = [note for note in failed if note["test"].partition("::")[0] in files]
         notes = [note for note in notes if note not in failed]
         files = sorted({note["test"].partition("::")[0] for note in failed})

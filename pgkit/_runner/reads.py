@@ -62,11 +62,13 @@ def _read_by_program(name: str, caller: FrameType) -> _Read | None:
         return caller.f_code.co_filename, caller.f_lineno, name, explicit_form(name)
     if "use_mpu_process_groups" not in caller.f_code.co_qualname:
         return None
+    entry = caller  # the outermost frame of Megatron's, inside any wrapper of pgkit's
     while caller.f_back and audit.package_of(caller.f_back) in _NOT_THE_PROGRAM:
         caller = caller.f_back
+        entry = caller if audit.package_of(caller) == "megatron" else entry
     if not (program := caller.f_back) or program.f_code.co_filename.startswith("<frozen"):
         return None
-    called = caller.f_code.co_qualname.removesuffix(".__init__")
+    called = entry.f_code.co_qualname.removesuffix(".__init__")
     itself = called.endswith("use_mpu_process_groups")
     form = "groups" if itself else "pass pg_collection=groups"
     return program.f_code.co_filename, program.f_lineno, called, form

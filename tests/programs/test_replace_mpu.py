@@ -142,3 +142,29 @@ def test_pytests_flag_holds_in_conftest_in_tests_and_in_their_ranks(pytester):
             assert pgkit.resolve_group("tp").group_name.startswith("pgkit.")
     """)
     pytester.runpytest_subprocess("--replace-mpu").assert_outcomes(passed=2)
+
+
+@pytest.mark.rebinding
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_offloading_optimizer_steps_what_it_keeps_on_either_side(dtype):
+    from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
+
+    with replace_mpu():
+        weights = [torch.ones(4, dtype=dtype, device="cuda", requires_grad=True) for _ in range(2)]
+        kinds = {"cpu_optimizer_cls": torch.optim.Adam, "gpu_optimizer_cls": torch.optim.Adam}
+        optimizer = HybridDeviceOptimizer(weights, 0.5, param_update_in_fp32=True, lr=0.5, **kinds)
+        sum(weights).sum().backward()
+        optimizer.step()
+        assert [optimizer.state[w]["exp_avg"].is_cuda for w in weights] == [False, True]
+        torch.testing.assert_close(weights, [torch.full_like(w, 0.5) for w in weights])
+
+
+@pytest.mark.ranks(2)
+def test_a_gather_takes_any_shape_of_the_right_size_as_on_nccl():
+    with replace_mpu():
+        dist.all_gather_into_tensor(
+            whole := torch.empty(8), torch.full((2, 2), dist.get_rank() / 1)
+        )
+        dist.reduce_scatter_tensor(own := torch.empty(2, 2), whole)
+    assert (whole.tolist(), own.sum()) == ([0] * 4 + [1] * 4, 8 * dist.get_rank())

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit._core.compat.bindings import Bindings
-from pgkit._core.compat.megatron import audit, cpu, parallel_state, programs, quiet
+from pgkit._core.compat.megatron import audit, cpu, parallel_state, programs, quiet, two_devices
 from pgkit._core.compat.torch import no_gpu
 from pgkit._core.groups import mpu_arguments
 from pgkit._core.groups.activation import active_collection
@@ -53,6 +53,7 @@ def replace_mpu() -> Iterator[None]:
             _say_that_there_is_no_gpu()
             entered.callback(cpu.switch, cpu.switch(True))
             entered.enter_context(no_gpu.stand_ins())
+            entered.enter_context(two_devices.stand_ins())
         quiet.from_now_on(on_cpu=block.on_cpu)
         entered.enter_context(parallel_state.replaced_by(block.initialize, block.destroy))
         entered.enter_context(Bindings(*programs.built_dataset_helpers()))

@@ -45,7 +45,7 @@ def gloo_for_nccl(backend: str) -> str:
     return "gloo" if _in_use.on and re.search("nccl|ucc|cuda:", backend.lower()) else backend
 
 
-def _is_program(frame: FrameType) -> bool:
+def is_program(frame: FrameType) -> bool:
     """Whether it runs Megatron or the user's code. Other libraries would load CUDA's kernels."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     main = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
@@ -61,7 +61,7 @@ def _for_the_program(name: str, answer: Callable[[], object]) -> Callable[..., o
 
     @functools.wraps(truthful)
     def ask() -> object:
-        return answer() if _is_program(sys._getframe(1)) else truthful()
+        return answer() if is_program(sys._getframe(1)) else truthful()
 
     return ask
 
