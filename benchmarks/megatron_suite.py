@@ -34,7 +34,7 @@ SECONDS_PER_TEST, SECONDS_AFTER_A_FAILURE = 75, 6
 CUDA_ONLY = re.compile(
     r"transformer.?engine|\bTE\b|'TE[A-Z]\w+'|\bte_|apex|flash.?attn|triton|grouped.?gemm|deep.?ep"
     r"|mamba.?ssm|causal.?conv1d|\bfla\b|hadamard|modelopt|kitchen|nvshmem|need a GPU"
-    r"|FP8GlobalStateManager|get_te_version|cudagraphs",
+    r"|FP8GlobalStateManager|get_te_version|cudagraphs|not_none\(TE|Mock object has no",
     re.IGNORECASE,
 )
 

@@ -56,7 +56,9 @@ def replace_mpu() -> Iterator[None]:
             entered.enter_context(two_devices.stand_ins())
         quiet.from_now_on(on_cpu=block.on_cpu)
         entered.enter_context(parallel_state.replaced_by(block.initialize, block.destroy))
-        entered.enter_context(Bindings(*programs.built_dataset_helpers()))
+        entered.enter_context(
+            Bindings(*programs.built_dataset_helpers(), *programs.naming_missing_layers())
+        )
         _blocks.append(block)
         entered.callback(_blocks.pop)
         entered.push(lambda failed, *_: block.end(abort=bool(failed)))

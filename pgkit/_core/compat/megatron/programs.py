@@ -6,14 +6,16 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import megatron.core
 import torch
 from megatron.core.datasets import utils as dataset_utils
+from megatron.core.extensions import transformer_engine as engine
 from megatron.core.tensor_parallel import layers
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, spec_utils
 
-from pgkit._core.compat.bindings import Bindings, Change, diverted
+from pgkit._core.compat.bindings import Bindings, Change, diverted, original_of
 from pgkit._core.compat.megatron.fixes import WrappedTorchNorm
 
 
@@ -23,6 +25,23 @@ def built_dataset_helpers() -> list[Change]:
     if has_makefile or not importlib.util.find_spec("megatron.core.datasets.helpers_cpp"):
         return []
     return [diverted(dataset_utils.compile_helpers, lambda: None)]
+
+
+def naming_missing_layers() -> list[Change]:
+    """Without Transformer Engine, Megatron's classes for it are mocks, which fail obscurely."""
+    missing = {id(value): name for name, value in vars(engine).items() if isinstance(value, Mock)}
+    stock = original_of(spec_utils.build_module)
+
+    def build_module(spec_or_module: object, *args: object, **kwargs: object) -> object:
+        is_spec = isinstance(spec_or_module, spec_utils.ModuleSpec)
+        if name := missing.get(id(vars(spec_or_module)["module"] if is_spec else spec_or_module)):
+            raise ConfigError(
+                f"{name} needs Transformer Engine, which is not installed. Use Megatron's local "
+                "layers, as with --transformer-impl local."
+            )
+        return stock(spec_or_module, *args, **kwargs)
+
+    return [diverted(spec_utils.build_module, build_module)] if missing else []
 
 
 def shadowing_megatron() -> str | None:
