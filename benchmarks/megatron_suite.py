@@ -153,7 +153,7 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("areas", nargs="*", default=AREAS)
     parser.add_argument("--again", action="store_true")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     root, results = arguments.checkout / "tests" / "unit_tests", arguments.results
     results.touch()
     notes = list(map(json.loads, results.read_text().splitlines()))

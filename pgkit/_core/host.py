@@ -6,6 +6,8 @@ import attrs
 import torch
 from torch import Tensor
 
+from pgkit._core.pinned import host_copy
+
 HOST = torch.device("cpu")
 
 
@@ -23,14 +25,14 @@ class Offloaded:
     loose: list[Tensor] = attrs.Factory(list)
 
     def take(self, flats: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
-        hosts = {storage_address(flat): (flat, _host_copy(flat)) for flat in flats if flat.numel()}
+        hosts = {storage_address(flat): (flat, host_copy(flat)) for flat in flats if flat.numel()}
         for tensor in {id(tensor): tensor for tensor in tensors}.values():
             if storage_address(tensor) in hosts:
                 self.views.append((tensor, tensor.data))
                 tensor.data = same_place(tensor, *hosts[storage_address(tensor)])
             elif tensor.device == self.device:
                 self.loose.append(tensor)
-                tensor.data = _host_copy(tensor)
+                tensor.data = host_copy(tensor)
         for flat, host in hosts.values():
             self.emptied.append((flat, host))
             if flat.untyped_storage().resizable():  # one on a CPU is not, once NumPy has seen it
@@ -49,10 +51,6 @@ class Offloaded:
 
 def storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(HOST, copy=True)
 
 
 def same_place(view: Tensor, flat: Tensor, copy: Tensor) -> Tensor:

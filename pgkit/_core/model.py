@@ -58,6 +58,12 @@ class ModelExtension(Protocol):
         return
 
 
+class Pending(Protocol):
+    """Gradients that wait for `optimizer_step`."""
+
+    def forget(self) -> None: ...
+
+
 @attrs.define(eq=False)
 class ChunkRecord:
     """It lives in the unwrapped chunk. A deep copy of that has its own, and a pickle has none.
@@ -73,6 +79,7 @@ class ChunkRecord:
     offloaded_grads: Offloaded | None = None
     stepped_on_host: bool = False
     extensions: list[ModelExtension] = attrs.Factory(list)
+    pending: Pending | None = None
 
     @property
     def origin(self) -> Origin | None:
@@ -134,6 +141,8 @@ def weights_changed(model: Model) -> None:
     """Whoever writes weights, other than an optimizer, calls this afterwards."""
     for chunk in chunks_of(model):
         refresh_caches(chunk)
+        if pending := record_of(chunk).pending:  # they are gradients at the old weights
+            pending.forget()
     for extension in extensions_of(model):
         extension.weights_changed()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 Model = torch.nn.Module | Sequence[torch.nn.Module]
 OutputFn = Callable[[Tensor, Tensor], Tensor]
-LossFn = Callable[[Tensor, Mapping[str, Any]], Tensor]
+LossFn = Callable[[Any, Mapping[str, Any]], Tensor | tuple[Tensor, Mapping[str, object]]]
 
 
 class Config(Protocol):
@@ -29,6 +29,8 @@ class Config(Protocol):
     microbatch_group_size_per_vp_stage: int
     mtp_num_layers: int | None
     num_moe_experts: int | None
+    moe_layer_freq: int | list[int]
+    moe_router_topk: int
     moe_token_dispatcher_type: str
     moe_pad_expert_input_to_capacity: bool
     moe_router_load_balancing_type: str | list[str]

@@ -10,6 +10,8 @@ import attrs
 import numpy as np
 import torch
 
+from pgkit._core.host import HOST
+from pgkit._core.pinned import host_bytes
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.optimizer import optimizer_settings, optimizer_shards
 from pgkit._core.shards.shard import Shard
@@ -74,8 +76,8 @@ class Snapshot:
         shards = {i: part for i, part in enumerate(self.parts) if isinstance(part, Shard)}
         sizes = (-(-shard.tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for shard in shards.values())
         starts = list(itertools.accumulate(sizes, initial=0))
-        # NumPy asks for huge pages, and page faults are most of the cost of a first copy.
-        memory = torch.from_numpy(np.empty(starts[-1] + _ALIGNMENT, np.uint8))
+        devices = [shard.tensor.device for shard in shards.values() if not shard.tensor.is_cpu]
+        memory = host_bytes(starts[-1] + _ALIGNMENT, devices[0] if devices else HOST)
         for (index, shard), start in zip(shards.items(), starts, strict=False):
             live = shard.tensor
             held = memory[start : start + live.nbytes].view(live.dtype).view(live.shape)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,10 +29,10 @@ from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.recovery._plan import HeldState, StateVersion
 from pgkit.reshard import ReshardError
-from pgkit.training import StepResult, train_step
+from pgkit.training import StepResult, forward_backward, optimizer_step, train_step
 
 Build = Callable[[ProcessGroupCollection], tuple[Any, ...]]
-Batches = Callable[[int], Sequence[Mapping[str, Any]]]
+Batches = Callable[[int], Sequence[Mapping[str, Any] | Sequence[Mapping[str, Any]]]]
 
 
 @attrs.frozen(eq=False)
@@ -88,14 +89,28 @@ class Replica:
                 f"batches({self.iteration}) returned a {type(batch).__name__}. Return a list of "
                 "the microbatches of all replicas, each a dict."
             )
-        own = batch[self.groups.dp.rank() :: self.groups.dp.size()]
-        result = train_step(self.model, self.optimizer, own, groups=self.groups, **options)
+        result = self._train(batch, options)
         require_sound()
         if self.scheduler is not None and not result.skipped:
             self.scheduler.step(increment=1)
         self.iteration += 1
         self.result, self._before_step = result, None
         self.intact, self.settled = True, False
+
+    def _train(self, batch: Sequence[Any], options: Mapping[str, Any]) -> StepResult:
+        groups, trained = self.groups, (self.model, self.optimizer)
+        own = slice(groups.dp.rank(), None, groups.dp.size())
+        if not batch or not all(isinstance(part, list | tuple) for part in batch):
+            return train_step(*trained, batch[own], groups=groups, **options)
+        self.optimizer.zero_grad()  # an interrupted step may have left gradients pending
+        parts = [forward_backward(*trained, part[own], groups=groups, **options) for part in batch]
+        update = optimizer_step(*trained, groups=groups)
+        loss, tokens = sum(part.loss for part in parts), sum(part.tokens for part in parts)
+        metrics = {
+            name: statistics.fmean(part.metrics[name] for part in parts if name in part.metrics)
+            for name in dict.fromkeys(name for part in parts for name in part.metrics)
+        }
+        return StepResult(loss, update.grad_norm, tokens, update.skipped, metrics)
 
     def holding(self) -> HeldState | None:
         # With overlap_param_gather, a rank's weights lag until it has heard from all its replicas.

@@ -108,6 +108,9 @@ class ResilientTrainer:
         on_rank_lost: Callable[[RankLostError], object] | None = None,
         loss_fn: LossFn | None = None,
         output_fn: OutputFn | None = None,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        reduction: str = "token_mean",
     ) -> None:
         """Train until `until` steps are done. All ranks call it, and it returns on spares too.
 
@@ -117,7 +120,8 @@ class ResilientTrainer:
         Args:
             batches: `batches(step)` gives the whole global batch of a step, counted from 0, as a
                 list of `train_step`'s microbatches. It must give the same on every rank and every
-                time. Each replica takes its share.
+                time. Each replica takes its share. A list of such lists is one `forward_backward`
+                each, and one `optimizer_step`.
             until: Counted from the start of the run, not from the checkpoint.
             after_step: `after_step(step, result)` runs on every member, before the save. It may use
                 the collection, to evaluate or audit. After a loss it may see a step again.
@@ -125,6 +129,9 @@ class ResilientTrainer:
                 it is given, so does `train` on that rank, and another call of `train` recovers.
             loss_fn: As in `train_step`.
             output_fn: As in `train_step`.
+            temperature: As in `train_step`.
+            entropy: As in `train_step`.
+            reduction: As in `train_step`.
 
         Raises:
             RankLostError: No layout fits on the ranks that are left.
@@ -134,9 +141,10 @@ class ResilientTrainer:
         """
         if self._run.closed:
             raise GroupError("This trainer is closed. Make a new one.")
-        options = {"loss_fn": loss_fn, "output_fn": output_fn}
+        options: dict[str, object] = {"loss_fn": loss_fn, "output_fn": output_fn}
         hooks = {"after_step": after_step, "on_rank_lost": on_rank_lost}
         require_functions("batches", batches=batches, **hooks, **options)
+        options |= {"temperature": temperature, "entropy": entropy, "reduction": reduction}
         until = as_count("until", until, 0)
         self._run.train(TrainCall(batches, until, after_step, on_rank_lost, options))
 

@@ -6,6 +6,7 @@ from pgkit.training._configs import init_megatron_optim_config, init_model_paral
 from pgkit.training._convert import convert_config, gpt_model_kwargs
 from pgkit.training._hooks import HookHandle, register_pre_decoder_hook
 from pgkit.training._layer_spec import gpt_layer_spec
+from pgkit.training._log_probs import compute_log_probs
 from pgkit.training._offload import (
     load_megatron_optimizer,
     load_megatron_param_and_grad,
@@ -13,17 +14,23 @@ from pgkit.training._offload import (
     offload_megatron_param_and_grad,
 )
 from pgkit.training._optimizer import get_optimizer
-from pgkit.training._step import StepResult, compute_log_probs, train_step
+from pgkit.training._packing import pack, unpack
+from pgkit.training._scheduler import get_scheduler
+from pgkit.training._step import StepResult, forward_backward, optimizer_step, train_step
 from pgkit.training._timers import FakeTimers
+from pgkit.training._values import TokenValues
 
 __all__ = [
     "FakeTimers",
     "HookHandle",
     "StepResult",
+    "TokenValues",
     "compute_log_probs",
     "convert_config",
+    "forward_backward",
     "get_model",
     "get_optimizer",
+    "get_scheduler",
     "gpt_layer_spec",
     "gpt_model_kwargs",
     "init_megatron_optim_config",
@@ -32,8 +39,11 @@ __all__ = [
     "load_megatron_param_and_grad",
     "offload_megatron_optimizer",
     "offload_megatron_param_and_grad",
+    "optimizer_step",
+    "pack",
     "register_pre_decoder_hook",
     "train_step",
+    "unpack",
     "unwrap_model",
     "wrap_model",
 ]

@@ -69,7 +69,7 @@ def check_optimizer(optimizer: Optimizer, chunks: list[Chunk]) -> None:
         warnings.warn(
             f"{named(beside)} came after DDP wrapped the model, so train_step neither averages "
             "their gradients nor updates them. To train them, add them before wrap_model.",
-            stacklevel=8,
+            stacklevel=10,
         )
     trainable -= beside
     if late := trainable - reduced:

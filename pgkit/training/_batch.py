@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
 import torch
@@ -16,14 +16,19 @@ from pgkit._core.protocols import Chunk, Config
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._microbatch import Microbatch, read_microbatch
+from pgkit.training._options import Options
 from pgkit.training._placement import Placement, Split
 
 # What each replica reports. Ranks give a fingerprint and its negative, so that the maxima over the
 # replica tell whether they all had the same.
-_FINGERPRINTS = ("shapes", "inputs", "targets")
+_FINGERPRINTS = {
+    "shapes": "shapes or routed_experts",
+    "inputs": "input_ids",
+    "targets": "labels, loss_mask, temperature or output_fn",
+}
 _COLUMNS = (
-    *("count", "idle", "tokens", "loss_tokens", "sizes"),
-    *("masked", "largest", "-smallest"),
+    *("count", "idle", "tokens", "loss_tokens", "loss_sequences", "sizes"),
+    *("options", "-options"),
     *_FINGERPRINTS,
     *(f"-{name}" for name in _FINGERPRINTS),
 )
@@ -31,10 +36,21 @@ _COLUMNS = (
 
 @attrs.frozen(eq=False)
 class ForwardPass:
-    """One pass through the model. Without a microbatch it is a filler that counts for nothing."""
+    """One pass through the model. Without a microbatch it is a filler that counts for nothing.
+
+    Attributes:
+        predictions: For each layer of multi-token prediction, this rank's labels and weights.
+    """
 
     microbatch: Microbatch | None
     placement: Placement
+    predictions: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+
+    def own(self, field: str) -> torch.Tensor:
+        """This rank's [rows, slots] of one of the microbatch's tensors, on the host."""
+        if self.microbatch is None:
+            return torch.zeros_like(self.placement.index)
+        return self.placement.pick(getattr(self.microbatch, field))
 
     @property
     def tokens(self) -> int:
@@ -49,7 +65,7 @@ class Batch:
     Attributes:
         has_fillers: Whether any rank runs a pass for which it has no microbatch.
         has_empty: Whether any rank has a microbatch that is all padding.
-        is_uniform: Whether all ranks' passes have one size, with no mask, padding or packing.
+        divisor: What the sum over all microbatches is divided by, to give the loss.
     """
 
     chunks: list[Chunk]
@@ -58,11 +74,12 @@ class Batch:
     loss_tokens: float
     has_fillers: bool
     has_empty: bool
-    is_uniform: bool
+    options: Options
+    divisor: float
 
 
 def read_microbatches(
-    microbatches: Iterable[Mapping[str, object]], chunks: list[Chunk], *, needs_labels: bool
+    microbatches: Iterable[Mapping[str, object]], chunks: list[Chunk], options: Options
 ) -> list[Microbatch]:
     """Check this rank's microbatches. It does not communicate."""
     if isinstance(microbatches, Mapping):
@@ -71,7 +88,7 @@ def read_microbatches(
     own: list[Microbatch] = []
     try:
         for given in microbatches:
-            microbatch = read_microbatch(given, chunk, needs_labels=needs_labels)
+            microbatch = read_microbatch(given, chunk, options)
             for extension in record_of(chunk).extensions:
                 extension.check_microbatch(chunk, given, microbatch.kept)
             own.append(microbatch)
@@ -83,30 +100,36 @@ def read_microbatches(
 
 def agree_on_batch(
     step: str,
-    check: Callable[[], tuple[list[Chunk], list[Microbatch]]],
+    check: Callable[[], list[Chunk]],
+    microbatches: Iterable[Mapping[str, object]],
+    options: Options,
     groups: ProcessGroupCollection,
-    *,
-    has_output_fn: bool,
 ) -> Batch:
-    """One all-reduce. `check` gives this rank's chunks and microbatches, or makes all raise."""
+    """One all-reduce. `check` gives this rank's chunks, or makes all raise."""
     chunks: list[Chunk] = []
     items: list[ForwardPass] = []
 
     def own_row() -> list[float]:
-        chunks[:], own = check()
+        nonlocal options
+        options, chunks[:] = options.checked(), check()
+        own = read_microbatches(microbatches, chunks, options)
         config = unwrap(chunks[0]).config
         split = _split(config, groups)
         items[:] = (ForwardPass(microbatch, Placement.of(microbatch, split)) for microbatch in own)
-        row = _row(items, config, groups, has_output_fn)
+        pending = record_of(chunks[0]).pending is not None
+        row = _row(items, config, groups, options, _fingerprint((options.shared, pending)))
         return [row.get(name, -math.inf) for name in _COLUMNS]
 
     # For each column, the maximum over the ranks of each replica in which some rank gave it.
     columns = zip(_COLUMNS, Collective.of(groups).maxima(step, own_row), strict=True)
     replicas = {name: [value for value in column if value > -math.inf] for name, column in columns}
     config = unwrap(chunks[0]).config
-    for name, what in zip(
-        _FINGERPRINTS, ("shapes", "input_ids", "labels, loss_mask or output_fn"), strict=True
-    ):
+    if max(replicas["options"]) != -max(replicas["-options"]):
+        raise ConfigError(
+            "Ranks passed different entropy, routing or reduction, or only some of them have "
+            "dropped their pending gradients. Make the same calls on every rank."
+        )
+    for name, what in _FINGERPRINTS.items():
         if replicas[name] != [-least for least in replicas[f"-{name}"]]:
             raise ConfigError(
                 f"Ranks of one data-parallel replica passed microbatches of different {what}. "
@@ -125,9 +148,10 @@ def agree_on_batch(
     items += [filler] * (count - len(items))
     has_fillers = min(replicas["count"]) < count
     tokens, loss_tokens = (sum(replicas[name], 0.0) for name in ("tokens", "loss_tokens"))
-    one_size = max(replicas["largest"]) == -max(replicas["-smallest"])
-    is_uniform = one_size and not has_fillers and not any(replicas["masked"])
-    return Batch(chunks, items, tokens, loss_tokens, has_fillers, any(replicas["idle"]), is_uniform)
+    counted = {"token_mean": loss_tokens, "sequence_mean": sum(replicas["loss_sequences"])}
+    divisor = counted.get(options.reduction) or 1
+    has_empty = any(replicas["idle"])
+    return Batch(chunks, items, tokens, loss_tokens, has_fillers, has_empty, options, divisor)
 
 
 def _split(config: Config, groups: ProcessGroupCollection) -> Split:
@@ -136,7 +160,11 @@ def _split(config: Config, groups: ProcessGroupCollection) -> Split:
 
 
 def _row(
-    items: list[ForwardPass], config: Config, groups: ProcessGroupCollection, has_output_fn: bool
+    items: list[ForwardPass],
+    config: Config,
+    groups: ProcessGroupCollection,
+    options: Options,
+    shared: int,
 ) -> dict[str, float]:
     own, placements = (
         [item.microbatch for item in items if item.microbatch],
@@ -148,27 +176,28 @@ def _row(
         "count": len(own),
         "idle": any(len(m.kept) == 0 for m in own),
         "tokens": sum(len(m.kept) for m in own),
-        "masked": any(m.lengths is not None or (m.weights != 1).any() for m in own)
-        or any(placement.padded for placement in placements),
-        "largest": max(sizes, default=0),
-        "-smallest": -min(sizes, default=0),
         "sizes": _fingerprint(sizes) if _experts_need_equal_sizes(config, groups) else 0,
-        "shapes": _fingerprint([(m.input_ids.shape, m.lengths) for m in own]),
+        "shapes": _fingerprint(
+            [(m.input_ids.shape, m.lengths) for m in own], (m.routed_experts for m in own)
+        ),
+        "options": shared,
+        "-options": -shared,
     }
     # Only the first stage reads the tokens, and only the last the labels.
     if groups.pp.rank() == 0:
         row["inputs"] = _fingerprint(None, (m.input_ids.flatten()[m.kept] for m in own))
     if groups.pp.rank() == groups.pp.size() - 1:
-        targets = (tensor for m in own for tensor in (m.labels, m.weights))
-        row["targets"] = _fingerprint(has_output_fn, targets)
+        targets = (tensor for m in own for tensor in (m.labels, m.weights, m.temperature))
+        row["targets"] = _fingerprint(options.output_fn is None, targets)
         row["loss_tokens"] = sum(float(m.weights.sum(dtype=torch.float64)) for m in own)
+        row["loss_sequences"] = sum(len(m.sequence[m.weights > 0].unique()) for m in own)
     return row | {f"-{name}": -row[name] for name in _FINGERPRINTS if name in row}
 
 
-def _fingerprint(value: object, tensors: Iterable[torch.Tensor] = ()) -> int:
+def _fingerprint(value: object, tensors: Iterable[torch.Tensor | None] = ()) -> int:
     checksum = zlib.crc32(repr(value).encode())
     for tensor in tensors:
-        checksum = zlib.crc32(tensor.numpy().tobytes(), checksum)
+        checksum = zlib.crc32(b"-" if tensor is None else tensor.numpy().tobytes(), checksum)
     return checksum + 1
 
 

@@ -6,8 +6,11 @@ import attrs
 import torch
 from torch import Tensor
 
+from pgkit._core.arguments import number_spelled
 from pgkit._core.protocols import Chunk
 from pgkit._errors import ConfigError
+from pgkit.training._options import Options
+from pgkit.training._routing import read_routed_experts
 
 IGNORED_LABEL = -100
 
@@ -23,6 +26,9 @@ class Microbatch:
         weights: How much each token counts in the loss.
         kept: The flat indices of the tokens that are not padding.
         lengths: The sequences in `kept`, or `None` if each whole row is one.
+        sequence: Each token's sequence, of the `sequences` that a user would count.
+        temperature: Each token's, or `None` if all are 1.
+        routed_experts: [batch, sequence, MoE layers, top k], or `None` if the routers are free.
     """
 
     given: Mapping[str, object]
@@ -33,6 +39,23 @@ class Microbatch:
     kept: Tensor
     lengths: list[int] | None
     positions: Tensor
+    sequence: Tensor
+    sequences: int
+    temperature: Tensor | None
+    routed_experts: Tensor | None
+
+    def by_sequence(self, weights: Tensor) -> Tensor:
+        """`weights`, scaled to add up to 1 in each sequence that has any."""
+        totals = torch.bincount(self.sequence.flatten(), weights.flatten().double())
+        return (weights / totals.where(totals > 0, 1)[self.sequence]).float()
+
+    def shifted(self, values: Tensor, ahead: int) -> Tensor:
+        """For each token, the value `ahead` tokens on in its sequence, or 0 if there is none."""
+        here, there = self.kept[:-ahead], self.kept[ahead:]
+        within = self.sequence.flatten()[here] == self.sequence.flatten()[there]
+        result = values.new_zeros(values.numel())
+        result[here[within]] = values.flatten()[there[within]]
+        return result.view_as(values)
 
     def masked(self, values: Tensor) -> Tensor:
         """Per-token `values`, with 0 on padding and where the label is -100, even for a NaN."""
@@ -51,12 +74,12 @@ def drop_non_finite_grads(values: Tensor, uncounted: Tensor) -> None:
         values.register_hook(lambda grad: torch.where(mask, grad.nan_to_num(0, 0, 0), grad))
 
 
-def read_microbatch(given: object, chunk: Chunk, *, needs_labels: bool) -> Microbatch:
+def read_microbatch(given: object, chunk: Chunk, options: Options) -> Microbatch:
     """Raise now for whatever would fail later on one stage alone, and leave the others waiting."""
     if not isinstance(given, Mapping):
         raise ConfigError(f"it is a {type(given).__name__}. Give a dict with input_ids and labels.")
     input_ids = _per_token(given, "input_ids", None, whole_numbers=True)
-    if needs_labels or given.get("labels") is not None:
+    if options.output_fn is None or given.get("labels") is not None:
         labels = _per_token(given, "labels", input_ids, whole_numbers=True)
     else:
         labels = torch.zeros_like(input_ids)
@@ -82,9 +105,14 @@ def read_microbatch(given: object, chunk: Chunk, *, needs_labels: bool) -> Micro
         given_positions = _per_token(given, "position_ids", input_ids, whole_numbers=True)
         starts |= keep & (given_positions == 0)
     sequence = starts.flatten().cumsum(0)
+    numbers, count = torch.arange(len(keep)).repeat_interleave(keep.size(1)), len(keep)
     if given.get("cu_seqlens") is not None:
-        sequence += _sequence_numbers(given["cu_seqlens"], input_ids.numel())
+        bounds = torch.as_tensor(given["cu_seqlens"]).cpu()
+        numbers, count = _sequence_numbers(bounds, input_ids.numel()), len(bounds) - 1
+        sequence += numbers
     lengths = sequence[kept].unique_consecutive(return_counts=True)[1]
+    if len(numbers[kept].unique_consecutive()) != len(lengths):  # they are cut further
+        numbers[kept], count = torch.arange(len(lengths)).repeat_interleave(lengths), len(lengths)
     offsets = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
     positions = torch.arange(len(kept)) - offsets
 
@@ -105,8 +133,28 @@ def read_microbatch(given: object, chunk: Chunk, *, needs_labels: bool) -> Micro
     sequences = None if rows else lengths.tolist()
     positions = torch.zeros_like(input_ids).masked_scatter(keep, positions)
     return Microbatch(
-        given, input_ids, labels * has_label, has_label, weights, kept, sequences, positions
+        *(given, input_ids, labels * has_label, has_label, weights, kept, sequences, positions),
+        sequence=numbers.view_as(keep) * keep,
+        sequences=count,
+        temperature=None if options.output_fn else _temperature(given, options, has_label),
+        routed_experts=read_routed_experts(given.get("routed_experts"), keep, chunk),
     )
+
+
+def _temperature(given: Mapping[str, object], options: Options, used: Tensor) -> Tensor | None:
+    value = options.temperature if (own := given.get("temperature")) is None else own
+    if not isinstance(value, Tensor):
+        value = torch.tensor(number_spelled(value))
+    if value.shape not in ((), (1,), used.shape[:1], (len(used), 1), used.shape):
+        raise ConfigError(
+            f"temperature has shape {list(value.shape)}. Give a number, one for each row, "
+            f"{list(used.shape[:1])}, or one for each token, {list(used.shape)}."
+        )
+    each = value.detach().cpu().float().reshape(len(value) if value.dim() else 1, -1).where(used, 1)
+    if len(bad := each[~(each.isfinite() & (each > 0))]):
+        found = float(bad[0]) if isinstance(own, Tensor) else own
+        raise ConfigError(f"temperature holds {found!r}. Give numbers above 0.")
+    return None if (each == 1).all() else each
 
 
 def _per_token(
@@ -134,8 +182,7 @@ def _check_range(key: str, values: Tensor, limit: int | None, source: str) -> No
         )
 
 
-def _sequence_numbers(cu_seqlens: object, tokens: int) -> Tensor:
-    bounds = torch.as_tensor(cu_seqlens).cpu()
+def _sequence_numbers(bounds: Tensor, tokens: int) -> Tensor:
     valid = bounds.dim() == 1 and len(bounds) > 1 and not bounds.is_floating_point()
     if not valid or bounds[0] != 0 or bounds[-1] != tokens or (bounds.diff() < 0).any():
         raise ConfigError(

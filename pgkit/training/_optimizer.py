@@ -6,6 +6,7 @@ from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig, get_megat
 from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron import building, ddp_settings
 from pgkit._core.compat.megatron.chained import UnanimousOptimizer
+from pgkit._core.compat.megatron.optimizers import fuse_adam
 from pgkit._core.configs import naming_settings
 from pgkit._core.groups.collection import members_of, require_roles
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
@@ -62,6 +63,7 @@ def get_optimizer(
             ddp_settings.leave_nan_check_to_the_optimizer(chunk)
     building.count_experts_over_expert_tp(optimizer, groups)
     building.apply_group_settings(optimizer)
+    fuse_adam(optimizer)
     for chunk in chunks:
         record_of(chunk).stepped_on_host |= offloads
     for extension in extensions_of(chunks):

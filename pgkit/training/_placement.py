@@ -82,8 +82,8 @@ class Placement:
         return [0, *itertools.accumulate(self.lengths or [])]
 
     def pick(self, values: Tensor, fill: int = 0) -> Tensor:
-        """From the user's [batch, sequence] to this rank's [rows, slots]."""
-        padded = torch.cat([values.flatten(), values.new_full((1,), fill)])
+        """From the user's [batch, sequence] to this rank's [rows, slots], with any further axes."""
+        padded = torch.cat([values.flatten(0, 1), values.new_full((1, *values.shape[2:]), fill)])
         return padded[self.index.to(values.device)]
 
     def put_back(self, values: Tensor, shape: torch.Size) -> Tensor:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import attrs
 import torch
@@ -12,6 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor
 
+from pgkit._core.compat.megatron.fewer_calls import fewer_calls
 from pgkit._core.compat.megatron.heads import feeding_head_its_dtype
 from pgkit._core.compat.megatron.pipeline import (
     communicator_for,
@@ -23,11 +25,13 @@ from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.groups.backends import backend_of
 from pgkit._core.groups.collection import members_of
 from pgkit._core.model import record_of
-from pgkit._core.protocols import Chunk, Config, OutputFn
+from pgkit._core.protocols import Chunk, OutputFn
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._batch import Batch, ForwardPass
+from pgkit.training._head import Head
 from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
+from pgkit.training._routes import Routes, routed_here
 
 
 class _PeerFailedError(Exception):
@@ -49,42 +53,57 @@ class Outcome:
     detached: int = 0
 
 
+class Backward(Protocol):
+    def before_pass(self, item: ForwardPass) -> None:
+        """Called before either direction."""
+
+    def weigh_prediction(self, loss: Tensor) -> Tensor:
+        """What to differentiate for this rank's part of the loss of multi-token prediction."""
+
+
 def run_schedule(
     batch: Batch,
     groups: ProcessGroupCollection,
-    output_fn: OutputFn | None,
     finish: Callable[[Microbatch, Tensor], Tensor | None],
-    before_pass: Callable[[ForwardPass], None] | None,
+    routes: Routes,
+    backward: Backward | None,
 ) -> Outcome:
-    """Run every item forward and, given `before_pass` to call before either direction, backward.
+    """Run every item forward and, given `backward`, backward.
 
     On the last stage, `finish(microbatch, values)` gets one value per token in the user's shape,
-    and returns the loss to differentiate. An exception from it or from `output_fn` is returned,
-    not raised, so that the other stages can finish.
+    or two with the entropy, and returns the loss to differentiate. An exception from it or from
+    `output_fn` is returned, not raised, so that the other stages can finish.
     """
-    chunks, outcome = batch.chunks, Outcome()
+    chunks, outcome, output_fn = batch.chunks, Outcome(), batch.options.output_fn
     # Megatron multiplies a loss by the CP size and divides it by the number of microbatches.
     undo_scaling = len(batch.items) / groups.cp.size()
+
+    def before_pass(item: ForwardPass) -> None:
+        routes.force(item)
+        if backward:
+            backward.before_pass(item)
 
     def forward(
         items: Iterator[ForwardPass], chunk: Chunk
     ) -> tuple[Tensor, Callable[[Tensor], object]]:
         item, inner = next(items), unwrap(chunk)
-        inputs = _inputs(item, inner, groups.device)
-        labels = _picked(item, "labels", groups.device)
-        if output_fn is None:
+        inputs, head = _inputs(item, inner, groups.device), Head(inner, item, batch.options, groups)
+        labels = item.own("labels").to(groups.device)
+        if head.model_scores_labels:
             inputs["labels"] = labels
-        if before_pass:
-            before_pass(item)
-        with _routers_skip_padding(item, inner, groups):
+        before_pass(item)
+        with _routers_skip_padding(item, inner, groups), head.attached():
             output = chunk(**inputs)
-        if before_pass and output.requires_grad:
+        routes.note_taken(item)
+        if backward and output.requires_grad:
             output.register_hook(lambda _: before_pass(item))
 
         def loss_of(microbatch: Microbatch, output: Tensor) -> Tensor | None:
             if output_fn and isinstance(output, Tensor) and output.shape[:2] == labels.shape:
-                drop_non_finite_grads(output, item.placement.pick(microbatch.weights) == 0)
-            values = _values_of(output_fn, output, labels, groups) if output_fn else -output
+                drop_non_finite_grads(output, item.own("weights") == 0)
+            values = (
+                _values_of(output_fn, output, labels, groups) if output_fn else head.values(output)
+            )
             return finish(microbatch, _whole(values, item, microbatch, groups))
 
         def loss(output: Tensor) -> tuple[Tensor, None]:
@@ -105,6 +124,8 @@ def run_schedule(
             if value is None or not through_output:
                 zero = output[:0].sum()  # backward must still run: peers wait for it
                 value = zero if value is None else value + zero
+            if backward and head.prediction_loss is not None:
+                value = value + backward.weigh_prediction(head.prediction_loss)
             return value * undo_scaling, None
 
         return output, loss
@@ -117,7 +138,12 @@ def run_schedule(
     second = None
     if sends_on_the_world(groups.pp, config):
         second = members_of(groups).side_group("pipeline", backend_of(groups.pp))
-    with schedule_settings(config, shapes, second), feeding_head_its_dtype(chunks[-1]):
+    with (
+        schedule_settings(config, shapes, second),
+        feeding_head_its_dtype(chunks[-1]),
+        routes.bindings(),
+        fewer_calls(),
+    ):
         get_forward_backward_func(pp_size=layout.pp, vp_size=layout.vpp)(
             forward_step_func=forward,
             data_iterator=[iter(batch.items) for _ in chunks],
@@ -125,19 +151,11 @@ def run_schedule(
             num_microbatches=len(batch.items),
             seq_length=slots * layout.cp,
             micro_batch_size=rows,
-            forward_only=before_pass is None,
+            forward_only=backward is None,
             p2p_communicator=communicator_for(groups.pp, config, shapes),
             pg_collection=groups,
         )
     return outcome
-
-
-def own_padding(item: ForwardPass, config: Config, groups: ProcessGroupCollection) -> Tensor:
-    """Which of the slots that this rank's routers see are padding."""
-    mask = item.placement.is_padding
-    return (
-        mask.chunk(groups.tp.size(), dim=1)[groups.tp.rank()] if config.sequence_parallel else mask
-    )
 
 
 def _sources(loss: Tensor, output_nodes: set[object]) -> tuple[bool, bool]:
@@ -155,16 +173,10 @@ def _sources(loss: Tensor, output_nodes: set[object]) -> tuple[bool, bool]:
     return False, has_parameter
 
 
-def _picked(item: ForwardPass, field: str, device: torch.device) -> Tensor:
-    if item.microbatch is None:
-        return torch.zeros_like(item.placement.index, device=device)
-    return item.placement.pick(getattr(item.microbatch, field)).to(device)
-
-
 def _inputs(item: ForwardPass, chunk: Chunk, device: torch.device) -> dict[str, object]:
     inputs: dict[str, object] = {
-        "input_ids": _picked(item, "input_ids", device),
-        "position_ids": _picked(item, "positions", device),
+        "input_ids": item.own("input_ids").to(device),
+        "position_ids": item.own("positions").to(device),
         "attention_mask": None,
     }
     if lengths := item.placement.lengths:
@@ -194,7 +206,9 @@ def _routers_skip_padding(
         item.tokens and item.placement.padded and getattr(chunk.config, "num_moe_experts", None)
     ):
         return contextlib.nullcontext()
-    return giving_routers(chunk, own_padding(item, chunk.config, groups).to(groups.device))
+    return giving_routers(
+        chunk, routed_here(item.placement.is_padding, chunk.config, groups).to(groups.device)
+    )
 
 
 def _values_of(
@@ -226,5 +240,20 @@ def _whole(
     """This rank's per-token values joined with its CP peers', in the user's shape, masked."""
     own = item.placement.put_back(values, microbatch.input_ids.shape)
     # This sum passes gradients straight back, so each rank differentiates its own tokens.
-    whole: Tensor = reduce_from_tensor_model_parallel_region(own.clone(), group=groups.cp)
-    return microbatch.masked(whole)
+    if groups.cp.size() > 1:
+        own = reduce_from_tensor_model_parallel_region(own.clone(), group=groups.cp)
+    return microbatch.masked(own)
+
+
+@contextlib.contextmanager
+def in_mode(chunks: list[Chunk], *, training: bool) -> Iterator[None]:
+    """A chunk already in this mode is left alone, with any parts that the user set apart."""
+    switched = [chunk for chunk in chunks if unwrap(chunk).training != training]
+    before = [(module, module.training) for chunk in switched for module in chunk.modules()]
+    for chunk in switched:
+        chunk.train(training)
+    try:
+        yield
+    finally:
+        for module, was_training in before:
+            module.training = was_training

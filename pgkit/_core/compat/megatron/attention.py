@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import inspect
+from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
@@ -10,10 +12,13 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from pgkit._errors import ConfigError
 from pgkit._pickled import pickled_as
+
+_PACKED_OPTIONS = inspect.signature(varlen_attn).parameters.keys()
 
 
 def context_positions(length: int, cp_size: int, device: torch.device | None = None) -> Tensor:
@@ -85,6 +90,9 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
 
         bounds = packed_seq_params.cu_seqlens_q_padded
         bounds = packed_seq_params.cu_seqlens_q if bounds is None else bounds
+        if not query.is_cpu and self._has_packed_kernel(query, value):
+            longest = int(packed_seq_params.max_seqlen_q or len(query))
+            return self._attend_packed(query, key[0], value[0], bounds, longest, causal).flatten(1)
         lengths = (bounds.diff() // cp_size).tolist()
         sequences = zip(
             query[:, None].split(lengths),
@@ -94,6 +102,40 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
         )
         return torch.cat([self._attend(q, k, v, causal, None) for q, k, v in sequences]).flatten(1)
 
+    @property
+    def _needs_scores(self) -> bool:
+        changed = self._softcap is not None or self.softmax_offset is not None
+        return changed or bool(self.config.log_max_attention_logit)
+
+    @property
+    def _scale(self) -> float:
+        return float(self.softmax_scale * (self.scale_mask_softmax.scale or 1))
+
+    def _has_packed_kernel(self, query: Tensor, value: Tensor) -> bool:
+        """torch's is FlashAttention's, and has its limits."""
+        size, drops = query.size(-1), self.training and self.attention_dropout.p > 0
+        fits = query.itemsize == 2 and size == value.size(-1) and size % 8 == 0 and size <= 256
+        if query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0):
+            return False
+        plain = self.config.context_parallel_size == 1 and not (drops or self._needs_scores)
+        return fits and plain and "window_size" in _PACKED_OPTIONS
+
+    def _attend_packed(
+        self, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, causal: bool
+    ) -> Tensor:
+        back, ahead = self.scale_mask_softmax.window_size or (-1, -1)
+        options: dict[str, Any] = {"window_size": (back, 0 if causal else ahead)}
+        if (repeats := query.size(1) // key.size(1)) > 1:
+            if "enable_gqa" in _PACKED_OPTIONS:
+                options["enable_gqa"] = True
+            else:
+                key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        bounds = bounds.int()
+        context: Any = varlen_attn(
+            query, key, value, bounds, bounds, longest, longest, scale=self._scale, **options
+        )
+        return torch.as_tensor(context)
+
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, causal: bool, hidden: Tensor | None
     ) -> Tensor:
@@ -101,11 +143,7 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
         cp_size, length = key.size(0), key.size(0) * key.size(1)
         key, value = key.flatten(0, 1), value.flatten(0, 1)
         window = self.scale_mask_softmax.window_size
-        needs_scores = (
-            self._softcap is not None
-            or self.softmax_offset is not None
-            or self.config.log_max_attention_logit
-        )
+        needs_scores, scale = self._needs_scores, self._scale
         plain = hidden is None and window is None and query.size(0) == length and not needs_scores
         visible = None
         if not plain:
@@ -124,7 +162,6 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
         # Heads differ across TP. Under sequence parallelism the block has forked already.
         forks = dropout > 0 and not self.config.sequence_parallel
         query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
-        scale = self.softmax_scale * (self.scale_mask_softmax.scale or 1)
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else contextlib.nullcontext():
             if needs_scores and visible is not None:
                 context = self._attend_by_scores(query, key, value, visible, scale)

@@ -116,7 +116,7 @@ class _GeneratorType(type):
         return isinstance(instance, _Generator)
 
 
-def _enter_device(self: object, device: Any) -> None:
+def _enter_device(self: DeviceContext, device: Any) -> None:
     """For `with torch.device("cuda")` and `torch.set_default_device`."""
     _device_context(self, _CPU if _names_cuda(device) else device)
 

@@ -232,12 +232,9 @@ def refused_by_train_step(chunk: MegatronModule) -> Refusals:
             "num_microbatches_with_partial_activation_checkpoints",
             "is not supported by GPTModel. Use recompute_granularity",
         )
-    if c.mtp_num_layers and (c.context_parallel_size > 1 or c.calculate_per_token_loss):
-        yield (
-            "mtp_num_layers",
-            "has a loss that is weighed wrongly under context parallelism or with "
-            "calculate_per_token_loss. Leave one of them out",
-        )
+    for name in ("mtp_kl_loss_weight", "mtp_grad_scale_func") if c.mtp_num_layers else ():
+        if getattr(c, name):
+            yield name, "changes a loss that train_step computes itself. Leave it out"
     if c.dsa_indexer_loss_coeff and c.experimental_attention_variant in ("dsa", "dsv4_hybrid"):
         yield "dsa_indexer_loss_coeff", "adds a loss that train_step does not weigh. Give 0"
 

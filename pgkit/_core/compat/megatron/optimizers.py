@@ -187,3 +187,28 @@ def around_update(
 
     optimizer.prepare_grads = prepare_grads
     inner_optimizers(optimizer)[-1].optimizer.register_step_post_hook(lambda *_: after_update())
+
+
+def fuse_adam(optimizer: MegatronOptimizer) -> None:
+    """Have torch's Adam update all parameters in one kernel, which Megatron never asks it to.
+
+    The setting is on only during a step, since checkpoints hold and restore a group's settings.
+    """
+    for inner in inner_optimizers(optimizer):
+        if type(adam := inner.optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+            adam.register_step_pre_hook(_begin_fused_step)
+            adam.register_step_post_hook(_end_fused_step)
+
+
+def _begin_fused_step(adam: torch.optim.Optimizer, *unused: object) -> None:
+    for group in adam.param_groups:
+        group["fused"] = True
+    for parameter, state in adam.state.items():
+        count = state.get("step")  # a load leaves it on the host
+        if count is not None and (count.device, count.dtype) != (parameter.device, torch.float32):
+            state["step"] = count.to(parameter.device, torch.float32)
+
+
+def _end_fused_step(adam: torch.optim.Optimizer, *unused: object) -> None:
+    for group in adam.param_groups:
+        group["fused"] = None

@@ -58,6 +58,10 @@ def inert_padding() -> list[Change]:
     return [(GPTModel, {"__init__": init})]
 
 
+def hides_padding(hook: object) -> bool:
+    return getattr(hook, "func", None) is _hide_padding
+
+
 def _hide_padding(
     vocab: PaddedVocab, tp_rank: int, _layer: object, _inputs: object, output: tuple[Tensor, ...]
 ) -> None:

@@ -12,11 +12,12 @@ import megatron.core
 import torch
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.extensions import transformer_engine as engine
+from megatron.core.models.backends import WrappedTorchNorm
 from megatron.core.tensor_parallel import layers
 from megatron.core.transformer import TransformerConfig, spec_utils
 
 from pgkit._core.compat.bindings import Bindings, Change, diverted, original_of
-from pgkit._core.compat.megatron.fixes import WrappedTorchNorm
+from pgkit._errors import ConfigError
 
 
 def built_dataset_helpers() -> list[Change]:

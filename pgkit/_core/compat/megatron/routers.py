@@ -12,6 +12,7 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe import router as router_module
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import Router
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from pgkit._core.compat.bindings import Bindings
@@ -89,6 +90,8 @@ def giving_routers(chunk: MegatronModule, padding_mask: Tensor) -> contextlib.Ex
         return args, kwargs | {"padding_mask": padding_mask}
 
     hooks = contextlib.ExitStack()
-    for module in (chunk.decoder, *chunk.decoder.layers):
+    predicting = chunk.mtp.modules() if getattr(chunk, "mtp_process", False) else ()
+    further = [module for module in predicting if isinstance(module, TransformerLayer)]
+    for module in (chunk.decoder, *chunk.decoder.layers, *further):
         hooks.enter_context(module.register_forward_pre_hook(add_mask, with_kwargs=True))
     return hooks

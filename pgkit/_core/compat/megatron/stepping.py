@@ -10,25 +10,46 @@ from megatron.core.fp8_utils import get_fp8_align_size
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.transformer import TransformerConfig
 
-from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.bindings import Bindings, Change
 
 
 def training_settings(
-    chunks: list[DistributedDataParallel], optimizer: MegatronOptimizer
+    chunks: list[DistributedDataParallel], optimizer: MegatronOptimizer, *, reduce: bool
 ) -> Bindings:
     """What Megatron's training script would have put in the config.
 
-    The caller divides the loss by the token count itself.
+    The caller divides the loss by the token count itself. Without `reduce`, nothing is summed over
+    ranks: the distributed optimizer's sum overwrites part of a rank's own gradients.
     """
     config = chunks[0].config
     finalize = config.finalize_model_grads_func or finalize_model_grads
     no_sync = [chunk.no_sync for chunk in chunks]
-    settings = {
+    settings: dict[str, object] = {
         "grad_scale_func": optimizer.scale_loss,
         "no_sync_func": no_sync if len(chunks) > 1 else no_sync[0],
         "finalize_model_grads_func": lambda model, _, **kwargs: finalize(model, None, **kwargs),
     }
-    return Bindings(*((chunk.config, settings) for chunk in chunks))
+    if not reduce:
+        settings |= {"finalize_model_grads_func": lambda *_, **__: None, "grad_sync_func": None}
+    changes = [(chunk.config, settings) for chunk in chunks]
+    return Bindings(*changes, *([] if reduce else _without_overlap(chunks)))
+
+
+def reduce_gradients(chunks: list[DistributedDataParallel], groups: object) -> None:
+    """What a schedule would have ended with."""
+    finalize = chunks[0].config.finalize_model_grads_func or finalize_model_grads
+    with Bindings(*_without_overlap(chunks)):
+        finalize(chunks, None, pg_collection=groups)
+
+
+def _without_overlap(chunks: list[DistributedDataParallel]) -> list[Change]:
+    owners = (
+        owner
+        for chunk in chunks
+        for owner in (chunk, *chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)
+    )
+    configs = {id(owner.ddp_config): owner.ddp_config for owner in owners}
+    return [(config, {"overlap_grad_reduce": False}) for config in configs.values()]
 
 
 def token_alignment(config: TransformerConfig) -> int:

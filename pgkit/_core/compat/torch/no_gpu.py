@@ -12,7 +12,7 @@ import resource
 import sys
 import sysconfig
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -86,8 +86,9 @@ def _constant(value: object) -> Callable[..., object]:
     return lambda *args, **kwargs: value
 
 
-def _no_context(*args: object, **kwargs: object) -> contextlib.AbstractContextManager[None]:
-    return contextlib.contextmanager(lambda: (yield))()  # also a decorator
+@contextlib.contextmanager  # unlike nullcontext, it is also a decorator
+def _no_context(*args: object, **kwargs: object) -> Iterator[None]:
+    yield
 
 
 def _refusing(name: str, what: str) -> type:

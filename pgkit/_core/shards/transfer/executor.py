@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pgkit._core.pinned import host_bytes
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.flat import boxes_of_range
 from pgkit._core.shards.transfer.holdings import Block
@@ -32,10 +33,7 @@ class Executor:
             sum(m.nbytes for m, tensor in zip(*both, strict=True) if tensor is None)
             for both in zip(rounds, in_place, strict=True)
         ]
-        buckets = [
-            torch.empty(max(staged[at::BUCKETS], default=0), dtype=torch.uint8, device=self.device)
-            for at in range(BUCKETS)
-        ]
+        buckets = [self._bucket(max(staged[at::BUCKETS], default=0)) for at in range(BUCKETS)]
         waiting = zip(rounds, in_place, itertools.cycle(buckets))
         flying = deque(itertools.starmap(self._post, itertools.islice(waiting, BUCKETS)))
         self._fill_locally(plan)
@@ -43,6 +41,12 @@ class Executor:
             flying.popleft()()
             if following := next(waiting, None):
                 flying.append(self._post(*following))
+
+    def _bucket(self, size: int) -> Tensor:
+        held = itertools.chain(self.source.values(), self.target.values())
+        if self.device.type == "cpu" and (gpu := next((t.device for t in held if t.is_cuda), None)):
+            return host_bytes(size, gpu)
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def _fill_locally(self, plan: RankPlan) -> None:
         for piece in plan.copies:

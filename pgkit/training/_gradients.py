@@ -1,0 +1,120 @@
+"""A step's gradients, from its first backward pass until the optimizer has had them."""
+
+import contextlib
+import math
+from typing import NoReturn
+
+import attrs
+
+from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron import stepping
+from pgkit._core.compat.megatron.buffers import SavedBuffers
+from pgkit._core.compat.megatron.fewer_calls import fewer_optimizer_calls
+from pgkit._core.compat.megatron.parallel_state import clear_aux_loss_log
+from pgkit._core.compat.megatron.routers import Routers
+from pgkit._core.model import record_of, state_modules
+from pgkit._core.protocols import Chunk, Optimizer
+from pgkit._errors import ConfigError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.training._backward import BatchResult, run_backward
+from pgkit.training._batch import Batch
+from pgkit.training._schedule import in_mode
+
+
+@attrs.frozen
+class UpdateResult:
+    """What `optimizer_step` gives on every rank. The fields are those of `StepResult`."""
+
+    grad_norm: float
+    skipped: bool
+
+
+class Gradients:
+    """Making one starts a step. From `hold` until it ends, the chunks' records keep it as pending.
+
+    Attributes:
+        calls: How many batches have been added.
+        spoiled: Whether a batch failed part of the way through, after earlier ones.
+    """
+
+    def __init__(self, chunks: list[Chunk], optimizer: Optimizer) -> None:
+        self.chunks, self.optimizer, self._routers = chunks, optimizer, Routers(chunks)
+        self.calls, self.spoiled, self._tokens = 0, False, 0.0
+        self._held = contextlib.ExitStack()
+        self._routers.keep_in_float32()
+        self._buffers = SavedBuffers(chunks, apart=state_modules(chunks))
+        self._routers.reset_counts()
+        for chunk in chunks:
+            chunk.zero_grad_buffer()
+        optimizer.zero_grad()
+        clear_aux_loss_log()
+
+    def add(
+        self, call: str, batch: Batch, groups: ProcessGroupCollection, *, reduce: bool
+    ) -> BatchResult:
+        try:
+            result = run_backward(call, batch, self.optimizer, groups, self._routers, reduce=reduce)
+        except BaseException:
+            self._buffers.restore()
+            self.spoiled = True
+            raise
+        self.calls += 1
+        self._tokens += batch.loss_tokens
+        if self.calls == 1 and not reduce:
+            self._hold()
+        return result
+
+    def _hold(self) -> None:
+        stock = self.optimizer.zero_grad
+
+        def zero_grad(*args: object, **kwargs: object) -> None:
+            self._buffers.restore()
+            self.forget()
+            stock(*args, **kwargs)
+
+        def step(*args: object, **kwargs: object) -> NoReturn:
+            raise ConfigError(
+                "The gradients of forward_backward are not yet summed over ranks. Call "
+                "optimizer_step(model, optimizer) in place of optimizer.step()."
+            )
+
+        self._held.enter_context(Bindings((self.optimizer, {"zero_grad": zero_grad, "step": step})))
+        for record in map(record_of, self.chunks):
+            record.pending = self
+            self._held.callback(setattr, record, "pending", None)
+
+    def forget(self) -> None:
+        self._held.close()
+
+    def reduce(self, groups: ProcessGroupCollection) -> None:
+        self.forget()
+        with in_mode(self.chunks, training=True), self._routers.bindings():
+            stepping.reduce_gradients(self.chunks, groups)
+
+    def apply(self) -> UpdateResult:
+        applied = False
+        grad_norm: float | None = 0.0
+        if self._tokens:  # or else only weight decay and momentum would move the weights
+            with stepping.skipping_non_finite_steps(self.optimizer), fewer_optimizer_calls():
+                applied, grad_norm, _ = self.optimizer.step()
+        if not applied:
+            self._buffers.restore()
+        return UpdateResult(math.nan if grad_norm is None else float(grad_norm), not applied)
+
+
+def pending_in(chunks: list[Chunk], optimizer: Optimizer) -> Gradients | None:
+    """The step that is under way, if there is one and it can go on."""
+    pending = record_of(chunks[0]).pending
+    if not isinstance(pending, Gradients):
+        return None
+    if pending.spoiled:
+        raise ConfigError(
+            "A call of forward_backward failed after it had added to the gradients of earlier "
+            "calls. Call optimizer.zero_grad() on every rank, and run the step's batches again."
+        )
+    if pending.optimizer is not optimizer:
+        raise ConfigError(
+            "The model's pending gradients were made for another optimizer. Pass that one, or "
+            "call its zero_grad()."
+        )
+    return pending

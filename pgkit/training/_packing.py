@@ -1,0 +1,228 @@
+"""From samples to packed microbatches, and from their values back to samples."""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgkit._core.arguments import as_count
+from pgkit._core.collective import Collective, gather
+from pgkit._core.groups.resolve import resolve_collection
+from pgkit._errors import ConfigError
+from pgkit.collections import ProcessGroupCollection
+from pgkit.training._bins import plan
+from pgkit.training._values import TokenValues, map_values
+
+_BOUNDS, _INDICES = "cu_seqlens", "sample_indices"
+_SAMPLES_COMPARED = 64  # by their tokens. The rest are compared by their lengths.
+
+
+def pack(
+    samples: Iterable[Mapping[str, Any]],
+    max_tokens: int,
+    *,
+    groups: ProcessGroupCollection | None = None,
+) -> list[dict[str, Any]]:
+    """This replica's microbatches. All members call it, with all of the samples.
+
+    Replicas get nearly equal tokens and, if there are samples enough, the same number of
+    microbatches, which the pipeline's schedule can run with no fillers.
+
+    Args:
+        samples: Dicts with the same keys. `input_ids` is a 1-D tensor, and other tensors have its
+            length as their first axis. A number is repeated for each of the sample's tokens.
+        max_tokens: The most real tokens in a microbatch, before it is split over TP or CP.
+        groups: The collection that will train on them.
+
+    Returns:
+        Dicts of [1, tokens] tensors, with `cu_seqlens`, and with `sample_indices`, which says where
+            in `samples` each sequence came from. Other values, such as strings, become lists.
+
+    Raises:
+        ConfigError: On every member, if a sample is over the budget or malformed, or if members
+            passed different samples.
+    """
+    groups = resolve_collection(groups)
+    with Collective.of(groups).checking("read samples"):
+        budget, columns = as_count("max_tokens", max_tokens), _columns(samples)
+        lengths = _lengths(columns)
+        real = _real_tokens(columns, lengths, budget)
+    some = columns["input_ids"][:: len(lengths) // _SAMPLES_COMPARED + 1]
+    compared = np.concatenate([[budget], real, *(ids.cpu().numpy() for ids in some)])
+    own = zlib.crc32(compared.astype(np.int64).tobytes())
+    most, negated = map(max, Collective.of(groups).maxima("pack samples", lambda: [own, -own]))
+    if most != -negated:
+        raise ConfigError(
+            "Ranks passed different samples or max_tokens. Pass all samples on every rank, in the "
+            "same order."
+        )
+    multiple = groups.layout.pp if groups.layout.vpp else 1
+    bins = plan(real, budget, groups.dp.size(), multiple)[groups.dp.rank()]
+    return [_joined(columns, lengths, sorted(indices)) for indices in bins]
+
+
+def _columns(samples: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    if isinstance(samples, Mapping) or not isinstance(samples, Iterable):
+        raise ConfigError(f"samples is a {type(samples).__name__}. Give a list of dicts.")
+    given = list(samples)
+    for number, sample in enumerate(given):
+        if type(sample) is not dict and not isinstance(sample, Mapping):
+            raise ConfigError(f"Sample {number} is a {type(sample).__name__}. Give a dict.")
+        if sample.keys() != given[0].keys():
+            raise ConfigError(
+                f"Sample {number} has the keys {list(sample)}, and sample 0 has {list(given[0])}. "
+                "Give all of them the same."
+            )
+    keys = list(given[0]) if given else ["input_ids"]
+    if "input_ids" not in keys:
+        raise ConfigError(f"The samples have no 'input_ids', only {keys}. Add it.")
+    for key in {_BOUNDS, _INDICES}.intersection(keys):
+        raise ConfigError(f"The samples have {key!r}, which pack adds itself. Rename it.")
+    return {key: [sample[key] for sample in given] for key in keys}
+
+
+def _shapes(column: list[Any]) -> list[Any]:
+    """`()` for a number, and `None` for what is neither that nor a tensor."""
+    return [
+        value.shape if isinstance(value, Tensor) else () if isinstance(value, Number) else None
+        for value in column
+    ]
+
+
+def _described(value: object) -> str:
+    return f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+
+
+def _lengths(columns: dict[str, list[Any]]) -> list[int]:
+    ids = _shapes(columns["input_ids"])
+    lengths = [shape[0] if shape and len(shape) == 1 else 0 for shape in ids]
+    if 0 in lengths:
+        found = _described(columns["input_ids"][number := lengths.index(0)])
+        raise ConfigError(
+            f"Sample {number}'s input_ids is of {found}. Give a non-empty 1-D tensor."
+        )
+    for key, column in columns.items():
+        if key == "input_ids" or (shapes := _shapes(column)) == ids:
+            continue
+        first = shapes[0]
+        for number, (value, shape, length) in enumerate(zip(column, shapes, lengths, strict=True)):
+            is_array = shape is None and isinstance(value, np.ndarray)
+            if is_array or shape != (first and (length, *first[1:])):
+                raise ConfigError(
+                    f"Sample {number}'s {key} is of {_described(value)}, and it has {length} "
+                    "tokens. In every sample, give a tensor with one entry for each token, or in "
+                    "every sample a number."
+                )
+    return lengths
+
+
+def _real_tokens(columns: dict[str, list[Any]], lengths: list[int], budget: int) -> list[int]:
+    masks = columns.get("attention_mask")
+    real = lengths
+    if masks and isinstance(masks[0], Tensor) and masks[0].dim() == 1:
+        seen = (torch.cat(masks) != 0).cumsum(0).cpu()[torch.tensor(lengths).cumsum(0) - 1]
+        real = seen.diff(prepend=seen.new_zeros(1)).clamp(min=1).tolist()
+    if (longest := max(real, default=0)) > budget:
+        raise ConfigError(
+            f"Sample {real.index(longest)} has {longest} tokens, and max_tokens={budget}. Raise "
+            "max_tokens, or shorten the sample."
+        )
+    return real
+
+
+def _joined(
+    columns: dict[str, list[Any]], lengths: list[int], indices: list[int]
+) -> dict[str, Any]:
+    sizes = [lengths[index] for index in indices]
+    microbatch: dict[str, Any] = {}
+    for key, column in columns.items():
+        values = [column[index] for index in indices]
+        (shape,) = _shapes(values[:1])
+        if shape is None:
+            microbatch[key] = values
+        elif shape:
+            microbatch[key] = torch.cat(values)[None]
+        else:
+            each = torch.tensor(values).to(getattr(values[0], "device", "cpu"))
+            microbatch[key] = each.repeat_interleave(torch.tensor(sizes, device=each.device))[None]
+    bounds = torch.tensor([0, *itertools.accumulate(sizes)])
+    return microbatch | {_BOUNDS: bounds, _INDICES: torch.tensor(indices)}
+
+
+def unpack(
+    values: Iterable[Any],
+    microbatches: Iterable[Mapping[str, Any]],
+    *,
+    groups: ProcessGroupCollection | None = None,
+) -> list[Any]:
+    """One entry for each sample, in the order that `pack` was given. All members call it.
+
+    Args:
+        values: For each of this replica's microbatches, a [1, tokens, ...] tensor or a
+            `TokenValues`, as from `compute_log_probs`.
+        microbatches: What `pack` returned on this rank.
+        groups: As for `pack`.
+
+    Returns:
+        On every rank, the values of all replicas' samples, without the first axis, on
+            `groups.device`.
+
+    Raises:
+        ConfigError: On every member, if the values do not fit the microbatches, or if a sample is
+            missing or there twice.
+    """
+    groups = resolve_collection(groups)
+    with Collective.of(groups).checking("unpack values"):
+        values, microbatches = list(values), list(microbatches)
+        if len(values) != len(microbatches):
+            raise ConfigError(
+                f"There are {len(values)} values for {len(microbatches)} microbatches. "
+                "Give one for each."
+            )
+        own = list(itertools.starmap(_labelled, zip(values, microbatches, strict=True)))
+    everyone = gather(own, groups.dp).values() if groups.dp.size() > 1 else [own]
+    found = [
+        pair
+        for indices, sizes, packed in itertools.chain(*everyone)
+        for pair in zip(indices, _split(packed, sizes, groups.device), strict=True)
+    ]
+    found.sort(key=lambda pair: pair[0])
+    with Collective.of(groups).checking("order samples"):
+        for place, (index, _) in enumerate(found):
+            if index != place:
+                fault = f"{index} is there twice" if index < place else f"{place} is missing"
+                raise ConfigError(f"Sample {fault}. Pass all that one call of pack returned.")
+    return [each for _, each in found]
+
+
+def _labelled(values: object, microbatch: object) -> tuple[list[int], list[int], object]:
+    if not isinstance(microbatch, Mapping) or not {_BOUNDS, _INDICES} <= microbatch.keys():
+        raise ConfigError(f"A microbatch has no {_INDICES!r}. Pass those that pack returned.")
+    sizes = microbatch[_BOUNDS].diff().tolist()
+
+    def row(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, Tensor) or tensor.shape[:2] != (1, sum(sizes)):
+            raise ConfigError(
+                f"A microbatch's values are of {_described(tensor)}. Give a tensor whose shape "
+                f"starts with {[1, sum(sizes)]}."
+            )
+        return tensor[0].detach().to("cpu", copy=True)  # a view would be sent with its storage
+
+    rows = map_values(row, values) if isinstance(values, TokenValues) else row(values)  # type: ignore[arg-type]
+    return microbatch[_INDICES].tolist(), sizes, rows
+
+
+def _split(packed: Any, sizes: list[int], device: torch.device) -> Sequence[object]:
+    if isinstance(packed, Tensor):
+        return torch.split(packed.to(device), sizes)
+    fields = attrs.astuple(packed, recurse=False)
+    parts = (
+        [None] * len(sizes) if each is None else _split(each, sizes, device) for each in fields
+    )
+    return list(itertools.starmap(TokenValues, zip(*parts, strict=True)))
