@@ -1,7 +1,6 @@
 """The time of a training step with a witness, beside the same step without one."""
 
 import itertools
-import os
 import statistics
 import time
 
@@ -21,15 +20,6 @@ VOCAB, SEQUENCE, MICROBATCHES = 1024, 256, 4
 WARM_UP, PAIRS = 2, 20
 LAYOUTS = {"DP 2": Layout(2), "PP 2": Layout(2, pp=2), "TP 2": Layout(2, tp=2)}
 GOAL = 1 / 1.02
-# glibc must reuse freed memory, as a GPU's caching allocator does. Otherwise whichever model has
-# the larger buffer, by however little, pays for fresh pages in each of gloo's reductions.
-REUSE_MEMORY = (
-    "trim_threshold=1073741824",
-    "mmap_max=0",
-    "arena_max=1",
-    "tcache_count=0",
-    "mxfast=0",
-)
 
 
 def make_step(groups, capacity):
@@ -89,7 +79,6 @@ def time_steps(layout, capacity):
 
 
 def measure() -> list[Row]:
-    os.environ["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{item}" for item in REUSE_MEMORY)
     rows = []
     for capacity, (name, layout) in itertools.product(CAPACITIES, LAYOUTS.items()):
         pairs = run_ranks(time_steps, layout.world_size, layout, capacity)[0]

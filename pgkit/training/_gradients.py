@@ -2,11 +2,9 @@
 
 import contextlib
 import math
-from typing import NoReturn
 
 import attrs
 
-from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron import stepping
 from pgkit._core.compat.megatron.buffers import SavedBuffers
 from pgkit._core.compat.megatron.fewer_calls import fewer_optimizer_calls
@@ -65,20 +63,11 @@ class Gradients:
         return result
 
     def _hold(self) -> None:
-        stock = self.optimizer.zero_grad
-
-        def zero_grad(*args: object, **kwargs: object) -> None:
+        def drop() -> None:
             self._buffers.restore()
             self.forget()
-            stock(*args, **kwargs)
 
-        def step(*args: object, **kwargs: object) -> NoReturn:
-            raise ConfigError(
-                "The gradients of forward_backward are not yet summed over ranks. Call "
-                "optimizer_step(model, optimizer) in place of optimizer.step()."
-            )
-
-        self._held.enter_context(Bindings((self.optimizer, {"zero_grad": zero_grad, "step": step})))
+        self._held.enter_context(stepping.awaiting_reduction(self.optimizer, drop))
         for record in map(record_of, self.chunks):
             record.pending = self
             self._held.callback(setattr, record, "pending", None)

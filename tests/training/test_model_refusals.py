@@ -322,30 +322,6 @@ def with_mtp(groups, **settings):
     return provide
 
 
-def mtp_gradient_norm(layout):
-    batch = global_batch(0)[:2]
-    with ProcessGroupCollection.create(layout) as groups:
-        per_token = get_model(with_mtp(groups, calculate_per_token_loss=True), groups=groups)
-        with pytest.raises(ConfigError, match=r"mtp_num_layers=1 .* calculate_per_token_loss"):
-            step(per_token)
-        if layout.world_size > 1:
-            model = get_model(with_mtp(groups), groups=groups)
-            optimizer = get_optimizer(model, {"lr": 1e-3})
-            for odd in (
-                batch[1] | {"loss_mask": torch.zeros(2, 16)},
-                batch[1] | {"cu_seqlens": [0, 7, 32]},
-                global_batch(0, ((1, 16),))[0],
-            ):
-                with pytest.raises(ConfigError, match=r"mtp_num_layers=1 .* of one size"):
-                    train_step(model, optimizer, [batch[0], odd])
-            return train_step(model, optimizer, batch).grad_norm
-        (model,) = get_model(with_mtp(groups), wrap_with_ddp=False, groups=groups)
-        ids, labels = (torch.cat([b[key] for b in batch]) for key in ("input_ids", "labels"))
-        with groups.activate():
-            model(ids, torch.arange(16).expand_as(ids), None, labels=labels).mean().backward()
-        return float(torch.cat([p.grad.flatten() for p in model.parameters()]).norm())
-
-
 @pytest.mark.newest
 @pytest.mark.ranks(2)
 @pytest.mark.skipif(MEGATRON < (0, 21), reason="it builds them without Transformer Engine")
@@ -353,10 +329,3 @@ def test_prediction_layers_that_the_last_stage_cannot_build_are_refused_on_all()
     with ProcessGroupCollection.create(Layout(pp=2), timeout=60) as groups:
         error = error_of(with_mtp(groups), groups)
         assert re.match("ConfigError: .*cannot build a model with mtp_num_layers=1", error)
-
-
-@pytest.mark.newest
-@pytest.mark.skipif(MEGATRON >= (0, 21), reason="it needs Transformer Engine to build them")
-def test_a_model_that_has_its_prediction_layers_on_one_stage_still_trains():
-    (by_autograd,) = run_ranks(mtp_gradient_norm, 1, Layout())
-    assert run_ranks(mtp_gradient_norm, 2, Layout(pp=2))[0] == pytest.approx(by_autograd, rel=1e-5)

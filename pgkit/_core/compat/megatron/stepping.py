@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
 from megatron.core.fp4_utils import get_fp4_align_size
@@ -11,6 +11,7 @@ from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.transformer import TransformerConfig
 
 from pgkit._core.compat.bindings import Bindings, Change
+from pgkit._errors import ConfigError
 
 
 def training_settings(
@@ -33,6 +34,23 @@ def training_settings(
         settings |= {"finalize_model_grads_func": lambda *_, **__: None, "grad_sync_func": None}
     changes = [(chunk.config, settings) for chunk in chunks]
     return Bindings(*changes, *([] if reduce else _without_overlap(chunks)))
+
+
+def awaiting_reduction(optimizer: MegatronOptimizer, drop: Callable[[], None]) -> Bindings:
+    """`zero_grad` calls `drop` first. `step` refuses, since the gradients are one rank's."""
+    stock = optimizer.zero_grad
+
+    def zero_grad(*args: object, **kwargs: object) -> None:
+        drop()
+        stock(*args, **kwargs)
+
+    def step(*args: object, **kwargs: object) -> NoReturn:
+        raise ConfigError(
+            "The gradients of forward_backward are not yet summed over ranks. Call "
+            "optimizer_step(model, optimizer) in place of optimizer.step()."
+        )
+
+    return Bindings((optimizer, {"zero_grad": zero_grad, "step": step}))
 
 
 def reduce_gradients(chunks: list[DistributedDataParallel], groups: object) -> None:

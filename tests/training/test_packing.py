@@ -1,0 +1,99 @@
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from pgkit import ConfigError, Layout, ProcessGroupCollection
+from pgkit.training import compute_log_probs, pack, train_step, unpack
+from pgkit.training._bins import plan
+from tests.models import MOE, build, global_batch, own_share
+
+BUDGET = 20
+
+
+@given(st.lists(st.integers(1, BUDGET), max_size=60), st.integers(1, 5), st.integers(1, 3))
+@example([10, 3, 3, 3], 2, 2)
+def test_every_sample_is_placed_once_within_the_budget_with_no_needless_filler(
+    lengths, replicas, multiple
+):
+    hands = plan(lengths, BUDGET, replicas, multiple)
+    bins = [each for hand in hands for each in hand]
+    assert sorted(index for each in bins for index in each) == list(range(len(lengths)))
+    assert all(0 < sum(lengths[index] for index in each) <= BUDGET for each in bins)
+    count = -(-max(map(len, hands)) // multiple) * multiple
+    assert (len(hands), len(bins)) == (replicas, min(count * replicas, len(lengths)))
+    loads = [sum(lengths[index] for each in hand for index in each) for hand in hands]
+    assert max(loads) - min(loads) <= BUDGET
+
+
+def test_many_samples_fill_their_microbatches_and_replicas_evenly():
+    lengths = torch.randint(1, 900, (3000,), generator=torch.Generator().manual_seed(0)).tolist()
+    hands = plan(lengths, 4096, 8)
+    loads = [sum(lengths[index] for each in hand for index in each) for hand in hands]
+    assert sum(map(len, hands)) * 4096 < 1.03 * sum(lengths)
+    assert max(loads) < 1.01 * min(loads)
+
+
+def samples():
+    rows = global_batch(0, [(1, length) for length in (9, 3, 14, 6, 1, 8, 11)])
+    return [
+        {key: value[0] for key, value in row.items()}
+        | {"temperature": 1 + number / 4, "name": f"s{number}"}
+        for number, row in enumerate(rows)
+    ]
+
+
+@pytest.mark.newest
+@pytest.mark.ranks(4)
+def test_packed_samples_score_and_train_as_they_do_alone():
+    with ProcessGroupCollection.create(Layout(4, pp=2, vpp=2, ep=2), timeout=60) as groups:
+        model, optimizer = build(groups, **MOE)
+        given = samples()
+        alone = [s | {key: s[key][None] for key in ("input_ids", "labels")} for s in given]
+        batch = pack(given, 16, groups=groups)
+        assert len(batch) == 2
+        assert all(m["name"] == [f"s{i}" for i in m["sample_indices"]] for m in batch)
+        both = {"entropy": True, "routing": True}
+        found = unpack(compute_log_probs(model, batch, **both), batch, groups=groups)
+        for own, expected in zip(found, compute_log_probs(model, alone, **both), strict=True):
+            for name in ("log_probs", "entropy", "routed_experts"):
+                torch.testing.assert_close(getattr(own, name), getattr(expected, name)[0])
+        ids = unpack([m["input_ids"] for m in batch], batch, groups=groups)
+        torch.testing.assert_close(ids, [s["input_ids"] for s in given], check_device=False)
+
+        replayed = [
+            s | {"routed_experts": f.routed_experts} for s, f in zip(given, found, strict=True)
+        ]
+        options = {"reduction": "sequence_mean"}
+        got = train_step(model, optimizer, pack(replayed, 30, groups=groups), **options)
+        expected = train_step(*build(groups, **MOE), own_share(alone, groups), **options)
+        assert (got.loss, got.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), 1e-5)
+
+
+@pytest.mark.ranks(2)
+def test_what_cannot_be_packed_is_named_on_every_rank():
+    good = samples()
+    cases = [
+        (good, 13, "Sample 2 has 14 tokens, and max_tokens=13"),
+        (good, 0, "max_tokens=0"),
+        (good[0], 16, "samples is a dict"),
+        (good[:-1], 16, "different samples"),
+        ([*good, {"input_ids": torch.ones(2)}], 16, "Sample 7 has the keys"),
+        ([*good, good[0] | {"labels": torch.ones(2)}], 16, r"Sample 7's labels is of shape \[2\]"),
+        ([good[0] | {"input_ids": [1, 2]}], 16, "Sample 0's input_ids is of list"),
+        ([good[0] | {"cu_seqlens": 1}], 16, "pack adds itself"),
+    ]
+    with ProcessGroupCollection.create(Layout(2), timeout=60) as groups, groups.activate():
+        for each, budget, message in cases:
+            with pytest.raises(ConfigError, match=message):
+                pack(*(each, budget) if dist.get_rank() else (good, 16))
+        assert pack([], 4) == unpack([], []) == []
+        padded = {"input_ids": torch.arange(6), "attention_mask": torch.arange(6) < 2}
+        assert [m["input_ids"].shape for m in pack([padded] * 4, "4")] == [(1, 12)]
+        batch = pack(good, 16)
+        values = [microbatch["labels"] for microbatch in batch]
+        with pytest.raises(ConfigError, match=r"Sample \d is missing"):
+            unpack(values[1:], batch[1:])
+        with pytest.raises(ConfigError, match="whose shape starts with"):
+            unpack([value[0] for value in values], batch)
