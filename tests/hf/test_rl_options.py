@@ -15,7 +15,7 @@ from pgkit.hf import from_pretrained, iter_weights
 from pgkit.testing import layouts, run_ranks
 from pgkit.training import _scores
 from tests.hf import tiny
-from tests.models import OVERLAP, own_share
+from tests.models import own_share
 
 SGD = {"optimizer": "sgd", "lr": 0.2, "momentum": 0.0, "weight_decay": 0.0, "clip_grad": 0.0}
 RECOMPUTE = {
@@ -62,7 +62,7 @@ def on_a_rank(layout, source, reduction, recompute, ddp):
         model = from_pretrained(
             source,
             groups=groups,
-            ddp_config=ddp,
+            ddp_config={"use_distributed_optimizer": False} | (ddp or {}),  # it needs Adam
             progress=False,
             megatron_config=RECOMPUTE if recompute else None,
         )
@@ -173,9 +173,9 @@ def assert_equal_to_transformers(family, layout, reduction, recompute=False, ddp
 @pytest.mark.parametrize(
     "case",
     [
-        ("qwen3", Layout(4, tp=2), "sequence_mean", False, OVERLAP),
+        ("qwen3", Layout(4, tp=2), "sequence_mean", False, {"overlap_grad_reduce": True}),
         ("qwen3_moe", Layout(tp=2, pp=2, vpp=2, ep=2, expt_tp=1), "token_mean", True),
-        ("qwen3_moe", Layout(cp=2), "sum", True, {"use_distributed_optimizer": False}),
+        ("qwen3_moe", Layout(cp=2), "sum", True),
     ],
     ids=str,
 )
