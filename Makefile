@@ -13,7 +13,7 @@ VENV := .venv$(if $(filter-out default,$(LANE)),-$(LANE))
 # uv compiles nothing as it installs, so without a cache every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-verl test-minors test-installs test-gpu lint docs bench
+.PHONY: demo test test-newest test-verl test-minors test-installs test-gpu lint docs bench bench-gpu
 .SECONDARY:
 
 demo: $(VENV)/.ready
@@ -54,6 +54,10 @@ docs: .venv/.ready
 
 bench: $(VENV)/.ready
 	$(VENV)/bin/python -m benchmarks
+
+bench-gpu: $(VENV)/.ready
+	$(UV_INSTALL) --python $(VENV) -c requirements/$(LANE).txt liger-kernel
+	$(VENV)/bin/python -m benchmarks.gpu
 
 .venv/.ready: pyproject.toml requirements/default.txt
 	$(PYTHON) -m venv .venv

@@ -31,6 +31,7 @@ nav:
   - Using:
       - group-options.md
       - training.md
+      - rl.md
       - settings.md
       - optimizer.md
       - transformer-engine.md
@@ -46,6 +47,7 @@ nav:
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/core.md
+      - benchmarks/training.md
       - benchmarks/checkpoint.md
       - benchmarks/reshard.md
       - benchmarks/witness.md

@@ -7,8 +7,8 @@ from pathlib import Path
 from benchmarks.table import Row
 
 
-def run(*names):
-    command, root = [sys.executable, "-m", "benchmarks", *names], Path(__file__).parents[1]
+def run(*names, module="benchmarks"):
+    command, root = [sys.executable, "-m", module, *names], Path(__file__).parents[1]
     return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
 
 
@@ -27,3 +27,10 @@ def test_an_unknown_name_is_refused_with_the_choices():
     done = run("chekpoint")
     assert done.returncode == 2
     assert "Choose from calls, checkpoint, create" in done.stderr
+
+
+def test_the_gpu_benchmark_runs_small():
+    done = run("--small", module="benchmarks.gpu")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("tokens a second") == 4
+    assert "background save" in done.stdout

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pgkit import Layout, ProcessGroupCollection
+from pgkit import Layout, ProcessGroupCollection, training
 from pgkit._core.model import sync_params
 from pgkit.recovery import ResilientTrainer
 from tests import models
@@ -76,6 +76,44 @@ def test_a_link_fails_just_before_the_update(options, failing, expected):
         torch.testing.assert_close(recovered, models.full_weights(model, groups), rtol=0, atol=0)
         assert scale == optimizer.get_loss_scale()
     assert set(steps) == {0, 1, 2}
+
+
+@pytest.mark.ranks(2)
+def test_a_link_fails_between_the_calls_of_one_step():
+    layout, seen = Layout(2), []
+
+    def calls(step):
+        return [batches(2 * step), batches(2 * step + 1)]
+
+    def loss_fn(values, microbatch):
+        return -values.log_probs - 0.1 * values.entropy
+
+    def build(groups):
+        model, optimizer = models.build(groups, **REPLICATED)
+
+        def fail_once(*_):
+            seen.append(trainer.iteration)
+            if seen == [0, 0, 1, 1]:
+                dist.barrier()
+                raise dist.DistBackendError("link down")
+
+        training.register_pre_decoder_hook(model, fail_once)
+        return model, optimizer
+
+    options = {"loss_fn": loss_fn, "entropy": True, "temperature": 0.7, "reduction": "sum"}
+    with ResilientTrainer(layout, build) as trainer:
+        trainer.train(calls, 3, **options)
+        assert [(each.source, each.iteration) for each in trainer.recoveries] == [("replicas", 1)]
+        recovered = models.full_weights(trainer.model, trainer.groups)
+    with ProcessGroupCollection.create(layout) as groups:
+        model, optimizer = models.build(groups, **REPLICATED)
+        for step in range(3):
+            for call in calls(step):
+                training.forward_backward(
+                    model, optimizer, models.own_share(call, groups), **options
+                )
+            training.optimizer_step(model, optimizer)
+        torch.testing.assert_close(recovered, models.full_weights(model, groups), rtol=0, atol=0)
 
 
 @pytest.mark.ranks(1)
