@@ -27,7 +27,7 @@ def time_beside_transformers() -> Row:
         trained = in_pgkit(SMOL, groups, torch.float32)
         steps = [lambda: training.train_step(*trained, [batch]).loss, lambda: peer(batch)]
         assert math.isclose(steps[0](), steps[1](), rel_tol=1e-4), "the two do different work"
-        ours, theirs = median_seconds(steps, 5)
+        ours, theirs = median_seconds(steps, 3)
     what = "step of SmolLM2-135M, fp32, 4 x 256 tokens"
     return Row(what, "s", ours, "transformers, fused AdamW", theirs, 1 / 1.1)
 

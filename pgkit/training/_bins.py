@@ -2,6 +2,7 @@
 
 import bisect
 import heapq
+import itertools
 from collections.abc import Sequence
 
 Bins = list[list[int]]  # of the samples' indices
@@ -53,16 +54,19 @@ def _fill(longest_first: list[int], lengths: Sequence[int], budget: int) -> Bins
     bins: Bins = []
     scale = len(longest_first)
     rooms: list[int] = []  # room * scale + number, in order
-    for sample in longest_first:
-        needed = lengths[sample] * scale
-        if (at := bisect.bisect_left(rooms, needed)) < len(rooms):
-            room = rooms.pop(at)
-        else:
-            room = budget * scale + len(bins)
-            bins.append([])
-        bins[room % scale].append(sample)
-        if room - needed >= scale:
-            bisect.insort(rooms, room - needed)
+    for length, equals in itertools.groupby(longest_first, lengths.__getitem__):
+        needed = length * scale
+        for sample in equals:
+            if (at := bisect.bisect_left(rooms, needed)) < len(rooms):
+                room = rooms.pop(at)
+            else:
+                room = budget * scale + len(bins)
+                bins.append([])
+            # It stays the fullest bin with room, so it takes as many of this length as fit.
+            taken = [sample, *itertools.islice(equals, room // needed - 1)]  # noqa: B031
+            bins[room % scale] += taken
+            if (room := room - needed * len(taken)) >= scale:
+                bisect.insort(rooms, room)
     return bins
 
 

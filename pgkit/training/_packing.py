@@ -71,8 +71,9 @@ def _columns(samples: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
     if isinstance(samples, Mapping) or not isinstance(samples, Iterable):
         raise ConfigError(f"samples is a {type(samples).__name__}. Give a list of dicts.")
     given = list(samples)
-    for number, sample in enumerate(given):
-        if type(sample) is not dict and not isinstance(sample, Mapping):
+    alike = set(map(type, given)) == {dict} and len(set(map(tuple, given))) == 1
+    for number, sample in enumerate(() if alike else given):
+        if not isinstance(sample, Mapping):
             raise ConfigError(f"Sample {number} is a {type(sample).__name__}. Give a dict.")
         if sample.keys() != given[0].keys():
             raise ConfigError(
@@ -99,18 +100,24 @@ def _described(value: object) -> str:
     return f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
 
+def _vector_sizes(column: list[Any]) -> list[int]:
+    """0 for what is not a 1-D tensor. This is several times as fast as asking for shapes."""
+    return [v.numel() if isinstance(v, Tensor) and v.dim() == 1 else 0 for v in column]
+
+
 def _lengths(columns: dict[str, list[Any]]) -> list[int]:
-    ids = _shapes(columns["input_ids"])
-    lengths = [shape[0] if shape and len(shape) == 1 else 0 for shape in ids]
+    lengths = _vector_sizes(columns["input_ids"])
     if 0 in lengths:
         found = _described(columns["input_ids"][number := lengths.index(0)])
         raise ConfigError(
             f"Sample {number}'s input_ids is of {found}. Give a non-empty 1-D tensor."
         )
     for key, column in columns.items():
-        if key == "input_ids" or (shapes := _shapes(column)) == ids:
+        if key == "input_ids" or set(map(type, column)) <= {int, float}:
             continue
-        first = shapes[0]
+        if _vector_sizes(column) == lengths:
+            continue
+        first = (shapes := _shapes(column))[0]
         for number, (value, shape, length) in enumerate(zip(column, shapes, lengths, strict=True)):
             is_array = shape is None and isinstance(value, np.ndarray)
             if is_array or shape != (first and (length, *first[1:])):
@@ -151,8 +158,8 @@ def _joined(
         else:
             each = torch.tensor(values).to(getattr(values[0], "device", "cpu"))
             microbatch[key] = each.repeat_interleave(torch.tensor(sizes, device=each.device))[None]
-    bounds = torch.tensor([0, *itertools.accumulate(sizes)])
-    return microbatch | {_BOUNDS: bounds, _INDICES: torch.tensor(indices)}
+    added = {_BOUNDS: np.cumsum([0, *sizes]), _INDICES: np.array(indices)}
+    return microbatch | {key: torch.from_numpy(array) for key, array in added.items()}
 
 
 def unpack(

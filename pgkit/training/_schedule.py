@@ -142,7 +142,7 @@ def run_schedule(
         schedule_settings(config, shapes, second),
         feeding_head_its_dtype(chunks[-1]),
         routes.bindings(),
-        fewer_calls(),
+        fewer_calls(chunks[0]),
     ):
         get_forward_backward_func(pp_size=layout.pp, vp_size=layout.vpp)(
             forward_step_func=forward,

@@ -3,6 +3,7 @@
 import collections
 import gc
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pgkit import Layout, ProcessGroupCollection, checkpoint, training
 from pgkit._core import pinned
-from pgkit._core.compat.megatron import attention
+from pgkit._core.compat.megatron import attention, main_copies
+from pgkit._core.model import sync_params
 from pgkit.training import compute_log_probs, train_step, unwrap_model
-from tests.models import MOE, build, global_batch, train
+from tests.models import BF16, MOE, OVERLAP, build, global_batch, train
 
 pytestmark = pytest.mark.newest
 BATCH = global_batch(0, ((2, 16),))
@@ -71,6 +73,28 @@ def test_grouped_experts_give_the_gradients_of_the_loop(options, products):
             optimizer.param_groups
         )
         assert calls.names["addcdiv_"] == calls.names["_foreach_addcdiv_"] == 0
+
+
+@pytest.mark.rebinding
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("precision", [{}, BF16], ids=["fp32", "bf16"])
+def test_copies_by_bucket_give_the_bits_of_megatrons_own(precision):
+    def weights_and_calls():
+        model, optimizer = build(groups, ddp=OVERLAP, **MOE | precision)
+        train(model, optimizer, groups, range(2))
+        training.forward_backward(model, optimizer, BATCH)
+        with Calls() as calls:
+            training.optimizer_step(model, optimizer)
+        with groups.activate():
+            sync_params(model)
+        return list(model[0].parameters()), calls.names.total()
+
+    with ProcessGroupCollection.create(Layout(2)) as groups:
+        found, calls = weights_and_calls()
+        with mock.patch.object(main_copies, "_pairs", return_value=None):
+            expected, stock_calls = weights_and_calls()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert calls < stock_calls
 
 
 @pytest.mark.ranks(2)

@@ -1,5 +1,6 @@
 """Run all of a rank's experts in one grouped product, with their parameters left as they are."""
 
+import functools
 from typing import Any
 
 import torch
@@ -21,8 +22,9 @@ class _GroupedLinear(torch.autograd.Function):
     """The weights are stacked again in backward, or every pass in flight would keep a copy."""
 
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, tokens: Tensor, ends: Tensor, in_place: bool, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(tokens := tokens.contiguous(), ends, *weights)
+        ctx.in_place = in_place
         return grouped_mm(tokens, torch.stack(weights).mT, offs=ends)
 
     @staticmethod
@@ -30,9 +32,18 @@ class _GroupedLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, ends, *weights = ctx.saved_tensors
         to_tokens = grouped_mm(grad := grad.contiguous(), torch.stack(weights), offs=ends)
-        if not any(ctx.needs_input_grad[2:]):
-            return to_tokens, None, *(None for _ in weights)
-        return to_tokens, None, *grouped_mm(grad.T, tokens, offs=ends).unbind()
+        if any(ctx.needs_input_grad[3:]):
+            to_weights = grouped_mm(grad.T, tokens, offs=ends)
+            if not (ctx.in_place and all(map(_only_ddp_wants_gradient, weights))):
+                return to_tokens, None, None, *to_weights.unbind()
+            sums = [weight.main_grad for weight in weights]
+            torch._foreach_add_(sums, to_weights.to(sums[0].dtype).unbind())
+        return to_tokens, None, None, *(None for _ in weights)
+
+
+def _only_ddp_wants_gradient(weight: Tensor) -> bool:
+    watched = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    return weight.requires_grad and hasattr(weight, "main_grad") and not watched
 
 
 def _is_plain(module: torch.nn.Module, kind: type) -> bool:
@@ -66,7 +77,9 @@ def _can_be_grouped(experts: SequentialMLP, tokens: Tensor) -> bool:
     return aligned and weight.dtype == tokens.dtype
 
 
-def _forward(self: SequentialMLP, tokens: Tensor, counts: Tensor, probs: Tensor) -> object:
+def _forward(
+    self: SequentialMLP, tokens: Tensor, counts: Tensor, probs: Tensor, *, in_place: bool
+) -> object:
     if not _can_be_grouped(self, tokens):
         return _one_by_one(self, tokens, counts, probs)
     counts = counts.to(tokens.device, non_blocking=True)
@@ -80,7 +93,7 @@ def _forward(self: SequentialMLP, tokens: Tensor, counts: Tensor, probs: Tensor)
                 for gather in linear._forward_pre_hooks.values():
                     gather(linear, (inputs,))
             weights = (linear.weight for linear in linears)
-            outputs = _GroupedLinear.apply(inputs, ends, *weights)  # type: ignore[no-untyped-call]
+            outputs = _GroupedLinear.apply(inputs, ends, in_place, *weights)  # type: ignore[no-untyped-call]
             if linears[0].bias is None:
                 return outputs, None
             biases = torch.stack([linear.bias for linear in linears])
@@ -95,6 +108,10 @@ def _forward(self: SequentialMLP, tokens: Tensor, counts: Tensor, probs: Tensor)
         return first(tokens, probs)
 
 
-def grouped_experts() -> Change:
-    """Unless the user has put a `forward` of their own there."""
-    return SequentialMLP, {"forward": _forward} if SequentialMLP.forward is _one_by_one else {}
+def grouped_experts(*, in_place: bool) -> Change:
+    """Unless the user has put a `forward` of their own there.
+
+    With `in_place`, gradients are added to DDP's buffers in one call, and not by each one's hook.
+    """
+    own = functools.partialmethod(_forward, in_place=in_place)
+    return SequentialMLP, {"forward": own} if SequentialMLP.forward is _one_by_one else {}

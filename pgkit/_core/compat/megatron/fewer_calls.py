@@ -15,6 +15,9 @@ from torch import Tensor
 
 from pgkit._core.compat.bindings import Bindings, Change
 from pgkit._core.compat.megatron.experts import grouped_experts
+from pgkit._core.compat.megatron.main_copies import copies_by_bucket
+from pgkit._core.compat.megatron.wrappers import is_ddp
+from pgkit._core.protocols import Chunk
 
 _sort_chunks = token_dispatcher.sort_chunks_by_idxs
 # Newer Megatron is told the longest sequence, and needs neither a loop nor a wait for the host.
@@ -50,9 +53,11 @@ def _packed_rotary(
     return rope_utils._apply_rotary_pos_emb_bshd(t[:, None], freqs[positions], **how).squeeze(1)
 
 
-def fewer_calls() -> Bindings:
+def fewer_calls(chunk: Chunk) -> Bindings:
+    # An overlapped reduction counts on each parameter's hook getting a gradient.
+    in_place = is_ddp(chunk) and not chunk.ddp_config.overlap_grad_reduce
     changes: list[Change] = [
-        grouped_experts(),
+        grouped_experts(in_place=in_place),
         (token_dispatcher, {"sort_chunks_by_idxs": _sorted_chunks}),
         (rope_utils, {"_apply_rotary_pos_emb_thd": _packed_rotary} if _ROTARY_LOOPS else {}),
     ]
@@ -75,4 +80,4 @@ def fewer_optimizer_calls() -> Bindings:
         "multi_tensor_scale_impl": (utils.local_multi_tensor_scale, _scale),
     }
     names = {name: new for name, (old, new) in own.items() if getattr(clip_grads, name) is old}
-    return Bindings((clip_grads, names))
+    return Bindings((clip_grads, names), copies_by_bucket())
