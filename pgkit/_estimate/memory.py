@@ -7,8 +7,14 @@ from collections.abc import Iterable
 
 import attrs
 
-from pgkit._core.families.architecture import Architecture, layers_per_chunk
+from pgkit._core.families.architecture import (
+    Architecture,
+    LayerKind,
+    kinds_of_layers,
+    layers_per_chunk,
+)
 from pgkit._core.families.blocks import end_rows
+from pgkit._core.families.family import rows_of_layer
 from pgkit._core.families.registry import FAMILIES
 from pgkit._core.families.table import WeightRow
 from pgkit.layout import Layout
@@ -38,17 +44,12 @@ def stage_memory(
 
     The `distributed` optimizer divides its state among the replicas of an instance.
     """
-    dense_layer, moe_layer, expert = _layer_sizes(model, layout.tp, layout.expt_tp)
     state_bytes = (2 if weight_bytes == _FP32 else 3) * _FP32
     replicas = layout.dp * layout.cp // layout.optimizer_instances if distributed else 1
     expert_replicas = layout.expt_dp // layout.expt_optimizer_instances if distributed else 1
-    dense_layers, moe_layers = _layers_by_stage(model, layout.pp, layout.vpp)
     stages = []
-    for stage in range(layout.pp):
-        outer = end_rows(model, layout.pp, stage) if stage in (0, layout.pp - 1) else []
-        dense = _elements(outer, layout.tp)
-        dense += dense_layers[stage] * dense_layer + moe_layers[stage] * moe_layer
-        experts = moe_layers[stage] * (model.experts // layout.ep) * expert
+    for stage, dense, moe_layers in _stages(model, layout.tp, layout.pp, layout.vpp):
+        experts = moe_layers * (model.experts // layout.ep) * _expert_size(model, layout.expt_tp)
         count = dense + experts
         owned = math.ceil(dense / replicas) + math.ceil(experts / expert_replicas)
         stages.append(
@@ -58,23 +59,30 @@ def stage_memory(
 
 
 def _elements(rows: Iterable[WeightRow], tp: int) -> int:
-    return sum(math.prod(row.shape(tp)) // (1 if row.split is None else tp) for row in rows)
+    trained = (row for row in rows if not row.buffer)
+    return sum(math.prod(row.shape(tp)) // (1 if row.split is None else tp) for row in trained)
 
 
 @functools.cache
-def _layer_sizes(model: Architecture, tp: int, expt_tp: int) -> tuple[int, int, int]:
-    """One rank's parameters in a dense layer, in an MoE layer but its experts, and in an expert."""
-    dense, moe = (FAMILIES[model.family].layer(model, sparse=sparse) for sparse in (False, True))
-    shared, own = ([row for row in moe if row.per_expert == flag] for flag in (False, True))
-    return _elements(dense, tp), _elements(shared, tp), _elements(own, expt_tp)
+def _rows(model: Architecture, kind: LayerKind) -> list[WeightRow]:
+    return rows_of_layer(FAMILIES[model.family], model, kind)
 
 
 @functools.cache
-def _layers_by_stage(
-    model: Architecture, pp: int, vpp: int | None
-) -> tuple[Counter[int], Counter[int]]:
-    """How many dense layers and how many MoE layers each stage has."""
+def _expert_size(model: Architecture, expt_tp: int) -> int:
+    return _elements((row for row in _rows(model, LayerKind(True)) if row.per_expert), expt_tp)
+
+
+@functools.cache
+def _stages(model: Architecture, tp: int, pp: int, vpp: int | None) -> list[tuple[int, int, int]]:
+    """Each stage, a rank's parameters there but the experts', and how many MoE layers it has."""
     chunks = enumerate(layers_per_chunk(model, Layout(pp=pp, vpp=vpp)))
     stage_of_layer = [chunk % pp for chunk, count in chunks for _ in range(count)]
-    moe = Counter(stage_of_layer[layer] for layer in model.moe_layers)
-    return Counter(stage_of_layer) - moe, moe
+    kinds = kinds_of_layers(model)
+    sizes = {k: _elements((r for r in _rows(model, k) if not r.per_expert), tp) for k in set(kinds)}
+    dense = Counter({stage: _elements(end_rows(model, pp, stage), tp) for stage in (0, pp - 1)})
+    sparse: Counter[int] = Counter()
+    for stage, kind in zip(stage_of_layer, kinds, strict=True):
+        dense[stage] += sizes[kind]
+        sparse[stage] += kind.sparse
+    return [(stage, dense[stage], sparse[stage]) for stage in range(pp)]

@@ -13,6 +13,7 @@ from megatron.core.dist_checkpointing.mapping import (
     ShardedTensor,
 )
 
+from pgkit._core.adapters import adapter_parameters, lora_of
 from pgkit._core.compat.megatron.declarations import (
     Declared,
     declared_state,
@@ -65,6 +66,19 @@ class Contents:
     device: torch.device | None
     split_by_marks: set[str]
     added: set[str]
+
+    def without_base(self, model: Any) -> "Contents":
+        """Without the frozen parameters of a LoRA model."""
+        if not (self.modules and lora_of(model)):
+            raise ConfigError(
+                "A checkpoint with adapter_only=True is of a LoRA model, and this is none. Load "
+                "the model with from_pretrained(lora=...)."
+            )
+        frozen = {
+            p for module, _ in self.modules for p in module.parameters() if not p.requires_grad
+        }
+        frozen -= adapter_parameters(model)
+        return attrs.evolve(self, shards=[s for s in self.shards if s.owner not in frozen])
 
     def hand_to_modules(self) -> None:
         """Give modules what could not be loaded in place, such as `_extra_state`."""

@@ -22,6 +22,7 @@ from pgkit._core.shards.optimizer import (
 from pgkit._core.shards.shard import Shard
 from pgkit._core.storage.errors import CheckpointError
 from pgkit._core.storage.keys import (
+    ADAPTER_ITEM,
     OPTIMIZER_ITEM,
     OWN_PREFIX,
     REVISION_ITEM,
@@ -86,6 +87,8 @@ class Loading:
         self.stored_unsplit: set[str] = set()
         metadata = self._common.get("content_metadata") or {}
         self._contents = contents_of(model, groups, metadata, self._is_stored_unsplit)
+        if ADAPTER_ITEM in reader.items:
+            self._contents = self._contents.without_base(model)
         self.settings = self._optimizer_settings()
         self.extra: Any = None
         self.rng_state: Any = None

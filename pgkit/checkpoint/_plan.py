@@ -9,6 +9,7 @@ from pgkit._core.shards.box import Box
 from pgkit._core.shards.coverage import tiling_fault
 from pgkit._core.shards.stacks import Stacks
 from pgkit._core.storage.errors import CheckpointError
+from pgkit._core.storage.keys import ADAPTER_ITEM
 
 _LARGEST_PADDING_UNIT = 1024
 _USUAL_PADDING_UNIT = 128  # Megatron's make_vocab_size_divisible_by
@@ -67,7 +68,7 @@ def plan_writes(candidates: Sequence[Sequence[Candidate]]) -> list[list[int]]:
     tiles: dict[str, list[Box]] = {key: [] for key in first}
     for key, box in mains:
         tiles[key].append(box)
-    stacks = Stacks()
+    stacks = Stacks(part=ADAPTER_ITEM in first)
     held: dict[str, list[Box]] = defaultdict(list)
     for key, box in holders:
         stacked = first[key].stacked_axes

@@ -29,7 +29,7 @@ from pgkit._core.storage.directory import (
     sync,
     write_synced,
 )
-from pgkit._core.storage.keys import OPTIMIZER_ITEM
+from pgkit._core.storage.keys import ADAPTER_ITEM, OPTIMIZER_ITEM
 from pgkit._core.storage.pickles import encode
 from pgkit._core.storage.record import FileBlock, Record
 from pgkit._core.storage.writer import ChecksumWriter, PartsPlanner
@@ -67,6 +67,7 @@ def save_checkpoint(
     tp_group: ProcessGroup | None = None,
     pp_group: ProcessGroup | None = None,
     dp_cp_group: ProcessGroup | None = None,
+    adapter_only: bool = False,
 ) -> SaveHandle:
     """Save to `directory/iter_0000100`, which appears only once it is whole. All members call it.
 
@@ -84,6 +85,7 @@ def save_checkpoint(
         tp_group: The tensor-parallel group, in place of the collection's.
         pp_group: The pipeline-parallel group, likewise.
         dp_cp_group: The data- and context-parallel group, likewise.
+        adapter_only: Leave out the frozen weights of a LoRA model. A load leaves them as they are.
 
     Returns:
         A handle. Without `async_save`, it is done already.
@@ -106,6 +108,7 @@ def save_checkpoint(
             if failure:
                 raise failure
             async_save = as_flag("async_save", async_save)
+            state = (model, optimizer, opt_param_scheduler, extra, metadata)
             job = _Save(
                 collective,
                 groups.layout,
@@ -113,7 +116,7 @@ def save_checkpoint(
                 as_count("iteration", iteration, 0),
                 None if keep is None else as_count("keep", keep, 1),
                 opt_param_scheduler is not None,
-                take_snapshot(model, optimizer, opt_param_scheduler, extra, metadata, groups),
+                take_snapshot(*state, groups, as_flag("adapter_only", adapter_only)),
                 opening,
             )
             if async_save:
@@ -193,6 +196,7 @@ class _Save:
             "directory": str(self.directory),
             "iteration": self.iteration,
             "keep": self.keep,
+            "adapter_only": any(each.key == ADAPTER_ITEM for each in snapshot.candidates),
             "optimizer is None": snapshot.settings is None,
             "opt_param_scheduler is None": not self.has_scheduler,
         }

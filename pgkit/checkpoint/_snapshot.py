@@ -15,7 +15,14 @@ from pgkit._core.pinned import host_bytes
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.optimizer import optimizer_settings, optimizer_shards
 from pgkit._core.shards.shard import Shard
-from pgkit._core.storage.keys import MARK_ITEM, REVISION_ITEM, SCHEDULER_ITEM, SPLIT_ITEM, item_key
+from pgkit._core.storage.keys import (
+    ADAPTER_ITEM,
+    MARK_ITEM,
+    REVISION_ITEM,
+    SCHEDULER_ITEM,
+    SPLIT_ITEM,
+    item_key,
+)
 from pgkit._core.storage.pickles import encode, encode_loadable
 from pgkit._core.storage.record import FORMAT_VERSION, checksum
 from pgkit._core.storage.writer import Part, bytes_of
@@ -91,17 +98,21 @@ def take_snapshot(
     extra: object,
     metadata: object,
     groups: ProcessGroupCollection,
+    adapter_only: bool,
 ) -> Snapshot:
     if metadata is not None and not isinstance(metadata, Mapping):
         raise ConfigError(f"metadata is a {type(metadata).__name__}. Give a dict.")
     snapshot = Snapshot(cleaned(metadata or {}, "metadata"))
     encode_loadable(snapshot.metadata, "metadata")
     contents = contents_of(model, groups, metadata or {})
+    snapshot.undeclared = undeclared_parameters(contents)
+    if adapter_only:
+        contents = contents.without_base(model)
+        snapshot.add_object(ADAPTER_ITEM, encode([True]))
     for shard in contents.shards:
         snapshot.add_shard(shard, exclusive=True)
     if groups.layout.world_size > 1:
         snapshot.samples = sample_parameters(contents.shards)
-    snapshot.undeclared = undeclared_parameters(contents)
     if contents.split_by_marks:
         snapshot.add_object(SPLIT_ITEM, encode([True]))
     for entry in contents.entries:

@@ -15,7 +15,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import is_layer_window_attention
 
-from pgkit._core.compat.megatron.converted import ACTIVATIONS
+from pgkit._core.compat.megatron.converted import ACTIVATIONS, additions_of
 from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.families.fields import family_fields, read_architecture
 from pgkit._core.families.settings import Settings, read_settings
@@ -27,6 +27,10 @@ from pgkit.hf._errors import extra
 Comparison = tuple[str, object, object]
 
 _PLAIN = ("normalization", "layernorm_epsilon")
+_LATENT_ROTARY = (
+    *("rope_type", "rotary_base", "rotary_scaling_factor", "original_max_position_embeddings"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+)
 _ROUTING = ("moe_router_topk", "moe_router_score_function", "moe_router_pre_softmax")
 # For benchmarks: the model does not follow its routers.
 _FORCED_ROUTING = {"moe_router_force_load_balancing": False, "moe_router_force_biased": None}
@@ -99,8 +103,13 @@ def _transformer(config: TransformerConfig, settings: Settings) -> Iterator[Comp
     yield from _compare(config, {name: settings.model[name] for name in _PLAIN})
     departures = dict(settings.departures(vars(config)))
     if math.isclose(config.softmax_scale or 0, settings.architecture.head_size**-0.5):
-        del departures["softmax_scale"]  # the usual one, written out
-    yield from _compare(config, departures)
+        departures.pop("softmax_scale", None)  # the usual one, written out
+    yield from _compare(config, departures | settings.switches())
+    yield from _compare(additions_of(config), attrs.asdict(settings.additions, recurse=False))
+    if config.multi_latent_attention:
+        yield from _compare(
+            config, {n: v for n, v in settings.model.items() if n in _LATENT_ROTARY}
+        )
     if settings.architecture.experts:
         routing = {name: settings.model[name] for name in _ROUTING}
         yield from _compare(config, routing | _FORCED_ROUTING)
@@ -121,7 +130,8 @@ def _transformer(config: TransformerConfig, settings: Settings) -> Iterator[Comp
 def _activation(config: TransformerConfig, name: str) -> Iterator[Comparison]:
     implied = ACTIVATIONS.get(name) or extra("transformers.activations").ACT2FN[name]
     probe = torch.linspace(-4, 4, 33)
-    if not torch.allclose(config.activation_func(probe), implied(probe), rtol=0, atol=1e-5):
+    own = config.activation_func
+    if own is not implied and not torch.allclose(own(probe), implied(probe), rtol=0, atol=1e-5):
         yield "activation_func", config.activation_func, name
 
 
@@ -139,10 +149,16 @@ def _gpt(chunk: GPTModel, settings: Settings, with_head: bool) -> Iterator[Compa
     # A norm keeps the value that the config had when it was built.
     epsilon = settings.model["layernorm_epsilon"]
     for name, module in chunk.decoder.named_modules():
-        if name.endswith(_NORM_HOLDERS) and getattr(module, "eps", epsilon) != epsilon:
+        inner = settings.additions.latent_epsilon and ".self_attention." in name
+        if (
+            name.endswith(_NORM_HOLDERS)
+            and not inner
+            and getattr(module, "eps", epsilon) != epsilon
+        ):
             yield "layernorm_epsilon", module.eps, epsilon
     yield "position_embedding_type", chunk.position_embedding_type, gpt["position_embedding_type"]
-    if chunk.position_embedding_type == gpt["position_embedding_type"]:
+    same = chunk.position_embedding_type == gpt["position_embedding_type"]
+    if same and getattr(chunk, "rotary_pos_emb", None) is not None:
         yield from _rotary(chunk, settings)
 
 
@@ -160,7 +176,7 @@ def _rotary(chunk: GPTModel, settings: Settings) -> Iterator[Comparison]:
     scaling = {name: gpt[name] for name in ("rope_scaling", "rope_scaling_factor") if name in gpt}
     implied = RotaryEmbedding(
         settings.architecture.head_size,
-        rotary_percent=1.0,
+        rotary_percent=gpt.get("rotary_percent", 1.0),
         rotary_base=gpt["rotary_base"],
         use_cpu_initialization=True,
         cp_group=chunk.pg_collection.cp,
@@ -170,7 +186,7 @@ def _rotary(chunk: GPTModel, settings: Settings) -> Iterator[Comparison]:
     if own.shape == implied.shape and torch.allclose(own, implied, rtol=1e-5, atol=0):
         return
     kept = [
-        ("rotary_percent", chunk.rotary_percent, 1.0),
+        ("rotary_percent", chunk.rotary_percent, gpt.get("rotary_percent", 1.0)),
         ("rotary_base", chunk.rotary_base, gpt["rotary_base"]),
         ("rope_scaling", chunk.rotary_scaling, bool(scaling)),
     ]

@@ -1,5 +1,6 @@
 """Build a Megatron model from Hugging Face files."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,24 +11,34 @@ import torch
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 
-from pgkit._core.arguments import as_flag
+from pgkit._core.arguments import Json, as_flag
+from pgkit._core.collective import Collective
+from pgkit._core.compat.megatron.building import prediction_spec
 from pgkit._core.configs import as_dtype, ddp_config_from, declared_dtype, user_fields
+from pgkit._core.families.architecture import Architecture
 from pgkit._core.families.fields import CONFIG, config_dict, read_architecture, read_json
 from pgkit._core.families.hub import GENERATION_CONFIG
-from pgkit._core.families.weights import Weight, weights_of
+from pgkit._core.families.peft_targets import adapter_weights
+from pgkit._core.families.reads import Fields
+from pgkit._core.families.table import LM_HEAD
+from pgkit._core.families.weights import Weight, prediction_names, weights_of
 from pgkit._core.groups.resolve import resolve_collection
 from pgkit._core.model import weights_changed
+from pgkit._core.pretrained import WeightView, cut
 from pgkit._core.shards.model import model_shards
 from pgkit._core.shards.shard import Shard
 from pgkit._errors import ConfigError, listed
 from pgkit.collections import ProcessGroupCollection
 from pgkit.hf._errors import collective_of, extra
-from pgkit.hf._files import Files, opened
-from pgkit.hf._pieces import WeightView, cut
+from pgkit.hf._files import Files, read_headers
+from pgkit.hf._head import install_head, with_head
+from pgkit.hf._lora import LoraRequest, add_adapters
 from pgkit.hf._progress import progress_bar
 from pgkit.hf._source import STEP, ModelSource
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs, wrap_model
 
+_log = logging.getLogger("pgkit.hf")
+_MOST_PREDICTIONS = 16
 # They decide which collectives a rank makes.
 _SHARED_DDP_FIELDS = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
 
@@ -43,6 +54,8 @@ def from_pretrained(
     hf_config: object = None,
     revision: str | None = None,
     progress: bool = True,
+    head: str | None = None,
+    lora: object = None,
 ) -> list[Any]:
     """Build a Hugging Face model as `GPTModel` chunks, and load its weights. All members call it.
 
@@ -58,6 +71,10 @@ def from_pretrained(
         hf_config: A config to use in place of the model's config.json.
         revision: A branch, tag or commit of a hub model.
         progress: Whether the first member shows a progress bar on standard error.
+        head: `"value"` for a critic: one value for each token in place of the logits. A
+            classification model has its own head without it.
+        lora: The fields of PEFT's `LoraConfig`, or the folder of a saved adapter. Only the adapter
+            and a head are then trained.
 
     Returns:
         This rank's chunks, as `get_model` gives them.
@@ -79,39 +96,128 @@ def from_pretrained(
     needed = collective.step(STEP, lambda: hf_config is None, any)
     config_file = source.required(CONFIG) if needed else None
 
-    def read_request() -> tuple[dict[str, object], dict[str, object], dict[str, object]]:
-        described = config_dict(config_file if hf_config is None else hf_config)
+    def read_request() -> _Request:
+        base = config_dict(config_file if hf_config is None else hf_config)
+        adapter = None if lora is None else LoraRequest.read(lora)
+        described = with_head(base, head, adapter)
         fields, ddp = _megatron_fields(megatron_config, dtype), ddp_config_from(ddp_config)
         config = convert_config(described, fields, groups=groups)  # refuses before any download
+        shape = attrs.evolve(read_architecture(described), predictions=config.mtp_num_layers or 0)
+        if shape.labels and shape.predictions:
+            raise ConfigError("mtp_num_layers needs the language model's head. Leave it out.")
         shared = {"wrap_with_ddp": wrap_with_ddp, "sequence_parallel": config.sequence_parallel}
         shared |= {name: wrap_with_ddp and getattr(ddp, name) for name in _SHARED_DDP_FIELDS}
-        return described, fields, shared
+        shared |= {"the model's config": described, "lora": adapter and adapter.config}
+        weights = [
+            weight
+            for weight in weights_of(shape)
+            if not weight.is_copy and (described is base or not weight.name.startswith("score."))
+        ]
+        saved = adapter.files(shape) if adapter else None
+        return _Request(described, fields, shared, shape, weights, adapter, saved)
 
-    described, fields, shared = collective.run(STEP, read_request)
-    collective.agree_on(STEP, shared | {"the model's config": described})
-    weights = weights_of(read_architecture(described))
+    asked = collective.run(STEP, read_request)
+    collective.agree_on(STEP, asked.shared)
+    described, shape, first = asked.config, asked.shape, dist.get_rank() == groups.layout.ranks[0]
     generation = source.file(GENERATION_CONFIG)
     paths = source.weight_files(described.get("transformers_weights"))
-    files = collective.run(STEP, lambda: Files.check(paths, weights, source.name))
-    stored = {"dtype": declared_dtype(described) or files.dtype(weights[0])}
-    config = collective.run(STEP, lambda: convert_config(described | stored, fields, groups=groups))
-    generating = collective.run(STEP, lambda: generation and read_json(generation))
-    config.origin = attrs.evolve(config.origin, generation_config=generating)
+    files = collective.run(STEP, lambda: _files(paths, asked, source.name))
+    if first and (skipped := [name for name in files.skipped if name != LM_HEAD]):
+        _log.warning(
+            "Skipped %s of %s, which the text model does not use. To load layers of multi-token "
+            "prediction, pass megatron_config={'mtp_num_layers': 1}.",
+            *(listed(skipped, 2), source.name),
+        )
+    stored = {"dtype": declared_dtype(described) or files.dtype(asked.weights[0])}
+    config = collective.run(
+        STEP, lambda: convert_config(described | stored, asked.fields, groups=groups)
+    )
+    narrowed = (w.name for w in asked.weights if w.float32 and files.dtype(w).itemsize < 4)
+    config.origin = attrs.evolve(
+        config.origin,
+        generation_config=collective.run(STEP, lambda: generation and read_json(generation)),
+        narrowed=frozenset(narrowed),
+        has_head=bool(shape.labels),
+        source=source.name,
+    )
     collective.agree_on(STEP, {"the model's dtype": config.params_dtype})
 
     def provide(**chunk: Any) -> GPTModel:
-        spec = gpt_layer_spec(config, chunk["vp_stage"])
-        return GPTModel(config, spec, **gpt_model_kwargs(described), **chunk)
+        # Transformer Engine's linears hide their inputs behind a fused norm.
+        spec = gpt_layer_spec(config, chunk["vp_stage"], layers="torch" if asked.lora else None)
+        chunk |= gpt_model_kwargs(described)
+        if shape.predictions and chunk["post_process"]:
+            stage = (chunk["vp_stage"], groups.pp.rank())
+            chunk["mtp_block_spec"] = prediction_spec(config, spec, *stage)
+        chunk["share_embeddings_and_output_weights"] &= not shape.labels
+        built = GPTModel(config, spec, **chunk)
+        if shape.labels and chunk["post_process"]:
+            install_head(built, shape, described, torch.initial_seed())
+        return built
 
     # The files give every weight. But a layer that the user adds later needs its initialisation.
     initializes, config.perform_initialization = config.perform_initialization, False
     model = get_model(provide, wrap_with_ddp=False, groups=groups)
     config.perform_initialization = initializes
-    show, label = progress and dist.get_rank() == groups.layout.ranks[0], f"Loading {source.name}"
-    collective.run(STEP, lambda: _fill(model_shards(model, groups), weights, files, label, show))
+    shards, label = (
+        collective.run(STEP, lambda: model_shards(model, groups)),
+        f"Loading {source.name}",
+    )
+    collective.run(STEP, lambda: _fill_base(shards, asked, files, label, progress and first))
     source.require_unchanged()
+    if asked.lora:
+        _adapt(model, shards, asked, asked.lora, groups, collective)
     weights_changed(model)
     return wrap_model(model, ddp_config=ddp_config, groups=groups) if wrap_with_ddp else model
+
+
+@attrs.frozen(eq=False)
+class _Request:
+    """What was asked for, once it has been checked.
+
+    Attributes:
+        fields: The user's, of `TransformerConfig`.
+        shared: What all members must agree on.
+        weights: Those that the base model's files must have.
+    """
+
+    config: Json
+    fields: dict[str, object]
+    shared: dict[str, object]
+    shape: Architecture
+    weights: list[Weight]
+    lora: LoraRequest | None
+    adapter_files: Files | None
+
+
+def _files(paths: list[Path], asked: _Request, name: str) -> Files:
+    further = (prediction_names(asked.shape, n).values() for n in range(_MOST_PREDICTIONS))
+    spare = [f"{prefix}." for names in further for prefix in names]
+    spare += [LM_HEAD, "score."] if asked.shape.labels else []
+    quantised = Fields(asked.config.get("quantization_config") or {}, "quantization_config.")
+    block: Any = tuple(quantised.items("weight_block_size")) or (128, 128)
+    if len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
+        raise quantised.refuse("weight_block_size", "is not valid. Give rows and columns.")
+    return Files.check(read_headers(paths), asked.weights, name, tuple(spare), block)
+
+
+def _adapt(
+    model: list[Any],
+    shards: list[Shard],
+    asked: _Request,
+    lora: LoraRequest,
+    groups: ProcessGroupCollection,
+    collective: Collective,
+) -> None:
+    seed: int = collective.step(STEP, lambda: groups.rng.initial_seed, lambda seeds: seeds[0])
+
+    def add_and_fill() -> None:
+        add_adapters(model, shards, asked.shape, lora.config, groups, seed)
+        if files := asked.adapter_files:
+            saved = [w for w in adapter_weights(asked.shape, lora.config) if w.name in files.places]
+            _fill(cut(model_shards(model, groups), saved)[0], files, "", show=False)
+
+    collective.run(STEP, add_and_fill)
 
 
 def _megatron_fields(megatron_config: object, dtype: object) -> dict[str, object]:
@@ -126,25 +232,28 @@ def _megatron_fields(megatron_config: object, dtype: object) -> dict[str, object
     return fields | {"params_dtype": wanted}
 
 
-def _fill(
-    shards: list[Shard], weights: Sequence[Weight], files: Files, label: str, show: bool
-) -> None:
-    pieces, others = cut(shards, weights)
+def _fill_base(shards: list[Shard], asked: _Request, files: Files, label: str, show: bool) -> None:
+    views, others = cut(shards, asked.weights)
+    new = "output_layer." if asked.shape.labels else ()
     # Frozen at zero are the biases that Megatron has and the model lacks.
-    if unknown := sorted({shard.key for shard in others if shard.owner.requires_grad}):
+    if unknown := {s.key for s in others if s.owner.requires_grad and not s.key.startswith(new)}:
         raise ConfigError(
-            f"megatron_config adds {listed(unknown, 4)}, which the Hugging Face model has no "
-            "weights for. Leave that setting out."
+            f"megatron_config adds {listed(sorted(unknown), 4)}, which the Hugging Face model has "
+            "no weights for. Leave that setting out."
         )
     for shard in shards:
         if shard.padded:
             shard.tensor.zero_()
+    _fill(views, files, label, show=show)
+
+
+def _fill(views: Sequence[WeightView], files: Files, label: str, *, show: bool) -> None:
     by_file: dict[Path, list[WeightView]] = {}
-    for piece in pieces:
-        by_file.setdefault(files.entry(piece.weight).path, []).append(piece)
-    with progress_bar(label, sum(piece.tensor.nbytes for piece in pieces), show=show) as advance:
-        for path, in_file in by_file.items():
-            with opened(path) as file:
-                for piece in in_file:
-                    piece.tensor.copy_(files.read(file, piece.weight, piece.box))
-                    advance(piece.tensor.nbytes)
+    for view in views:
+        by_file.setdefault(files.entry(view.weight).path, []).append(view)
+    with progress_bar(label, sum(view.tensor.nbytes for view in views), show=show) as advance:
+        for in_file in by_file.values():
+            with files.reading() as read:
+                for view in in_file:
+                    view.tensor.copy_(read(view.weight, view.box))
+                    advance(view.tensor.nbytes)

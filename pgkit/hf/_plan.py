@@ -1,6 +1,7 @@
 """Which weights travel together, and who sends each part. Pure."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 
 from pgkit._core.families.weights import Weight
 from pgkit._core.shards.box import Box
@@ -9,16 +10,18 @@ from pgkit._errors import ConfigError, listed
 NamedBox = tuple[str, Box]
 
 
-def batches(weights: Iterable[Weight], most: int) -> list[list[Weight]]:
-    """Runs of weights with at most `most` elements in all. A larger weight is alone in its run."""
+def batches(
+    weights: Iterable[Weight], most: int, size: Callable[[Weight], int] = attrgetter("numel")
+) -> list[list[Weight]]:
+    """Runs of weights whose sizes add up to `most` or less. A larger weight is alone in its run."""
     runs: list[list[Weight]] = []
     room = 0
     for weight in weights:
-        if weight.numel > room:
+        if size(weight) > room:
             runs.append([])
             room = most
         runs[-1].append(weight)
-        room -= weight.numel
+        room -= size(weight)
     return runs
 
 

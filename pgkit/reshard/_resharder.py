@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Self
 
+from pgkit._core.adapters import Merger
 from pgkit._core.arguments import as_count
 from pgkit._core.collective import Collective, gather
 from pgkit._core.groups.collection import state_of
@@ -20,7 +21,7 @@ from pgkit._ranks import describe_ranks
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
 from pgkit.reshard._errors import ReshardError
-from pgkit.reshard._side import TIED, Side
+from pgkit.reshard._side import LORA, TIED, Side
 
 _RUN = "run a Resharder"
 _USUAL_VOCAB_MULTIPLE = 128  # Megatron pads a vocabulary to a multiple of this, times TP
@@ -30,7 +31,8 @@ class Resharder:
     """Copies a model's weights into the same model under another layout, with no disk.
 
     The two sides may be on the same ranks, on overlapping ranks or on separate ones. Every rank of
-    either side makes it and calls `run`; no other rank does. The plan is made once, here.
+    either side makes it and calls `run`; no other rank does. The plan is made once, here. A LoRA
+    model's adapter is merged on the way, unless the target has the same adapter.
 
     ```python
     with Resharder(trainer, rollout, source=train_groups, target=rollout_groups) as resharder:
@@ -86,7 +88,7 @@ class Resharder:
         )
         self._collective = Collective(self._members, ReshardError, ReshardError)
         try:
-            exchange = _plan(*sides, self._collective, bucket_bytes, vocab_size)
+            exchange, self._merges = _plan(*sides, self._collective, bucket_bytes, vocab_size)
         except BaseException:
             self.close()
             raise
@@ -109,7 +111,7 @@ class Resharder:
             state = "is closed" if self._open is None else "failed in the middle of a run"
             raise GroupError(f"This Resharder {state}. Make a new one.")
         try:
-            _run(*self._open, self._collective)
+            _run(*self._open, self._collective, merges=self._merges)
         except (ReshardError, ConfigError):
             raise  # with nothing sent
         except BaseException as error:
@@ -136,7 +138,8 @@ class Resharder:
 
 def _plan(
     source: Side, target: Side, collective: Collective, bucket_bytes: int, vocab_size: int | None
-) -> Exchange:
+) -> tuple[Exchange, bool]:
+    """The plan, and whether the source's adapter is to be merged, as the target has none."""
     bucket_bytes = as_count("bucket_bytes", bucket_bytes)
     with collective.checking("make a Resharder"):
         held, needed = source.shards(), target.shards()
@@ -144,14 +147,23 @@ def _plan(
         if vocab_size is not None:
             _check_vocabulary([*held, *needed], as_count("vocab_size", vocab_size))
     group = collective.members.group()
-    shared = _shared_settings(gather((source.settings(), target.settings()), group).values())
+    settings = gather((source.settings(), target.settings()), group).values()
+    shared = _shared_settings(settings)
+    held_lora, needed_lora = (
+        any(LORA in own for own in side) for side in zip(*settings, strict=True)
+    )
     usual = _USUAL_VOCAB_MULTIPLE * max(source.layout.tp, target.layout.tp)
     # Unless somebody has said how long the vocabulary is, extra rows may be real tokens.
     max_padding = None if vocab_size is not None else usual if "vocab_size" in shared else 0
-    return Exchange(held, needed, collective, bucket_bytes=bucket_bytes, max_padding=max_padding)
+    exchange = Exchange(
+        held, needed, collective, bucket_bytes=bucket_bytes, max_padding=max_padding
+    )
+    return exchange, held_lora and not needed_lora
 
 
-def _run(source: Side, target: Side, exchange: Exchange, collective: Collective) -> None:
+def _run(
+    source: Side, target: Side, exchange: Exchange, collective: Collective, *, merges: bool
+) -> None:
     for side in (source, target):  # a member may be in another call, on either collection
         if side.groups and not state_of(side.groups, closed_ok=True).closed:
             Collective.of(side.groups).maxima(_RUN, tuple)
@@ -160,7 +172,7 @@ def _run(source: Side, target: Side, exchange: Exchange, collective: Collective)
         masters = [] if target.model is None else reachable_masters(target.model)
     source.finish_step()
     target.finish_step()  # or a gather on its way would overwrite the new weights with old ones
-    exchange.run(*tensors)
+    exchange.run(*tensors, Merger(source.model) if merges else None)
     refresh_masters(masters)
     if target.model is not None:
         weights_changed(target.model)

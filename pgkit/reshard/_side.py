@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pgkit._core.adapters import lora_of
 from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.groups.collection import state_of
 from pgkit._core.groups.resolve import resolve_collection
@@ -20,7 +21,7 @@ from pgkit._ranks import describe_ranks
 from pgkit.collections import ProcessGroupCollection
 from pgkit.layout import Layout
 
-TIED = "share_embeddings_and_output_weights"
+TIED, LORA = "share_embeddings_and_output_weights", "lora"
 # Two models that differ in these may have weights of the same names and shapes, and other meanings.
 _SETTINGS = (
     "num_layers",
@@ -125,6 +126,9 @@ class Side:
         settings[TIED] = getattr(chunk, TIED, None)
         if origin := record_of(chunk).origin:
             settings["vocab_size"] = origin.config.get("vocab_size")  # unpadded
+        if lora := lora_of(self.model):
+            without_effect = ("lora_dropout", "init_lora_weights", "task_type")
+            settings[LORA] = {k: v for k, v in lora.config.items() if v and k not in without_effect}
         return {name: str(value) for name, value in settings.items() if value is not None}
 
     def tensors(self) -> list[Tensor]:

@@ -36,7 +36,9 @@ def runnable_chunks(
     require_on_device(chunks)
     require_functions(output_fn=output_fn)
     heads.adopt_head(chunks[-1])
-    if output_fn is None and getattr(heads.own_head(chunks[-1]), "out_features", None) == 1:
+    head = heads.own_head(chunks[-1])
+    gives_one = getattr(head, "out_features", None) == 1 and not isinstance(head, heads.ScoreHead)
+    if output_fn is None and gives_one:
         raise ConfigError(
             "The output layer gives one value for each token, which has no log-probability. "
             "Pass output_fn=lambda values, _: values[..., 0]."

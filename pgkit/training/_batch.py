@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit._core.collective import Collective
+from pgkit._core.compat.megatron.converted import additions_of
 from pgkit._core.compat.megatron.stepping import token_alignment
 from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.model import record_of
@@ -112,6 +113,8 @@ def agree_on_batch(
     def own_row() -> list[float]:
         nonlocal options
         options, chunks[:] = options.checked(), check()
+        if (origin := record_of(chunks[0]).origin) and origin.has_head:
+            options = options.for_a_head()
         own = read_microbatches(microbatches, chunks, options)
         config = unwrap(chunks[0]).config
         split = _split(config, groups)
@@ -156,7 +159,8 @@ def agree_on_batch(
 
 def _split(config: Config, groups: ProcessGroupCollection) -> Split:
     sp_size = groups.tp.size() if config.sequence_parallel else 1
-    return Split(groups.cp.size(), groups.cp.rank(), sp_size, token_alignment(config))
+    by_length = additions_of(config).long_rope is not None
+    return Split(groups.cp.size(), groups.cp.rank(), sp_size, token_alignment(config), by_length)
 
 
 def _row(

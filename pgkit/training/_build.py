@@ -15,6 +15,7 @@ from pgkit._core.arguments import as_flag
 from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron import building
 from pgkit._core.compat.megatron.building import around_gpt_init, stages_built_apart
+from pgkit._core.compat.megatron.converted import widen_float32
 from pgkit._core.compat.megatron.ddp_settings import optimizer_instances
 from pgkit._core.compat.megatron.routers import Routers
 from pgkit._core.compat.megatron.wrappers import chunks_of, is_ddp
@@ -247,4 +248,6 @@ def _prepare(chunk: object, model_type: ModelType, groups: ProcessGroupCollectio
     if not (config.fp16 or config.bf16):
         return chunk
     with Routers([chunk]).spared_by_casts():
-        return Float16Module(config, chunk)
+        wrapped = Float16Module(config, chunk)
+    widen_float32(chunk)
+    return wrapped

@@ -9,6 +9,7 @@ from pgkit._core.compat.megatron.converted import (
     ACTIVATIONS,
     ConfigWithAbsentBiases,
     ConvertedConfig,
+    ConvertedLatentConfig,
     Origin,
 )
 from pgkit._core.compat.megatron.padding import PaddedVocab
@@ -21,6 +22,7 @@ from pgkit._core.families.architecture import (
 )
 from pgkit._core.families.fields import config_dict
 from pgkit._core.families.hub import generation_config_of
+from pgkit._core.families.registry import FAMILIES
 from pgkit._core.families.settings import read_settings
 from pgkit._core.groups.resolve import find_collection, resolve_collection
 from pgkit._errors import ConfigError
@@ -54,7 +56,7 @@ def convert_config(
     *,
     groups: ProcessGroupCollection | None = None,
 ) -> TransformerConfig:
-    """The `TransformerConfig` of a Llama, Mistral, Qwen2, Qwen3, Mixtral or Qwen3-MoE model.
+    """The `TransformerConfig` of a Hugging Face model of a family that pgkit knows.
 
     Its parallel sizes are the collection's. Layers that do not divide by them are spread unevenly.
 
@@ -90,17 +92,24 @@ def convert_config(
                     f"{name}={given[name]!r} contradicts {owner}, which has {value!r}. "
                     "Leave it out."
                 )
-    defaults = {"pipeline_dtype": given["params_dtype"], "sequence_parallel": bool(model.experts)}
+    latent = bool(settings.model.get("multi_latent_attention"))
+    needs_split = latent or bool(model.experts)
+    defaults = {"pipeline_dtype": given["params_dtype"], "sequence_parallel": needs_split}
     fields: dict[str, Any] = (
         settings.training | defaults | given | of_model | parallel_sizes(layout)
     )
     fields["sequence_parallel"] &= layout.tp > 1
     if not any(given.get(name) for name in _OWN_SPLIT):
-        fields["pipeline_model_parallel_layout"] = _uneven_split(model, layout)
-    fields["origin"] = Origin(source, generation_config_of(hf_config), settings.yarn)
+        predictions = given.get("mtp_num_layers") or 0
+        fields["pipeline_model_parallel_layout"] = _uneven_split(model, layout, predictions)
+    fields["origin"] = Origin(
+        *(source, generation_config_of(hf_config), settings.yarn, settings.additions),
+        float32=settings.float32,
+        pad_token=FAMILIES[model.family].defaults.get("pad_token_id"),
+    )
     if settings.absent_biases:
         return build(ConfigWithAbsentBiases, fields | {"absent_biases": settings.absent_biases})
-    return build(ConvertedConfig, fields)
+    return build(ConvertedLatentConfig if latent else ConvertedConfig, fields)
 
 
 def gpt_model_kwargs(
@@ -124,9 +133,9 @@ def gpt_model_kwargs(
     return {"vocab_size": real if padded == real else PaddedVocab.of(padded, real), **settings.gpt}
 
 
-def _uneven_split(model: Architecture, layout: Layout) -> list[list[str]] | None:
+def _uneven_split(model: Architecture, layout: Layout, predictions: int) -> list[list[str]] | None:
     counts = layers_per_chunk(model, layout)
     if min(counts) == max(counts):
         return None
     chunks = [["decoder"] * count for count in counts]
-    return [["embedding", *chunks[0]], *chunks[1:-1], [*chunks[-1], "loss"]]
+    return [["embedding", *chunks[0]], *chunks[1:-1], [*chunks[-1], *["mtp"] * predictions, "loss"]]

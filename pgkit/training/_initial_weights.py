@@ -21,9 +21,10 @@ from pgkit.collections import ProcessGroupCollection
 _ROWS_PER_DRAW = 128
 _INIT_METHOD_OF_KEY = (
     (r"embedding\.\w+_embeddings\.weight", "embedding_init_method"),
-    (r".*\.(linear_proj|linear_fc2)\.weight", "output_layer_init_method"),
+    (r".*\.(linear_proj|linear_fc2|out_proj)\.weight", "output_layer_init_method"),
     (r"(.*\.linear_\w+|.*\.eh_proj|output_layer)\.weight", "init_method"),
     (r".*\.(router\.weight|router\.bias|gate_weight|softmax_offset)", "init_method"),
+    (r".*\.self_attention\.(in_proj|conv1d)\.weight\.\w+", "init_method"),
 )
 
 
@@ -58,6 +59,8 @@ def redraw_weights(model: GPTModel, groups: ProcessGroupCollection, seed: int) -
             if re.fullmatch(pattern, shard.key) and not shard.tensor.is_meta:
                 _redraw(shard, getattr(model.config, method), groups.device, seed)
                 break
+        if shard.key.endswith(".self_attention.A_log") and not shard.tensor.is_meta:
+            _redraw(shard, lambda decays: decays.uniform_(1, 16).log_(), groups.device, seed)
 
 
 def _redraw(

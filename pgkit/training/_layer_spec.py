@@ -8,6 +8,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from pgkit._core.compat.megatron.attention import TorchAttention, require_torch_attention
 from pgkit._core.compat.megatron.building import block_spec
+from pgkit._core.compat.megatron.converted import additions_of
 from pgkit._core.compat.megatron.engine_attention import engine_attention, why_no_backend
 from pgkit._core.compat.megatron.versions import HAS_TRANSFORMER_ENGINE
 from pgkit._core.groups.resolve import resolve_collection
@@ -48,10 +49,6 @@ def gpt_layer_spec(
     groups = resolve_collection(groups)
     use_engine = _uses_engine(layers, config, groups)
     _require_gpt_layers(config)
-    if config.multi_latent_attention and not use_engine:
-        raise ConfigError(
-            "multi_latent_attention=True needs Transformer Engine's layers, on a GPU. Leave it out."
-        )
     attention = _attention(config, groups, use_engine, may_fill_in=layers is None)
     with groups.activate():
         return block_spec(config, attention, vp_stage, groups.pp.rank(), use_engine=use_engine)
@@ -59,18 +56,20 @@ def gpt_layer_spec(
 
 def _uses_engine(layers: object, config: TransformerConfig, groups: ProcessGroupCollection) -> bool:
     if layers is None:
-        return _why_no_engine(groups) is None and config.transformer_impl != "local"
+        return _why_no_engine(config, groups) is None and config.transformer_impl != "local"
     if layers not in _LAYERS:
         raise ConfigError(
             f"layers={layers!r} is unknown.{did_you_mean(layers, _LAYERS)} "
             "Give 'torch', 'transformer_engine' or None."
         )
-    if layers == "transformer_engine" and (reason := _why_no_engine(groups)):
+    if layers == "transformer_engine" and (reason := _why_no_engine(config, groups)):
         raise ConfigError(f"layers='transformer_engine' {reason}, or pass layers='torch'.")
     return layers == "transformer_engine"
 
 
-def _why_no_engine(groups: ProcessGroupCollection) -> str | None:
+def _why_no_engine(config: TransformerConfig, groups: ProcessGroupCollection) -> str | None:
+    if additions_of(config):
+        return "lacks what this model's family adds to a layer. Leave it out"
     if not HAS_TRANSFORMER_ENGINE:
         return "needs Transformer Engine, which is not installed. Install it"
     if groups.device.type != "cuda":

@@ -44,6 +44,11 @@ class Microbatch:
     temperature: Tensor | None
     routed_experts: Tensor | None
 
+    @property
+    def real_lengths(self) -> list[int]:
+        rows, length = self.input_ids.shape
+        return [length] * rows if self.lengths is None else self.lengths or [0]
+
     def by_sequence(self, weights: Tensor) -> Tensor:
         """`weights`, scaled to add up to 1 in each sequence that has any."""
         totals = torch.bincount(self.sequence.flatten(), weights.flatten().double())

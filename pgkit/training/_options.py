@@ -45,6 +45,15 @@ class Options:
             )
         return attrs.evolve(self, temperature=temperature, entropy=entropy, routing=routing)
 
+    def for_a_head(self) -> Self:
+        """A head's outputs are the values, without their last axis if it has one label."""
+        if self.entropy or self.temperature != 1:
+            name = "entropy=True" if self.entropy else f"temperature={self.temperature}"
+            raise ConfigError(f"{name} needs a language model, and this has a head. Leave it out.")
+        return attrs.evolve(
+            self, output_fn=self.output_fn or (lambda values, _: values.squeeze(-1))
+        )
+
     @property
     def shared(self) -> tuple[object, ...]:
         """What all members must agree on."""

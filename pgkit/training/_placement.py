@@ -19,12 +19,14 @@ class Split:
     """How sequences are cut. `sp_size` is the TP size under sequence parallelism, else 1.
 
     A rank's part of a row is padded to a multiple of `alignment`, as FP8's and FP4's kernels need.
+    With `always_packed`, rows are packed too, so that the model can be told their real lengths.
     """
 
     cp_size: int
     cp_rank: int
     sp_size: int
     alignment: int = 1
+    always_packed: bool = False
 
     @property
     def sequence_multiple(self) -> int:
@@ -51,10 +53,11 @@ class Placement:
 
     @classmethod
     def of(cls, microbatch: Microbatch, split: Split) -> Self:
-        if microbatch.lengths is None:
+        packed = microbatch.lengths is not None or split.always_packed
+        if not packed:
             pieces = [microbatch.kept.view_as(microbatch.input_ids)]
         else:
-            pieces = list(microbatch.kept[None].split(microbatch.lengths or [0], dim=1))
+            pieces = list(microbatch.kept[None].split(microbatch.real_lengths, dim=1))
         lengths = [_round_up(max(piece.size(1), 1), split.sequence_multiple) for piece in pieces]
         lengths[-1] += _round_up(sum(lengths), split.row_multiple) - sum(lengths)
         own = [
@@ -65,7 +68,7 @@ class Placement:
         ]
         index = torch.cat(own, dim=1)
         padded = index.numel() * split.cp_size != len(microbatch.kept)
-        return cls(index, None if microbatch.lengths is None else lengths, padded)
+        return cls(index, lengths if packed else None, padded)
 
     @classmethod
     def empty(cls, like: "Placement | None", split: Split) -> Self:

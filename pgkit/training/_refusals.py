@@ -6,6 +6,7 @@ from megatron.core.transformer import TransformerConfig
 
 from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron import model_settings
+from pgkit._core.compat.megatron.converted import additions_of
 from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.groups.collection import members_of
 from pgkit._core.protocols import Chunk, Config
@@ -30,6 +31,11 @@ def check_model(chunks: list[Chunk], groups: ProcessGroupCollection, *, training
             config = getattr(chunk, "config", None)
             if isinstance(config, TransformerConfig):
                 check_config(config, groups)
+                if additions_of(config) and "AdaptedLayer" not in parts:
+                    raise ConfigError(
+                        "The model's family computes what Megatron's own layers cannot. Build it "
+                        "with the spec that gpt_layer_spec gives."
+                    )
                 _raise_first(config, model_settings.refused_by_model(config, parts))
                 if training:
                     _raise_first(config, model_settings.refused_in_training(config, parts))

@@ -190,6 +190,8 @@ def _inputs(item: ForwardPass, chunk: Chunk, device: torch.device) -> dict[str, 
             max_seqlen_q=max(lengths),
             max_seqlen_kv=max(lengths),
         )
+        if item.microbatch is not None:
+            vars(inputs["packed_seq_params"])["real_lengths"] = item.microbatch.real_lengths
     if not getattr(chunk, "parallel_output", True):
         inputs["runtime_gather_output"] = False  # the cross entropy takes split logits
     if item.microbatch is not None:

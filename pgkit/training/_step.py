@@ -9,7 +9,7 @@ import torch
 from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.reductions import in_place_reductions
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
-from pgkit._core.model import extensions_of, require_trainable
+from pgkit._core.model import extensions_of, record_of, require_trainable
 from pgkit._core.protocols import Chunk, LossFn, Model, Optimizer, OutputFn
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
@@ -179,6 +179,9 @@ def _agreed(
         chunks = require_trainable(runnable_chunks(model, given, options.output_fn))
         check_steppable(chunks[0])
         check_optimizer(optimizer, chunks)
+        origin = record_of(chunks[0]).origin
+        if origin and origin.has_head and not (options.loss_fn or options.output_fn):
+            raise ConfigError("A model with a head has no loss of its own. Pass loss_fn.")
         if pending_in(chunks, optimizer) and name == "train_step":
             raise ConfigError(
                 "train_step would discard the pending gradients of forward_backward. Call "
@@ -203,7 +206,8 @@ def _check_trainable(batch: Batch) -> None:
     if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
         raise ConfigError("Training MoE layers under TP needs sequence_parallel=True. Set it.")
     counts_tokens = "global_aux_loss" in config.moe_router_load_balancing_type
-    if batch.has_fillers and (counts_tokens or config.moe_router_enable_expert_bias):
+    moves_bias = config.moe_router_enable_expert_bias and config.moe_router_bias_update_rate
+    if batch.has_fillers and (counts_tokens or moves_bias):
         raise ConfigError(
             "With an expert bias or global_aux_loss, routers count every token, so no rank can "
             f"idle through a microbatch. Pass {len(batch.items)} microbatches on every rank."

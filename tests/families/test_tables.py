@@ -1,5 +1,8 @@
 """The tables against the installed transformers."""
 
+import functools
+
+import attrs
 import pytest
 
 from pgkit import ConfigError
@@ -15,26 +18,36 @@ pytestmark = pytest.mark.newest
 ACCOUNTED_FOR = {
     *("use_cache", "pretraining_tp", "pad_token_id", "bos_token_id", "eos_token_id"),
     *("rope_scaling", "rope_parameters", "layer_types", "num_experts", "model_type"),
+    *("n_routed_experts", "num_mtp_layers", "qk_head_dim", "_sliding_window_pattern"),
 }
 
 
+def config_class(family):
+    import transformers
+
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    return functools.partial(transformers.AutoConfig.for_model, family)
+
+
 def described(settings):
-    return settings.architecture, settings.model, settings.training, settings.yarn, settings.gpt
+    return attrs.asdict(settings)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_field_of_transformers_is_unknown(family):
     import transformers
 
-    own = transformers.AutoConfig.for_model(family).to_dict().keys()
+    own, known = config_class(family)().to_dict().keys(), FAMILIES[family]
     common = transformers.PretrainedConfig().to_dict().keys()
-    assert not own - common - {*FAMILIES[family].defaults, *REQUIRED, *ACCOUNTED_FOR}
+    assert not own - common - {*known.defaults, *known.only, *REQUIRED, *ACCOUNTED_FOR}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_dict_means_what_transformers_makes_of_it(family):
     import transformers
 
+    config_class(family)
     sizes = dict.fromkeys(REQUIRED, 64) | {"model_type": family, "hidden_size": 128}
     windows = {"use_sliding_window": True, "output_router_logits": True}
     for written in (sizes, sizes | windows, tiny.config_of(family)):

@@ -3,6 +3,7 @@
 import functools
 import json
 
+import pytest
 import torch
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from safetensors.torch import load_file
@@ -47,25 +48,62 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 4, "sliding_window": 7, "num_key_value_heads": 1},
     "qwen3_moe": WINDOW | EXPERTS | {"head_dim": 8, "mlp_only_layers": [0, 3]},
 }
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 20}
+SIGMOID = {"n_routed_experts": 8, "moe_intermediate_size": 12, "first_k_dense_replace": 1}
+SIGMOID |= {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 4, "routed_scaling_factor": 1.7}
+DELTA = {"head_dim": 8, "partial_rotary_factor": 0.5, "linear_conv_kernel_dim": 3}
+DELTA |= {"linear_num_key_heads": 4, "linear_key_head_dim": 6, "full_attention_interval": 2}
+DELTA |= {"linear_num_value_heads": 8, "linear_value_head_dim": 4}
+LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 7.0]}
+NEWER = {
+    "qwen2_moe": WINDOW | SHARED | {"max_window_layers": 3, "mlp_only_layers": [1]},
+    "olmoe": {"num_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 12},
+    "deepseek_v3": SIGMOID
+    | {"num_key_value_heads": 8, "q_lora_rank": 12, "kv_lora_rank": 16, "v_head_dim": 6}
+    | {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "n_shared_experts": 2}
+    | {"rope_scaling": YARN | {"mscale": 1.3, "mscale_all_dim": 0.7}},
+    "glm4_moe": SIGMOID
+    | {"head_dim": 8, "attention_bias": True, "use_qk_norm": True, "num_experts_per_tok": 3},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 16}
+    | {"head_dim": 8, "sliding_window": 5, "rope_scaling": YARN | {"truncate": False}},
+    "gemma3_text": {"head_dim": 8, "query_pre_attn_scalar": 5, "rope_local_base_freq": 20.0}
+    | {"sliding_window": 5, "sliding_window_pattern": 2}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+    "phi3": {"num_attention_heads": 4, "partial_rotary_factor": 0.75, "sliding_window": 9}
+    | {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 11},
+    "smollm3": WINDOW | {"no_rope_layer_interval": 2},
+    "qwen3_next": DELTA | SHARED,
+    "qwen3_5_text": DELTA | {"tie_word_embeddings": True},
+}
+ALL = FAMILIES | {
+    family: fields | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    for family, fields in NEWER.items()
+}
 TOKENS = torch.randint(VOCAB, (2, 25), generator=torch.Generator().manual_seed(0))
 BATCH = {"input_ids": TOKENS[:, :-1], "labels": TOKENS[:, 1:]}
 
 
 def config_of(family, **overrides):
     """As a plain dict."""
-    return json.loads(json.dumps({"model_type": family} | BASE | FAMILIES[family] | overrides))
+    return json.loads(json.dumps({"model_type": family} | BASE | ALL[family] | overrides))
 
 
-def reference(family, **overrides):
+def reference(family, kind="CausalLM", **overrides):
     """Every weight is random, norms and biases too, so that none can stand in for another."""
     import transformers
 
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
     config = transformers.AutoConfig.for_model(**config_of(family, **overrides))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    builder = getattr(transformers, f"AutoModelFor{kind}")
+    model = builder.from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(1)
+    biases = [(name, each) for name, each in model.named_buffers() if name.endswith("bias")]
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in (*model.named_parameters(), *biases):
             parameter.normal_(float("norm" in name), 0.2, generator=generator)
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")  # the other takes only aligned widths
     return model.eval()
 
 

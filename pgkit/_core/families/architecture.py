@@ -1,6 +1,7 @@
 """A model's sizes, and the layouts that they allow. Pure arithmetic."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import attrs
 
@@ -9,12 +10,19 @@ from pgkit._ranks import divisors
 from pgkit.layout import Layout
 
 
-@attrs.frozen(kw_only=True)
+class LayerKind(NamedTuple):
+    """Layers of one kind have the same weights."""
+
+    sparse: bool = False
+    linear: bool = False
+
+
+@attrs.frozen(kw_only=True, cache_hash=True)
 class Architecture:
     """Everything that decides the shapes of a decoder's weights. Its MLPs are gated.
 
     Attributes:
-        family: The `model_type`, a key of `FAMILIES`.
+        family: The `model_type`.
         ffn: The width of a dense layer's MLP.
         vocab: The real vocabulary, without padding.
         tied: Whether the output layer is the embedding.
@@ -22,6 +30,14 @@ class Architecture:
         qk_norm: Whether each query and key head is normalised.
         experts: Per MoE layer; 0 in a dense model.
         moe_layers: The layers, counted from 0, that have experts in place of a dense MLP.
+        shared_ffn: The width of the expert that every token passes through, or 0.
+        shared_gate: Whether that expert has a gate of its own.
+        expert_bias: Whether the routers add a bias to their scores when they choose.
+        linear_layers: The layers that have a gated delta net in place of attention.
+        labels: The outputs of a head that stands in place of the language model's, or 0.
+        predictions: The layers of multi-token prediction that have been asked for.
+        own_sizes: The fields that the family names in `sizes`. Read them with `size`.
+        cuts: Each size that TP must divide, and what has it.
     """
 
     family: str
@@ -41,11 +57,23 @@ class Architecture:
     experts_per_token: int = 0
     expert_ffn: int = 0
     moe_layers: tuple[int, ...] = ()
+    shared_ffn: int = 0
+    shared_gate: bool = False
+    expert_bias: bool = False
+    linear_layers: tuple[int, ...] = ()
+    labels: int = 0
+    head_bias: bool = False
+    predictions: int = 0
+    own_sizes: tuple[tuple[str, int], ...] = ()
+    cuts: tuple[tuple[str, int], ...] = ()
 
-    @property
-    def qkv_rows(self) -> int:
-        """The rows of Megatron's one matrix for queries, keys and values."""
-        return (self.heads + 2 * self.kv_heads) * self.head_size
+    def size(self, field: str) -> int:
+        return dict(self.own_sizes)[field]
+
+
+def kinds_of_layers(model: Architecture) -> list[LayerKind]:
+    sparse, linear = set(model.moe_layers), set(model.linear_layers)
+    return [LayerKind(layer in sparse, layer in linear) for layer in range(model.layers)]
 
 
 def check_layout(architecture: Architecture, layout: Layout) -> None:
@@ -71,7 +99,12 @@ def _problems(model: Architecture, layout: Layout) -> Iterator[str]:
             f"ep={layout.ep} does not divide the model's {model.experts} experts. "
             f"Set ep to {one_of(divisors(model.experts))}."
         )
-    if model.expert_ffn % layout.expt_tp:
+    if model.experts and model.mlp_bias and layout.expt_tp > 1:
+        yield (
+            f"expt_tp={layout.expt_tp} does not fit {model.family}, whose experts have biases that "
+            "Megatron would add once on each rank. Set expt_tp to 1."
+        )
+    elif model.expert_ffn % layout.expt_tp:
         yield (
             f"expt_tp={layout.expt_tp} does not divide the experts' width, {model.expert_ffn}. "
             f"Set expt_tp to {one_of(divisors(model.expert_ffn))}."
@@ -82,11 +115,12 @@ def _against_tp(model: Architecture, tp: int) -> str | None:
     if model.heads % tp:
         return f"the model's {model.heads} attention heads"
     # With fewer key-value heads than ranks, Megatron cuts the rows evenly and gathers the result.
-    if (model.kv_heads % tp and tp % model.kv_heads) or model.qkv_rows % tp:
+    qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_size
+    if (model.kv_heads % tp and tp % model.kv_heads) or qkv_rows % tp:
         return f"the model's {model.kv_heads} key-value heads of size {model.head_size}"
     if model.ffn % tp and len(model.moe_layers) < model.layers:
         return f"the model's intermediate size, {model.ffn}"
-    return None
+    return next((f"the {size} of {name}" for name, size in model.cuts if size % tp), None)
 
 
 def layers_per_chunk(architecture: Architecture, layout: Layout) -> tuple[int, ...]:

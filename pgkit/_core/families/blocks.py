@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from pgkit._core.arguments import ITEMSIZES, as_weight_dtype
-from pgkit._core.families.architecture import Architecture, layers_per_chunk
+from pgkit._core.families.architecture import Architecture, kinds_of_layers, layers_per_chunk
+from pgkit._core.families.family import rows_of_layer
 from pgkit._core.families.registry import FAMILIES
-from pgkit._core.families.table import WeightRow, ends
+from pgkit._core.families.table import WeightRow, first_rows, last_rows
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.transfer.holdings import Block
 from pgkit.layout import Layout
@@ -22,13 +23,14 @@ def rank_blocks(
     outer = end_rows(model, layout.pp, at.pp)
     blocks = [block for row in outer for block in _blocks(row, "", (), dense, dtype)]
     local = model.experts // layout.ep
-    rows = [FAMILIES[model.family].layer(model, sparse=sparse) for sparse in (False, True)]
+    kinds = kinds_of_layers(model)
+    rows = {kind: rows_of_layer(FAMILIES[model.family], model, kind) for kind in set(kinds)}
     # Megatron stacks the layers along a first axis only if they are all alike.
-    alike = len(model.moe_layers) in (0, model.layers)
+    alike = len(rows) == 1 and not model.linear_layers
     for layer in _own_layers(model, layout, at.pp):
         prefix = "decoder.layers." if alike else f"decoder.layers.{layer}."
         stack = ((layer, model.layers),) if alike else ()
-        for row in rows[layer in model.moe_layers]:
+        for row in rows[kinds[layer]]:
             if not row.per_expert:
                 blocks += _blocks(row, prefix, stack, dense, dtype)
             for number in range(at.ep * local, (at.ep + 1) * local) if row.per_expert else ():
@@ -38,8 +40,7 @@ def rank_blocks(
 
 def end_rows(model: Architecture, pp: int, stage: int) -> list[WeightRow]:
     """A tied output layer is a second copy of the embedding, unless one stage has both."""
-    embedding, norm, output = ends(model)
-    rows = [embedding] * (stage == 0) + [norm, output] * (stage == pp - 1)
+    rows = first_rows(model) * (stage == 0) + last_rows(model) * (stage == pp - 1)
     return list({row.key: row for row in rows}.values())
 
 
@@ -56,7 +57,7 @@ def _blocks(
 ) -> Iterator[Block]:
     index, parts = cut
     whole = (*(count for _, count in stack), *row.shape(parts))
-    halves = 2 if row.fusion == "gated" else 1
+    halves, dtype = 1 + row.gated, "float32" if row.float32 else dtype
     for half in range(halves):
         cuts = [*stack, *[(0, 1)] * (len(whole) - len(stack))]
         if row.split is not None:

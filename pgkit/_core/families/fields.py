@@ -1,19 +1,18 @@
 """A Hugging Face config's fields, however it was handed over."""
 
 import json
-import math
 import os
-import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from pgkit._core.arguments import number_spelled, truth_spelled
-from pgkit._core.families.architecture import Architecture, one_of
-from pgkit._core.families.family import REQUIRED, UNREAD
-from pgkit._core.families.registry import FAMILIES, LOOKALIKES
+from pgkit._core.arguments import Json
+from pgkit._core.families.architecture import Architecture, kinds_of_layers, one_of
+from pgkit._core.families.family import REQUIRED, UNREAD, rows_of_layer
+from pgkit._core.families.reads import Fields
+from pgkit._core.families.registry import FAMILIES, LOOKALIKES, SAME_AS
 from pgkit._errors import ConfigError, did_you_mean
 from pgkit._ranks import divisors
 
@@ -21,6 +20,11 @@ CONFIG = "config.json"
 MAX_JSON_BYTES = 2**26
 MAX_NESTING = 16
 MAX_LAYERS = 10_000
+HEADS = ("ForSequenceClassification", "ForTokenClassification")
+EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+# What a multimodal config says of the whole model.
+_OF_THE_WHOLE = ("architectures", "id2label", "label2id", "tie_word_embeddings")
+_OF_THE_WHOLE_UNLESS_OWN = ("dtype", "torch_dtype", "quantization_config", "eos_token_id")
 
 
 def read_json(path: Path) -> dict[str, object]:
@@ -47,7 +51,10 @@ def is_present(path: Path) -> bool:
 
 
 def config_dict(config: object) -> dict[str, object]:
-    """A plain copy of a transformers config, a mapping, a config.json or its folder."""
+    """A plain copy of a transformers config, a mapping, a config.json or its folder.
+
+    Of a multimodal model, it is the config of the text part.
+    """
     if isinstance(config, str | os.PathLike):
         path = Path(config).expanduser()
         config = read_json(path / CONFIG if os.path.isdir(path) else path)
@@ -58,7 +65,17 @@ def config_dict(config: object) -> dict[str, object]:
             f"The Hugging Face config is a {type(config).__name__}. Pass a transformers config, "
             "a dict, or the path of a config.json."
         )
-    return dict(_plain(config, MAX_NESTING))
+    return _text_part(dict(_plain(config, MAX_NESTING)))
+
+
+def _text_part(config: Json) -> Json:
+    text = config.get("text_config")
+    if isinstance(text, dict) and str(text.get("model_type")) in {*FAMILIES, *SAME_AS}:
+        own = {name for name, value in text.items() if value is not None}
+        outer = (*_OF_THE_WHOLE, *(name for name in _OF_THE_WHOLE_UNLESS_OWN if name not in own))
+        config = text | {name: config[name] for name in outer if config.get(name) is not None}
+    same = SAME_AS.get(str(config.get("model_type")))
+    return config | {"model_type": same} if same else config
 
 
 def _plain(value: object, depth: int) -> Any:
@@ -73,46 +90,6 @@ def _plain(value: object, depth: int) -> Any:
     return value
 
 
-@attrs.frozen
-class Fields:
-    """Typed reads of `values`, with errors that name the field."""
-
-    values: Mapping[str, object]
-    prefix: str = ""
-
-    def get(self, name: str) -> Any:
-        return self.values.get(name)
-
-    def refuse(self, name: str, why: str) -> ConfigError:
-        return ConfigError(f"{self.prefix}{name}={reprlib.repr(self.get(name))} {why}")
-
-    def number(self, name: str, default: float | None = None, *, zero: bool = False) -> float:
-        number = number_spelled(default if self.get(name) is None else self.get(name))
-        if not (0 < number < math.inf or (zero and number == 0)):
-            least = "of 0 or more" if zero else "above 0"
-            raise self.refuse(name, f"is not valid. Give a number {least}.")
-        return number
-
-    def count(
-        self, name: str, default: int | None = None, *, zero: bool = False, most: int = 2**30
-    ) -> int:
-        number = self.number(name, default, zero=zero)
-        if not number.is_integer() or number > most:
-            raise self.refuse(name, f"is not valid. Give a whole number up to {most}.")
-        return int(number)
-
-    def flag(self, name: str, default: bool = False) -> bool:
-        value = default if self.get(name) is None else self.get(name)
-        if (truth := truth_spelled(value)) is None:
-            raise self.refuse(name, "is neither true nor false. Give one of those.")
-        return truth
-
-    def items(self, name: str) -> list[object]:
-        if not isinstance(value := self.get(name) or [], list):
-            raise self.refuse(name, "is not a list. Give one, or leave it out.")
-        return value
-
-
 def family_fields(config: object) -> Fields:
     """The fields as the family's model in transformers sees them: defaults in, the unread off."""
     given = config_dict(config)
@@ -122,16 +99,16 @@ def family_fields(config: object) -> Fields:
         raise Fields(given).refuse(
             "model_type", f"is not supported.{hint} The families are {', '.join(FAMILIES)}."
         )
-    if missing := [name for name in REQUIRED if given.get(name) is None]:
-        raise ConfigError(f"The config lacks {', '.join(missing)}. Pass a model's whole config.")
-    experts = given.get("num_experts")  # Qwen3-MoE's name for it in transformers 4
-    if experts is not None and given.setdefault("num_local_experts", experts) != experts:
-        raise Fields(given).refuse(
-            "num_local_experts", f"and num_experts={experts!r} differ. Keep one of them."
-        )
     family = FAMILIES[model_type]
+    if missing := [name for name in REQUIRED if given.get(name, family.defaults.get(name)) is None]:
+        raise ConfigError(f"The config lacks {', '.join(missing)}. Pass a model's whole config.")
+    for name in (name for name in EXPERT_COUNTS if given.get(name) is not None):
+        if given.setdefault("num_local_experts", given[name]) != given[name]:
+            raise Fields(given).refuse(
+                "num_local_experts", f"and {name}={given[name]!r} differ. Keep one of them."
+            )
     unread = {name: value for name, value in UNREAD.items() if name not in family.defaults}
-    return Fields({**family.defaults, **given, **unread, **family.fixed})
+    return Fields({**family.prepare({**family.defaults, **given}), **unread, **family.fixed})
 
 
 def read_architecture(config: object) -> Architecture:
@@ -149,8 +126,9 @@ def read_architecture(config: object) -> Architecture:
             "num_key_value_heads",
             f"does not divide num_attention_heads={heads}. Give {one_of(divisors(heads))}.",
         )
-    return Architecture(
-        family=fields.get("model_type"),
+    family = FAMILIES[fields.get("model_type")]
+    model = Architecture(
+        family=family.model_type,
         layers=layers,
         hidden=hidden,
         heads=heads,
@@ -163,8 +141,55 @@ def read_architecture(config: object) -> Architecture:
         proj_bias=fields.flag("attention_bias"),
         mlp_bias=fields.flag("mlp_bias"),
         qk_norm=fields.flag("qk_norm"),
+        linear_layers=_linear_layers(fields, layers),
+        own_sizes=tuple((name, fields.count(name, 0, zero=True)) for name in family.sizes),
         **_experts(fields, layers, ffn),
+        **_head(fields),
     )
+    rows = (
+        row
+        for kind in dict.fromkeys(kinds_of_layers(model))
+        for row in rows_of_layer(family, model, kind)
+    )
+    cuts = {
+        row.parts[0].name: row.shape()[row.split] // (1 + row.gated)
+        for row in rows
+        if row.split is not None and not row.per_expert
+    }
+    if model.linear_layers:
+        cuts = {"linear_num_key_heads": model.size("linear_num_key_heads")} | cuts
+    return attrs.evolve(model, cuts=tuple(cuts.items()))
+
+
+def _linear_layers(fields: Fields, layers: int) -> tuple[int, ...]:
+    if "full_attention_interval" not in FAMILIES[fields.get("model_type")].defaults:
+        return ()
+    if not (kinds := fields.items("layer_types")):
+        return tuple(n for n in range(layers) if (n + 1) % fields.count("full_attention_interval"))
+    if len(kinds) != layers or any(k not in ("linear_attention", "full_attention") for k in kinds):
+        raise fields.refuse(
+            "layer_types", f"is not valid. Give {layers} of linear_attention and full_attention."
+        )
+    return tuple(number for number, kind in enumerate(kinds) if kind == "linear_attention")
+
+
+def head_class(config: Mapping[str, object]) -> str | None:
+    """The one of `HEADS` that the config's `architectures` ends in."""
+    names = config.get("architectures")
+    name = str(names[0]) if isinstance(names, list) and names else ""
+    return next(filter(name.endswith, HEADS), None)
+
+
+def _head(fields: Fields) -> dict[str, Any]:
+    if not (kind := head_class(fields.values)):
+        return {}
+    named = fields.get("id2label")
+    return {
+        "labels": len(named)
+        if isinstance(named, dict) and named
+        else fields.count("num_labels", 2),
+        "head_bias": "Token" in kind and fields.flag("token_classification_bias", True),
+    }
 
 
 def _experts(fields: Fields, layers: int, ffn: int) -> dict[str, Any]:
@@ -172,12 +197,18 @@ def _experts(fields: Fields, layers: int, ffn: int) -> dict[str, Any]:
     step, dense = fields.count("decoder_sparse_step"), fields.items("mlp_only_layers")
     if not all(type(layer) is int for layer in dense):
         raise fields.refuse("mlp_only_layers", "is not valid. List layer numbers, from 0.")
+    dense = [*dense, *range(fields.count("first_k_dense_replace", 0, zero=True, most=MAX_LAYERS))]
     moe_layers = tuple(sorted(set(range(step - 1, layers, step)).difference(dense)))
     if not (experts and moe_layers):
         return {}
+    width, shared = fields.count("moe_intermediate_size", ffn), "shared_expert_intermediate_size"
+    gated = fields.count(shared, 0, zero=True)
     return {
         "experts": experts,
         "experts_per_token": fields.count("num_experts_per_tok", most=experts),
-        "expert_ffn": fields.count("moe_intermediate_size", ffn),
+        "expert_ffn": width,
+        "shared_ffn": gated or width * fields.count("n_shared_experts", 0, zero=True),
+        "shared_gate": bool(gated),
+        "expert_bias": fields.get("scoring_func") == "sigmoid",
         "moe_layers": moe_layers,
     }

@@ -1,27 +1,28 @@
 """A Hugging Face config under Megatron's names, or the field that has no equivalent there."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 
-from pgkit._core.families.architecture import Architecture
-from pgkit._core.families.fields import Fields, family_fields, read_architecture
+from pgkit._core.additions import Additions
+from pgkit._core.arguments import Json, number_spelled, truth_spelled
+from pgkit._core.families.architecture import Architecture, LayerKind, kinds_of_layers, one_of
+from pgkit._core.families.family import Family, rows_of_layer
+from pgkit._core.families.fields import config_dict, family_fields, read_architecture
+from pgkit._core.families.reads import NO_EQUIVALENT, Fields
 from pgkit._core.families.registry import FAMILIES
+from pgkit._core.families.rotary import read_rotary
+from pgkit._ranks import divisors
 
-ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu")
-_NO_EQUIVALENT = "changes the model, and Megatron has no equivalent."
+ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "quick_gelu", "relu")
+_DEQUANTISED = ("fp8", "mxfp4")
 # Field, the values that change nothing, and the way out.
 _REFUSED: tuple[tuple[str, tuple[object, ...], str], ...] = (
-    ("quantization_config", ({},), "Use the unquantized model."),
     ("per_layer_config", ({}, []), "Use a model whose layers are alike."),
     ("is_causal", (True,), "Use a causal model."),
     ("configuration_files", ([],), "Pass the one of those files that you mean as the config."),
 )
-_TYPE_KEYS = {"type", "rope_type"}
-# Megatron builds these three into its llama3 scaling.
-_LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 # Megatron's ways to compute something else from the same weights, and the values that leave each
 # off. An export would lose them. Not every version of Megatron has them all.
 _OFF: dict[str, tuple[object, ...]] = {
@@ -59,6 +60,7 @@ class Settings:
         yarn: What `GPTModel` reads from its config, though `TransformerConfig` has no such fields.
         gpt: Arguments of `GPTModel`, without the vocabulary.
         absent_biases: The linears to which Megatron's one switch gives a bias that they lack.
+        float32: How the names end of the parameters that stay in fp32.
     """
 
     architecture: Architecture
@@ -68,10 +70,17 @@ class Settings:
     yarn: dict[str, object]
     gpt: dict[str, Any]
     absent_biases: tuple[str, ...]
+    additions: Additions
+    float32: tuple[str, ...]
+
+    def switches(self) -> dict[str, object]:
+        """Those of Megatron's ways to compute something else that the family takes."""
+        return {name: self.model[name] for name in (*_OFF, "no_rope_freq") if name in self.model}
 
     def departures(self, fields: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
-        """Each of Megatron's `fields` that adds what no family does, and its value when off."""
+        """Each of Megatron's `fields` that adds what the family lacks, and its value when off."""
         shape = self.architecture
+        fields = {name: value for name, value in fields.items() if name not in self.model}
         for name, off in _OFF.items():
             if fields.get(name, off[0]) not in off and (shape.experts or "moe_" not in name):
                 yield name, off[0]
@@ -89,8 +98,10 @@ class Settings:
 def read_settings(config: object) -> Settings:
     """Raises `ConfigError`, naming the field, if one cannot be carried over."""
     fields, shape = family_fields(config), read_architecture(config)
+    family = FAMILIES[shape.family]
+    _refuse_other_values(Fields(config_dict(config)), family)
     _refuse_what_cannot_be_carried(fields, shape)
-    model = {
+    model: Json = {
         "num_layers": shape.layers,
         "hidden_size": shape.hidden,
         "num_attention_heads": shape.heads,
@@ -106,7 +117,7 @@ def read_settings(config: object) -> Settings:
         "add_qkv_bias": shape.qkv_bias,
         "qk_layernorm": shape.qk_norm,
         "num_moe_experts": shape.experts or None,
-        **_window(fields, shape.layers),
+        **_window(fields, family, shape.layers),
     }
     training = {
         "hidden_dropout": 0.0,
@@ -116,49 +127,84 @@ def read_settings(config: object) -> Settings:
     if shape.experts:
         model |= _routing(fields, shape)
         training |= _router_training(fields, shape)
-    rotary, yarn = _rotary(fields)
+    model |= family.settings(dict(fields.values), shape)
+    rotary = read_rotary(
+        fields, shape.head_size, partial="partial_rotary_factor" in family.defaults
+    )
+    yarn, embedding = rotary.yarn, rotary.gpt
+    if yarn and model.get("window_rotary_base"):
+        raise rotary.given.refuse("rope_type", f"{NO_EQUIVALENT} It would scale every layer.")
+    if model.get("multi_latent_attention"):
+        model |= rotary.latent_fields()
+        yarn, embedding = {}, {"position_embedding_type": "rope"}
     if yarn:
         model["apply_rope_fusion"] = False  # on packed sequences it drops YaRN's attention scale
+    added = {name: model.pop(name) for name in attrs.fields_dict(Additions) if name in model}
     gpt = {
         "max_sequence_length": fields.count("max_position_embeddings"),
         "share_embeddings_and_output_weights": shape.tied,
-        **rotary,
+        **embedding,
     }
-    rows = FAMILIES[shape.family].layer(shape, sparse=False)
+    rows = rows_of_layer(family, shape, LayerKind())
     absent = tuple(row.key.split(".")[-2] for row in rows if row.absent)
-    return Settings(shape, fields.get("hidden_act"), model, training, yarn, gpt, absent)
+    rows = [row for kind in {*kinds_of_layers(shape)} for row in rows_of_layer(family, shape, kind)]
+    float32 = tuple(sorted({row.key for row in rows if row.float32}))
+    additions, activation = (
+        Additions(**added | {"long_rope": rotary.long_rope}),
+        fields.get("hidden_act"),
+    )
+    return Settings(shape, activation, model, training, yarn, gpt, absent, additions, float32)
+
+
+def _refuse_other_values(given: Fields, family: Family) -> None:
+    for name, only in family.only.items():
+        value = given.get(name)
+        spelled = truth_spelled(value) if isinstance(only, bool) else number_spelled(value)
+        if value is not None and value != only and (only is None or spelled != only):
+            raise given.refuse(name, f"{NO_EQUIVALENT} It takes only {only}.")
 
 
 def _refuse_what_cannot_be_carried(fields: Fields, shape: Architecture) -> None:
     for name, harmless, way_out in _REFUSED:
         if fields.get(name) not in (None, *harmless):
-            raise fields.refuse(name, f"{_NO_EQUIVALENT} {way_out}")
+            raise fields.refuse(name, f"{NO_EQUIVALENT} {way_out}")
+    quantised = fields.get("quantization_config")
+    if quantised and not (
+        isinstance(quantised, dict) and quantised.get("quant_method") in _DEQUANTISED
+    ):
+        raise fields.refuse(
+            "quantization_config",
+            "is neither block-scaled FP8 nor MXFP4, which pgkit reads. Use the unquantized model.",
+        )
     if fields.get("hidden_act") not in ACTIVATIONS:
         raise fields.refuse("hidden_act", f"is not supported. Give {', '.join(ACTIVATIONS)}.")
-    if shape.experts and shape.proj_bias:
+    if shape.experts and shape.proj_bias and not shape.mlp_bias:
         raise fields.refuse(
             "attention_bias",
-            f"{_NO_EQUIVALENT} It would give the router and the experts biases too. "
+            f"{NO_EQUIVALENT} It would give the router and the experts biases too. "
             "Use a model without it.",
         )
+    if shape.linear_layers and shape.proj_bias:
+        raise fields.refuse("attention_bias", f"{NO_EQUIVALENT} Use a model without it.")
     if fields.number("router_jitter_noise", 0, zero=True):
         raise fields.refuse(
             "router_jitter_noise",
-            f"{_NO_EQUIVALENT} Its moe_input_jitter_eps leaves the experts' input alone. "
+            f"{NO_EQUIVALENT} Its moe_input_jitter_eps leaves the experts' input alone. "
             "Set it to 0, which changes only training.",
         )
 
 
-def _window(fields: Fields, layers: int) -> dict[str, object]:
-    rule = FAMILIES[fields.get("model_type")].window
+def _window(fields: Fields, family: Family, layers: int) -> dict[str, object]:
+    rule, config = family.window, dict(fields.values)
+    if "full_attention_interval" in family.defaults:  # its layer_types tell of linear attention
+        return {"window_size": None}
     on = rule != "none" and fields.flag("use_sliding_window")
     on = on and fields.get("sliding_window") is not None
-    first = fields.count("max_window_layers", zero=True) if on and rule == "by_layer" else 0
-    slides = [on and layer >= first for layer in range(layers)]
+    slides = [on and (not callable(rule) or rule(config, layer)) for layer in range(layers)]
     if kinds := fields.items("layer_types"):
         listed = [kind == "sliding_attention" for kind in kinds]
         known = all(kind in ("full_attention", "sliding_attention") for kind in kinds)
-        free = on and rule == "by_layer" and len(kinds) == layers
+        free = on and callable(rule) and len(kinds) == layers
         if not (known and (free or listed == slides)):
             raise fields.refuse(
                 "layer_types",
@@ -175,15 +221,39 @@ def _window(fields: Fields, layers: int) -> dict[str, object]:
     }
 
 
-def _routing(fields: Fields, shape: Architecture) -> dict[str, object]:
+def _routing(fields: Fields, shape: Architecture) -> Json:
     pattern = [int(layer in shape.moe_layers) for layer in range(shape.layers)]
-    return {
+    routing = {
         "moe_ffn_hidden_size": shape.expert_ffn,
         "moe_layer_freq": 1 if all(pattern) else pattern,
         "moe_router_topk": shape.experts_per_token,
         "moe_router_score_function": "softmax",
         # A softmax over the chosen experts is a softmax over all of them, normalised again.
         "moe_router_pre_softmax": not fields.flag("norm_topk_prob"),
+    }
+    if shape.shared_ffn:
+        routing["moe_shared_expert_intermediate_size"] = shape.shared_ffn
+        routing["moe_shared_expert_gate"] = shape.shared_gate
+    return routing | (_sigmoid_routing(fields, shape) if shape.expert_bias else {})
+
+
+def _sigmoid_routing(fields: Fields, shape: Architecture) -> Json:
+    groups, topk = fields.count("n_group", 1), shape.experts_per_token
+    chosen, normalizes = fields.count("topk_group", 1, most=groups), fields.flag("norm_topk_prob")
+    grouped = chosen < groups
+    if shape.experts % groups or (grouped and shape.experts // groups < max(2, topk / chosen)):
+        fits = one_of(divisors(shape.experts)[:-1] or [1])
+        raise fields.refuse("n_group", f"does not fit {shape.experts} experts. Give {fits}.")
+    # Megatron scores a group by its best topk // chosen, and normalises unless topk is 1.
+    alike = normalizes == (topk > 1) and (not grouped or topk // chosen == 2)
+    return {
+        "moe_router_score_function": "sigmoid",
+        "moe_router_pre_softmax": False,
+        "moe_router_enable_expert_bias": True,
+        "moe_router_num_groups": groups if grouped else None,
+        "moe_router_group_topk": chosen if grouped else None,
+        "moe_router_topk_scaling_factor": fields.number("routed_scaling_factor", 1),
+        "router_normalizes": None if alike else normalizes,
     }
 
 
@@ -195,75 +265,4 @@ def _router_training(fields: Fields, shape: Architecture) -> dict[str, Any]:
         "moe_aux_loss_coeff": weight if fields.flag("output_router_logits") else 0.0,
         "moe_token_dispatcher_type": "alltoall",
         "moe_router_dtype": "fp32",
-    }
-
-
-def _rotary(fields: Fields) -> tuple[dict[str, Any], dict[str, object]]:
-    name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
-    given = fields.get(name) or {}
-    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
-        raise fields.refuse(name, "is not one set of rotary settings. Give one for all layers.")
-    if name == "rope_scaling" and len({str(given[key]) for key in _TYPE_KEYS & given.keys()}) > 1:
-        raise Fields(given, f"{name}.").refuse(
-            "type",
-            f"and rope_type={given['rope_type']!r} differ, and versions of transformers disagree "
-            "on which counts. Keep one of them.",
-        )
-    context = "original_max_position_embeddings"
-    inherited = {key: fields.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    inherited |= {
-        context: fields.get("max_position_embeddings"),
-        "rope_type": given.get("type", "default"),
-    }
-    overriding = {context: fields.get(context)} if fields.get(context) else {}
-    rope = Fields(inherited | given | overriding, prefix=f"{name}.")
-    if rope.number("partial_rotary_factor", 1) != 1:
-        raise rope.refuse("partial_rotary_factor", "is not part of this family. Leave it out.")
-
-    gpt = {"position_embedding_type": "rope", "rotary_base": rope.number("rope_theta")}
-    # rope_scaling hides all of rope_parameters, which is where transformers 5 keeps the base.
-    if isinstance(newer := fields.get("rope_parameters"), dict):
-        hidden = Fields(newer, prefix="rope_parameters.")
-        if hidden.number("rope_theta", rope.number("rope_theta")) != gpt["rotary_base"]:
-            raise hidden.refuse(
-                "rope_theta",
-                f"is hidden by rope_scaling, which makes it {gpt['rotary_base']:g}. "
-                "Move the scaling into rope_parameters.",
-            )
-    match rope.get("rope_type"):
-        case "default":
-            return gpt, {}
-        case "linear":
-            return gpt | {"seq_len_interpolation_factor": rope.number("factor")}, {}
-        case "llama3":
-            for key, built_in in _LLAMA3.items():
-                if rope.number(key) != built_in:
-                    raise rope.refuse(key, f"{_NO_EQUIVALENT} It takes only {built_in}.")
-            return gpt | {"rope_scaling": True, "rope_scaling_factor": rope.number("factor")}, {}
-        case "yarn":
-            longest = fields.count("max_position_embeddings")
-            return gpt | {"position_embedding_type": "yarn"}, _yarn(rope, longest)
-    raise rope.refuse("rope_type", f"{_NO_EQUIVALENT} It takes default, linear, llama3 and yarn.")
-
-
-def _yarn(rope: Fields, longest: int) -> dict[str, object]:
-    original = rope.count("original_max_position_embeddings")
-    factor = rope.number("factor", longest / original)
-    # Megatron scales attention by (1 + 0.1 * mscale * ln factor) / (the same of mscale_all_dim).
-    scales = rope.number("mscale", 0, zero=True), rope.number("mscale_all_dim", 0, zero=True)
-    if not all(scales):
-        scales = 1.0, 0.0
-    if rope.get("attention_factor") is not None:
-        excess = rope.number("attention_factor") - 1
-        if excess and factor <= 1:
-            raise rope.refuse("attention_factor", f"{_NO_EQUIVALENT} Give a factor above 1.")
-        scales = excess and excess / (0.1 * math.log(factor)), 0.0
-    return {
-        "yarn_rotary_scaling_factor": factor,
-        "yarn_original_max_position_embeddings": original,
-        "yarn_beta_fast": rope.number("beta_fast", 0, zero=True) or 32.0,
-        "yarn_beta_slow": rope.number("beta_slow", 0, zero=True) or 1.0,
-        "yarn_mscale": scales[0],
-        "yarn_mscale_all_dim": scales[1],
-        "yarn_correction_range_round_to_int": rope.flag("truncate", "truncate" not in rope.values),
-    }
+    } | ({"moe_router_bias_update_rate": 0.0} if shape.expert_bias else {})

@@ -2,44 +2,60 @@
 
 import contextlib
 import json
-from typing import Any
 
 from pgkit._core.arguments import Json
 from pgkit._core.families.family import REQUIRED
+from pgkit._core.families.fields import EXPERT_COUNTS, head_class
 from pgkit._core.families.registry import FAMILIES
 
 _CONTEXT = "original_max_position_embeddings"
 
 
-def portable_config(config: Json, dtype: str) -> dict[str, object]:
+def portable_config(config: Json, dtype: str, *, with_head: bool = False) -> dict[str, object]:
     """`config`, with the older name beside each field that transformers 5 renamed.
 
     transformers 4 would pass over the new names, and silently use its defaults.
     """
     family = FAMILIES[config["model_type"]]
-    known = {*REQUIRED, *family.defaults, "num_experts", "rope_scaling", "rope_parameters"}
+    known = {
+        *REQUIRED,
+        *family.defaults,
+        *family.only,
+        *EXPERT_COUNTS,
+        "rope_scaling",
+        "rope_parameters",
+    }
     known |= {_CONTEXT, "pad_token_id"}
     written = {name: _typed(value) if name in known else value for name, value in config.items()}
-    # They name code and weights that are not in the folder.
-    written.pop("auto_map", None)
-    written.pop("transformers_weights", None)
-    written |= _older_rotary(written, family.defaults["max_position_embeddings"])
-    for name in ("num_local_experts", "num_experts"):
+    # They name code and weights that are not in the folder, or in another form.
+    for name in ("auto_map", "transformers_weights", "quantization_config"):
+        written.pop(name, None)
+    prepared = family.prepare({**family.defaults, **written})
+    written |= _older_rotary(prepared if "rope_parameters" in written else written, prepared)
+    for name in EXPERT_COUNTS:
         if family.experts_field and name in written:
             written[family.experts_field] = written[name]
-    return written | {"architectures": [family.model_class], "dtype": dtype, "torch_dtype": dtype}
+    kind = head_class(config) if with_head else None
+    name = family.model_class.replace("ForCausalLM", kind or "ForCausalLM")
+    return written | {"architectures": [name], "dtype": dtype, "torch_dtype": dtype}
 
 
-def _older_rotary(config: Json, default_context: Any) -> dict[str, object]:
+def _older_rotary(config: Json, prepared: Json) -> dict[str, object]:
     """`rope_theta` and `rope_scaling`, with what only transformers 5 would find or work out."""
     scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     older = {"rope_theta": scaling.pop("rope_theta")} if "rope_theta" in scaling else {}
+    older |= {name: scaling.pop(name) for name in ["partial_rotary_factor"] if name in scaling}
+    older |= {name: config[name] for name in ["rope_local_base_freq"] if name in config}
     kind = scaling.get("rope_type", scaling.get("type", "default"))
     if kind == "default":
         return older
     if "type" in scaling:
         scaling["type"] = kind
-    longest: float = config.get("max_position_embeddings") or default_context
+    if "long_factor" in scaling:  # transformers 4 takes no other keys there
+        kept = ("short_factor", "long_factor", "factor", "attention_factor")
+        lists = {name: scaling[name] for name in kept if scaling.get(name) is not None}
+        return older | {"rope_scaling": {"type": "longrope"} | lists}
+    longest: float = prepared["max_position_embeddings"]
     if kind != "linear" and config.get(_CONTEXT):
         scaling[_CONTEXT] = config[_CONTEXT]
     if kind == "llama3":

@@ -13,10 +13,12 @@ _STACK = re.compile(r"(?:^|\.)(\w*)\.?\blayers\.")
 class Stacks:
     """Which layers, and which experts of each, a model has any weight of.
 
-    A weight may be absent from such a layer. A layer with no weight at all was left out by mistake.
+    A weight may be absent from such a layer. A layer with no weight at all was left out by mistake,
+    unless the tensors are only `part` of the model.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, part: bool = False) -> None:
+        self._part = part
         self._held: dict[tuple[str, tuple[int, ...], tuple[int, ...]], set[int]] = defaultdict(set)
 
     def add(self, key: str, counts: tuple[int, ...], index: tuple[int, ...]) -> None:
@@ -29,7 +31,7 @@ class Stacks:
         """Whether the layer is there and, if it has any experts, that expert."""
         if not index or not (stack := _STACK.search(key)):
             return False
-        for axis, at in enumerate(index):
+        for axis, at in enumerate(() if self._part else index):
             held = self._held.get((stack[1], counts[: axis + 1], index[:axis]))
             if held is None or at not in held:
                 return held is None and axis > 0

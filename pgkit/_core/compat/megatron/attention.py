@@ -12,6 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -31,6 +32,23 @@ def context_positions(length: int, cp_size: int, device: torch.device | None = N
         return positions[None]
     pieces = positions.view(2 * cp_size, -1)
     return torch.cat([pieces[:cp_size], pieces[cp_size:].flip(0)], dim=1)
+
+
+def packed_bounds(packed: PackedSeqParams) -> Tensor:
+    padded: Tensor | None = packed.cu_seqlens_q_padded
+    return packed.cu_seqlens_q if padded is None else padded  # type: ignore[no-any-return]
+
+
+def packed_positions(cu_seqlens: Tensor, tokens: int, cp: ProcessGroup) -> tuple[Tensor, Tensor]:
+    """For each of this rank's tokens, its sequence and its position in that."""
+    size, rank = cp.size(), cp.rank()
+    bounds, slots = cu_seqlens.long() // size, torch.arange(tokens, device=cu_seqlens.device)
+    sequence = torch.searchsorted(bounds, slots, right=True) - 1
+    positions = slots - bounds[sequence]
+    if size > 1:  # a rank has one piece from each end
+        piece = bounds.diff()[sequence] // 2
+        positions += piece * torch.where(positions < piece, rank, 2 * size - rank - 2)
+    return sequence, positions
 
 
 def require_torch_attention(config: TransformerConfig) -> None:
@@ -54,7 +72,12 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
     def __init__(self, config: TransformerConfig, *args: object, **kwargs: object) -> None:
         unsplit = copy.copy(config)
         unsplit.context_parallel_size = 1  # the base class refuses any other
+        for name in ("k_channels", "v_channels"):  # latent attention's, which the inputs show
+            kwargs.pop(name, None)
         super().__init__(unsplit, *args, **kwargs)
+        if isinstance(self.softmax_offset, torch.nn.Parameter):  # or the norm counts one rank's
+            marks = {"tensor_model_parallel": True, "partition_dim": 0, "partition_stride": 1}
+            vars(self.softmax_offset).update(marks)
         self.config = config
         self._softcap: float | None = getattr(config, "attn_logit_softcapping", None)
         # For each head, under the name that Megatron's `clip_qk` reads and resets.
@@ -88,8 +111,7 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
         if packed_seq_params is None:
             return self._attend(query, key, value, causal, attention_mask).flatten(-2)
 
-        bounds = packed_seq_params.cu_seqlens_q_padded
-        bounds = packed_seq_params.cu_seqlens_q if bounds is None else bounds
+        bounds = packed_bounds(packed_seq_params)
         if not query.is_cpu and self._has_packed_kernel(query, value):
             longest = int(packed_seq_params.max_seqlen_q or len(query))
             return self._attend_packed(query, key[0], value[0], bounds, longest, causal).flatten(1)

@@ -11,17 +11,26 @@ from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_decoder_block_spec,
+    get_gpt_mtp_block_spec,
+)
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer, OptimizerConfig
 from megatron.core.timers import Timers
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron import ddp_settings, fixes
+from pgkit._core.compat.megatron.adapted import adapted_spec
+from pgkit._core.compat.megatron.attention import TorchAttention
+from pgkit._core.compat.megatron.converted import additions_of
 from pgkit._core.compat.megatron.model_settings import field_blamed_by
+from pgkit._core.compat.megatron.norms import ZeroCenteredNorm
 from pgkit._core.compat.megatron.parallel_state import NativeCollection
+from pgkit._core.compat.megatron.versions import HAS_TRANSFORMER_ENGINE
 from pgkit._core.compat.megatron.wrappers import inner_optimizers
 from pgkit._errors import ConfigError, PgkitError
 
@@ -97,10 +106,36 @@ def block_spec(
     if not use_engine:  # before 0.20 it is Apex's wherever that is installed, which refuses RMSNorm
         rms_norm = config.normalization == "RMSNorm"
         block.layer_norm = LocalSpecProvider().layer_norm(rms_norm=rms_norm)
-    if not (config.multi_latent_attention or (config.use_kitchen and config.use_kitchen_attention)):
+    own_attention = config.multi_latent_attention and use_engine
+    if not (own_attention or (config.use_kitchen and config.use_kitchen_attention)):
         for layer in block.layer_specs:
             layer.submodules.self_attention.submodules.core_attention = attention
+    added = additions_of(config)
+    if not use_engine and (added or config.multi_latent_attention):
+        first = get_transformer_layer_offset(config, vp_stage, stage)
+        block.layer_specs = [
+            adapted_spec(layer, config, linear=added.delta_net and config.linear_attention_freq[n])
+            for n, layer in enumerate(block.layer_specs, first)
+        ]
+        block.layer_norm = ZeroCenteredNorm if added.zero_centered_norms else block.layer_norm
     return block
+
+
+def prediction_spec(
+    config: TransformerConfig, block: TransformerBlockSubmodules, vp_stage: int | None, stage: int
+) -> object:
+    """Multi-token prediction after `block`, with attention even where that ends in a delta net."""
+    last = block.layer_specs[-1]
+    use_engine = HAS_TRANSFORMER_ENGINE and "Torch" not in str(block.layer_norm)
+    if (added := additions_of(config)).delta_net:
+        plain = copy.copy(config)
+        plain.linear_attention_freq = [0] * config.num_layers
+        last = block_spec(plain, TorchAttention, vp_stage, stage, use_engine=False).layer_specs[-1]
+    layers = TransformerBlockSubmodules([last])
+    spec = get_gpt_mtp_block_spec(config, layers, use_engine and not added, vp_stage, stage)
+    for parts in (layer.submodules for layer in spec.layer_specs) if spec else ():
+        parts.enorm = parts.hnorm = parts.layer_norm = block.layer_norm
+    return spec
 
 
 def set_tensor_parallel_attributes(chunk: torch.nn.Module) -> None:

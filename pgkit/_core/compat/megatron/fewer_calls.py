@@ -14,6 +14,7 @@ from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
 
 from pgkit._core.compat.bindings import Bindings, Change
+from pgkit._core.compat.megatron.attention import packed_positions
 from pgkit._core.compat.megatron.experts import grouped_experts
 from pgkit._core.compat.megatron.main_copies import copies_by_bucket
 from pgkit._core.compat.megatron.wrappers import is_ddp
@@ -43,13 +44,7 @@ def _packed_rotary(
     t: Tensor, cu_seqlens: Tensor, freqs: Tensor, cp_group: Any, **how: Any
 ) -> object:
     """In a step, `freqs` has the positions of the longest sequence."""
-    size, rank = cp_group.size(), cp_group.rank()
-    bounds, slots = cu_seqlens.long() // size, torch.arange(len(t), device=t.device)
-    sequence = torch.searchsorted(bounds, slots, right=True) - 1
-    positions = slots - bounds[sequence]
-    if size > 1:  # a rank has one piece from each end
-        piece = bounds.diff()[sequence] // 2
-        positions += piece * torch.where(positions < piece, rank, 2 * size - rank - 2)
+    _, positions = packed_positions(cu_seqlens, len(t), cp_group)
     return rope_utils._apply_rotary_pos_emb_bshd(t[:, None], freqs[positions], **how).squeeze(1)
 
 

@@ -1,11 +1,32 @@
-"""A head of the user's, such as a value head, in the place of a `GPTModel`'s output layer."""
+"""A head, such as a value head, in the place of a `GPTModel`'s output layer."""
 
 import contextlib
+from typing import Any
 
 import torch
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.module import MegatronModule
 
 from pgkit._core.compat.megatron.wrappers import unwrap
+
+
+class ScoreHead(torch.nn.Linear):
+    """transformers' `score`. It gives every token's scores on every TP rank."""
+
+    gather_output = False  # Megatron asks its output layer
+
+    def __init__(self, model: MegatronModule, labels: int, *, bias: bool, dropout: float) -> None:
+        super().__init__(model.config.hidden_size, labels, bias)
+        self.dropout, self.tp_group = torch.nn.Dropout(dropout), model.pg_collection.tp
+        self.sequence_parallel = model.config.sequence_parallel
+        for parameter in self.parameters():
+            vars(parameter)["sequence_parallel"] = self.sequence_parallel
+
+    def forward(self, input: torch.Tensor, **unused: object) -> Any:
+        scores = super().forward(self.dropout(input))
+        if self.sequence_parallel:
+            scores = gather_from_sequence_parallel_region(scores, False, self.tp_group)
+        return scores, None
 
 
 def own_head(chunk: torch.nn.Module) -> torch.nn.Module | None:

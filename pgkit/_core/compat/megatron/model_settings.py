@@ -196,7 +196,7 @@ def refused_by_model(config: TransformerConfig, parts: Set[str]) -> Refusals:
         ("mtp_num_layers", True, {"MultiTokenPredictionBlock"}),
         ("multi_latent_attention", True, latent),
         ("experimental_attention_variant", True, _LAYERS_OF_VARIANT.get(variant, parts)),
-        ("qk_layernorm", not c.multi_latent_attention, {"query norm"}),
+        ("qk_layernorm", not c.multi_latent_attention, {"query norm", "DeltaNet"}),
         ("qk_l2_norm", True, {"L2Norm"}),
         ("moe_shortcut_connection", True, {"ShortcutMoEBlock"}),
         ("moe_mlp_glu_interleave_size", True, {"TEGroupedMLP"}),
@@ -245,6 +245,8 @@ def refused_in_training(config: TransformerConfig, parts: Set[str]) -> Refusals:
     unsummed = c.tensor_model_parallel_size > 1 and not c.sequence_parallel
     if "query norm" in parts and unsummed and not (c.qk_layernorm or c.multi_latent_attention):
         yield "qk_layernorm", "leaves the gradients of the spec's norms unsummed over TP. Set it"
+    if c.multi_latent_attention and unsummed:
+        yield "multi_latent_attention", "gets wrong gradients under TP. Set sequence_parallel=True"
     modules = c.recompute_modules if c.recompute_granularity == "selective" else ()
     if {"layernorm", "mla_up_proj"} & set(modules or ()) and _recompute_needs_engine():
         yield "recompute_modules", "needs Transformer Engine for norms in this Megatron. Drop them"

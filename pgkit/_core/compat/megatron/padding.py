@@ -49,7 +49,7 @@ def inert_padding() -> list[Change]:
             if name.endswith(absent):
                 module.bias.requires_grad_(False).zero_()
         described = origin.config if (origin := origin_of(self.config)) else {}
-        pad = number_spelled(described.get("pad_token_id"))
+        pad = number_spelled(described.get("pad_token_id", origin and origin.pad_token))
         if pad.is_integer() and hasattr(self, "embedding"):
             token = int(pad + number_spelled(described["vocab_size"]) * (pad < 0))
             hold = functools.partial(_hold_pad_token, token)

@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol
 
 import attrs
 import torch
@@ -18,14 +19,24 @@ from pgkit._core.shards.transfer.rounds import BUCKETS, Message
 from pgkit._core.shards.transfer.streams import Segment
 
 
+class Merger(Protocol):
+    def changes(self, view: Tensor) -> bool: ...
+
+    def copy(self, target: Tensor, view: Tensor) -> None: ...
+
+
 @attrs.frozen
 class Executor:
-    """One run. `source` and `target` give the tensor of each block."""
+    """One run. `source` and `target` give the tensor of each block.
+
+    `merger` adds the source's adapters to what is read from it.
+    """
 
     source: Mapping[Block, Tensor]
     target: Mapping[Block, Tensor]
     group: dist.ProcessGroup
     device: torch.device
+    merger: Merger | None = None
 
     def run(self, plan: RankPlan, rounds: Sequence[Sequence[Message]]) -> None:
         in_place = [[self._in_place(message) for message in messages] for messages in rounds]
@@ -51,9 +62,19 @@ class Executor:
     def _fill_locally(self, plan: RankPlan) -> None:
         for piece in plan.copies:
             held = self.source[piece.source][piece.box.slices_in(piece.source.box)]
-            self.target[piece.target][piece.box.slices_in(piece.target.box)].copy_(held)
+            self._read(self.target[piece.target][piece.box.slices_in(piece.target.box)], held)
         for block, box in plan.zeros:
             self.target[block][box.slices_in(block.box)].zero_()
+
+    def _read(self, target: Tensor, source: Tensor) -> None:
+        if self.merger:
+            self.merger.copy(target, source)
+        else:
+            target.copy_(source)
+
+    def _is_flat(self, view: Tensor) -> bool:
+        """Whether its memory holds the values to send, in their order."""
+        return view.is_contiguous() and not (self.merger and self.merger.changes(view))
 
     def _post(
         self, messages: Sequence[Message], in_place: Sequence[Tensor | None], bucket: Tensor
@@ -66,7 +87,7 @@ class Executor:
             if tensor is None:
                 tensor = slots[id(message)]
                 for own, slot in self._pairs(message, tensor) if message.outgoing else ():
-                    slot.copy_(own)
+                    self._read(slot, own)
             operation = dist.isend if message.outgoing else dist.irecv
             # As bytes, which every backend carries, whatever dtypes it knows.
             operations.append(
@@ -92,7 +113,7 @@ class Executor:
         if others:
             return None
         view = self._piece(segment, message.outgoing)
-        if view.is_contiguous() and (view.dtype, view.device) == (_dtype(message), self.device):
+        if self._is_flat(view) and (view.dtype, view.device) == (_dtype(message), self.device):
             return view.view(-1)[segment.start : segment.stop]
         return None
 
@@ -105,9 +126,8 @@ class Executor:
         """Each view of the model that is in `message`, with its place in `slot`."""
         used = 0
         for segment in message.segments:
-            for own in _flat_range(
-                self._piece(segment, message.outgoing), segment.start, segment.stop
-            ):
+            view = self._piece(segment, message.outgoing)
+            for own in _flat_range(view, segment.start, segment.stop, self._is_flat(view)):
                 yield own, slot[used : used + own.numel()].view(own.shape)
                 used += own.numel()
 
@@ -126,8 +146,8 @@ def _slots(messages: Sequence[Message], bucket: Tensor) -> dict[int, Tensor]:
     return slots
 
 
-def _flat_range(view: Tensor, start: int, stop: int) -> list[Tensor]:
-    if view.is_contiguous():
+def _flat_range(view: Tensor, start: int, stop: int, is_flat: bool) -> list[Tensor]:
+    if is_flat:
         return [view.view(-1)[start:stop]]
     whole = Box.whole(tuple(view.shape))
     return [view[box.slices_in(whole)] for box in boxes_of_range(whole.shape, start, stop)]

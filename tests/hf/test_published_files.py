@@ -1,0 +1,148 @@
+"""Files as models' makers publish them: quantised, in mixed precision, or with further parts."""
+
+import functools
+import json
+import logging
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from pgkit import Layout, ProcessGroupCollection, hf, training
+from pgkit.testing import run_ranks
+from tests.hf import oracle, tiny
+
+load = functools.partial(hf.from_pretrained, progress=False)
+
+
+def published(folder, family, change, **fields):
+    """Save a tiny model, with its tensors and its config changed by `change`."""
+    tiny.reference(family, attention_dropout=0.0, **fields).save_pretrained(folder / "plain")
+    tensors, config = (
+        tiny.stored(folder / "plain"),
+        json.loads((folder / "plain/config.json").read_text()),
+    )
+    tensors, config = change(tensors, config)
+    names, files = sorted(tensors), ("a.safetensors", "b.safetensors")
+    for number, file in enumerate(files):  # so that scales lie apart from their values
+        save_file({name: tensors[name].contiguous() for name in names[number::2]}, folder / file)
+    index = {"weight_map": {name: files[number % 2] for number, name in enumerate(names)}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "config.json").write_text(json.dumps(config))
+    return tensors
+
+
+def exported(layout, folder, megatron_config=None, train=False):
+    notes = []
+    logging.getLogger("pgkit.hf").addFilter(lambda record: notes.append(record.getMessage()))
+    with ProcessGroupCollection.create(layout, timeout=60) as groups:
+        model = load(folder, groups=groups, megatron_config=megatron_config)
+        hf.save_pretrained(model, folder / "target", progress=False)
+        listed = {each.name: (each.shape, each.dtype) for each in hf.weight_metadata(model)}
+        assert listed == {k: (v.shape, v.dtype) for k, v in tiny.stored(folder / "target").items()}
+        if train:
+            optimizer = training.get_optimizer(model, {"lr": 1e-2})
+            step = training.train_step(model, optimizer, oracle.batch(0))
+            return step.loss, step.grad_norm, step.metrics
+    return " ".join(notes)
+
+
+def test_block_scaled_fp8_is_dequantised_and_fp32_tensors_stay_so(tmp_path):
+    expected, block = {}, (5, 7)  # which divides no size, and no rank's part
+
+    def quantise(tensors, config):
+        for name, tensor in list(tensors.items()):
+            wide = name.endswith("bias") or name == "model.layers.1.mlp.gate.weight"
+            tensors[name] = expected[name] = tensor if wide else tensor.bfloat16()
+            if "_proj" in name:
+                scales = torch.rand(
+                    *(-(-n // each) for n, each in zip(tensor.shape, block, strict=True))
+                )
+                tensors |= {name: tensor.to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+                spread = torch.kron(scales, torch.ones(block))[: len(tensor), : tensor.size(1)]
+                expected[name] = (tensors[name].float() * spread).bfloat16()
+        fp8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block}
+        return tensors, config | {
+            "quantization_config": fp8,
+            "dtype": "bfloat16",
+            "model_type": "kimi_k2",
+        }
+
+    published(tmp_path, "deepseek_v3", quantise)
+    run_ranks(exported, 4, Layout(tp=4, ep=2, expt_tp=2), tmp_path, None, True)
+    tiny.assert_same_bits(tiny.stored(tmp_path / "target"), expected)
+    assert not hasattr(tiny.reload(tmp_path / "target").config, "quantization_config")
+
+
+def test_mxfp4_is_dequantised_as_transformers_does(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    expected = {}
+
+    def quantise(tensors, config):
+        expected.update({name: tensor.bfloat16() for name, tensor in tensors.items()})
+        tensors = dict(expected)
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(118, 126, blocks.shape[:-1], dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            expected[name] = convert_moe_packed_tensors(blocks, scales)
+        del config["dtype"]
+        return tensors, config | {"quantization_config": {"quant_method": "mxfp4"}}
+
+    published(tmp_path, "gpt_oss", quantise, intermediate_size=64)
+    run_ranks(exported, 2, Layout(tp=2, ep=2, expt_tp=1), tmp_path)
+    tiny.assert_same_bits(tiny.stored(tmp_path / "target"), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "whole", "prefix", "vision"),
+    [
+        ("gemma3_text", "gemma3", "language_model.model.", "vision_tower.patch.weight"),
+        ("qwen3_5_text", "qwen3_5", "model.language_model.", "model.visual.patch.weight"),
+    ],
+)
+def test_the_text_part_of_a_multimodal_model_loads(family, whole, prefix, vision, tmp_path):
+    def wrap(tensors, config):
+        tensors = {prefix + name.removeprefix("model."): each for name, each in tensors.items()}
+        return tensors | {vision: torch.ones(2)}, {"model_type": whole, "text_config": config}
+
+    published(tmp_path, family, wrap)
+    assert vision in run_ranks(exported, 2, Layout(pp=2), tmp_path)[0]
+    logits = (tiny.expected_logits(tiny.reload(tmp_path / name)) for name in ("target", "plain"))
+    assert torch.equal(*logits)
+
+
+OF_DEEPSEEK = ("enorm", "hnorm", "shared_head.norm", "eh_proj")
+OF_QWEN = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
+
+
+@pytest.mark.parametrize(
+    ("family", "layer", "outer", "names"),
+    [
+        ("deepseek_v3", "model.layers.5.", "model.layers.5.", OF_DEEPSEEK),
+        ("qwen3_next", "mtp.layers.0.", "mtp.", OF_QWEN),
+    ],
+)
+def test_prediction_layers_are_skipped_with_a_note_or_loaded(family, layer, outer, names, tmp_path):
+    def extend(tensors, config):
+        last = {
+            k.removeprefix("model.layers.3."): v for k, v in tensors.items() if ".layers.3." in k
+        }
+        tensors |= {layer + name: tensor + 0.01 for name, tensor in last.items()}
+        tensors |= {f"{outer}{name}.weight": torch.rand(32) for name in names[:3]}
+        tensors[f"{outer}{names[3]}.weight"] = torch.randn(32, 64) / 5
+        if family == "deepseek_v3":
+            tensors[f"{outer}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+            tensors[f"{outer}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+        return tensors, config
+
+    tensors, asked = published(tmp_path, family, extend), {"mtp_num_layers": 1}
+    assert f"Skipped {outer}" in run_ranks(exported, 1, Layout(), tmp_path)[0]
+    tiny.assert_same_bits(tiny.stored(tmp_path / "target"), tiny.stored(tmp_path / "plain"))
+    (expected,) = run_ranks(exported, 1, Layout(), tmp_path, asked, True)
+    found = run_ranks(exported, 4, Layout(tp=2, pp=2, ep=2, expt_tp=1), tmp_path, asked, True)
+    assert expected[2]["mtp_loss"] > 0
+    torch.testing.assert_close(found, [expected] * 4, rtol=1e-5, atol=0)
+    tiny.assert_same_bits(tiny.stored(tmp_path / "target"), tensors)
