@@ -6,6 +6,7 @@ NEWEST_PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys
 # The megatron-core minors that no lane has. They run on verl's lane, in place of its own.
 MINORS := 0.17.1 0.18.2 0.19.2 0.20.1
 
+COMMA := ,
 BIN := .venv/bin
 UV_INSTALL := $(BIN)/uv pip install --quiet --system-certs
 VENV := .venv$(if $(filter-out default,$(LANE)),-$(LANE))
@@ -66,7 +67,7 @@ bench-gpu: $(VENV)/.ready
 
 .venv-%/.ready: pyproject.toml requirements/%.txt | .venv/.ready
 	$(BIN)/uv venv --quiet --allow-existing --python $(NEWEST_PYTHON) $(@D)
-	$(UV_INSTALL) --python $(@D) -r requirements/$*.txt -e '.[hf,test]'
+	$(UV_INSTALL) --python $(@D) -r requirements/$*.txt -e '.[hf,test$(if $(filter verl,$*),$(COMMA)verl)]'
 	touch $@
 
 .venv-megatron-%/.installed: | .venv-verl/.ready

@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import attrs
@@ -25,14 +25,18 @@ from pgkit._core.shards.model import weight_shards
 from pgkit._core.shards.shard import Shard
 from pgkit._errors import ConfigError, listed
 
+# A setting's name, the model's value, and the value that the Hugging Face config implies.
+Comparison = tuple[str, object, object]
+
 
 @attrs.frozen(eq=False)
 class WeightView:
-    """The part `box` of the grid of `weight`. `tensor` is a view of the model's own memory."""
+    """The part `box` of the grid of `weight`. `tensor` is a view of the model's `owner`."""
 
     weight: Weight
     box: Box
     tensor: torch.Tensor
+    owner: torch.Tensor
 
 
 @attrs.frozen(eq=False)
@@ -108,6 +112,36 @@ class Pretrained:
         return views
 
 
+def require_same_weights(model: Model, described: dict[str, object]) -> None:
+    """Refuse a model whose weights have the shapes that `described` gives, but another meaning."""
+    shape = read_architecture(described)
+    expected = {
+        "num_attention_heads": shape.heads,
+        "num_query_groups": shape.kv_heads,
+        "kv_channels": shape.head_size,
+        "layernorm_zero_centered_gamma": False,
+        "rotary_interleaved": False,
+    }
+    for chunk in map(unwrap, chunks_of(model)):
+        refuse_differences(compare(chunk.config, expected))
+
+
+def refuse_differences(comparisons: Iterable[Comparison]) -> None:
+    differing = {name: (own, implied) for name, own, implied in comparisons if own != implied}
+    if differing:
+        found = ", ".join(f"{name}={own!r}" for name, (own, _) in differing.items())
+        wanted = ", ".join(f"{name}={implied!r}" for name, (_, implied) in differing.items())
+        raise ConfigError(
+            f"The model was built with {found}, and its Hugging Face config means {wanted}, so the "
+            "export would be another model. Pass hf_config= with a config that describes the "
+            "model, or build it with convert_config and gpt_model_kwargs as they are."
+        )
+
+
+def compare(holder: object, expected: Mapping[str, object]) -> Iterator[Comparison]:
+    return ((name, getattr(holder, name, value), value) for name, value in expected.items())
+
+
 def _matches(key: str, patterns: list[str]) -> bool:
     return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
 
@@ -159,4 +193,4 @@ def _views(shard: Shard, runs: list[tuple[Weight, RowRun]]) -> Iterator[WeightVi
             spare = [axis for axis in range(len(shape)) if axis not in run.axes]
             view = view[(..., *(None for _ in spare))]
             view = view.movedim(tuple(range(len(shape))), (*run.axes, *spare))
-            yield WeightView(weight, Box(tuple(offset), tuple(shape)), view)
+            yield WeightView(weight, Box(tuple(offset), tuple(shape)), view, shard.owner)

@@ -5,7 +5,7 @@ Shapes are checked as the weights are cut. Here are the settings that leave no t
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -17,14 +17,11 @@ from megatron.core.transformer.utils import is_layer_window_attention
 
 from pgkit._core.compat.megatron.converted import ACTIVATIONS, additions_of
 from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
-from pgkit._core.families.fields import family_fields, read_architecture
+from pgkit._core.families.fields import family_fields
 from pgkit._core.families.settings import Settings, read_settings
+from pgkit._core.pretrained import Comparison, compare, refuse_differences
 from pgkit._core.protocols import Model
-from pgkit._errors import ConfigError
 from pgkit.hf._errors import extra
-
-# A setting's name, the model's value, and the value that the Hugging Face config implies.
-Comparison = tuple[str, object, object]
 
 _PLAIN = ("normalization", "layernorm_epsilon")
 _LATENT_ROTARY = (
@@ -35,20 +32,6 @@ _ROUTING = ("moe_router_topk", "moe_router_score_function", "moe_router_pre_soft
 # For benchmarks: the model does not follow its routers.
 _FORCED_ROUTING = {"moe_router_force_load_balancing": False, "moe_router_force_biased": None}
 _NORM_HOLDERS = ("layernorm", "linear_qkv", "linear_fc1")  # Transformer Engine fuses norms in
-
-
-def require_same_weights(model: Model, described: dict[str, object]) -> None:
-    """Refuse a model whose weights have the shapes that `described` gives, but another meaning."""
-    shape = read_architecture(described)
-    expected = {
-        "num_attention_heads": shape.heads,
-        "num_query_groups": shape.kv_heads,
-        "kv_channels": shape.head_size,
-        "layernorm_zero_centered_gamma": False,
-        "rotary_interleaved": False,
-    }
-    for chunk in map(unwrap, chunks_of(model)):
-        _refuse_differences(_compare(chunk.config, expected))
 
 
 def config_as_built(
@@ -70,7 +53,7 @@ def config_as_built(
     for chunk in chunks:
         of_gpt = _gpt(chunk, settings, with_head) if isinstance(chunk, GPTModel) else ()
         of_config = [*_transformer(chunk.config, settings), *_activation(chunk.config, activation)]
-        _refuse_differences([*of_config, *of_gpt])
+        refuse_differences([*of_config, *of_gpt])
     vocab = settings.architecture.vocab
     if not trims and isinstance(chunks[0], GPTModel) and (own := _vocabulary(chunks[0])) > vocab:
         warnings.warn(
@@ -83,38 +66,20 @@ def config_as_built(
     return described if same else described | {"attention_dropout": dropout}
 
 
-def _refuse_differences(comparisons: Iterable[Comparison]) -> None:
-    differing = {name: (own, implied) for name, own, implied in comparisons if own != implied}
-    if differing:
-        found = ", ".join(f"{name}={own!r}" for name, (own, _) in differing.items())
-        wanted = ", ".join(f"{name}={implied!r}" for name, (_, implied) in differing.items())
-        raise ConfigError(
-            f"The model was built with {found}, and its Hugging Face config means {wanted}, so the "
-            "export would be another model. Pass hf_config= with a config that describes the "
-            "model, or build it with convert_config and gpt_model_kwargs as they are."
-        )
-
-
-def _compare(holder: object, expected: Mapping[str, object]) -> Iterator[Comparison]:
-    return ((name, getattr(holder, name, value), value) for name, value in expected.items())
-
-
 def _transformer(config: TransformerConfig, settings: Settings) -> Iterator[Comparison]:
-    yield from _compare(config, {name: settings.model[name] for name in _PLAIN})
+    yield from compare(config, {name: settings.model[name] for name in _PLAIN})
     departures = dict(settings.departures(vars(config)))
     if math.isclose(config.softmax_scale or 0, settings.architecture.head_size**-0.5):
         departures.pop("softmax_scale", None)  # the usual one, written out
-    yield from _compare(config, departures | settings.switches())
-    yield from _compare(additions_of(config), attrs.asdict(settings.additions, recurse=False))
+    yield from compare(config, departures | settings.switches())
+    yield from compare(additions_of(config), attrs.asdict(settings.additions, recurse=False))
     if config.multi_latent_attention:
-        yield from _compare(
-            config, {n: v for n, v in settings.model.items() if n in _LATENT_ROTARY}
-        )
+        yield from compare(config, {n: v for n, v in settings.model.items() if n in _LATENT_ROTARY})
     if settings.architecture.experts:
         routing = {name: settings.model[name] for name in _ROUTING}
-        yield from _compare(config, routing | _FORCED_ROUTING)
+        yield from compare(config, routing | _FORCED_ROUTING)
     # Attention takes YaRN's scale from the config, whatever the model's rotary embedding is.
-    yield from _compare(config, settings.yarn or {"yarn_rotary_scaling_factor": 1})
+    yield from compare(config, settings.yarn or {"yarn_rotary_scaling_factor": 1})
 
     def windows(size: Any, skipped: object) -> list[tuple[int, ...] | None]:
         layers = range(1, min(settings.architecture.layers, config.num_layers) + 1)
@@ -124,7 +89,7 @@ def _transformer(config: TransformerConfig, settings: Settings) -> Iterator[Comp
 
     implied = {name: settings.model.get(name) for name in ("window_size", "window_attn_skip_freq")}
     if windows(config.window_size, config.window_attn_skip_freq) != windows(*implied.values()):
-        yield from _compare(config, implied)
+        yield from compare(config, implied)
 
 
 def _activation(config: TransformerConfig, name: str) -> Iterator[Comparison]:

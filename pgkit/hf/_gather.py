@@ -1,7 +1,6 @@
 """Put a sharded model's weights together under their Hugging Face names."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
@@ -13,15 +12,15 @@ from pgkit._core.adapters import Merger, lora_of
 from pgkit._core.arguments import as_count
 from pgkit._core.collective import gather
 from pgkit._core.families.weights import Weight
+from pgkit._core.gathering import NamedBox, gather_whole
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.model import is_offloaded, require_on_device, sync_params
-from pgkit._core.pretrained import Pretrained
+from pgkit._core.pretrained import Pretrained, require_same_weights
 from pgkit._core.protocols import Model
 from pgkit._core.shards.box import Box
 from pgkit.collections import ProcessGroupCollection
-from pgkit.hf._built import require_same_weights
 from pgkit.hf._errors import collective_of
-from pgkit.hf._plan import NamedBox, batches, senders
+from pgkit.hf._plan import batches, senders
 
 BUCKET_BYTES = 256 * 2**20
 STEP = "export a model"
@@ -165,36 +164,9 @@ class Export:
             for role, members in _by_role(bucket).items():
                 group = getattr(self.groups, role)
                 if to is None or to in dist.get_process_group_ranks(group):
-                    whole |= self._gather(members, group, merger)
-            yield from (
-                (w.name, whole.pop(w.name).view(w.shape)) for w in bucket if w.name in whole
-            )
-
-    def _gather(
-        self, weights: list[Weight], group: dist.ProcessGroup, merger: Merger
-    ) -> dict[str, Tensor]:
-        empty = functools.partial(torch.empty, device=self.groups.device)
-        whole = {w.name: empty(w.grid, dtype=self.source.dtype_of(w)) for w in weights}
-        by_sender: dict[tuple[int, int], list[NamedBox]] = defaultdict(list)
-        for name, tensor in whole.items():
-            for box, sender in self.senders[name].items():
-                by_sender[sender, tensor.itemsize].append((name, box))
-        arriving = []
-        for (sender, _), parts in sorted(by_sender.items()):
-            sizes = [box.numel for _, box in parts]
-            flat = empty(sum(sizes), dtype=whole[parts[0][0]].dtype)
-            slots = dict(zip(parts, flat.split(sizes), strict=True))
-            if sender == group.rank():
-                for (name, box), slot in slots.items():
-                    merger.copy(slot.view(box.shape), self.own[name, box])
-            arriving.append(
-                (dist.broadcast(flat, group=group, group_src=sender, async_op=True), slots)
-            )
-        for work, slots in arriving:
-            work.wait()
-            for (name, box), slot in slots.items():
-                whole[name][box.slices_in(Box.whole(whole[name].shape))] = slot.view(box.shape)
-        return whole
+                    held = (self.own, self.senders, group, merger, self.groups.device)
+                    whole |= gather_whole(self.source, members, *held)
+            yield from ((w.name, whole.pop(w.name)) for w in bucket if w.name in whole)
 
 
 def _by_role(weights: Iterable[Weight]) -> dict[str, list[Weight]]:

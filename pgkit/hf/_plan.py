@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
 from pgkit._core.families.weights import Weight
-from pgkit._core.shards.box import Box
+from pgkit._core.gathering import NamedBox, Senders, first_holders
 from pgkit._errors import ConfigError, listed
-
-NamedBox = tuple[str, Box]
 
 
 def batches(
@@ -25,16 +23,10 @@ def batches(
     return runs
 
 
-def senders(
-    weights: Iterable[Weight], held: Sequence[Sequence[NamedBox]]
-) -> dict[str, dict[Box, int]]:
+def senders(weights: Sequence[Weight], held: Sequence[Sequence[NamedBox]]) -> Senders:
     """For each weight, its boxes and the first holder of each. `held` has each rank's parts."""
-    chosen: dict[str, dict[Box, int]] = {}
-    for rank, parts in enumerate(held):
-        for name, box in parts:
-            chosen.setdefault(name, {}).setdefault(box, rank)
-    covered = {name: sum(box.numel for box in boxes) for name, boxes in chosen.items()}
-    if lacking := [weight.name for weight in weights if covered.get(weight.name) != weight.numel]:
+    chosen = first_holders(weights, held)
+    if lacking := [weight.name for weight in weights if weight.name not in chosen]:
         raise ConfigError(
             f"The model does not hold all of {listed(lacking, 4)}. Pass all its chunks, and the "
             "config that it was built from."

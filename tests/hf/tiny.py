@@ -101,7 +101,8 @@ def reference(family, kind="CausalLM", **overrides):
     biases = [(name, each) for name, each in model.named_buffers() if name.endswith("bias")]
     with torch.no_grad():
         for name, parameter in (*model.named_parameters(), *biases):
-            parameter.normal_(float("norm" in name), 0.2, generator=generator)
+            scales = "norm" in name and bool(parameter.any())  # a zero-centred norm adds its own 1
+            parameter.normal_(float(scales), 0.2, generator=generator)
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation("eager")  # the other takes only aligned widths
     return model.eval()

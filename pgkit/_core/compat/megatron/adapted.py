@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.common.embeddings import RotaryEmbedding
+from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe import moe_utils, router
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -16,6 +17,7 @@ from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron.converted import additions_of
 from pgkit._core.compat.megatron.long_rope import LongRopeAttention
 from pgkit._core.compat.megatron.norms import NormOverHeads, ZeroCenteredNorm
+from pgkit._core.compat.megatron.versions import HAS_TRANSFORMER_ENGINE
 from pgkit._core.protocols import Config
 
 # The keys that Transformer Engine's layers have, where a norm is part of the linear after it.
@@ -54,7 +56,11 @@ def adapted_spec(spec: ModuleSpec, config: Config, *, linear: bool = False) -> M
 
 class AdaptedLayer(TransformerLayer):  # type: ignore[misc]
     def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)
+        # Older Megatron says that it has Transformer Engine here, and asks for its classes.
+        with Bindings(
+            (multi_latent_attention, {} if HAS_TRANSFORMER_ENGINE else {"HAVE_TE": False})
+        ):
+            super().__init__(*args, **kwargs)
         config, attention = self.config, self.self_attention
         added, epsilon, groups = (
             additions_of(config),

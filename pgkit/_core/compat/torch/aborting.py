@@ -29,7 +29,7 @@ def abort_groups(groups: Iterable[ProcessGroup]) -> None:
     backends = [backend for group in groups for backend in _backends(group)]
     for backend in backends:
         if backend.name() == "gloo":
-            _close_sockets(backend)
+            close_sockets(backend)
     _abort_together([backend for backend in backends if _is_nccl(backend)])
 
 
@@ -107,7 +107,7 @@ def _abort_together(backends: list[Any]) -> None:
             list(threads.map(lambda backend: backend.abort(), backends))
 
 
-def _close_sockets(backend: Any) -> None:
+def close_sockets(backend: Any) -> None:
     """gloo's `abort` does nothing, but a receive that times out closes all of a group's sockets."""
     peers = [peer for peer in range(backend.size()) if peer != backend.rank()]
     for interface in range(len(backend.options._devices)):  # a tag picks one

@@ -13,7 +13,7 @@ from pgkit._core.arguments import dtype_spelled
 from pgkit._core.collective import Collective, gather
 from pgkit._core.groups.backends import device_of
 from pgkit._core.shards.shard import Shard
-from pgkit._core.shards.transfer.executor import Executor, Merger
+from pgkit._core.shards.transfer.executor import Executor, Merger, posting_on
 from pgkit._core.shards.transfer.holdings import Block, Holdings, pack_blocks, unpack_blocks
 from pgkit._core.shards.transfer.planner import plan_rank
 from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES, RoundCuts, rounds_of
@@ -58,7 +58,7 @@ class Exchange:
         """Fill `target`. The lists have each shard's present tensor, in the order planned."""
         filled = dict(zip(self._needed, target, strict=True))
         held = dict(zip(self._held, source, strict=True))
-        Executor(held, filled, self._group, device_of(self._group), merger).run(
+        Executor(held, filled, posting_on(self._group), device_of(self._group), merger).run(
             self.plan, self._rounds
         )
         for block, tensor in zip(self._needed, target, strict=True):

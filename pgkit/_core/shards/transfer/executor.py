@@ -18,6 +18,28 @@ from pgkit._core.shards.transfer.planner import RankPlan
 from pgkit._core.shards.transfer.rounds import BUCKETS, Message
 from pgkit._core.shards.transfer.streams import Segment
 
+Operation = tuple[Tensor, int, bool]  # the bytes, the peer, and whether they go out
+Post = Callable[[list[Operation]], Callable[[], None]]  # starts them, and gives the call that waits
+
+
+def posting_on(group: dist.ProcessGroup) -> Post:
+    def post(operations: list[Operation]) -> Callable[[], None]:
+        # One batch, so that NCCL does not hold a receive up behind a send.
+        works = dist.batch_isend_irecv(
+            [
+                dist.P2POp(dist.isend if outgoing else dist.irecv, tensor, peer, group)
+                for tensor, peer, outgoing in operations
+            ]
+        )
+
+        def wait() -> None:
+            for work in works:
+                work.wait()
+
+        return wait
+
+    return post
+
 
 class Merger(Protocol):
     def changes(self, view: Tensor) -> bool: ...
@@ -34,7 +56,7 @@ class Executor:
 
     source: Mapping[Block, Tensor]
     target: Mapping[Block, Tensor]
-    group: dist.ProcessGroup
+    post: Post
     device: torch.device
     merger: Merger | None = None
 
@@ -88,17 +110,12 @@ class Executor:
                 tensor = slots[id(message)]
                 for own, slot in self._pairs(message, tensor) if message.outgoing else ():
                     self._read(slot, own)
-            operation = dist.isend if message.outgoing else dist.irecv
             # As bytes, which every backend carries, whatever dtypes it knows.
-            operations.append(
-                dist.P2POp(operation, tensor.view(torch.uint8), message.peer, self.group)
-            )
-        # One batch, so that NCCL does not hold a receive up behind a send.
-        works = dist.batch_isend_irecv(operations)
+            operations.append((tensor.view(torch.uint8), message.peer, message.outgoing))
+        wait = self.post(operations)
 
         def finish() -> None:
-            for work in works:
-                work.wait()
+            wait()
             for message in staged:
                 for own, slot in (
                     () if message.outgoing else self._pairs(message, slots[id(message)])

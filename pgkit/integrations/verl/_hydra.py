@@ -1,0 +1,22 @@
+"""Let Hydra find `model_engine=pgkit` and `engine=pgkit`, with no search path.
+
+Each config extends verl's own for Megatron, so that a script's other overrides keep their names.
+"""
+
+from hydra.core.config_store import ConfigStore
+
+_ENGINE = {"_target_": "pgkit.integrations.verl.EngineConfig"}
+
+
+def add_configs() -> None:
+    def extend(group: str, name: str, **node: object) -> None:
+        defaults = [name.replace("pgkit", "megatron"), "_self_"]
+        ConfigStore.instance().store(name, {"defaults": defaults, **node}, group, provider="pgkit")
+
+    extend("engine", "pgkit", **_ENGINE)
+    extend("optim", "pgkit")
+    extend("model_engine", "pgkit", model_engine="pgkit")
+    for role in ("actor", "critic"):
+        extend(role, f"pgkit_{role}", megatron=_ENGINE)
+    dtype = "${oc.select:actor_rollout_ref.actor.megatron.dtype,bfloat16}"
+    extend("ref", "pgkit_ref", megatron=_ENGINE | {"dtype": dtype})

@@ -1,0 +1,90 @@
+"""A model's weights for the weight-transfer engines of vLLM 0.32 and later."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource, layerwise_groups
+
+from pgkit import hf
+from pgkit._core.adapters import Merger
+from pgkit._core.arguments import as_flag
+from pgkit._core.collective import Collective, gather
+from pgkit._core.families.weights import Weight
+from pgkit._core.gathering import NamedBox, Senders, first_holders, gather_whole
+from pgkit._core.groups.resolve import resolve_collection
+from pgkit._core.model import require_on_device, sync_params
+from pgkit._core.pretrained import Pretrained, require_same_weights
+from pgkit._core.protocols import Model
+
+__all__ = ["ModelSource"]
+
+
+class ModelSource(WeightSource):  # type: ignore[misc]
+    """vLLM's `WeightSource` for a Megatron model. All members make it, and iterate it together.
+
+    A LoRA model's adapter is merged in.
+
+    Args:
+        model: From `from_pretrained`, or built on a config from `convert_config`.
+        dtype: What to cast to. The default is the model's own.
+        sharded: Whether a rank gives only the weights of its own pipeline stage and experts, so
+            that they are gathered over TP alone. That needs an engine which reads `held_names`,
+            such as `sharded_rdt`. The `nccl` and `ipc` engines take every weight from each rank.
+    """
+
+    def __init__(
+        self, model: Model, *, dtype: torch.dtype | str | None = None, sharded: bool = False
+    ) -> None:
+        self._model, self._groups = model, (groups := resolve_collection(None, model))
+        with Collective.of(groups).checking("make a ModelSource"):
+            self._sharded, self._source = as_flag("sharded", sharded), Pretrained.of(model, dtype)
+            require_same_weights(model, self._source.config)
+            own = list(self._own())
+        self._weights = {weight.name: weight for weight in self._source.weights}
+        listed = {each.name: each for each in hf.weight_metadata(model, dtype=dtype)}
+        ordered = (listed[name] for group in layerwise_groups(list(listed)) for name in group)
+        self._metadata = [ParamMeta(each.name, each.dtype, each.shape) for each in ordered]
+        self._senders: Senders = {}
+        for role, weights in self._by_role(list(self._weights)).items():
+            names = {weight.name for weight in weights}
+            held = gather([part for part in own if part[0] in names], getattr(groups, role))
+            self._senders |= first_holders(weights, list(held.values()))
+
+    def metadata(self) -> list[ParamMeta]:
+        """Every weight of the whole model, layer by layer. It moves none."""
+        return list(self._metadata)
+
+    def held_names(self) -> list[str] | None:
+        """The weights that this rank gives, or `None` for all."""
+        return list(self._senders) if self._sharded else None
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor | None]]:
+        with Collective.of(self._groups).checking("gather weights"):
+            require_on_device(self._model)
+        with self._groups.activate():
+            sync_params(self._model)
+        own, merger = self._own(), Merger(self._model)
+        for names in self.groups():
+            whole: dict[str, Tensor] = {}
+            for role, weights in self._by_role([n for n in names if n in self._senders]).items():
+                among = (getattr(self._groups, role), merger, self._groups.device)
+                whole |= gather_whole(self._source, weights, own, self._senders, *among)
+            yield from ((name, whole.pop(name, None)) for name in names)
+
+    def _own(self) -> dict[NamedBox, Tensor]:
+        views = self._source.views(self._model, self._groups)
+        return {(view.weight.name, view.box): view.tensor for view in views}
+
+    def _by_role(self, names: list[str]) -> dict[str, list[Weight]]:
+        roles: dict[str, list[Weight]] = {}
+        for weight in map(self._weights.__getitem__, names):
+            roles.setdefault(self._role(weight), []).append(weight)
+        return roles
+
+    def _role(self, weight: Weight) -> str:
+        """The group that puts it together."""
+        if not weight.of_experts:
+            return "tp" if self._sharded else "mp"
+        stacked = weight.runs[0].address.expert != weight.runs[-1].address.expert
+        return "tp_ep_pp" if not self._sharded else "tp_ep" if stacked else "expt_tp"

@@ -1,0 +1,23 @@
+"""Hand a trainer's weights to processes outside its world. A receiver needs only torch."""
+
+from typing import TYPE_CHECKING
+
+from pgkit.rollout._receiver import WeightReceiver
+
+if TYPE_CHECKING:
+    from pgkit.rollout._sender import WeightSender
+
+__all__ = ["WeightReceiver", "WeightSender"]
+
+if not TYPE_CHECKING:  # a receiver's environment may have no Megatron
+
+    def __getattr__(name: str) -> object:
+        if name != "WeightSender":
+            raise AttributeError(f"module 'pgkit.rollout' has no attribute {name!r}")
+        from pgkit.rollout._sender import WeightSender
+
+        return WeightSender
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,111 @@
+"""`WeightReceiver`."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pgkit._core.arguments import as_count
+from pgkit._core.shards.transfer.holdings import Block
+from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES
+from pgkit._errors import ConfigError
+from pgkit.rollout._meeting import Meeting
+from pgkit.rollout._targets import wanted_blocks
+from pgkit.rollout._transfer import PLAN, Transfer, seconds_of, terms_of
+
+
+class WeightReceiver:
+    """Fills tensors with slices of a trainer's weights, each from a rank that holds it.
+
+    ```python
+    with WeightReceiver(store, model.state_dict(), index=0, count=1) as receiver:
+        version = receiver.receive()
+    ```
+
+    Args:
+        store: The one that the `WeightSender` has.
+        targets: By Hugging Face name, a whole tensor, or `(tensor, offsets)` for the slice that
+            starts there. Experts may be named one by one or as transformers 5 stacks them. The
+            tensors are written in place, and may have any floating-point dtype.
+        index: This receiver's number, from 0.
+        count: How many receivers there are.
+        bucket_bytes: A hand-over takes at most two of these in extra memory. The least that any
+            process gives counts.
+        backend: `"gloo"` or `"nccl"`. The default is the sender's.
+        timeout: Seconds or a `timedelta`, for the others to come to each call.
+
+    Attributes:
+        version: That of the weights in `targets`. It is `None` while they are not whole: before the
+            first hand-over, and after one that failed part of the way.
+        received_bytes: What each hand-over brings.
+
+    Raises:
+        ConfigError: On both sides, if a name or a shape is wrong. Nothing has been sent.
+        GroupError: Another process did not come. The message names it.
+    """
+
+    version: int | None
+    received_bytes: int
+
+    def __init__(
+        self,
+        store: dist.Store,
+        targets: Mapping[str, Tensor | tuple[Tensor, Sequence[int]]],
+        *,
+        index: int,
+        count: int,
+        bucket_bytes: int = DEFAULT_BUCKET_BYTES,
+        backend: str | None = None,
+        timeout: timedelta | float | None = None,
+    ) -> None:
+        seconds, last = seconds_of(store, timeout), as_count("count", count) - 1
+        meeting = Meeting.join(store, "receiver", as_count("index", index, 0, last), seconds)
+        terms = meeting.exchange(PLAN, lambda: terms_of(backend, bucket_bytes, count))
+        self._views: dict[Block, list[Tensor]] = defaultdict(list)
+
+        def blocks() -> list[Block]:
+            for block, view in wanted_blocks(targets, meeting.read(terms[0]["catalogue"])):
+                self._views[block].append(view)
+            return list(self._views)
+
+        self._transfer = Transfer(meeting, terms, blocks)
+        self.version, self.received_bytes = None, self._transfer.plan.received_bytes
+
+    def receive(self) -> int:
+        """Wait for the sender's `send`, fill the targets, and give the weights' version.
+
+        Raises:
+            ConfigError: A sender cannot send now. The targets are as they were.
+            GroupError: A process was lost, came too late or has closed. The message names it, and
+                `version` says whether the targets are whole. Make new ends on both sides.
+        """
+        version = as_count("version", self._transfer.agree(self._require_memory)[0], 0)
+        self.version = None
+        self._transfer.run(dict, {block: first for block, (first, *_) in self._views.items()})
+        with torch.inference_mode():
+            for first, *others in self._views.values():
+                for other in others:  # as an output layer that is a copy of the embedding
+                    if not other.is_set_to(first):
+                        other.copy_(first)
+        self.version = version
+        return version
+
+    def close(self) -> None:
+        """The others' next call raises at once. A second call does nothing."""
+        self._transfer.close()
+        self._views.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _require_memory(self) -> None:
+        for block, views in self._views.items():
+            if not all(view.untyped_storage().nbytes() for view in views):
+                raise ConfigError(f"The target of {block.key} has no memory. Allocate it first.")

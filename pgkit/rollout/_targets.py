@@ -1,0 +1,87 @@
+"""Which parts of the senders' weights a receiver's tensors stand for."""
+
+import json
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from pgkit._core.families.weights import Weight
+from pgkit._core.shards.box import Box
+from pgkit._core.shards.transfer.holdings import Block
+from pgkit._errors import ConfigError, did_you_mean
+from pgkit.rollout._transfer import block_of
+
+
+def catalogue_of(weights: Iterable[Weight]) -> bytes:
+    """For each name that a receiver may ask for: its shape, and the weights that lie in it."""
+    names: dict[str, list[object]] = defaultdict(list)
+    for weight in weights:
+        for place in weight.places:
+            entry = (
+                place.shape,
+                place.offset,
+                weight.name,
+                weight.shape,
+                weight.grid,
+                weight.inner,
+            )
+            names[place.name].append(entry)
+    return json.dumps(names).encode()
+
+
+def wanted_blocks(targets: Any, catalogue: bytes) -> Iterator[tuple[Block, Tensor]]:
+    """Each with the view of a target that it is written to."""
+    if not isinstance(targets, Mapping):
+        raise ConfigError(f"targets is a {type(targets).__name__}. Give a dict of tensors by name.")
+    names = json.loads(catalogue)
+    for name, target in targets.items():
+        if name not in names:
+            raise ConfigError(
+                f"The model has no {name!r}.{did_you_mean(name, names)} Leave it out."
+            )
+        tensor, box = _slice_of(name, target, tuple(names[name][0][0]))
+        for _, offset, key, shape, grid, inner in names[name]:
+            stacked = len(offset) - len(shape)
+            if part := box.intersect(Box(tuple(offset), (*(1,) * stacked, *shape))):
+                view = tensor.detach()[part.slices_in(box)][(0,) * stacked]
+                own = Box(part.within(offset).offset[stacked:], part.shape[stacked:])
+                if inner:
+                    own = _in_grid(name, own, *inner)
+                    view = view.unflatten(inner[0], (-1, inner[1]))  # type: ignore[no-untyped-call]
+                yield block_of(key, tuple(grid), own, view), view
+
+
+def _slice_of(name: str, target: Any, whole: tuple[int, ...]) -> tuple[Tensor, Box]:
+    is_slice = isinstance(target, tuple | list) and len(target) == 2
+    tensor, offsets = target if is_slice else (target, (0,) * len(whole))
+    plain = isinstance(tensor, Tensor) and tensor.is_floating_point() and not tensor.is_meta
+    if not plain or tensor.itemsize < 2:
+        raise ConfigError(
+            f"The target of {name} cannot hold weights. Give a floating-point tensor of 16 bits or "
+            "more, or such a tensor and its offsets."
+        )
+    box = Box(tuple(map(operator.index, offsets)), tuple(tensor.shape))
+    fits = len(box.offset) == len(box.shape) == len(whole) and all(
+        0 <= start <= size - length
+        for start, length, size in zip(box.offset, box.shape, whole, strict=True)
+    )
+    if not fits or not (is_slice or box.shape == whole):
+        where = f" at {list(box.offset)}" if is_slice else ""
+        raise ConfigError(
+            f"{name} is {list(whole)}, and its target is {list(box.shape)}{where}. Give the whole "
+            "tensor, or (tensor, offsets) for a slice that lies inside it."
+        )
+    return tensor, box
+
+
+def _in_grid(name: str, box: Box, axis: int, size: int) -> Box:
+    (start, odd), (length, rest) = divmod(box.offset[axis], size), divmod(box.shape[axis], size)
+    if odd or rest:
+        raise ConfigError(
+            f"{name} is interleaved along axis {axis}. Cut it at multiples of {size}."
+        )
+    offset = (*box.offset[:axis], start, 0, *box.offset[axis + 1 :])
+    return Box(offset, (*box.shape[:axis], length, size, *box.shape[axis + 1 :]))
