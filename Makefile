@@ -14,7 +14,8 @@ VENV := .venv$(if $(filter-out default,$(LANE)),-$(LANE))
 # uv compiles nothing as it installs, so without a cache every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-verl test-minors test-installs test-gpu lint docs bench bench-gpu
+.PHONY: demo test test-newest test-verl test-vllm test-minors test-installs test-gpu
+.PHONY: lint docs bench bench-gpu
 .SECONDARY:
 
 demo: $(VENV)/.ready
@@ -30,6 +31,11 @@ test-newest: .venv-newest/.ready
 test-verl: .venv-verl/.ready
 	.venv-verl/bin/python -m pytest -m "newest or rebinding" \
 		-k "rebinding or collections or testing or recovery or hf or families"
+	.venv-verl/bin/python -m pytest tests/integrations/test_verl.py
+
+# vLLM has no wheel for a CPU, so the test reads the classes that it needs from this one.
+test-vllm: .venv-vllm/.fetched
+	VLLM_WHEEL=$$(echo $(abspath $(<D))/*.whl) $(BIN)/python -m pytest tests/integrations/test_vllm.py
 
 test-minors: $(MINORS:%=test-megatron-%)
 
@@ -72,4 +78,9 @@ bench-gpu: $(VENV)/.ready
 
 .venv-megatron-%/.installed: | .venv-verl/.ready
 	$(UV_INSTALL) --python .venv-verl --no-deps --target $(@D) megatron-core==$*
+	touch $@
+
+.venv-vllm/.fetched: | .venv/.ready
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) \
+		--python-version 3.12 --platform manylinux_2_28_x86_64 vllm==0.32.0
 	touch $@

@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/grpo.py --out grpo-run
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
@@ -63,7 +64,7 @@ def grpo_loss(values, microbatch):
 def train(args, groups):
     model = hf.from_pretrained(args.model, groups=groups, dtype="fp32")
     optimizer, start, store = training.get_optimizer(model, {"lr": args.lr}), 0, open_store()
-    if checkpoint.latest_iteration(args.out) is not None:
+    with contextlib.suppress(checkpoint.NoCheckpointError):
         start = checkpoint.load_checkpoint(args.out, model, optimizer).iteration
     if start >= args.steps:
         return

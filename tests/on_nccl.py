@@ -6,6 +6,8 @@ A test marked `cuda` always runs.
 # A folder, a file, or `file::test`, under tests/.
 ONLY_ON_GLOO = {
     "programs": "they test programs for GPUs on a machine that has none",
+    "rollout": "its receivers are in no world, and NCCL needs a GPU for each of them",
+    "integrations": "verl chooses its own backend",
     "cli": "the commands choose their own backend",
     "testing": "the launcher itself is tested, and test_gpus.py does that on GPUs",
     "engine": "its stand-ins for Transformer Engine run on the CPU",

@@ -11,8 +11,10 @@ from pgkit._roles import ALL_ROLES
 
 RECORD = Path(__file__).with_name("public_api.txt")
 FEATURES = ("training", "checkpoint", "reshard", "hf", "witness", "recovery", "testing")
+FEATURES += ("rollout",)
 MODULES = ("pgkit", *(f"pgkit.{name}" for name in FEATURES))
 CONSTRUCTED = ("Layout", "ProcessGroupCollection", "Resharder", "ResilientTrainer")
+CONSTRUCTED += ("WeightSender", "WeightReceiver", "Family", "WeightRow")
 
 
 def signature(function):

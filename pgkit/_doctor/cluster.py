@@ -24,7 +24,7 @@ from pgkit.testing import run_ranks
 
 
 @attrs.frozen
-class Options:
+class DoctorOptions:
     """What the command line asks of a rank."""
 
     layout_flags: Json
@@ -41,7 +41,7 @@ class Options:
         return Layout.from_dict(self.layout_flags | {"world_size": world_size})
 
 
-def check_cluster(options: Options, show: Callable[[Json, bool], None] | None = None) -> Json:
+def check_cluster(options: DoctorOptions, show: Callable[[Json, bool], None] | None = None) -> Json:
     """Take part, and return the report. `show(report, whole)` is called while all ranks still run.
 
     One rank shows the whole report. On other hosts, one rank shows its problems.
@@ -55,7 +55,7 @@ def check_cluster(options: Options, show: Callable[[Json, bool], None] | None = 
     return report
 
 
-def check_local_ranks(options: Options, count: int) -> Json:
+def check_local_ranks(options: DoctorOptions, count: int) -> Json:
     """Start `count` ranks on this machine, and return their report."""
     options.layout(count)  # refuse bad flags before starting anything
     backend = options.backend or ("nccl" if torch.cuda.device_count() >= count else "gloo")
@@ -65,7 +65,7 @@ def check_local_ranks(options: Options, count: int) -> Json:
 
 
 class _ClusterCheck:
-    def __init__(self, options: Options, env: RankEnvironment) -> None:
+    def __init__(self, options: DoctorOptions, env: RankEnvironment) -> None:
         self._options, self._env, self._host = options, env, socket.gethostname()
         self._backend = options.backend or ("nccl" if torch.cuda.is_available() else "gloo")
         self._device = torch.device("cpu")

@@ -62,9 +62,13 @@ def run(arguments: argparse.Namespace) -> int:
     if not (is_rank or nproc or arguments.json):  # the error below says how to check ranks too
         show(local_report(installation, backend), True)
 
-    from pgkit._doctor.cluster import Options, check_cluster, check_local_ranks  # it needs torch
+    from pgkit._doctor.cluster import (
+        DoctorOptions,
+        check_cluster,
+        check_local_ranks,
+    )  # it needs torch
 
-    options = Options(flags, backend, arguments.timeout, arguments.megabytes)
+    options = DoctorOptions(flags, backend, arguments.timeout, arguments.megabytes)
     if nproc:
         show(report := check_local_ranks(options, nproc), True)
     else:

@@ -34,7 +34,7 @@ from pgkit.hf._files import Files, read_headers
 from pgkit.hf._head import install_head, with_head
 from pgkit.hf._lora import LoraRequest, add_adapters
 from pgkit.hf._progress import progress_bar
-from pgkit.hf._source import STEP, ModelSource
+from pgkit.hf._source import STEP, ModelFiles
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs, wrap_model
 
 _log = logging.getLogger("pgkit.hf")
@@ -92,7 +92,7 @@ def from_pretrained(
     wrap_with_ddp, progress = collective.run(
         STEP, lambda: [as_flag(*flag, absent=True) for flag in flags.items()]
     )
-    source = ModelSource.find(name_or_path, revision, collective)
+    source = ModelFiles.find(name_or_path, revision, collective)
     needed = collective.step(STEP, lambda: hf_config is None, any)
     config_file = source.required(CONFIG) if needed else None
 

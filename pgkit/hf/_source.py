@@ -22,7 +22,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @attrs.define
-class ModelSource:
+class ModelFiles:
     """Its methods are collective.
 
     Attributes:

@@ -98,9 +98,8 @@ class WeightSender:
         self._places: dict[Block, _Place] = {}
 
         def own_terms() -> dict[str, object]:
-            source = attrs.evolve(
-                Pretrained.of(model), ignored=["*"]
-            )  # receivers say what they want
+            # The model may hold more than its family has, since receivers say what they want.
+            source = attrs.evolve(Pretrained.of(model), ignored=["*"])
             require_same_weights(model, source.config)
             for view in source.views(model, groups):
                 block = block_of(view.weight.name, view.weight.grid, view.box, view.tensor)

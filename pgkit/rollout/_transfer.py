@@ -13,7 +13,7 @@ from torch import Tensor
 from pgkit._core.arguments import as_count, as_timeout, dtype_spelled
 from pgkit._core.compat.torch.link import Link
 from pgkit._core.shards.box import Box
-from pgkit._core.shards.transfer.executor import Executor, Merger
+from pgkit._core.shards.transfer.executor import Executor, SourceReader
 from pgkit._core.shards.transfer.holdings import Block, Holdings, pack_blocks, unpack_blocks
 from pgkit._core.shards.transfer.planner import plan_rank
 from pgkit._core.shards.transfer.rounds import RoundCuts, rounds_of
@@ -99,7 +99,7 @@ class Transfer:
         self,
         source: Callable[[], Mapping[Block, Tensor]],
         target: Mapping[Block, Tensor],
-        merger: Merger | None = None,
+        merger: SourceReader | None = None,
     ) -> None:
         link, failure = self._link, None
         assert link is not None

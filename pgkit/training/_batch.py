@@ -17,7 +17,7 @@ from pgkit._core.protocols import Chunk, Config
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._microbatch import Microbatch, read_microbatch
-from pgkit.training._options import Options
+from pgkit.training._options import StepOptions
 from pgkit.training._placement import Placement, Split
 
 # What each replica reports. Ranks give a fingerprint and its negative, so that the maxima over the
@@ -75,12 +75,12 @@ class Batch:
     loss_tokens: float
     has_fillers: bool
     has_empty: bool
-    options: Options
+    options: StepOptions
     divisor: float
 
 
 def read_microbatches(
-    microbatches: Iterable[Mapping[str, object]], chunks: list[Chunk], options: Options
+    microbatches: Iterable[Mapping[str, object]], chunks: list[Chunk], options: StepOptions
 ) -> list[Microbatch]:
     """Check this rank's microbatches. It does not communicate."""
     if isinstance(microbatches, Mapping):
@@ -103,7 +103,7 @@ def agree_on_batch(
     step: str,
     check: Callable[[], list[Chunk]],
     microbatches: Iterable[Mapping[str, object]],
-    options: Options,
+    options: StepOptions,
     groups: ProcessGroupCollection,
 ) -> Batch:
     """One all-reduce. `check` gives this rank's chunks, or makes all raise."""
@@ -167,7 +167,7 @@ def _row(
     items: list[ForwardPass],
     config: Config,
     groups: ProcessGroupCollection,
-    options: Options,
+    options: StepOptions,
     shared: int,
 ) -> dict[str, float]:
     own, placements = (

@@ -10,7 +10,7 @@ from pgkit._core.compat.megatron import output_layer
 from pgkit._core.protocols import Chunk
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._batch import ForwardPass
-from pgkit.training._options import Options
+from pgkit.training._options import StepOptions
 from pgkit.training._scores import scores_of_hidden, scores_of_logits
 
 
@@ -24,7 +24,7 @@ class Head:
 
     model: Chunk
     item: ForwardPass
-    options: Options
+    options: StepOptions
     groups: ProcessGroupCollection
     prediction_loss: Tensor | None = None
     _is_plain: bool = attrs.field(init=False)

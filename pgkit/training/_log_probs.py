@@ -18,7 +18,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.training._arguments import runnable_chunks
 from pgkit.training._batch import agree_on_batch
 from pgkit.training._microbatch import Microbatch
-from pgkit.training._options import Options
+from pgkit.training._options import StepOptions
 from pgkit.training._routes import Routes
 from pgkit.training._schedule import in_mode, run_schedule
 from pgkit.training._values import TokenValues
@@ -67,7 +67,7 @@ def compute_log_probs(
         return chunks
 
     given, groups = groups, collection_to_tell(groups, model)
-    options = Options(None, output_fn, temperature, entropy, routing)
+    options = StepOptions(None, output_fn, temperature, entropy, routing)
     # Megatron keeps scratch buffers, and training cannot reuse one made in inference mode.
     with torch.inference_mode(False), torch.no_grad(), groups.activate():
         batch = agree_on_batch(_RUN, check, microbatches, options, groups)

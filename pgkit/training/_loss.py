@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pgkit._errors import ConfigError
 from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
-from pgkit.training._options import Options, Reduction
+from pgkit.training._options import Reduction, StepOptions
 from pgkit.training._values import TokenValues
 
 Sums = dict[tuple[str, str], tuple[float, float]]  # by name and kind: a sum, and its weight
@@ -46,7 +46,9 @@ def means(parts: Iterable[Sums]) -> dict[str, float]:
     return found
 
 
-def loss_sum(microbatch: Microbatch, values: Tensor, options: Options, metrics: Metrics) -> Tensor:
+def loss_sum(
+    microbatch: Microbatch, values: Tensor, options: StepOptions, metrics: Metrics
+) -> Tensor:
     """The microbatch's part of the sum that `Batch.divisor` turns into the loss."""
     loss: object
     if options.loss_fn is None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from pgkit._core.arguments import number_spelled
 from pgkit._core.protocols import Chunk
 from pgkit._errors import ConfigError
-from pgkit.training._options import Options
+from pgkit.training._options import StepOptions
 from pgkit.training._routing import read_routed_experts
 
 IGNORED_LABEL = -100
@@ -79,7 +79,7 @@ def drop_non_finite_grads(values: Tensor, uncounted: Tensor) -> None:
         values.register_hook(lambda grad: torch.where(mask, grad.nan_to_num(0, 0, 0), grad))
 
 
-def read_microbatch(given: object, chunk: Chunk, options: Options) -> Microbatch:
+def read_microbatch(given: object, chunk: Chunk, options: StepOptions) -> Microbatch:
     """Raise now for whatever would fail later on one stage alone, and leave the others waiting."""
     if not isinstance(given, Mapping):
         raise ConfigError(f"it is a {type(given).__name__}. Give a dict with input_ids and labels.")
@@ -146,7 +146,7 @@ def read_microbatch(given: object, chunk: Chunk, options: Options) -> Microbatch
     )
 
 
-def _temperature(given: Mapping[str, object], options: Options, used: Tensor) -> Tensor | None:
+def _temperature(given: Mapping[str, object], options: StepOptions, used: Tensor) -> Tensor | None:
     value = options.temperature if (own := given.get("temperature")) is None else own
     if not isinstance(value, Tensor):
         value = torch.tensor(number_spelled(value))

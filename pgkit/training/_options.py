@@ -14,7 +14,7 @@ _REDUCTIONS = get_args(Reduction)
 
 
 @attrs.frozen
-class Options:
+class StepOptions:
     loss_fn: LossFn | None = None
     output_fn: OutputFn | None = None
     temperature: float = 1.0

@@ -17,7 +17,7 @@ from pgkit.training._arguments import check_optimizer, runnable_chunks
 from pgkit.training._backward import BatchResult
 from pgkit.training._batch import Batch, agree_on_batch
 from pgkit.training._gradients import Gradients, UpdateResult, pending_in
-from pgkit.training._options import Options, Reduction
+from pgkit.training._options import Reduction, StepOptions
 from pgkit.training._refusals import check_steppable
 
 
@@ -86,7 +86,7 @@ def train_step(
             the model. The model is untouched, as it is when `loss_fn` raises: then its own ranks
             get that error, and the rest this.
     """
-    options = Options(loss_fn, output_fn, temperature, entropy, reduction=reduction)
+    options = StepOptions(loss_fn, output_fn, temperature, entropy, reduction=reduction)
     with _agreed("train_step", model, optimizer, microbatches, options, groups) as (batch, groups):
         gradients = Gradients(batch.chunks, optimizer)
         done = gradients.add("run train_step", batch, groups, reduce=True)
@@ -119,7 +119,7 @@ def forward_backward(
             intact. After an error in `loss_fn` they are not, and the step is refused until
             `optimizer.zero_grad()`.
     """
-    options = Options(loss_fn, output_fn, temperature, entropy, reduction=reduction)
+    options = StepOptions(loss_fn, output_fn, temperature, entropy, reduction=reduction)
     name = "forward_backward"
     with _agreed(name, model, optimizer, microbatches, options, groups) as (batch, groups):
         gradients = pending_in(batch.chunks, optimizer) or Gradients(batch.chunks, optimizer)
@@ -163,7 +163,7 @@ def _agreed(
     model: Model,
     optimizer: Optimizer,
     microbatches: Iterable[Mapping[str, object]],
-    options: Options,
+    options: StepOptions,
     given: ProcessGroupCollection | None,
 ) -> Iterator[tuple[Batch, ProcessGroupCollection]]:
     """The block runs, on the model's collection, only if every member's arguments are good."""

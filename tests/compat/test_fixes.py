@@ -55,7 +55,14 @@ def alone():
             marks=before(17),
         ),
         ("sequence_parallel_norm", Layout(tp=2), {}, ConfigError, "sequence parallel"),
-        ("lone_expert_bias", Layout(2), MODELS["moe with biases"], RuntimeError, "inplace"),
+        # grouped_mm refuses this width, so the experts run one by one.
+        (
+            "lone_expert_bias",
+            Layout(2),
+            MODELS["moe with biases"] | {"moe_ffn_hidden_size": 6},
+            RuntimeError,
+            "inplace",
+        ),
         pytest.param(
             "expert_bias_with_padding",
             Layout(tp=2),

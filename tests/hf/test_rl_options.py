@@ -192,4 +192,5 @@ def test_chosen_layouts(case):
 )
 def test_drawn_layouts(family, layout, reduction, recompute):
     assume(layout.pp * (layout.vpp or 1) <= 4)
+    assume(family == "qwen3_moe" or (layout.ep, layout.expt_tp) == (1, layout.tp))
     assert_equal_to_transformers(family, layout, reduction, recompute)

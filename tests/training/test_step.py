@@ -27,6 +27,7 @@ from pgkit.training import (
     unwrap_model,
 )
 from pgkit.training._microbatch import read_microbatch
+from pgkit.training._options import StepOptions
 from pgkit.training._placement import Placement, Split
 from tests.collections.helpers import init_mpu
 from tests.models import (
@@ -318,7 +319,7 @@ def test_every_token_is_placed_on_exactly_one_rank(lengths, cp_size, sp_size, pa
     given_batch = {"input_ids": ids, "labels": ids}
     if packed:
         given_batch["cu_seqlens"] = [0, *itertools.accumulate(lengths)]
-    microbatch = read_microbatch(given_batch, None, needs_labels=True)
+    microbatch = read_microbatch(given_batch, None, StepOptions())
     placements = [Placement.of(microbatch, Split(cp_size, r, sp_size)) for r in range(cp_size)]
     assert sum(p.put_back(p.pick(ids, fill=-5), ids.shape) for p in placements).equal(ids)
     assert len({p.index.shape for p in placements}) == 1

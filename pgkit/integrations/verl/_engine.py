@@ -210,11 +210,8 @@ class Engine(BaseEngine):  # type: ignore[misc]
             with self.eval_mode():
                 hf.save_pretrained(self.module, folder / _WHOLE, progress=False)
         self._saved = [*(earlier for earlier in self._saved if earlier != folder), folder]
-        old = (
-            self._saved[:-max_ckpt_to_keep]
-            if (max_ckpt_to_keep or 0) > 0 and max_ckpt_to_keep
-            else []
-        )
+        kept = max(max_ckpt_to_keep or 0, 0)
+        old = self._saved[:-kept] if kept else []
         del self._saved[: len(old)]
         with Collective.of(self.groups).checking("finish verl's checkpoint"):
             if dist.get_rank() == 0:
@@ -250,10 +247,8 @@ class Engine(BaseEngine):  # type: ignore[misc]
         """Into verl's microbatches, with the totals by which its losses normalise."""
         groups, mask = self.groups, data.get("loss_mask", None)
         counted = 0 if mask is None else (mask.values() if mask.is_nested else mask).sum().item()
-        dist.all_reduce(
-            total := torch.tensor(counted, dtype=torch.float64, device=groups.device),
-            group=groups.dp,
-        )
+        total = torch.tensor(counted, dtype=torch.float64, device=groups.device)
+        dist.all_reduce(total, group=groups.dp)
         sizes = {"dp_size": groups.dp.size(), "sp_size": groups.cp.size()}
         tensordict_utils.assign_non_tensor(data, batch_num_tokens=total.item(), **sizes)
         parts, order = prepare_micro_batches(data, dp_group=groups.dp)

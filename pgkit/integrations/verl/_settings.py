@@ -58,14 +58,14 @@ def refuse_unhonoured(**configs: Any) -> None:
     if rank := _read(configs["model"], "lora.rank") or _read(configs["model"], "lora.adapter_path"):
         raise ConfigError(
             f"model.lora has {rank!r}, for Megatron-Bridge's adapters. pgkit's are PEFT's, so give "
-            "model.lora_rank, model.lora_alpha and model.target_modules, or model.lora_adapter_path."
+            "model.lora_rank, lora_alpha and target_modules, or model.lora_adapter_path."
         )
     for name in ("save_contents", "load_contents"):
         listed = set(_read(configs["checkpoint"], name) or ())
         if listed - _CONTENTS or ("optimizer" in listed and "model" not in listed):
             raise ConfigError(
-                f"checkpoint.{name}={sorted(listed)} cannot be used. Choose from {sorted(_CONTENTS)}, "
-                "and give 'model' with 'optimizer'."
+                f"checkpoint.{name}={sorted(listed)} cannot be used. Choose from "
+                f"{sorted(_CONTENTS)}, and give 'model' with 'optimizer'."
             )
 
 

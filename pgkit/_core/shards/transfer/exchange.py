@@ -13,7 +13,7 @@ from pgkit._core.arguments import dtype_spelled
 from pgkit._core.collective import Collective, gather
 from pgkit._core.groups.backends import device_of
 from pgkit._core.shards.shard import Shard
-from pgkit._core.shards.transfer.executor import Executor, Merger, posting_on
+from pgkit._core.shards.transfer.executor import Executor, SourceReader, posting_on
 from pgkit._core.shards.transfer.holdings import Block, Holdings, pack_blocks, unpack_blocks
 from pgkit._core.shards.transfer.planner import plan_rank
 from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES, RoundCuts, rounds_of
@@ -53,7 +53,7 @@ class Exchange:
 
     @torch.inference_mode()  # which may also write to tensors that were made in it
     def run(
-        self, source: Sequence[Tensor], target: Sequence[Tensor], merger: Merger | None = None
+        self, source: Sequence[Tensor], target: Sequence[Tensor], merger: SourceReader | None = None
     ) -> None:
         """Fill `target`. The lists have each shard's present tensor, in the order planned."""
         filled = dict(zip(self._needed, target, strict=True))

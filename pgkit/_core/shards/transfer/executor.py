@@ -41,7 +41,7 @@ def posting_on(group: dist.ProcessGroup) -> Post:
     return post
 
 
-class Merger(Protocol):
+class SourceReader(Protocol):
     def changes(self, view: Tensor) -> bool: ...
 
     def copy(self, target: Tensor, view: Tensor) -> None: ...
@@ -58,7 +58,7 @@ class Executor:
     target: Mapping[Block, Tensor]
     post: Post
     device: torch.device
-    merger: Merger | None = None
+    merger: SourceReader | None = None
 
     def run(self, plan: RankPlan, rounds: Sequence[Sequence[Message]]) -> None:
         in_place = [[self._in_place(message) for message in messages] for messages in rounds]

@@ -1,0 +1,184 @@
+"""The engine inside verl's own unedited code, against one rank and transformers."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from torch.utils.data import DistributedSampler
+
+from pgkit import ConfigError, hf
+from pgkit.testing import run_ranks
+from tests.hf import tiny
+from tests.words import save_with_tokenizer
+
+if not importlib.util.find_spec("verl"):
+    pytest.skip("runs on verl's lane", allow_module_level=True)
+
+from tests.integrations import in_verl
+
+CHATS = [(f"{n}+{n * n}", " ".join([str(n + n * n)] * (1 + n % 4))) for n in range(32)]
+ADAMW = {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-4, "weight_decay": 0.1}
+
+
+def sft_in_transformers(model, folder):
+    import transformers
+
+    encode = transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode
+    decayed = [p for p in model.parameters() if p.dim() > 1]
+    others = {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0}
+    optimizer, steps = torch.optim.AdamW([{"params": decayed}, others], **ADAMW), {}
+    order = torch.tensor(list(DistributedSampler(CHATS, num_replicas=1, rank=0)))
+    for step, batch in enumerate(order.split(8), 1):
+        losses = []
+        for question, answer in (CHATS[n] for n in batch):
+            prompt, ids = (
+                encode(f"u={question};a="),
+                torch.tensor(encode(f"u={question};a={answer};")),
+            )
+            each = torch.nn.functional.cross_entropy(
+                model(ids[None]).logits[0, :-1], ids[1:], reduction="none"
+            )
+            losses.append(each[len(prompt) - 1 :])
+        (loss := torch.cat(losses).mean()).backward()
+        steps[step] = loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+        optimizer.step()
+        optimizer.zero_grad()
+    return steps
+
+
+def test_the_sft_trainer_equals_one_rank_and_transformers_and_resumes_on_another_layout(tmp_path):
+    import pandas
+
+    reference = save_with_tokenizer(tmp_path / "model", "qwen3")
+    chats = [
+        [{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in CHATS
+    ]
+    pandas.DataFrame({"messages": chats}).to_parquet(tmp_path / "data.parquet")
+    common = [
+        "trainer.total_epochs=1",
+        "trainer.save_freq=2",
+        "optim.lr=1e-2",
+        "optim.weight_decay=0.1",
+    ]
+    common += ["+optim.override_optimizer_config.adam_eps=1e-4"]
+    resume = [
+        "trainer.resume_mode=resume_path",
+        f"trainer.resume_from_path={tmp_path}/four/global_step_2",
+    ]
+    resume += ["checkpoint.save_contents=[model,optimizer,extra,hf_model]"]
+    for name, ranks, overrides in (
+        ("one", 1, []),
+        ("four", 4, in_verl.sizes("engine", tp=2, pp=2)),
+        ("resumed", 2, in_verl.sizes("engine", cp=2) + resume),
+    ):
+        run_ranks(
+            in_verl.run_sft, ranks, tmp_path, name, common + overrides, backend=None, timeout=300
+        )
+    expected = sft_in_transformers(reference, tmp_path / "model")
+    for name, first in (("one", 1), ("four", 1), ("resumed", 3)):
+        later = {step: expected[step] for step in range(first, 5)}
+        torch.testing.assert_close(in_verl.logged(tmp_path, name), later, atol=1e-5, rtol=1e-5)
+    trained = tiny.reload(tmp_path / "resumed/global_step_4/huggingface").state_dict()
+    torch.testing.assert_close(trained, reference.state_dict(), atol=1e-4, rtol=0)
+
+
+def ppo_update(folder, overrides, layout):
+    config = in_verl.ppo_config(folder, overrides, **layout)
+    actor, ref, critic = (in_verl.worker_of(config, role) for role in ("actor", "ref", "critic"))
+    columns, replay = in_verl.rollouts(), {"enable_routing_replay": True}
+    old = in_verl.infer(actor, columns, calculate_entropy=True, **replay)
+    outputs = {
+        "old_log_probs": old["log_probs"],
+        "ref_log_prob": in_verl.infer(ref, columns)["log_probs"],
+        "values": in_verl.infer(critic, columns)["values"],
+    }
+    columns |= {name: in_verl.of_responses(each, columns) for name, each in outputs.items()}
+    routed = columns | {"routed_experts": old["routed_experts"]}
+    steps = (
+        in_verl.update(actor, routed, calculate_entropy=True, **replay),
+        in_verl.update(critic, columns),
+    )
+    weights = dict(actor.engine.get_per_tensor_param()[0])
+    with critic.engine.eval_mode():
+        return old, outputs, weights, dict(hf.iter_weights(critic.engine.module)), steps
+
+
+def test_a_ppo_update_of_actor_and_critic_equals_one_ranks(tmp_path):
+    reference, actor = (
+        save_with_tokenizer(tmp_path / "model", "qwen3_moe"),
+        "actor_rollout_ref.actor",
+    )
+    replay = [f"{actor}.megatron.router_replay.mode=R2"]
+    offload = [
+        f"{role}.megatron.{part}_offload=true"
+        for role in (actor, "critic")
+        for part in ("param", "optimizer")
+    ]
+    options = {"backend": None, "timeout": 300}
+    (expected,) = run_ranks(ppo_update, 1, tmp_path, replay, {}, **options)
+    ranks = run_ranks(ppo_update, 4, tmp_path, replay + offload, {"pp": 2, "ep": 2}, **options)
+    torch.testing.assert_close([rank[:4] for rank in ranks], [expected[:4]] * 4, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        [rank[4] for rank in ranks[2:]], [expected[4]] * 2, atol=1e-5, rtol=1e-5
+    )
+    old, outputs, weights, *_ = expected
+    for at, ids in enumerate(in_verl.rollouts()["input_ids"]):
+        tokens = torch.distributions.Categorical(logits=reference(ids[None]).logits[0, :-1] / 0.7)
+        found = old["log_probs"][at][:-1], outputs["ref_log_prob"][at][:-1], old["entropy"][at][:-1]
+        torch.testing.assert_close(
+            found, (*[tokens.log_prob(ids[1:])] * 2, tokens.entropy()), atol=1e-4, rtol=0
+        )
+    assert not any(
+        weights[name].equal(each) for name, each in tiny.stored(tmp_path / "model").items()
+    )
+
+
+ACTOR = "actor_rollout_ref.actor"
+REFUSED = {
+    f"{ACTOR}.megatron.dynamic_context_parallel=true": "dynamic_context_parallel",
+    f"{ACTOR}.optim.optimizer=muon": "optimizer='muon'",
+    f"{ACTOR}.checkpoint.async_save=true": "async_save",
+    "actor_rollout_ref.model.enable_activation_offload=true": "enable_activation_offload",
+    "actor_rollout_ref.model.lora.rank=4": "model.lora_rank",
+}
+
+
+def lora_and_refusals(folder):
+    for override, message in REFUSED.items():
+        with pytest.raises(ConfigError, match=message):
+            in_verl.worker_of(in_verl.ppo_config(folder, [override], tp=2), "actor")
+    lora = ["actor_rollout_ref.model.lora_rank=4", f"{ACTOR}.use_kl_loss=false"]
+    actor, columns = (
+        in_verl.worker_of(in_verl.ppo_config(folder, lora, tp=2), "actor"),
+        in_verl.rollouts(),
+    )
+    with pytest.raises(ConfigError, match="calculate_sum_pi_squared"):
+        in_verl.infer(actor, columns, calculate_sum_pi_squared=True)
+    before = in_verl.infer(actor, columns)["log_probs"]
+    in_verl.update(actor, columns | {"old_log_probs": in_verl.of_responses(before, columns)})
+    torch.testing.assert_close(
+        in_verl.infer(actor, columns, no_lora_adapter=True)["log_probs"], before
+    )
+    base, config = actor.engine.get_per_tensor_param()
+    tiny.assert_same_bits(dict(base), tiny.stored(folder / "model"))
+    adapter = dict(actor.engine.get_per_tensor_param(base_sync_done=True)[0])
+    for step in (1, 2):
+        actor.save_checkpoint(str(folder / f"saves/{step}"), global_step=step, max_ckpt_to_keep=1)
+    assert os.listdir(folder / "saves") == ["2"]
+    return config, adapter, in_verl.infer(actor, columns)["log_probs"], before
+
+
+def test_lora_goes_to_the_rollout_as_peft_takes_it_and_other_settings_are_refused(tmp_path):
+    import peft
+
+    base = save_with_tokenizer(tmp_path / "model", "qwen3")
+    config, adapter, found, before = run_ranks(
+        lora_and_refusals, 2, tmp_path, backend=None, timeout=300
+    )[0]
+    model = peft.get_peft_model(base, peft.LoraConfig(**config))
+    assert not peft.set_peft_model_state_dict(model, adapter).unexpected_keys
+    ids = in_verl.rollouts()["input_ids"][0]
+    tokens = torch.distributions.Categorical(logits=model(ids[None]).logits[0, :-1] / 0.7)
+    torch.testing.assert_close(found[0][:-1], tokens.log_prob(ids[1:]), atol=1e-4, rtol=0)
+    assert (found[0] - before[0]).abs().max() > 1e-2

@@ -1,0 +1,70 @@
+"""`ModelSource` under the `WeightSource` of vLLM's own wheel, which `make test-vllm` fetches."""
+
+import os
+import sys
+import types
+
+import pytest
+import torch
+
+from pgkit import Layout, ProcessGroupCollection, hf
+from pgkit.testing import run_ranks
+from tests.hf import tiny
+
+pytestmark = pytest.mark.skipif("VLLM_WHEEL" not in os.environ, reason="run `make test-vllm`")
+
+
+def import_from_the_wheel():
+    """The packages above that module need CUDA to be imported, and it uses them only as types."""
+    for name in ("", ".config", ".config.parallel", ".config.weight_transfer", ".distributed"):
+        sys.modules[f"vllm{name}"] = types.ModuleType(name)
+    sys.modules["vllm.config.parallel"].ParallelConfig = object
+    sys.modules["vllm.config.weight_transfer"].WeightTransferConfig = object
+    package = sys.modules["vllm.distributed.weight_transfer"] = types.ModuleType("weight_transfer")
+    package.__path__ = [f"{os.environ['VLLM_WHEEL']}/vllm/distributed/weight_transfer"]
+    from vllm.distributed.weight_transfer import base
+
+    return base
+
+
+def pull(layout, folder, options):
+    base = import_from_the_wheel()
+    from pgkit.integrations.vllm import ModelSource
+
+    found = []
+    with ProcessGroupCollection.create(layout, timeout=60) as groups:
+        model = hf.from_pretrained(folder, groups=groups, progress=False, **options)
+        expected = dict(hf.iter_weights(model, dtype="bf16"))
+        for sharded in (False, True):
+            source = ModelSource(model, dtype="bf16", sharded=sharded)
+            assert isinstance(source, base.WeightSource)
+            listed = {each.name: each for each in source.metadata()}
+            assert listed == {k: base.ParamMeta(k, v.dtype, v.shape) for k, v in expected.items()}
+            pairs = (pair for group in source.iter_groups() for pair in zip(*group, strict=True))
+            given = {name: tensor for name, tensor in pairs if tensor is not None}
+            assert list(given) == [
+                name for name in listed if name in (source.held_names() or listed)
+            ]
+            torch.testing.assert_close(
+                given, {name: expected[name] for name in given}, atol=0, rtol=0
+            )
+            found.append(set(given))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "options"),
+    [
+        ("qwen3", Layout(tp=2, pp=2, vpp=2), {"lora": {"init_lora_weights": False}}),
+        ("gpt_oss", Layout(4, pp=2, ep=2), {}),
+        ("qwen3_moe", Layout(tp=2, pp=2, ep=2, expt_tp=1), {}),
+    ],
+    ids=["merged LoRA", "stacked experts", "experts apart"],
+)
+def test_ranks_give_every_weight_or_only_their_own(family, layout, options, tmp_path):
+    tiny.reference(family).save_pretrained(tmp_path)
+    whole, own = zip(*run_ranks(pull, 4, layout, tmp_path, options), strict=True)
+    assert set().union(*own) == whole[0] == whole[3] == tiny.stored(tmp_path).keys()
+    assert not [name for name in own[0] & own[3] if ".layers." in name]
+    if family == "qwen3_moe":
+        assert not [name for name in own[0] & own[1] if ".experts." in name]

@@ -1,0 +1,114 @@
+"""Mistakes and lost processes are named on both sides."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from pgkit import ConfigError, GroupError, Layout
+from pgkit._core.shards.transfer.executor import Executor
+from pgkit.rollout import WeightReceiver, WeightSender
+from tests.hf import tiny
+from tests.rollout.ends import run_ends, trainer
+
+NORM, SECONDS = "model.norm.weight", 6
+MISTAKES = {
+    "Did you mean 'model.norm.weight'": ({"model.norm.wieght": torch.ones(32)}, {}),
+    r"is \[32\], and its target is \[16\]\.": ({NORM: torch.ones(16)}, {}),
+    r"its target is \[16\] at \[17\]": ({NORM: (torch.ones(16), [17])}, {}),
+    "cannot hold weights": ({NORM: torch.ones(32, dtype=torch.int32)}, {}),
+    "targets is a list": ([NORM], {}),
+    "receiver 1 counts 3": ({}, {"count": 3}),
+    "backend='mpi'": ({}, {"backend": "mpi"}),
+    "bucket_bytes": ({}, {"bucket_bytes": 0}),
+}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    tiny.reference("llama").save_pretrained(folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+def send_to_the_mistaken(store, layout, source):
+    with trainer(store, layout, source) as (model, _):
+        for message in MISTAKES:
+            with pytest.raises(ConfigError, match=message):
+                WeightSender(model, store, receivers=2)
+        with WeightSender(model, store, receivers=2) as sender:
+            with pytest.raises(ConfigError, match="version"):
+                sender.send(-1 if dist.get_rank() else 1)
+            assert sender.send() == 1
+
+
+def receive_mistakenly(store, index, source):
+    good = {NORM: torch.zeros(32)}
+    for message, (targets, options) in MISTAKES.items():
+        options = {"count": 2} | (options if index else {})
+        with pytest.raises(ConfigError, match=message):
+            WeightReceiver(store, targets if index else good, index=index, **options)
+    with WeightReceiver(store, good, index=index, count=2) as receiver:
+        with pytest.raises(ConfigError, match="Sender 1 failed"):
+            receiver.receive()
+        assert not good[NORM].any()
+        assert receiver.receive() == 1
+        with pytest.raises(GroupError, match="has closed"):
+            receiver.receive()
+        assert receiver.version == 1
+    return good[NORM]
+
+
+def test_a_mistake_is_an_error_on_both_sides_and_the_store_serves_again(source):
+    _, found = run_ends(send_to_the_mistaken, receive_mistakenly, Layout(pp=2), 2, source)
+    torch.testing.assert_close(found, [tiny.stored(source)[NORM]] * 2, atol=0, rtol=0)
+
+
+def lose(rank, in_flight):
+    """Call it between two hand-overs."""
+    if int(os.environ["RANK"]) == rank:
+        if not in_flight:
+            os._exit(0)
+        Executor._fill_locally = lambda *args: os._exit(0)  # once its first rounds are posted
+
+
+def send_until_a_loss(store, layout, source, rank, in_flight):
+    with trainer(store, layout, source) as (model, _):
+        store.set("loaded", "")
+        with WeightSender(model, store, receivers=1, bucket_bytes=2048, timeout=SECONDS) as sender:
+            sender.send()
+            lose(rank, in_flight)
+            with pytest.raises(GroupError) as raised:
+                sender.send()
+    return str(raised.value), sender.version
+
+
+def receive_until_a_loss(store, index, source, rank, in_flight):
+    store.wait(["loaded"])
+    with WeightReceiver(store, tiny.stored(source), index=0, count=1, timeout=SECONDS) as receiver:
+        receiver.receive()
+        lose(rank, in_flight)
+        with pytest.raises(GroupError) as raised:
+            receiver.receive()
+    return str(raised.value), receiver.version
+
+
+@pytest.mark.parametrize(
+    ("rank", "name", "in_flight", "versions"),
+    [
+        (1, "Sender 1", False, [1, 1]),
+        (1, "Sender 1", True, [1, None]),
+        (2, "Receiver 0", True, [1, 1]),
+    ],
+)
+def test_a_lost_process_is_named(rank, name, in_flight, versions, source):
+    ends = (send_until_a_loss, receive_until_a_loss, Layout(tp=2), 1)
+    senders, receivers = run_ends(*ends, source, rank, in_flight, expendable=[rank])
+    survivors = list(filter(None, senders + receivers))
+    assert all(f"{name} died or timed out" in message for message, _ in survivors), survivors
+    assert [version for _, version in survivors] == versions
+
+
+def test_a_receiver_with_no_sender_gives_up():
+    with pytest.raises(GroupError, match="Sender 0 did not answer receiver 0"):
+        WeightReceiver(dist.HashStore(), {}, index=0, count=1, timeout=0.1)

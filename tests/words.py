@@ -1,0 +1,22 @@
+"""A tokenizer of single characters, for programs that want one beside a tiny model."""
+
+import string
+
+from tests.hf import tiny
+
+TEMPLATE = "{% for m in messages %}{{ m.role[0] }}={{ m.content }};{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}a={% endif %}"
+
+
+def save_with_tokenizer(folder, family, **fields):
+    import tokenizers
+    import transformers
+
+    model = tiny.reference(family, attention_dropout=0.0, eos_token_id=0, **fields)
+    model.save_pretrained(folder)
+    letters = ("~;=+ " + string.digits + string.ascii_letters)[: tiny.VOCAB]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(letters)}, []))
+    inner.decoder = tokenizers.decoders.Fuse()
+    special = {"eos_token": "~", "pad_token": "~", "chat_template": TEMPLATE}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special).save_pretrained(folder)
+    return model
