@@ -35,6 +35,10 @@ class Config(Protocol):
     moe_pad_expert_input_to_capacity: bool
     moe_router_load_balancing_type: str | list[str]
     moe_router_enable_expert_bias: bool
+    moe_router_bias_update_rate: float
+    moe_shared_expert_overlap: bool
+    multi_latent_attention: bool
+    attention_output_gate: bool
 
 
 class Chunk(torch.nn.Module):

@@ -153,7 +153,7 @@ class Files:
         if weight.inner is None:
             return values
         axis, size = weight.inner
-        grid: torch.Tensor = values.unflatten(axis, (-1, size))  # type: ignore[no-untyped-call]
+        grid: torch.Tensor = values.unflatten(axis, (-1, size))
         return grid.narrow(axis + 1, box.offset[axis + 1], box.shape[axis + 1])
 
 

@@ -83,7 +83,7 @@ class LoraRequest:
                 f"{self.folder} has {apart}: an adapter for each expert, as PEFT wrote them under "
                 "transformers 4. Load and save it with PEFT under transformers 5, which fuses them."
             )
-        return self.folder and Files.check(self.headers, weights, str(self.folder))
+        return Files.check(self.headers, weights, str(self.folder)) if self.folder else None
 
 
 def add_adapters(
@@ -103,6 +103,7 @@ def add_adapters(
             head.requires_grad_(True)
         record_of(chunk).extensions.append(Lora(config))
     modules = (module for chunk in chunks for module in chunk.modules())
+    hosts: dict[torch.Tensor, tuple[torch.nn.Module, str]]
     hosts = {p: (m, name) for m in modules for name, p in m.named_parameters(recurse=False)}
     at = defaultdict(list)
     for shard in shards:

@@ -50,7 +50,7 @@ def wanted_blocks(targets: Any, catalogue: bytes) -> Iterator[tuple[Block, Tenso
                 own = Box(part.within(offset).offset[stacked:], part.shape[stacked:])
                 if inner:
                     own = _in_grid(name, own, *inner)
-                    view = view.unflatten(inner[0], (-1, inner[1]))  # type: ignore[no-untyped-call]
+                    view = view.unflatten(inner[0], (-1, inner[1]))
                 yield block_of(key, tuple(grid), own, view), view
 
 

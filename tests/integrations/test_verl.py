@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from multiprocessing import forkserver
 
 import pytest
 import torch
@@ -19,6 +20,12 @@ from tests.integrations import in_verl
 
 CHATS = [(f"{n}+{n * n}", " ".join([str(n + n * n)] * (1 + n % 4))) for n in range(32)]
 ADAMW = {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-4, "weight_decay": 0.1}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ranks_fork_with_verl_imported():
+    forkserver.set_forkserver_preload(["pgkit.testing._preload", __name__])
+    forkserver.ensure_running()
 
 
 def sft_in_transformers(model, folder):

@@ -57,7 +57,9 @@ def test_bad_ids_on_one_stage_raise_on_all_before_the_step():
             own = good | {"witness_ids": bad} if groups.pp.rank() == 1 else good
             with pytest.raises(ConfigError, match=f"Microbatch 1 cannot be used.*{message}"):
                 train_step(run.model, run.optimizer, [good, own])
-        run.model[0].requires_grad_(False)
+        tables = [p for name, p in run.model[0].named_parameters() if "witness" in name]
+        for table in tables:
+            table.requires_grad_(False)
         with pytest.raises(ConfigError, match="the witness is frozen"):
             run.step([good])
         run.model[0].requires_grad_(True)

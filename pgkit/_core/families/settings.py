@@ -149,10 +149,7 @@ def read_settings(config: object) -> Settings:
     absent = tuple(row.key.split(".")[-2] for row in rows if row.absent)
     rows = [row for kind in {*kinds_of_layers(shape)} for row in rows_of_layer(family, shape, kind)]
     float32 = tuple(sorted({row.key for row in rows if row.float32}))
-    additions, activation = (
-        Additions(**added | {"long_rope": rotary.long_rope}),
-        fields.get("hidden_act"),
-    )
+    additions, activation = Additions(long_rope=rotary.long_rope, **added), fields.get("hidden_act")
     return Settings(shape, activation, model, training, yarn, gpt, absent, additions, float32)
 
 

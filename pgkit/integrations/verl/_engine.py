@@ -190,7 +190,8 @@ class Engine(BaseEngine):  # type: ignore[misc]
             with hf.adapter_disabled(self.module):
                 yield from hf.iter_weights(self.module)
 
-        config = LoraConfig(**lora.config | {"task_type": TaskType.CAUSAL_LM}).to_dict()
+        fields: Json = {**lora.config, "task_type": TaskType.CAUSAL_LM}
+        config = LoraConfig(**fields).to_dict()
         return hf.iter_weights(self.module, merge_lora=False) if base_sync_done else base(), config
 
     def save_checkpoint(

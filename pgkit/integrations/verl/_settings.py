@@ -100,7 +100,7 @@ def lora_fields(model: Any) -> Json | None:
 
 
 def optimizer_fields(optim: Any) -> Json:
-    if str(optim.optimizer).lower() != ("adamw" if "optimizer_impl" in optim else "adam"):
+    if str(optim.optimizer).lower() != ("adamw" if hasattr(optim, "optimizer_impl") else "adam"):
         raise ConfigError(
             f"pgkit's engine cannot honour optim.optimizer={optim.optimizer!r}. Leave it out."
         )

@@ -45,7 +45,9 @@ def adapted_spec(spec: ModuleSpec, config: Config, *, linear: bool = False) -> M
     if config.attention_output_gate:
         attention.module = GatedAttention
     if linear:
-        from pgkit._core.compat.megatron.delta_net import DeltaNet, stock  # it may import fla
+        from megatron.core.ssm import gated_delta_net as stock  # it may import fla
+
+        from pgkit._core.compat.megatron.delta_net import DeltaNet
 
         linears = {"in_proj": parts.linear_qkv, "out_proj": parts.linear_proj}
         inside = stock.GatedDeltaNetSubmodules(out_norm=ZeroCenteredNorm, **linears)

@@ -36,7 +36,7 @@ def context_positions(length: int, cp_size: int, device: torch.device | None = N
 
 def packed_bounds(packed: PackedSeqParams) -> Tensor:
     padded: Tensor | None = packed.cu_seqlens_q_padded
-    return packed.cu_seqlens_q if padded is None else padded  # type: ignore[no-any-return]
+    return packed.cu_seqlens_q if padded is None else padded
 
 
 def packed_positions(cu_seqlens: Tensor, tokens: int, cp: ProcessGroup) -> tuple[Tensor, Tensor]:

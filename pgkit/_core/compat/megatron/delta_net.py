@@ -72,7 +72,7 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
         def unit(vectors: Tensor) -> Tensor:
             each = vectors.unflatten(-1, (-1, self.key_head_dim)).float()
             each = each * (each.square().sum(-1, keepdim=True) + _EPSILON).rsqrt()
-            return each.type_as(vectors).repeat_interleave(heads // each.size(2), dim=2)
+            return torch.repeat_interleave(each.type_as(vectors), heads // each.size(2), dim=2)
 
         inputs = (unit(query), unit(key), value.unflatten(-1, (heads, -1)).contiguous())
         decay = -self.A_log.float().exp() * softplus(alpha.float() + self.dt_bias)

@@ -13,7 +13,7 @@ from pgkit._core.compat.megatron.converted import additions_of
 class LongRopeAttention(TorchAttention):
     """It turns queries and keys itself, in a model that has no rotary embedding."""
 
-    def forward(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         rope, cp = additions_of(self.config).long_rope, self.pg_collection.cp
         assert rope is not None
         if (packed := kwargs.get("packed_seq_params")) is None:

@@ -72,7 +72,8 @@ def _weights(self: DistributedOptimizer) -> None:
     found = _in_buckets(self, pairs, "param_data")
     # An fp32 model's weights are the optimizer's own.
     if copies := [(part, main) for _, main, part in found if part.data_ptr() != main.data_ptr()]:
-        torch._foreach_copy_(*zip(*copies, strict=True))
+        parts, mains = zip(*copies, strict=True)
+        torch._foreach_copy_(parts, mains)
     return None
 
 
