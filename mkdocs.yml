@@ -39,7 +39,10 @@ nav:
       - checkpoints.md
       - checkpoint-format.md
       - huggingface.md
+      - families.md
+      - adapters.md
       - resharding.md
+      - rollout.md
       - witness.md
       - recovery.md
       - testing.md
@@ -50,6 +53,7 @@ nav:
       - benchmarks/training.md
       - benchmarks/checkpoint.md
       - benchmarks/reshard.md
+      - benchmarks/rollout.md
       - benchmarks/witness.md
       - benchmarks/recovery.md
   - Reference:

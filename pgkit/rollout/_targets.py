@@ -39,9 +39,8 @@ def wanted_blocks(targets: Any, catalogue: bytes) -> Iterator[tuple[Block, Tenso
     names = json.loads(catalogue)
     for name, target in targets.items():
         if name not in names:
-            raise ConfigError(
-                f"The model has no {name!r}.{did_you_mean(name, names)} Leave it out."
-            )
+            hint = did_you_mean(name, (each for each in names if f"model.{each}" not in names))
+            raise ConfigError(f"The model has no {name!r}.{hint} Leave it out.")
         tensor, box = _slice_of(name, target, tuple(names[name][0][0]))
         for _, offset, key, shape, grid, inner in names[name]:
             stacked = len(offset) - len(shape)

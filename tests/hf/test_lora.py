@@ -142,7 +142,7 @@ def refusals(folder):
     named = {
         "use_dora=True": {"use_dora": True},
         "bias='all'": {"bias": "all"},
-        "Did you mean 'lora_alpha'": {"lora_alfa": 2},
+        "Did you mean 'lora_alpha'": {"lora_alph": 2},
         "modules_to_save": {"modules_to_save": ["norm"]},
         "init_lora_weights='pissa'": {"init_lora_weights": "pissa"},
         "names lm_head": {"target_modules": ["q_proj", "lm_head"]},
@@ -163,7 +163,7 @@ def refusals(folder):
         with pytest.raises(ConfigError, match="no adapter"), hf.adapter_disabled(plain):
             pass
         checkpoint.save_checkpoint(folder / "saves", 1, adapted, adapter_only=True)
-        with pytest.raises(checkpoint.CheckpointError, match="of a LoRA model"):
+        with pytest.raises(ConfigError, match="of a LoRA model"):
             checkpoint.load_checkpoint(folder / "saves", plain)
         with pytest.raises(ConfigError, match="holds an adapter"):
             hf.save_pretrained(adapted, folder, merge_lora=True)

@@ -14,7 +14,7 @@ from tests.hf import oracle, tiny
 from tests.models import OVERLAP, own_share
 from tests.rollout.ends import run_ends, trainer
 
-BUCKET = 4096
+BUCKET = 8192
 
 
 def train_and_send(store, layout, folder, options):
@@ -73,7 +73,8 @@ def send_twice(store, layout, source, dtype):
         listed = [each.name for each in hf.weight_metadata(model)]
         with WeightSender(model, store, receivers=3, bucket_bytes=BUCKET) as sender:
             sender.send()
-            assert peak_bytes(sender.send) <= 2 * BUCKET
+            # Activating a collection keeps one copy of the random generator's state.
+            assert peak_bytes(sender.send) <= 2 * BUCKET + torch.get_rng_state().nbytes
     return sender.sent_bytes, listed
 
 

@@ -18,6 +18,7 @@ _WITHOUT_EFFECT = (
     *("megatron_core", "qalora_group_size", "runtime_config"),
 )
 _ONLY = {"peft_type": "LORA", "bias": "none"}
+_HEADS = {"score", "classifier", "pre_classifier"}  # PEFT lists all three for any classifier
 _TASKS = (None, "CAUSAL_LM", "SEQ_CLS", "TOKEN_CLS")
 
 
@@ -37,7 +38,7 @@ def read_peft_config(given: object) -> Json:
             raise fields.refuse(name, f"is not supported.{hint} Leave it out.")
     if fields.get("task_type") not in _TASKS:
         raise fields.refuse("task_type", f"is not supported. Give one of {_TASKS[1:]}.")
-    if not set(fields.items("modules_to_save")) <= {"score", "classifier"}:
+    if not set(fields.items("modules_to_save")) <= _HEADS:
         raise fields.refuse(
             "modules_to_save", "is not supported. Only a head, 'score', is trained."
         )
