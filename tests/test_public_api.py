@@ -20,7 +20,8 @@ CONSTRUCTED += ("WeightSender", "WeightReceiver", "Family", "WeightRow")
 def signature(function):
     found = inspect.signature(function)
     plain = [p.replace(annotation=p.empty) for p in found.parameters.values()]
-    return str(found.replace(parameters=plain, return_annotation=found.empty))
+    shown = str(found.replace(parameters=plain, return_annotation=found.empty))
+    return re.sub(r"<function .*? at 0x\w+>", "<function>", shown)
 
 
 def describe(name, value):
