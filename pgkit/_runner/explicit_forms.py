@@ -63,6 +63,8 @@ _OTHERS = {
     "get_all_ranks": "groups.layout.coords(dist.get_rank())",
     "get_global_memory_buffer": "a megatron.core.utils.GlobalMemoryBuffer of your own",
     "get_global_symmetric_memory_buffer": "a GlobalSymmetricMemoryBuffer of your own, on groups.tp",
+    "get_dynamic_data_context_parallel_group_map": "groups.dynamic_cp",
+    "get_dynamic_tensor_data_context_parallel_group_map": "groups.dynamic_tp_cp",
     "get_valid_dynamic_context_parallel_group_sizes": "sorted(groups.dynamic_cp)",
 }
 UNKNOWN = "pass groups=groups, or the group itself"

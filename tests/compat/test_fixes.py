@@ -14,7 +14,8 @@ from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit._core.compat.megatron import building, fixes, stepping
 from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit._core.groups import activation
-from pgkit.training import _layer_spec, _schedule, get_model, get_optimizer
+from pgkit.training import _layer_spec, _schedule, compute_log_probs, get_model, get_optimizer
+from tests.hf import tiny
 from tests.models import MOE, build, full_weights, global_batch, provider, tiny_config, train
 from tests.training.test_parity import AUX, MODELS, ragged
 
@@ -77,6 +78,14 @@ def test_a_step_fails_without(fix, layout, options, error, message):
     leave_out(fix)
     with pytest.raises(error, match=message):
         step(layout, **options)
+
+
+@pytest.mark.skipif(MEGATRON < (0, 20), reason="the fault came with Megatron 0.20")
+@pytest.mark.ranks(1)
+def test_latent_attention_fails_without_its_fix():
+    leave_out("latent_attention_without_transformer_engine")
+    with create(Layout()) as groups, pytest.raises(TypeError, match="isinstance"):
+        compute_log_probs(tiny.built("deepseek_v3", groups), [tiny.BATCH])
 
 
 @pytest.mark.ranks(2)

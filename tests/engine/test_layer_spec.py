@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
 
@@ -46,9 +46,6 @@ def test_what_it_cannot_build_is_refused_by_name():
             config = config_with(groups.layout, **{name: refused[name]})
             with pytest.raises(ConfigError, match=f"{name}="):
                 gpt_layer_spec(config, groups=groups, layers="torch")
-        latent = MLATransformerConfig(num_layers=1, hidden_size=32, num_attention_heads=4)
-        with pytest.raises(ConfigError, match="multi_latent_attention=True"):
-            gpt_layer_spec(latent, groups=groups)
         with pytest.raises(ConfigError, match="moe_layer_freq"):
             gpt_layer_spec(config_with(groups.layout, moe_layer_freq=[1] * 5), groups=groups)
         config = tiny_config(groups.layout)

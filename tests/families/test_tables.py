@@ -50,6 +50,8 @@ def test_a_dict_means_what_transformers_makes_of_it(family):
     config_class(family)
     sizes = dict.fromkeys(REQUIRED, 64) | {"model_type": family, "hidden_size": 128}
     windows = {"use_sliding_window": True, "output_router_logits": True}
+    if family == "gpt_oss":
+        windows["router_aux_loss_coef"] = 0.001  # the default of transformers 5; that of 4 is 0.9
     for written in (sizes, sizes | windows, tiny.config_of(family)):
         expected = described(read_settings(written))
         config = transformers.AutoConfig.for_model(**written)

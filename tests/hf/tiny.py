@@ -5,10 +5,11 @@ import json
 
 import pytest
 import torch
+from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from safetensors.torch import load_file
 
-from pgkit.training import compute_log_probs
+from pgkit import training
 
 VOCAB = 67  # a prime, so every TP pads it
 BASE = {
@@ -102,10 +103,25 @@ def reference(family, kind="CausalLM", **overrides):
     with torch.no_grad():
         for name, parameter in (*model.named_parameters(), *biases):
             scales = "norm" in name and bool(parameter.any())  # a zero-centred norm adds its own 1
-            parameter.normal_(float(scales), 0.2, generator=generator)
+            # transformers 4 lets an expert outside the chosen groups win over a score below 0.
+            raised = "e_score_correction" in name
+            parameter.normal_(float(scales or raised), 0.2, generator=generator)
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation("eager")  # the other takes only aligned widths
     return model.eval()
+
+
+def built(family, groups):
+    """In Megatron, with the weights of its seed."""
+    written = config_of(family, attention_dropout=0.0)
+    config = training.convert_config(written, {"param_dtype": "fp32"}, groups=groups)
+
+    def provide(**chunk):
+        spec = training.gpt_layer_spec(config, chunk["vp_stage"])
+        return GPTModel(config, spec, **training.gpt_model_kwargs(written), **chunk)
+
+    groups.rng.seed(1)
+    return training.get_model(provide, groups=groups)
 
 
 def reload(folder, **options):
@@ -129,7 +145,7 @@ def logits_of(model, groups, batch=BATCH):
     def whole(logits, _labels):
         return gather_from_tensor_model_parallel_region(logits.float(), groups.tp)
 
-    return compute_log_probs(model, [batch], output_fn=whole)[0].cpu()
+    return training.compute_log_probs(model, [batch], output_fn=whole)[0].cpu()
 
 
 def stored(folder):

@@ -4,7 +4,7 @@ import torch
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig, MockGPTDataset
 from megatron.core.enums import ModelType
-from megatron.training import argument_utils, get_args, get_tokenizer, pretrain
+from megatron.training import argument_utils, get_args, get_tokenizer, global_vars, pretrain
 from megatron.training.arguments import parse_and_validate_args
 
 
@@ -33,4 +33,5 @@ if __name__ == "__main__":
     args = parse_and_validate_args()
     model = argument_utils.gpt_config_from_args(args)
     run = argument_utils.pretrain_cfg_container_from_args(args, model)
+    global_vars.set_run_config(run)
     pretrain(run, datasets, ModelType.encoder_or_decoder, forward_step)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit._runner.launchers import rank_variables
@@ -139,6 +140,7 @@ PRETRAINING = """
 
 @pytest.mark.newest
 @pytest.mark.skipif(MEGATRON < (0, 21), reason="older wheels lack this megatron.training")
+@pytest.mark.skipif(torch.__version__ >= (2, 16), reason="it cannot unpickle a tensor there")
 def test_megatrons_training_loop_saves_at_tp_2_pp_2_and_resumes_on_one_rank(tmp_path):
     def losses(nproc, *flags):
         script = PROGRAM.with_name("pretraining.py")

@@ -134,7 +134,7 @@ def test_ddp_gets_gradients_after_torch_replaces_the_accumulators():
             if restored:
                 restore_grad_hooks(model[0])
             norms.append(train(model, optimizer, groups, [0], small)[0][1])
-    assert norms[0] == norms[1] > norms[2] == 0
+    assert norms[0] == norms[1] > 2 * norms[2]  # experts' gradients arrive without the hooks
 
 
 @pytest.mark.ranks(2)

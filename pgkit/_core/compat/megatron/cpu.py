@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
 from megatron.core.inference import communication_utils
+from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
 from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import token_dispatcher
@@ -28,6 +29,7 @@ from pgkit._core.compat.torch.internals import (
     eager_stance,
     remember_tensor_factories,
 )
+from pgkit._errors import ConfigError
 
 _CPU = torch.device("cpu")
 _FACTORIES = (
@@ -116,6 +118,11 @@ class _GeneratorType(type):
         return isinstance(instance, _Generator)
 
 
+def _refuse_dynamic_batching(*args: object, **kwargs: object) -> None:
+    """The static engine tries it first, and takes its own way if this raises."""
+    raise ConfigError("Dynamic batching needs FlashAttention and a GPU. Use StaticInferenceEngine.")
+
+
 def _enter_device(self: DeviceContext, device: Any) -> None:
     """For `with torch.device("cuda")` and `torch.set_default_device`."""
     _device_context(self, _CPU if _names_cuda(device) else device)
@@ -182,6 +189,7 @@ _BINDINGS = Bindings(
     (torch, {"Generator": _GeneratorType("Generator", (), {})}),
     (DeviceContext, {"__init__": _enter_device}),
     (communication_utils, {"_is_cuda": _nothing}),
+    (DynamicInferenceContext, {"__init__": _refuse_dynamic_batching}),
     (FusedScaleMaskSoftmax, {"is_kernel_available": _nothing}),
     (torch.cuda, CUDA_CALLS),
     (dist, {"all_gather": _all_gather}),

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.pipeline_parallel import p2p_communication
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
@@ -34,6 +34,12 @@ except ModuleNotFoundError:  # its home before 0.21
 def router_without_transformer_engine() -> list[Change]:
     """The MoE router names `te_general_gemm`, which only Transformer Engine defines."""
     return [] if hasattr(moe_utils, "te_general_gemm") else [(moe_utils, {"te_general_gemm": None})]
+
+
+def latent_attention_without_transformer_engine() -> list[Change]:
+    """It asks whether tensors are of a class that is `None` without Transformer Engine."""
+    absent = vars(multi_latent_attention).get("QuantizedTensor", ()) is None
+    return [(multi_latent_attention, {"QuantizedTensor": ()})] if absent else []
 
 
 def sequence_parallel_norm() -> list[Change]:
@@ -192,6 +198,7 @@ def all_fixes(members: Callable[[], dist.ProcessGroup]) -> Bindings:
     """`members` gives the group of all ranks of the active collection."""
     return Bindings(
         *router_without_transformer_engine(),
+        *latent_attention_without_transformer_engine(),
         *sequence_parallel_norm(),
         *two_stage_message_order(),
         *optimizer_on_part_of_the_world(members),

@@ -117,12 +117,13 @@ def _devices() -> list[Change]:
         "get_rng_state_all": lambda: [generator.get_state()],
         "set_rng_state_all": lambda states: generator.set_state(next(iter(states))),
         "device": type("device", (contextlib.nullcontext,), {}),
-        **dict.fromkeys(_IGNORED, _constant(None)),
-        **dict.fromkeys(_COUNTERS, _constant(0)),
+        # A function each, since Dynamo keeps a rule for each, and refuses two for one object.
+        **{name: _constant(None) for name in _IGNORED},
+        **{name: _constant(0) for name in _COUNTERS},
         **{f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TENSOR_TYPES},
         **{name: _refusing(name, what) for name, what in _NEEDING_A_GPU.items()},
     }
-    marks = dict.fromkeys(("range_push", "range_pop", "mark"), _constant(None))
+    marks = {name: _constant(None) for name in ("range_push", "range_pop", "mark")}
     states = {name: getattr(torch.cuda, name) for name in ("get_rng_state", "set_rng_state")}
     return [
         (torch.cuda, answers),
