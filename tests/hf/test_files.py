@@ -332,8 +332,8 @@ def test_the_first_rank_shows_progress_with_the_name_as_text(source, tmp_path):
 def test_a_save_to_the_folder_in_mid_load_is_refused_on_every_rank(source, tmp_path):
     folder, fill = variant(source, tmp_path / "shared"), _load._fill
 
-    def fill_then_replace(*arguments):
-        fill(*arguments)
+    def fill_then_replace(*arguments, **options):
+        fill(*arguments, **options)
         if dist.get_rank() == 1:
             shutil.copy(source / "model.safetensors", tmp_path / "new")
             (tmp_path / "new").replace(folder / "model.safetensors")

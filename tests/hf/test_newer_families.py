@@ -56,8 +56,6 @@ def check(family, layout, megatron_config=None, **overrides):
             assert received == plan.ranks[rank].received_bytes
         trained = tiny.reload(folder / "target")
         torch.testing.assert_close(trained.state_dict(), reference.state_dict(), atol=1e-4, rtol=0)
-        if hasattr(trained, "set_experts_implementation"):
-            trained.set_experts_implementation("eager")
         found = oracle.log_probs(trained, 0)  # with the config as it was written
         torch.testing.assert_close(found, oracle.log_probs(reference, 0), atol=1e-3, rtol=0)
 

@@ -106,9 +106,13 @@ def reference(family, kind="CausalLM", **overrides):
             # transformers 4 lets an expert outside the chosen groups win over a score below 0.
             raised = "e_score_correction" in name
             parameter.normal_(float(scales or raised), 0.2, generator=generator)
+    return with_eager_experts(model).eval()
+
+
+def with_eager_experts(model):
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation("eager")  # the other takes only aligned widths
-    return model.eval()
+    return model
 
 
 def built(family, groups):
@@ -131,7 +135,7 @@ def reload(folder, **options):
         folder, output_loading_info=True, attn_implementation="eager", **options
     )
     assert not any(report.values()), report
-    return model
+    return with_eager_experts(model)
 
 
 def expected_logits(model, batch=BATCH):

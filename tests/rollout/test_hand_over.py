@@ -35,8 +35,6 @@ def train_and_send(store, layout, folder, options):
 
 def score_in_transformers(store, index, folder, options):
     model, log_probs = tiny.reload(folder / "source"), []
-    if hasattr(model, "set_experts_implementation"):
-        model.set_experts_implementation("eager")
     with WeightReceiver(store, model.state_dict(), index=0, count=1) as receiver, torch.no_grad():
         assert receiver.version is None
         for _ in range(3):
