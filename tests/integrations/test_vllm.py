@@ -20,7 +20,8 @@ def import_from_the_wheel():
         sys.modules[f"vllm{name}"] = types.ModuleType(name)
     sys.modules["vllm.config.parallel"].ParallelConfig = object
     sys.modules["vllm.config.weight_transfer"].WeightTransferConfig = object
-    package = sys.modules["vllm.distributed.weight_transfer"] = types.ModuleType("weight_transfer")
+    name = "vllm.distributed.weight_transfer"
+    package = sys.modules[name] = types.ModuleType(name)
     package.__path__ = [f"{os.environ['VLLM_WHEEL']}/vllm/distributed/weight_transfer"]
     from vllm.distributed.weight_transfer import base
 
