@@ -31,6 +31,11 @@ class Lora(ModelExtension):
 
     config: Json
 
+    @property
+    def scaling(self) -> Json:
+        """The fields that change what an adapter does, though its shapes do not show them."""
+        return {name: self.config[name] for name in ("lora_alpha", "use_rslora", "alpha_pattern")}
+
 
 @attrs.frozen(eq=False)
 class Site:

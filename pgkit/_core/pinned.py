@@ -1,12 +1,14 @@
 """Page-locked host memory, which a GPU copies at full speed. Locking is slow, so it is kept."""
 
 import collections
+import contextlib
 import functools
 import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import attrs
 import numpy as np
@@ -16,6 +18,7 @@ from torch import Tensor
 from pgkit._core.arguments import as_count
 
 CAP_VARIABLE = "PGKIT_PINNED_BYTES"
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "RAY_LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE")
 _SMALLEST = 1 << 16  # below this, a copy's time is its launch
 
 
@@ -71,16 +74,27 @@ class Pool:
         return block
 
 
+def default_cap(environment: Mapping[str, str], gpus: int, cgroup: Path) -> int:
+    """Half of the host's or container's memory, shared by its ranks, which may see one GPU each."""
+    ranks = max(1, gpus, *(int(environment.get(name) or 1) for name in _LOCAL_RANKS))
+    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    with contextlib.suppress(OSError, ValueError):  # no container, or a limit of "max"
+        memory = min(memory, int((cgroup / "memory.max").read_text()))
+    return memory // (2 * ranks)
+
+
+def _lock(address: int, size: int) -> bool:
+    if failed := int(torch.cuda.cudart().cudaHostRegister(address, size, 1)):
+        with contextlib.suppress(RuntimeError):  # CUDA reports the failure at the next launch
+            torch.ones(1, device="cuda")
+    return not failed
+
+
 @functools.cache
 def _cuda_pool() -> Pool:
-    ranks = max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), torch.cuda.device_count())
-    share = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // (2 * ranks)
-    runtime = torch.cuda.cudart()
-    return Pool(
-        as_count(CAP_VARIABLE, os.environ.get(CAP_VARIABLE, share), 0),
-        lambda address, size: int(runtime.cudaHostRegister(address, size, 1)) == 0,
-        runtime.cudaHostUnregister,
-    )
+    share = default_cap(os.environ, torch.cuda.device_count(), Path("/sys/fs/cgroup"))
+    cap = as_count(CAP_VARIABLE, os.environ.get(CAP_VARIABLE, share), 0)
+    return Pool(cap, _lock, torch.cuda.cudart().cudaHostUnregister)
 
 
 def pool_for(device: torch.device) -> Pool | None:

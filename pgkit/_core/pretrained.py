@@ -84,6 +84,8 @@ class Pretrained:
         lora = None if as_flag("merge_lora", merge_lora) else lora_of(model)
         weights = adapter_weights(shape, lora.config) if lora else weights_of(shape)
         narrowed = origin.narrowed if origin else frozenset[str]()
+        if lora and dtype not in (None, "auto"):
+            narrowed = frozenset(weight.name for weight in weights)
         return cls(config, shape, weights, cast, narrowed, lora.config if lora else None, ignored)
 
     def dtype_of(self, weight: Weight) -> torch.dtype:

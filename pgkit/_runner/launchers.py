@@ -11,9 +11,10 @@ _FIRST_PORT, _PORTS = 20_000, 10_000
 
 def rank_variables(environment: Mapping[str, str]) -> dict[str, str] | None:
     """What `torchrun` would have set and the environment lacks. `None` if this is not a rank."""
-    if "RANK" in environment:
+    under_srun = "SLURM_STEP_NUM_TASKS" in environment  # a batch script has SLURM_PROCID too
+    if "RANK" in environment and (not under_srun or "TORCHELASTIC_RUN_ID" in environment):
         return {}
-    if "SLURM_STEP_NUM_TASKS" not in environment:  # a batch script has SLURM_PROCID too
+    if not under_srun:
         return None
     counts = environment.get("SLURM_STEP_TASKS_PER_NODE", "1")
     tasks = [

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from pgkit._core.compat.megatron import audit
 from pgkit._core.polling import polls
 from pgkit._ranks import name_ranks
-from pgkit._runner.explicit_forms import explicit_form
+from pgkit._runner.explicit_forms import explicit_form, form_of_call
 
 _Read = tuple[str, int, str, str]  # file, line, what it calls, and the explicit form
 _WAIT_SECONDS = 60.0
@@ -60,18 +60,22 @@ def _read_by_program(name: str, caller: FrameType) -> _Read | None:
     """Megatron's own reads are not the program's, unless it was given no groups to use instead."""
     if audit.package_of(caller) not in _NOT_THE_PROGRAM:
         return caller.f_code.co_filename, caller.f_lineno, name, explicit_form(name)
-    if "use_mpu_process_groups" not in caller.f_code.co_qualname:
-        return None
+    falls_back = "use_mpu_process_groups" in caller.f_code.co_qualname
     entry = caller  # the outermost frame of Megatron's, inside any wrapper of pgkit's
     while caller.f_back and audit.package_of(caller.f_back) in _NOT_THE_PROGRAM:
         caller = caller.f_back
         entry = caller if audit.package_of(caller) == "megatron" else entry
     if not (program := caller.f_back) or program.f_code.co_filename.startswith("<frozen"):
         return None
-    called = entry.f_code.co_qualname.removesuffix(".__init__")
-    itself = called.endswith("use_mpu_process_groups")
-    form = "groups" if itself else "pass pg_collection=groups"
-    return program.f_code.co_filename, program.f_lineno, called, form
+    code = entry.f_code
+    called = code.co_qualname.removesuffix(".__init__")
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    form = form_of_call(called, [name for name in arguments if entry.f_locals.get(name) is None])
+    if falls_back and not form:
+        form = (
+            "groups" if called.endswith("use_mpu_process_groups") else "pass pg_collection=groups"
+        )
+    return (program.f_code.co_filename, program.f_lineno, called, form) if form else None
 
 
 def _report_for_all(store: dist.Store, rank: int, size: int, reads: set[_Read]) -> None:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
+from pgkit._core.adapters import lora_of
 from pgkit._core.compat.megatron import dist_checkpoint
 from pgkit._core.compat.megatron.optimizers import Slot, slots_by_optimizer
 from pgkit._core.model import reachable_masters, state_tensors
@@ -23,6 +24,7 @@ from pgkit._core.shards.shard import Shard
 from pgkit._core.storage.errors import CheckpointError
 from pgkit._core.storage.keys import (
     ADAPTER_ITEM,
+    LORA_ITEM,
     OPTIMIZER_ITEM,
     OWN_PREFIX,
     REVISION_ITEM,
@@ -87,6 +89,8 @@ class Loading:
         self.stored_unsplit: set[str] = set()
         metadata = self._common.get("content_metadata") or {}
         self._contents = contents_of(model, groups, metadata, self._is_stored_unsplit)
+        if strict and LORA_ITEM in reader.items and self._contents.modules:
+            _require_same_scaling(reader, model)
         if ADAPTER_ITEM in reader.items:
             self._contents = self._contents.without_base(model)
         self.settings = self._optimizer_settings()
@@ -248,6 +252,16 @@ class Loading:
             return functools.reduce(operator.getitem, entry.path, self._common)
         except (LookupError, TypeError):
             return _ABSENT
+
+
+def _require_same_scaling(reader: CheckingReader, model: Any) -> None:
+    own = lora.scaling if (lora := lora_of(model)) else {}
+    for name, saved in reader.read_object(LORA_ITEM).items():
+        if own.get(name, saved) != saved:
+            raise CheckpointError(
+                f"{reader.folder} was saved with lora.{name}={saved!r}, and the model has "
+                f"{own[name]!r}. Give that value, or pass strict=False."
+            )
 
 
 def _is_empty(value: object) -> bool:

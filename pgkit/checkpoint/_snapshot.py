@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 import torch
 
+from pgkit._core.adapters import lora_of
 from pgkit._core.host import HOST
 from pgkit._core.pinned import host_bytes
 from pgkit._core.shards.box import Box
@@ -17,6 +18,7 @@ from pgkit._core.shards.optimizer import optimizer_settings, optimizer_shards
 from pgkit._core.shards.shard import Shard
 from pgkit._core.storage.keys import (
     ADAPTER_ITEM,
+    LORA_ITEM,
     MARK_ITEM,
     REVISION_ITEM,
     SCHEDULER_ITEM,
@@ -106,6 +108,8 @@ def take_snapshot(
     encode_loadable(snapshot.metadata, "metadata")
     contents = contents_of(model, groups, metadata or {})
     snapshot.undeclared = undeclared_parameters(contents)
+    if contents.modules and (lora := lora_of(model)):
+        snapshot.add_object(LORA_ITEM, encode([lora.scaling]))
     if adapter_only:
         contents = contents.without_base(model)
         snapshot.add_object(ADAPTER_ITEM, encode([True]))

@@ -10,6 +10,7 @@ from typing import Any, Self
 import attrs
 import torch
 
+from pgkit._core.families.peft_targets import PREFIX
 from pgkit._core.families.weights import Stored, Weight
 from pgkit._core.shards.box import Box
 from pgkit._errors import listed
@@ -19,7 +20,7 @@ from pgkit.hf._quantised import MXFP4_BLOCK, Index, Read, from_mxfp4, from_scale
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _DERIVED = "rotary_emb.inv_freq"  # transformers once saved it, and has always recomputed it
 _CHECK = "Check that the config and the weights are of one model."
-_TEXT_PART = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_TEXT_PART = re.compile(r"^(base_model\.model\.)?(model\.)?language_model\.")
 _OF_TEXT = ("model.layers.", "model.embed_tokens.", "model.norm.", "lm_head.", "score.", "mtp.")
 
 
@@ -40,7 +41,7 @@ def read_headers(paths: Sequence[Path]) -> dict[str, TensorHeader]:
     for path in paths:
         with opened(path) as file:
             for name in file.keys():  # noqa: SIM118
-                if (key := _TEXT_PART.sub("", name)) in entries:
+                if (key := _TEXT_PART.sub(r"\1\2", name)) in entries:
                     raise PretrainedError(
                         f"{name} is in both {entries[key].path} and {path}. {_CHECK}"
                     )
@@ -67,12 +68,14 @@ class Files:
         places: For each weight's name, where it is. A tied embedding may be there twice.
         skipped: The tensors that are no part of the model.
         block: The rows and columns that share a scale in FP8.
+        multimodal: Whether the model is the text part of a larger one.
     """
 
     entries: Mapping[str, TensorHeader]
     places: dict[str, list[Stored]]
     skipped: list[str]
     block: tuple[int, int]
+    multimodal: bool
 
     @classmethod
     def check(
@@ -94,7 +97,8 @@ class Files:
         unexpected = [
             name
             for name in unused
-            if not name.startswith(spare) and (name.startswith(_OF_TEXT) or not multimodal)
+            if not name.startswith(spare)
+            and (name.removeprefix(PREFIX).startswith(_OF_TEXT) or not multimodal)
         ]
         problems = [f"lacks {listed(missing, 4)}"] if missing else []
         problems += [f"has unexpected tensors: {listed(unexpected, 4)}"] if unexpected else []
@@ -112,7 +116,7 @@ class Files:
                 raise PretrainedError(
                     f"{name} is stored as {entry.dtype} in {entry.path}. Use the unquantized model."
                 )
-        return cls(entries, places, unused, block)
+        return cls(entries, places, unused, block, multimodal)
 
     def entry(self, weight: Weight) -> TensorHeader:
         return self.entries[self.places[weight.name][0].name]

@@ -139,7 +139,10 @@ def from_pretrained(
         narrowed=frozenset(narrowed),
         has_head=bool(shape.labels),
         source=source.name,
+        multimodal=files.multimodal,
     )
+    if first and "params_dtype" not in asked.fields:
+        _note_rounding(asked.weights, files, config.params_dtype)
     collective.agree_on(STEP, {"the model's dtype": config.params_dtype})
 
     def provide(**chunk: Any) -> GPTModel:
@@ -191,14 +194,26 @@ class _Request:
 
 
 def _files(paths: list[Path], asked: _Request, name: str) -> Files:
-    further = (prediction_names(asked.shape, n).values() for n in range(_MOST_PREDICTIONS))
-    spare = [f"{prefix}." for names in further for prefix in names]
+    headers = read_headers(paths)
+    further = (prediction_names(asked.shape, n) for n in range(_MOST_PREDICTIONS))
+    # Some families number them on from the decoder's layers, which have no eh_proj.
+    present = (names for names in further if f"{names.get('eh_proj')}.weight" in headers)
+    spare = [f"{prefix}." for names in present for prefix in names.values()]
     spare += [LM_HEAD, "score."] if asked.shape.labels else []
     quantised = Fields(asked.config.get("quantization_config") or {}, "quantization_config.")
     block: Any = tuple(quantised.items("weight_block_size")) or (128, 128)
     if len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
         raise quantised.refuse("weight_block_size", "is not valid. Give rows and columns.")
-    return Files.check(read_headers(paths), asked.weights, name, tuple(spare), block)
+    return Files.check(headers, asked.weights, name, tuple(spare), block)
+
+
+def _note_rounding(weights: list[Weight], files: Files, dtype: torch.dtype) -> None:
+    wider = [w.name for w in weights if not w.float32 and files.dtype(w).itemsize > dtype.itemsize]
+    if wider:
+        _log.warning(
+            "Rounded %s to %s, which is the model's dtype. To keep every bit, pass dtype='fp32'.",
+            *(listed(wider, 2), dtype),
+        )
 
 
 def _adapt(

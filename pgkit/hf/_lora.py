@@ -97,6 +97,10 @@ def add_adapters(
     """Freeze all but the head, and add the adapters. It does not communicate."""
     if model.shared_ffn and chunks[0].config.moe_shared_expert_overlap:
         raise ConfigError("moe_shared_expert_overlap=True would bypass LoRA. Leave it out.")
+    if model.expert_bias and (rate := chunks[0].config.moe_router_bias_update_rate):
+        raise ConfigError(
+            f"moe_router_bias_update_rate={rate} would change the base under LoRA. Leave it out."
+        )
     for chunk in chunks:
         chunk.requires_grad_(False)
         if head := own_head(chunk):

@@ -18,6 +18,7 @@ from pgkit._core.arguments import as_directory, as_flag, dtype_spelled
 from pgkit._core.compat.megatron.wrappers import chunks_of
 from pgkit._core.families.fields import CONFIG, config_dict, head_class
 from pgkit._core.families.hub import GENERATION_CONFIG, generation_config_of
+from pgkit._core.families.peft_targets import in_multimodal, targets_in_multimodal
 from pgkit._core.families.table import OUTPUT
 from pgkit._core.families.weights import Weight
 from pgkit._core.families.writing import portable_config
@@ -87,6 +88,9 @@ def save_pretrained(
     total = sum(map(export.nbytes, all_weights))
     describe = functools.partial(_documents, export, hf_config, generation_config, files, total)
     documents = collective.run(STEP, describe)
+    origin = record_of(chunks_of(model)[0]).origin
+    # An adapter is loaded onto the model that it names, where the text part lies deeper.
+    named = in_multimodal if export.source.lora and origin and origin.multimodal else str
 
     with contextlib.ExitStack() as stack:
         staging = collective.run(STEP, lambda: _stage(path, documents, stack) if writes else None)
@@ -101,7 +105,7 @@ def save_pretrained(
 
         for name, weights in files.items():
             gathered = export.gather(weights, BUCKET_BYTES, to=first)
-            tensors = {key: tensor.cpu() for key, tensor in gathered if writes}
+            tensors = {named(key): tensor.cpu() for key, tensor in gathered if writes}
             collective.run(STEP, functools.partial(write, name, tensors))
         collective.run(STEP, lambda: _publish(staging, config) if staging else None)
 
@@ -121,18 +125,22 @@ def _documents(
     built = config_as_built(
         export.model, source.config, trims=hf_config is not None, with_head=with_output
     )
+    if not (given is None or isinstance(given, Mapping) or hasattr(given, "to_json_string")):
+        raise ConfigError(f"generation_config is a {type(given).__name__}. Give a dict.")
     if source.lora:
         task = _TASKS[head_class(built) if has_head else None]
         about = {"peft_type": "LORA", "task_type": task, "inference_mode": True}
         about |= {"base_model_name_or_path": origin and origin.source}
-        return {
-            ADAPTER_CONFIG: source.lora | about | {"modules_to_save": ["score"] * has_head or None}
-        }
+        about |= {"modules_to_save": ["score"] * has_head or None}
+        if origin and origin.multimodal:
+            about |= targets_in_multimodal(source.architecture, source.lora)
+        asked = {} if given is None else {GENERATION_CONFIG: config_dict(given)}
+        return {ADAPTER_CONFIG: source.lora | about, **asked}
     portable = portable_config(built, dtype_spelled(source.dtype), with_head=has_head)
+    if portable.get("num_nextn_predict_layers"):
+        portable["num_nextn_predict_layers"] = source.architecture.predictions
     documents: dict[str, object] = {CONFIG: portable}
     generation = origin.generation_config if origin else None
-    if not (given is None or isinstance(given, Mapping) or hasattr(given, "to_json_string")):
-        raise ConfigError(f"generation_config is a {type(given).__name__}. Give a dict.")
     generation = generation if given is None else config_dict(given)
     if generation is None and dist.get_rank() == export.groups.layout.ranks[0]:
         generation = generation_config_of(hf_config)

@@ -60,7 +60,11 @@ def settings_in(config: object, world_size: int | None) -> dict[str, Any]:
         size = whole_number("data_parallel_size", unquoted("", held["data_parallel_size"]))
         for axis in ("tp", "pp", "cp"):
             size *= whole_number(axis, settings.get(axis, 1))
-        settings["world_size"] = size
+        remat, shards = (
+            whole_number(name, settings.get(name, 1))
+            for name in ("gtp_remat", "gtp_sequence_shards")
+        )
+        settings["world_size"] = size * remat // shards
     return settings
 
 
@@ -70,6 +74,9 @@ def _values_in(config: object) -> dict[str, object]:
         held = {name: config[name] for name in names if name in config}
         for key in config:
             _refuse_misspelling(key, held)
+        for key, inner in () if held.keys() & _SETTING_NAMED.keys() else config.items():
+            if isinstance(inner, Mapping) and _SETTING_NAMED.keys() & inner.keys():
+                raise LayoutError(f"The config's sizes are under {key!r}. Pass config[{key!r}].")
     else:
         held = {name: getattr(config, name) for name in names if hasattr(config, name)}
         if not held.keys() & _SETTING_NAMED.keys():
@@ -78,7 +85,13 @@ def _values_in(config: object) -> dict[str, object]:
                 "tensor_model_parallel_size. Pass a Megatron config, its args, or a dict."
             )
     for name, result in _UNRESOLVED.items():
-        stated = result in held or held.get("num_virtual_stages_per_pipeline_rank")
+        # Only Megatron's own validation can find that there are no virtual stages.
+        validated = (
+            not isinstance(config, Mapping) or name != "num_layers_per_virtual_pipeline_stage"
+        )
+        stated = (result in held if validated else held.get(result)) or held.get(
+            "num_virtual_stages_per_pipeline_rank"
+        )
         if held.get(name) is not None and not stated:
             raise LayoutError(
                 f"The config has {name}={held[name]!r}, from which Megatron works out {result} "
@@ -89,9 +102,9 @@ def _values_in(config: object) -> dict[str, object]:
 
 def _refuse_misspelling(key: object, held: Mapping[str, object]) -> None:
     """A size that is passed over would silently be 1."""
-    if key in _SHORT_NAMES and key not in _SETTING_NAMED:
+    if (short := str(key).removesuffix("_size")) in _SHORT_NAMES and key not in _SETTING_NAMED:
         raise LayoutError(
-            f"The config has {key!r}, which Megatron calls {_SHORT_NAMES[key]!r}. Rename it, or "
+            f"The config has {key!r}, which Megatron calls {_SHORT_NAMES[short]!r}. Rename it, or "
             "use Layout.from_dict()."
         )
     if key not in held and (hint := did_you_mean(key, _SETTING_NAMED.keys() - held.keys())):

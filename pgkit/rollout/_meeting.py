@@ -1,11 +1,12 @@
 """Senders and receivers find each other in a store, and tell each other how they fare."""
 
+import contextlib
 import hashlib
 import json
 import uuid
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import attrs
@@ -16,6 +17,17 @@ from pgkit._errors import ConfigError, GroupError, PgkitError, listed
 
 _PREFIX, _CLOSED = "pgkit.rollout.v1", "closed"
 _PIECE = 1 << 22  # TCPStore refuses a value over 8 MiB
+
+
+@contextlib.contextmanager
+def _needing_the_store() -> Iterator[None]:
+    try:
+        yield
+    except dist.DistError as error:
+        raise GroupError(
+            f"The process that hosts the store was lost ({error}). Make a new store, and new ends "
+            "on both sides."
+        ) from error
 
 
 @attrs.define(eq=False)
@@ -31,6 +43,7 @@ class Meeting:
     _own_keys: deque[str] = attrs.Factory(deque)
 
     @classmethod
+    @_needing_the_store()
     def lead(cls, store: dist.Store, senders: int, receivers: int, seconds: float) -> Self:
         """The first sender answers each greeting, so what an earlier run left misleads nobody."""
         lobby, name = dist.PrefixStore(_PREFIX, store), uuid.uuid4().hex
@@ -47,6 +60,7 @@ class Meeting:
         raise GroupError(f"{failure}. Start {receivers} receivers on the same store.")
 
     @classmethod
+    @_needing_the_store()
     def join(cls, store: dist.Store, side: str, index: int, seconds: float) -> Self:
         lobby, who, greeting = dist.PrefixStore(_PREFIX, store), f"{side} {index}", uuid.uuid4().hex
         lobby.set(who, greeting)
@@ -64,6 +78,7 @@ class Meeting:
     def name_of(self, place: int) -> str:
         return f"sender {place}" if place < self.senders else f"receiver {place - self.senders}"
 
+    @_needing_the_store()
     def exchange(
         self,
         step: str,

@@ -14,7 +14,7 @@ from pgkit._core.shards.transfer.holdings import Block
 from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES
 from pgkit._errors import ConfigError
 from pgkit.rollout._meeting import Meeting
-from pgkit.rollout._targets import wanted_blocks
+from pgkit.rollout._targets import any_on_gpu, require_own_memory, wanted_blocks
 from pgkit.rollout._transfer import PLAN, Transfer, seconds_of, terms_of
 
 
@@ -35,7 +35,7 @@ class WeightReceiver:
         count: How many receivers there are.
         bucket_bytes: A hand-over takes at most two of these in extra memory. The least that any
             process gives counts.
-        backend: `"gloo"` or `"nccl"`. The default is the sender's.
+        backend: `"gloo"` or `"nccl"`. The default is as for the sender.
         timeout: Seconds or a `timedelta`, for the others to come to each call.
 
     Attributes:
@@ -64,12 +64,14 @@ class WeightReceiver:
     ) -> None:
         seconds, last = seconds_of(store, timeout), as_count("count", count) - 1
         meeting = Meeting.join(store, "receiver", as_count("index", index, 0, last), seconds)
-        terms = meeting.exchange(PLAN, lambda: terms_of(backend, bucket_bytes, count))
+        about = {"on_gpu": any_on_gpu(targets)}
+        terms = meeting.exchange(PLAN, lambda: terms_of(backend, bucket_bytes, count) | about)
         self._views: dict[Block, list[Tensor]] = defaultdict(list)
 
         def blocks() -> list[Block]:
             for block, view in wanted_blocks(targets, meeting.read(terms[0]["catalogue"])):
                 self._views[block].append(view)
+            require_own_memory(self._views)
             return list(self._views)
 
         self._transfer = Transfer(meeting, terms, blocks)

@@ -63,8 +63,8 @@ class WeightSender:
             sender at a time, so give each further one a `PrefixStore`.
         receivers: How many there are.
         bucket_bytes: A hand-over takes at most two of these in extra memory.
-        backend: `"gloo"` or `"nccl"`. The default is NCCL if the model is on a GPU and every
-            receiver has one. NCCL needs a GPU of its own for each process.
+        backend: `"gloo"` or `"nccl"`. The default is NCCL if the model and every receiver's
+            targets are on GPUs. NCCL needs a GPU of its own for each process.
         timeout: Seconds or a `timedelta`, for the others to come to each call.
 
     Attributes:

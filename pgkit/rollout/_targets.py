@@ -53,6 +53,25 @@ def wanted_blocks(targets: Any, catalogue: bytes) -> Iterator[tuple[Block, Tenso
                 yield block_of(key, tuple(grid), own, view), view
 
 
+def any_on_gpu(targets: object) -> bool:
+    given = targets.values() if isinstance(targets, Mapping) else ()
+    parts = (
+        part for each in given for part in (each if isinstance(each, tuple | list) else [each])
+    )
+    return any(isinstance(part, Tensor) and part.is_cuda for part in parts)
+
+
+def require_own_memory(views: Mapping[Block, list[Tensor]]) -> None:
+    first: dict[object, Block] = {}
+    for block, view in ((block, view) for block, each in views.items() for view in each):
+        place = (view.device, view.data_ptr(), view.shape, view.stride())
+        if view.untyped_storage().nbytes() and (other := first.setdefault(place, block)) != block:
+            raise ConfigError(
+                f"The targets of {other.key} and {block.key} share memory, and the trainer's model "
+                "has two weights there. Give each its own tensor."
+            )
+
+
 def _slice_of(name: str, target: Any, whole: tuple[int, ...]) -> tuple[Tensor, Box]:
     is_slice = isinstance(target, tuple | list) and len(target) == 2
     tensor, offsets = target if is_slice else (target, (0,) * len(whole))

@@ -141,7 +141,7 @@ def _agreed(meeting: Meeting, terms: Sequence[Mapping[str, Any]]) -> tuple[str, 
         raise ConfigError(
             "backend='nccl' needs a GPU and that backend on every process. Give 'gloo'."
         )
-    usual = "nccl" if on_gpus and terms[0]["on_gpu"] else "gloo"
+    usual = "nccl" if all(own["on_gpu"] for own in terms) else "gloo"
     return next(iter(named), usual), min(own["bucket_bytes"] for own in terms)
 
 

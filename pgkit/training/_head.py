@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pgkit._core.compat.megatron import output_layer
+from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit._core.protocols import Chunk
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._batch import ForwardPass
@@ -22,7 +23,7 @@ class Head:
         prediction_loss: This rank's part of the loss of multi-token prediction, once it has run.
     """
 
-    model: Chunk
+    chunk: Chunk
     item: ForwardPass
     options: StepOptions
     groups: ProcessGroupCollection
@@ -30,7 +31,11 @@ class Head:
     _is_plain: bool = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        self._is_plain = output_layer.has_plain_logits(self.model)
+        self._is_plain = output_layer.has_plain_logits(self.chunk)
+
+    @property
+    def model(self) -> Chunk:
+        return unwrap(self.chunk)
 
     def attached(self) -> contextlib.AbstractContextManager[object]:
         finishes = self._is_plain and not self.options.output_fn
@@ -62,7 +67,7 @@ class Head:
     def _scales(self) -> Tensor:
         microbatch, placement = self.item.microbatch, self.item.placement
         if microbatch is None or microbatch.temperature is None:
-            return torch.ones(placement.index.shape)
+            return torch.ones(placement.index.shape, dtype=torch.float32)
         return 1 / placement.pick(microbatch.temperature, 1)
 
     def _main(self, hidden: Tensor) -> Tensor:

@@ -149,7 +149,7 @@ def read_microbatch(given: object, chunk: Chunk, options: StepOptions) -> Microb
 def _temperature(given: Mapping[str, object], options: StepOptions, used: Tensor) -> Tensor | None:
     value = options.temperature if (own := given.get("temperature")) is None else own
     if not isinstance(value, Tensor):
-        value = torch.tensor(number_spelled(value))
+        value = torch.tensor(number_spelled(value), dtype=torch.float32)
     if value.shape not in ((), (1,), used.shape[:1], (len(used), 1), used.shape):
         raise ConfigError(
             f"temperature has shape {list(value.shape)}. Give a number, one for each row, "

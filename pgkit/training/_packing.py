@@ -19,7 +19,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.training._bins import plan
 from pgkit.training._values import TokenValues, map_values
 
-_BOUNDS, _INDICES = "cu_seqlens", "sample_indices"
+_ADDED = _BOUNDS, _INDICES, _COUNT = "cu_seqlens", "sample_indices", "sample_count"
 _SAMPLES_COMPARED = 64  # by their tokens. The rest are compared by their lengths.
 
 
@@ -41,8 +41,9 @@ def pack(
         groups: The collection that will train on them.
 
     Returns:
-        Dicts of [1, tokens] tensors, with `cu_seqlens`, and with `sample_indices`, which says where
-            in `samples` each sequence came from. Other values, such as strings, become lists.
+        Dicts of [1, tokens] tensors, with `cu_seqlens`. For `unpack`, `sample_indices` says where
+            in `samples` each sequence came from, and `sample_count` how many there were. Other
+            values, such as strings, become lists.
 
     Raises:
         ConfigError: On every member, if a sample is over the budget or malformed, or if members
@@ -53,6 +54,7 @@ def pack(
         budget, columns = as_count("max_tokens", max_tokens), _columns(samples)
         lengths = _lengths(columns)
         real = _real_tokens(columns, lengths, budget)
+        numbers = _numbers(columns)
     some = columns["input_ids"][:: len(lengths) // _SAMPLES_COMPARED + 1]
     compared = np.concatenate([[budget], real, *(ids.cpu().numpy() for ids in some)])
     own = zlib.crc32(compared.astype(np.int64).tobytes())
@@ -64,7 +66,7 @@ def pack(
         )
     multiple = groups.layout.pp if groups.layout.vpp else 1
     bins = plan(real, budget, groups.dp.size(), multiple)[groups.dp.rank()]
-    return [_joined(columns, lengths, sorted(indices)) for indices in bins]
+    return [_joined(columns, numbers, lengths, sorted(indices)) for indices in bins]
 
 
 def _columns(samples: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -83,7 +85,7 @@ def _columns(samples: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
     keys = list(given[0]) if given else ["input_ids"]
     if "input_ids" not in keys:
         raise ConfigError(f"The samples have no 'input_ids', only {keys}. Add it.")
-    for key in {_BOUNDS, _INDICES}.intersection(keys):
+    for key in set(_ADDED).intersection(keys):
         raise ConfigError(f"The samples have {key!r}, which pack adds itself. Rename it.")
     return {key: [sample[key] for sample in given] for key in keys}
 
@@ -143,23 +145,44 @@ def _real_tokens(columns: dict[str, list[Any]], lengths: list[int], budget: int)
     return real
 
 
+def _numbers(columns: dict[str, list[Any]]) -> dict[str, Tensor]:
+    """The columns with a number for each sample, so that all microbatches get one dtype."""
+    numbers = {}
+    for key in (key for key, column in columns.items() if _shapes(column[:1]) == [()]):
+        column = columns[key]
+        try:
+            exact = torch.float32 if float in set(map(type, column)) else None
+            numbers[key] = torch.tensor(column, dtype=exact).to(getattr(column[0], "device", "cpu"))
+        except (ValueError, RuntimeError, TypeError) as error:
+            raise ConfigError(
+                f"The samples' {key} holds a number that no tensor can ({error}). Give it as text."
+            ) from error
+    return numbers
+
+
 def _joined(
-    columns: dict[str, list[Any]], lengths: list[int], indices: list[int]
+    columns: dict[str, list[Any]],
+    numbers: dict[str, Tensor],
+    lengths: list[int],
+    indices: list[int],
 ) -> dict[str, Any]:
     sizes = [lengths[index] for index in indices]
+    added = np.cumsum([0, *sizes]), np.array(indices), np.array(len(lengths))
     microbatch: dict[str, Any] = {}
     for key, column in columns.items():
-        values = [column[index] for index in indices]
-        (shape,) = _shapes(values[:1])
-        if shape is None:
-            microbatch[key] = values
-        elif shape:
-            microbatch[key] = torch.cat(values)[None]
+        if key in numbers:
+            microbatch[key] = _repeated(numbers[key][indices], sizes)
         else:
-            each = torch.tensor(values).to(getattr(values[0], "device", "cpu"))
-            microbatch[key] = each.repeat_interleave(torch.tensor(sizes, device=each.device))[None]
-    added = {_BOUNDS: np.cumsum([0, *sizes]), _INDICES: np.array(indices)}
-    return microbatch | {key: torch.from_numpy(array) for key, array in added.items()}
+            values = [column[index] for index in indices]
+            microbatch[key] = torch.cat(values)[None] if isinstance(values[0], Tensor) else values
+    return microbatch | dict(zip(_ADDED, map(torch.from_numpy, added), strict=True))
+
+
+def _repeated(values: Tensor, sizes: list[int]) -> Tensor:
+    """torch's `repeat_interleave` is several times as slow as NumPy on short rows."""
+    if values.is_cpu and values.dtype != torch.bfloat16:
+        return torch.from_numpy(values.numpy().repeat(sizes))[None]
+    return values.repeat_interleave(torch.tensor(sizes, device=values.device))[None]
 
 
 def unpack(
@@ -196,21 +219,22 @@ def unpack(
     everyone = gather(own, groups.dp).values() if groups.dp.size() > 1 else [own]
     found = [
         pair
-        for indices, sizes, packed in itertools.chain(*everyone)
+        for indices, sizes, packed, _ in itertools.chain(*everyone)
         for pair in zip(indices, _split(packed, sizes, groups.device), strict=True)
     ]
     found.sort(key=lambda pair: pair[0])
     with Collective.of(groups).checking("order samples"):
-        for place, (index, _) in enumerate(found):
+        count = max((count for *_, count in itertools.chain(*everyone)), default=0)
+        for place, index in enumerate([*(index for index, _ in found), count]):
             if index != place:
                 fault = f"{index} is there twice" if index < place else f"{place} is missing"
                 raise ConfigError(f"Sample {fault}. Pass all that one call of pack returned.")
     return [each for _, each in found]
 
 
-def _labelled(values: object, microbatch: object) -> tuple[list[int], list[int], object]:
-    if not isinstance(microbatch, Mapping) or not {_BOUNDS, _INDICES} <= microbatch.keys():
-        raise ConfigError(f"A microbatch has no {_INDICES!r}. Pass those that pack returned.")
+def _labelled(values: object, microbatch: object) -> tuple[list[int], list[int], object, int]:
+    if not isinstance(microbatch, Mapping) or not set(_ADDED) <= microbatch.keys():
+        raise ConfigError(f"A microbatch lacks one of {_ADDED}. Pass those that pack returned.")
     sizes = microbatch[_BOUNDS].diff().tolist()
 
     def row(tensor: Tensor) -> Tensor:
@@ -222,7 +246,7 @@ def _labelled(values: object, microbatch: object) -> tuple[list[int], list[int],
         return tensor[0].detach().to("cpu", copy=True)  # a view would be sent with its storage
 
     rows = map_values(row, values) if isinstance(values, TokenValues) else row(values)  # type: ignore[arg-type]
-    return microbatch[_INDICES].tolist(), sizes, rows
+    return microbatch[_INDICES].tolist(), sizes, rows, int(microbatch[_COUNT])
 
 
 def _split(packed: Any, sizes: list[int], device: torch.device) -> Sequence[object]:

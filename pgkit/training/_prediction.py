@@ -17,6 +17,8 @@ def with_predictions(batch: Batch, groups: ProcessGroupCollection) -> Batch:
     depth = getattr(config, "mtp_num_layers", None)
     if not depth:
         return batch
+    if reduction == "sum" and batch.options.loss_fn:
+        reduction = "token_mean"  # loss_fn normalises by itself, by a number that only it knows
     targets = [
         [_targets(item.microbatch, ahead + 1, reduction) for ahead in range(depth)]
         if item.microbatch
@@ -27,8 +29,10 @@ def with_predictions(batch: Batch, groups: ProcessGroupCollection) -> Batch:
     for layers in filter(None, targets):
         totals += torch.stack([weights.sum(dtype=torch.float64) for _, weights in layers])
     dist.all_reduce(totals := totals.to(groups.device), group=groups.dp)
-    by_main = reduction == "sum" or getattr(config, "mtp_normalize_loss_by_main_tokens", False)
-    divisors = [batch.divisor] * depth if by_main else [total or 1 for total in totals.tolist()]
+    divisors = [total or 1 for total in totals.tolist()]
+    if reduction == "sum" or getattr(config, "mtp_normalize_loss_by_main_tokens", False):
+        whole = batch.divisor if reduction == batch.options.reduction else batch.loss_tokens
+        divisors = [whole or 1] * depth
     items = []
     for item, layers in zip(batch.items, targets, strict=True):
         pick, nothing = item.placement.pick, torch.zeros_like(item.placement.index)
@@ -50,4 +54,7 @@ def _targets(microbatch: Microbatch, ahead: int, reduction: Reduction) -> tuple[
     labels, weights = (
         microbatch.shifted(x, ahead) for x in (microbatch.labels, microbatch.weights)
     )
+    if microbatch.given.get("labels") is None:  # an output_fn needs none
+        labels = microbatch.shifted(microbatch.input_ids, ahead + 1)
+        weights = weights * microbatch.shifted(microbatch.has_label, ahead + 1)
     return labels, microbatch.by_sequence(weights) if reduction == "sequence_mean" else weights

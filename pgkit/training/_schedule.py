@@ -87,7 +87,7 @@ def run_schedule(
         items: Iterator[ForwardPass], chunk: Chunk
     ) -> tuple[Tensor, Callable[[Tensor], object]]:
         item, inner = next(items), unwrap(chunk)
-        inputs, head = _inputs(item, inner, groups.device), Head(inner, item, batch.options, groups)
+        inputs, head = _inputs(item, inner, groups.device), Head(chunk, item, batch.options, groups)
         labels = item.own("labels").to(groups.device)
         if head.model_scores_labels:
             inputs["labels"] = labels

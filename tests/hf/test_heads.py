@@ -88,7 +88,8 @@ def test_a_head_by_token_trains_and_exports(family, kind, layout, options, tmp_p
 def test_a_reward_model_scores_a_sequence_at_its_last_token(adapted, tmp_path):
     import peft
 
-    fields = QUIET | {"num_labels": 1, "pad_token_id": -1}
+    ids = tiny.BATCH["input_ids"]
+    fields = QUIET | {"num_labels": 1, "pad_token_id": int(ids[0, -1])}
     reference, options = tiny.reference("mistral", "SequenceClassification", **fields), {}
     reference.save_pretrained(tmp_path / "source")
     if adapted:
@@ -99,8 +100,9 @@ def test_a_reward_model_scores_a_sequence_at_its_last_token(adapted, tmp_path):
         (reference := peft.get_peft_model(reference, lora)).save_pretrained(tmp_path / "adapter")
         options = {"lora": tmp_path / "adapter"}
     for values, _ in run_ranks(train_a_head, 2, Layout(tp=2), tmp_path, options):
+        last = ((ids != fields["pad_token_id"]) * torch.arange(ids.size(1))).argmax(1, keepdim=True)
         torch.testing.assert_close(
-            values[:, -1:], tiny.expected_logits(reference), atol=1e-4, rtol=0
+            values.cpu().gather(1, last), tiny.expected_logits(reference), atol=1e-4, rtol=0
         )
     start, trained = tiny.stored(tmp_path / "start"), tiny.stored(tmp_path / "trained")
     tiny.assert_same_bits(start, tiny.stored(tmp_path / ("adapter" if adapted else "source")))

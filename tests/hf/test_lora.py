@@ -146,6 +146,11 @@ def refusals(folder):
         "modules_to_save": {"modules_to_save": ["norm"]},
         "init_lora_weights='pissa'": {"init_lora_weights": "pissa"},
         "names lm_head": {"target_modules": ["q_proj", "lm_head"]},
+        "target_modules names lm_head": {"target_modules": ".*(q_proj|lm_head)"},
+        "o_proj.weight, and": {
+            "target_modules": ["q_proj"],
+            "target_parameters": ["o_proj.weight"],
+        },
         "match nothing": {"target_modules": ["query"]},
         "no regular expression": {"target_modules": "("},
         "gate_proj without up_proj": {"target_modules": ["gate_proj"]},
@@ -167,14 +172,56 @@ def refusals(folder):
             checkpoint.load_checkpoint(folder / "saves", plain)
         with pytest.raises(ConfigError, match="holds an adapter"):
             hf.save_pretrained(adapted, folder, merge_lora=True)
+        louder = load(folder / "source", groups=groups, lora={"lora_alpha": 64})
+        with pytest.raises(checkpoint.CheckpointError, match=r"lora_alpha=8.* the model has 64"):
+            checkpoint.load_checkpoint(folder / "saves", louder)
+        moving = {"megatron_config": {"moe_router_bias_update_rate": 0.02}}
+        with pytest.raises(ConfigError, match="would change the base"):
+            load(folder / "biased", groups=groups, lora={}, **moving)
+        hf.save_pretrained(adapted, folder / "usual", dtype="bf16", generation_config={"top_k": 3})
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
+    import peft
+
     tiny.reference("qwen3_moe").save_pretrained(tmp_path / "source")
     (tmp_path / "adapter_config.json").write_text(json.dumps({"target_modules": ["down_proj"]}))
     apart = "base_model.model.model.layers.1.mlp.experts.0.down_proj.lora_A.weight"
     save_file({apart: torch.ones(8, 12)}, tmp_path / "adapter_model.safetensors")
+    tiny.reference("glm4_moe").save_pretrained(tmp_path / "biased")
     run_ranks(refusals, 2, tmp_path)
+    peft.PeftModel.from_pretrained(tiny.reference("qwen3_moe"), usual := tmp_path / "usual")
+    assert {tensor.dtype for tensor in tiny.stored(usual).values()} == {torch.bfloat16}
+    assert json.loads((usual / "generation_config.json").read_text()) == {"top_k": 3}
+
+
+def through_pgkit(folder):
+    with ProcessGroupCollection.create(Layout()) as groups:
+        model = load(folder / "source", groups=groups, lora=folder / "adapter")
+        hf.save_pretrained(model, folder / "again", progress=False)
+        return training.compute_log_probs(model, oracle.batch(0))
+
+
+def test_an_adapter_of_a_multimodal_model_goes_both_ways(tmp_path):
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.Gemma3Config(
+        text_config=tiny.reference("gemma3_text", attention_dropout=0.0).config.to_dict(),
+        vision_config=sizes | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    torch.manual_seed(0)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path / "source")
+    base = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path / "source")
+    lora = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(base(), lora).eval()).save_pretrained(tmp_path / "adapter")
+    (found,) = run_ranks(through_pgkit, 1, tmp_path)
+    again = peft.PeftModel.from_pretrained(base(), tmp_path / "again")
+    expected = [oracle.log_probs(each, 0) for each in (adapted, again)]
+    torch.testing.assert_close([found] * 2, expected, atol=1e-4, rtol=0)
+    assert (found[0] - oracle.log_probs(base(), 0)[0]).abs().max() > 1e-2
 
 
 def losses_with_dropout(source):

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pgkit import Layout, ProcessGroupCollection, hf, training
-from pgkit.testing import run_ranks
+from pgkit import ConfigError, Layout, ProcessGroupCollection, hf, training
+from pgkit._core.families.settings import read_settings
+from pgkit.testing import RankError, run_ranks
 from tests.hf import oracle, tiny
 
 load = functools.partial(hf.from_pretrained, progress=False)
@@ -141,8 +142,47 @@ def test_prediction_layers_are_skipped_with_a_note_or_loaded(family, layer, oute
     tensors, asked = published(tmp_path, family, extend), {"mtp_num_layers": 1}
     assert f"Skipped {outer}" in run_ranks(exported, 1, Layout(), tmp_path)[0]
     tiny.assert_same_bits(tiny.stored(tmp_path / "target"), tiny.stored(tmp_path / "plain"))
+    written = json.loads((tmp_path / "target/config.json").read_text())
+    assert not written.get("num_nextn_predict_layers")
     (expected,) = run_ranks(exported, 1, Layout(), tmp_path, asked, True)
     found = run_ranks(exported, 4, Layout(tp=2, pp=2, ep=2, expt_tp=1), tmp_path, asked, True)
     assert expected[2]["mtp_loss"] > 0
     torch.testing.assert_close(found, [expected] * 4, rtol=1e-5, atol=0)
     tiny.assert_same_bits(tiny.stored(tmp_path / "target"), tensors)
+
+
+def test_surplus_decoder_layers_are_not_taken_for_prediction_layers(tmp_path):
+    published(tmp_path, "deepseek_v3", lambda t, config: (t, config | {"num_hidden_layers": 2}))
+    with pytest.raises(RankError, match=r"has unexpected tensors: model\.layers\.2\."):
+        run_ranks(exported, 1, Layout(), tmp_path)
+
+
+def test_a_tensor_that_is_rounded_is_named(tmp_path):
+    def narrow(tensors, config):
+        wide = {"model.norm.weight": tensors["model.norm.weight"]}
+        return {k: v.bfloat16() for k, v in tensors.items()} | wide, config | {"dtype": "bfloat16"}
+
+    published(tmp_path, "llama", narrow)
+    assert "Rounded model.norm.weight to" in run_ranks(exported, 1, Layout(), tmp_path)[0]
+
+
+def test_nulls_and_older_spellings_mean_what_they_mean_to_transformers():
+    def config_of(family, **fields):
+        return tiny.reference(family).config.to_dict() | {"rope_parameters": None} | fields
+
+    unscaled = config_of("gpt_oss", rope_scaling=None, transformers_version="5.0.0")
+    assert read_settings(unscaled).yarn
+    assert not read_settings(unscaled | {"transformers_version": "4.57.0"}).yarn
+    with pytest.raises(ConfigError, match="rope_interleave=None"):
+        read_settings(config_of("deepseek_v3", rope_interleave=None))
+    scaled = {"sliding_attention": {"type": "linear", "factor": 4}}
+    with pytest.raises(ConfigError, match=r"sliding_attention\.type='linear'"):
+        read_settings(config_of("gemma3_text", rope_parameters=scaled))
+
+
+def test_a_reward_model_of_a_text_part_is_exported_under_the_text_class(tmp_path):
+    reference = tiny.reference("gemma3_text", "SequenceClassification", num_labels=1)
+    reference.save_pretrained(tmp_path)
+    run_ranks(exported, 1, Layout(), tmp_path)
+    written = json.loads((tmp_path / "target/config.json").read_text())
+    assert written["architectures"] == [type(reference).__name__]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DistributedSampler
 
-from pgkit import ConfigError, hf
+from pgkit import ConfigError, hf, training
 from pgkit.testing import run_ranks
 from tests.hf import tiny
 from tests.words import save_with_tokenizer
@@ -148,13 +148,16 @@ REFUSED = {
     f"{ACTOR}.checkpoint.async_save=true": "async_save",
     "actor_rollout_ref.model.enable_activation_offload=true": "enable_activation_offload",
     "actor_rollout_ref.model.lora.rank=4": "model.lora_rank",
+    "actor_rollout_ref.model.lora_rank=4 actor_rollout_ref.model.lora.alpha=64": "lora.alpha=64",
+    f"actor_rollout_ref.model.lora_rank=4 {ACTOR}.megatron.use_dist_checkpointing=true "
+    f"{ACTOR}.megatron.dist_checkpointing_path=saved": "use_dist_checkpointing",
 }
 
 
 def lora_and_refusals(folder):
     for override, message in REFUSED.items():
         with pytest.raises(ConfigError, match=message):
-            in_verl.worker_of(in_verl.ppo_config(folder, [override], tp=2), "actor")
+            in_verl.worker_of(in_verl.ppo_config(folder, override.split(), tp=2), "actor")
     lora = ["actor_rollout_ref.model.lora_rank=4", f"{ACTOR}.use_kl_loss=false"]
     actor, columns = (
         in_verl.worker_of(in_verl.ppo_config(folder, lora, tp=2), "actor"),
@@ -189,3 +192,65 @@ def test_lora_goes_to_the_rollout_as_peft_takes_it_and_other_settings_are_refuse
     tokens = torch.distributions.Categorical(logits=model(ids[None]).logits[0, :-1] / 0.7)
     torch.testing.assert_close(found[0][:-1], tokens.log_prob(ids[1:]), atol=1e-4, rtol=0)
     assert (found[0] - before[0]).abs().max() > 1e-2
+
+
+def actor_with(folder, *overrides):
+    settings = [f"{ACTOR}.{each}" for each in ("use_kl_loss=false", *overrides)]
+    return in_verl.worker_of(in_verl.ppo_config(folder, settings), "actor")
+
+
+def stepped(actor):
+    columns = in_verl.rollouts()
+    old = in_verl.of_responses(in_verl.infer(actor, columns)["log_probs"], columns)
+    return in_verl.update(actor, columns | {"old_log_probs": old})
+
+
+def partial_checkpoints_and_modes(folder):
+    from verl.utils import megatron_utils
+
+    settings = ("checkpoint.save_contents=[model,extra]", "optim.lr_warmup_steps=10")
+    actor, resumed = (actor_with(folder, *settings, "megatron.param_offload=true") for _ in "ab")
+    stepped(actor)
+    actor.save_checkpoint(str(folder / "saved"), global_step=1)
+    resumed.load_checkpoint(str(folder / "saved"))
+    assert resumed.engine.lr_scheduler.num_steps == actor.engine.lr_scheduler.num_steps > 0
+    with pytest.raises(ConfigError, match="has no 'model'"):
+        actor_with(folder, "checkpoint.save_contents=[hf_model]").load_checkpoint(str(folder))
+    with pytest.raises(ConfigError, match="delta_sharded"):
+        actor.engine.get_per_tensor_param_shard()
+
+    torch.Tensor.pin_memory = lambda tensor: tensor  # there is no GPU
+    kept = megatron_utils.copy_megatron_model_to_cpu(actor.engine.module)
+    stepped(actor)
+    megatron_utils.restore_megatron_model_from_cpu(actor.engine.module, kept)
+    tiny.assert_same_bits(
+        *(dict(each.engine.get_per_tensor_param()[0]) for each in (actor, resumed))
+    )
+    assert actor_with(folder, "megatron.dtype=float16").engine.optimizer.get_loss_scale() == 2**15
+
+
+def test_partial_checkpoints_fp16_and_the_asynchronous_trainers_copies(tmp_path):
+    save_with_tokenizer(tmp_path / "model", "qwen3")
+    run_ranks(partial_checkpoints_and_modes, 1, tmp_path, backend=None, timeout=300)
+
+
+def replay_a_rollouts_routes(folder):
+    actor, columns = actor_with(folder, "megatron.router_replay.mode=R3"), in_verl.rollouts()
+    free = in_verl.infer(actor, columns)["log_probs"]
+    config = actor.engine.module[0].config
+    row = torch.arange(config.moe_router_topk).expand(config.num_layers, -1)
+    routes = [row.repeat(len(ids), 1, 1) for ids in columns["input_ids"]]
+    routes[1][-3:] = 0  # verl pads what follows the last generated token
+    columns["response_mask"][1][-2:] = 0
+    columns["routed_experts"] = routes
+    forced = in_verl.infer(actor, columns, enable_routing_replay=True)["log_probs"]
+    ids, known = columns["input_ids"][1][None], routes[1][None, :-3]
+    direct = {"input_ids": ids[:, :-3], "labels": ids[:, 1:-2], "routed_experts": known}
+    (expected,) = training.compute_log_probs(actor.engine.module, [direct], temperature=0.7)
+    torch.testing.assert_close(forced[1][:-3], expected[0])
+    assert (forced[1] - free[1]).abs().max() > 1e-2
+
+
+def test_r3_replays_a_rollouts_routes_up_to_its_last_generated_token(tmp_path):
+    save_with_tokenizer(tmp_path / "model", "qwen3_moe")
+    run_ranks(replay_a_rollouts_routes, 1, tmp_path, backend=None, timeout=300)

@@ -73,6 +73,7 @@ def test_sizes_are_read_from_a_config_however_it_is_written():
     for config in (ModelParallelConfig(**sizes), OmegaConf.create(sizes), quoted | {"lr": "1e-5"}):
         assert Layout.from_config(config, 16) == expected
         assert Layout.from_config(config).world_size == 8
+    assert Layout.from_config({"gtp_weight_remat_size": 2, "data_parallel_size": 2}).dp == 2
     args = argparse.Namespace(
         **sizes,
         world_size=16,
@@ -89,6 +90,15 @@ def test_sizes_are_read_from_a_config_however_it_is_written():
     ("config", "message"),
     [
         ({"tp": 2}, "Megatron calls 'tensor_model_parallel_size'"),
+        ({"tp_size": 2}, "Megatron calls 'tensor_model_parallel_size'"),
+        ({"model": {"tensor_model_parallel_size": 2}}, "sizes are under 'model'"),
+        (
+            {
+                "num_layers_per_virtual_pipeline_stage": 2,
+                "virtual_pipeline_model_parallel_size": None,
+            },
+            "works out virtual_pipeline",
+        ),
         ({"tensor_parallel_size": 2}, "Did you mean 'tensor_model_parallel_size'"),
         ({"num_layers_per_virtual_pipeline_stage": 2}, "virtual_pipeline_model_parallel_size"),
         ("config.yaml", "is a str"),

@@ -126,6 +126,36 @@ def test_with_no_gpu_nccl_is_gloo_and_one_rank_says_so_once():
     assert run_ranks(program_for_gpus, 2, backend=None) == [(2, "gloo", 1), (2, "gloo", 0)]
 
 
+@pytest.mark.ranks(1)
+def test_common_ways_to_and_from_a_gpu_do_what_they_do_there(tmp_path):
+    with replace_mpu():
+        layer = torch.nn.Linear(2, 2).to(torch.cuda.current_device())
+        torch.save(layer.state_dict(), tmp_path / "saved")
+        before = [layer.weight.detach().cpu(), layer.weight.detach().to("cpu")]
+        before.append(torch.load(tmp_path / "saved", map_location="cuda")["weight"])
+        wrapped = torch.nn.parallel.DistributedDataParallel(layer, device_ids=[0], output_device=0)
+        with torch.autocast("cuda"):
+            output = wrapped(torch.ones(2).long().type("torch.cuda.FloatTensor"))
+        output.sum().backward()
+        torch.optim.SGD(layer.parameters(), lr=1).step()
+    assert output.dtype == torch.float16
+    torch.testing.assert_close(before, [layer.weight + 1] * 3)
+
+
+@pytest.mark.ranks(2)
+def test_one_virtual_stage_is_reported_as_megatron_does():
+    def reported():
+        initialize_model_parallel(1, 2, 1)
+        size = mpu.get_virtual_pipeline_model_parallel_world_size()
+        rank = mpu.get_virtual_pipeline_model_parallel_rank()
+        destroy_model_parallel()
+        return size, rank
+
+    with replace_mpu():
+        found = reported()
+    assert found == reported() == (1, 0)
+
+
 def test_pytests_flag_holds_in_conftest_in_tests_and_in_their_ranks(pytester):
     pytester.makeconftest("import torch; assert torch.cuda.is_available()")
     pytester.makepyfile("""

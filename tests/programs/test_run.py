@@ -55,6 +55,9 @@ def test_an_unchanged_program_gives_one_ranks_loss_and_its_to_do_list(tmp_path):
     getter = "get_tensor_model_parallel_rank"
     assert forms[line_of(getter), getter] == "groups.tp.rank()"
     assert forms[line_of("= GPTModel("), "GPTModel"] == "pass pg_collection=groups"
+    seeding, schedule = "model_parallel_cuda_manual_seed", "get_forward_backward_func"
+    assert forms[line_of(f"{seeding}("), seeding] == "groups.rng.seed(seed)"
+    assert "pp_size=" in forms[line_of(f"{schedule}("), schedule]
     assert "create" in forms[line_of("initialize_model_parallel"), "initialize_model_parallel"]
 
 
@@ -101,6 +104,12 @@ def test_slurms_variables_become_torchruns():
     }
     expected = {"RANK": "17", "WORLD_SIZE": "20", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
     assert rank_variables(slurm | {"MASTER_PORT": "1"}) == expected | {"MASTER_ADDR": "gpu03"}
+    assert rank_variables(slurm | {"RANK": "3"}).keys() == {
+        *expected,
+        "MASTER_ADDR",
+        "MASTER_PORT",
+    } - {"RANK"}
+    assert rank_variables(slurm | {"RANK": "3", "TORCHELASTIC_RUN_ID": "a"}) == {}
     assert rank_variables({"SLURM_JOB_ID": "12", "SLURM_PROCID": "0"}) is None
 
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from pgkit import ConfigError, GroupError, Layout
 from pgkit._core.shards.transfer.executor import Executor
 from pgkit.rollout import WeightReceiver, WeightSender
+from pgkit.testing import run_ranks
 from tests.hf import tiny
 from tests.rollout.ends import run_ends, trainer
 
@@ -18,6 +19,10 @@ MISTAKES = {
     r"is \[32\], and its target is \[16\]\.": ({NORM: torch.ones(16)}, {}),
     r"its target is \[16\] at \[17\]": ({NORM: (torch.ones(16), [17])}, {}),
     "cannot hold weights": ({NORM: torch.ones(32, dtype=torch.int32)}, {}),
+    "share memory": (
+        dict.fromkeys([NORM, "model.layers.0.input_layernorm.weight"], torch.ones(32)),
+        {},
+    ),
     "targets is a list": ([NORM], {}),
     "receiver 1 counts 3": ({}, {"count": 3}),
     "backend='mpi'": ({}, {"backend": "mpi"}),
@@ -107,6 +112,28 @@ def test_a_lost_process_is_named(rank, name, in_flight, versions, source):
     survivors = list(filter(None, senders + receivers))
     assert all(f"{name} died or timed out" in message for message, _ in survivors), survivors
     assert [version for _, version in survivors] == versions
+
+
+def lose_the_stores_host(source):
+    shared = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    if os.environ["RANK"] == "0":
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        shared.set("port", str(store.port))
+        with trainer(shared, Layout(), source) as (model, _):
+            WeightSender(model, store, receivers=1).send()
+            shared.wait(["received"])
+            os._exit(0)
+    store = dist.TCPStore("127.0.0.1", int(shared.get("port")))
+    with WeightReceiver(store, {NORM: torch.zeros(32)}, index=0, count=1) as receiver:
+        receiver.receive()
+        shared.set("received", "")
+        with pytest.raises(GroupError, match="hosts the store was lost"):
+            receiver.receive()
+        return receiver.version
+
+
+def test_the_loss_of_the_stores_host_is_named(source):
+    assert run_ranks(lose_the_stores_host, 2, source, backend=None, expendable=[0])[1] == 1
 
 
 def test_a_receiver_with_no_sender_gives_up():

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pgkit import ConfigError, Layout, ProcessGroupCollection
+from pgkit import ConfigError, GroupError, Layout, ProcessGroupCollection
+from pgkit._core.groups.collection import state_of
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.reshard import Resharder
 from tests.models import BF16, MOE, OVERLAP, build, full_weights, global_batch, train
@@ -88,3 +89,25 @@ def test_weights_move_out_of_instances_and_into_their_masters():
 def test_what_would_train_wrongly_is_refused(layout, options, message):
     with create(layout) as groups, pytest.raises(ConfigError, match=message):
         build(groups, **options)
+
+
+@pytest.mark.ranks(4)
+def test_borrowed_groups_of_several_instances_get_no_defaults_of_one():
+    def borrowed(groups, *left_out, layout=None):
+        roles = {role: g for role, g in state_of(groups).roles.items() if role not in left_out}
+        return ProcessGroupCollection(layout=layout, **roles)
+
+    expected = alone(range(1))
+    with create(Layout(4, **TWO)) as two, create(Layout(4)) as one:
+        with borrowed(two) as groups:
+            got = train(*build(groups), groups, range(1), batches)
+        torch.testing.assert_close(got, expected, rtol=1e-5, atol=0)
+        inner = ("intra_dp_cp", "intra_expt_dp")
+        for left_out in (inner, ("inter_dist_opt",), (*inner, "inter_dist_opt")):
+            with (
+                borrowed(two, *left_out) as groups,
+                pytest.raises(GroupError, match=r"int(ra|er)_"),
+            ):
+                build(groups)
+        with pytest.raises(GroupError, match="instances disagree"):
+            borrowed(one, layout=Layout(4, **TWO))

@@ -82,6 +82,7 @@ def test_what_cannot_be_packed_is_named_on_every_rank():
         ([*good, {"input_ids": torch.ones(2)}], 16, "Sample 7 has the keys"),
         ([*good, good[0] | {"labels": torch.ones(2)}], 16, r"Sample 7's labels is of shape \[2\]"),
         ([good[0] | {"input_ids": [1, 2]}], 16, "Sample 0's input_ids is of list"),
+        ([good[0] | {"uid": 2**63 + 5}], 16, "uid holds a number that no tensor can"),
         ([good[0] | {"cu_seqlens": 1}], 16, "pack adds itself"),
     ]
     with ProcessGroupCollection.create(Layout(2), timeout=60) as groups, groups.activate():
@@ -97,3 +98,8 @@ def test_what_cannot_be_packed_is_named_on_every_rank():
             unpack(values[1:], batch[1:])
         with pytest.raises(ConfigError, match="whose shape starts with"):
             unpack([value[0] for value in values], batch)
+        batch = pack([{"input_ids": torch.arange(4), "advantage": a} for a in (0, 0.5, 1, 1)], 4)
+        assert {microbatch["advantage"].dtype for microbatch in batch} == {torch.float32}
+        batch = [microbatch for microbatch in batch if 3 not in microbatch["sample_indices"]]
+        with pytest.raises(ConfigError, match="Sample 3 is missing"):
+            unpack([microbatch["advantage"] for microbatch in batch], batch)

@@ -103,3 +103,20 @@ def test_it_is_masked_and_the_same_however_the_batch_is_cut(layout, reduction, m
     (expected,) = run_ranks(by_autograd, 1, reduction, model)
     found = run_ranks(by_train_step, layout.world_size, layout, reduction, model | how, kind)
     torch.testing.assert_close(found, [expected] * layout.world_size, rtol=1e-5, atol=0)
+
+
+@pytest.mark.ranks(1)
+def test_it_keeps_its_weight_beside_a_normalised_sum_and_needs_no_labels():
+    def step(microbatch, **options):
+        model = built(groups)()
+        result = train_step(model, get_optimizer(model, {"lr": 1e-3}), [microbatch], **options)
+        return result.metrics["mtp_loss"], result.grad_norm
+
+    with ProcessGroupCollection.create(Layout()) as groups:
+        (whole,) = global_batch(0, [(2, 8)])
+        summed = step(whole, reduction="sum", loss_fn=lambda values, _: -values / 16)
+        assert summed == pytest.approx(step(whole), rel=1e-5)
+        silent = {"output_fn": lambda logits, *_: logits[..., 0] * 0}
+        known = whole | {"loss_mask": (torch.arange(8) < 7).expand(2, 8)}
+        found = step({"input_ids": whole["input_ids"]}, **silent)
+        assert found == pytest.approx(step(known, **silent), rel=1e-5)

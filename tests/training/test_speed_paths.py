@@ -5,6 +5,7 @@ import gc
 import itertools
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -118,6 +119,37 @@ def test_hooks_on_the_output_layer_or_an_expert_still_run_and_count():
         assert seen == [1, 1]
 
 
+@pytest.mark.ranks(4)
+def test_a_rank_whose_experts_get_no_token_reduces_in_step_with_its_peers():
+    def batches(step):
+        batch = global_batch(step, ((2, 16),) * 4)
+        for microbatch in batch[:2]:
+            microbatch["routed_experts"] = torch.tensor([0, 1]).expand(2, 16, 4, 2)
+        return batch
+
+    with ProcessGroupCollection.create(Layout(4, ep=2), timeout=60) as groups:
+        found, expected = (
+            train(
+                *build(groups, ddp=ddp, **MOE | {"num_moe_experts": 8}), groups, range(3), batches
+            )
+            for ddp in ({"overlap_grad_reduce": True, "bucket_size": 2048}, None)
+        )
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.ranks(1)
+def test_log_probabilities_heed_neither_the_default_dtype_nor_a_hook_on_the_wrapper():
+    with ProcessGroupCollection.create(Layout()) as groups:
+        (model, _), seen = build(groups), []
+        expected = [compute_log_probs(model, BATCH, temperature=each) for each in (1, 0.7)]
+        torch.set_default_dtype(torch.bfloat16)
+        found = [compute_log_probs(model, BATCH, temperature=each) for each in (1, 0.7)]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        torch.set_default_dtype(torch.float32)
+        model[0].register_forward_hook(lambda _, __, output: seen.append(-output))
+        torch.testing.assert_close([compute_log_probs(model, BATCH), seen], [expected[0]] * 2)
+
+
 @pytest.mark.ranks(1)
 def test_no_tensor_is_as_large_as_the_logits():
     with ProcessGroupCollection.create(Layout()) as groups:
@@ -131,6 +163,7 @@ def test_no_tensor_is_as_large_as_the_logits():
 
 def attend_in_pieces(query, key, value, bounds, _bounds, *_longest, scale, window_size, **options):
     """What torch documents for its kernel, which needs a GPU."""
+    assert query.size(-1) == value.size(-1)
     pieces = []
     for start, stop in itertools.pairwise(bounds.tolist()):
         behind = torch.arange(stop - start)[:, None] - torch.arange(stop - start)
@@ -167,6 +200,10 @@ def test_off_the_cpu_packed_attention_is_one_call_that_reads_nothing_back(window
         torch.testing.assert_close(
             layer._attend_packed(*inputs, bounds, 9, True).flatten(1), call()
         )
+        inputs[2] = inputs[2][..., :4]  # as in latent attention
+        torch.testing.assert_close(
+            layer._attend_packed(*inputs, bounds, 9, True).flatten(1), call()
+        )
 
 
 @pytest.mark.cuda
@@ -194,6 +231,14 @@ def test_a_pinned_buffer_is_reused_once_its_last_view_is_gone_and_the_cap_holds(
     assert locks == [(address, 2 << 20)]
     assert len(pool.take(3 << 20)) == 3 << 20
     assert ([size for _, size in locks], pool.locked) == ([3 << 20], 3 << 20)
+
+
+def test_the_default_cap_is_shared_by_rays_actors_and_fits_the_container(tmp_path):
+    (tmp_path / "memory.max").write_text("max\n")
+    assert pinned.default_cap({}, 4, tmp_path) == psutil.virtual_memory().total // 8
+    (tmp_path / "memory.max").write_text("1600\n")
+    under_verl = {"LOCAL_WORLD_SIZE": "1", "RAY_LOCAL_WORLD_SIZE": "8"}
+    assert pinned.default_cap(under_verl, 1, tmp_path) == 100
 
 
 @pytest.mark.ranks(1)

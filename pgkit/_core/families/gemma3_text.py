@@ -18,8 +18,8 @@ def _prepare(config: Json) -> Json:
     if not isinstance(by_kind, dict) or not any(isinstance(v, dict) for v in by_kind.values()):
         return config
     full, local = (by_kind.get(f"{kind}_attention") or {} for kind in ("full", "sliding"))
-    if local.get("rope_type", "default") != "default":
-        raise Fields(local, "rope_parameters.sliding_attention.").refuse("rope_type", NO_EQUIVALENT)
+    for name in (name for name in ("rope_type", "type") if local.get(name, "default") != "default"):
+        raise Fields(local, "rope_parameters.sliding_attention.").refuse(name, NO_EQUIVALENT)
     return config | {
         "rope_parameters": full,
         "rope_theta": full.get("rope_theta", config["rope_theta"]),

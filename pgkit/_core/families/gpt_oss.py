@@ -16,7 +16,9 @@ _YARN |= {"original_max_position_embeddings": 4096}
 
 
 def _prepare(config: Json) -> Json:
-    unsaid = "rope_scaling" not in config and config.get("rope_parameters") is None
+    """A null means plain rotary embeddings to transformers 4, and the default to transformers 5."""
+    plain = "rope_scaling" in config and str(config.get("transformers_version")).startswith("4")
+    unsaid = not (plain or config.get("rope_scaling") or config.get("rope_parameters"))
     return config | {"rope_scaling": _YARN} if unsaid else config
 
 

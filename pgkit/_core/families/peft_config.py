@@ -57,6 +57,9 @@ def read_peft_config(given: object) -> Json:
         raise fields.refuse(
             "layers_to_transform", "needs layer numbers, and a list of target_modules."
         )
+    names = {name: _names(fields, name) for name in _NAMES}
+    if names["target_modules"] is None and not names["target_parameters"]:
+        names["target_modules"] = ["q_proj", "v_proj"]  # PEFT has a default for some families only
     return {
         "r": fields.count("r", 8),
         "lora_alpha": fields.number("lora_alpha", 8),
@@ -69,7 +72,7 @@ def read_peft_config(given: object) -> Json:
         "layers_to_transform": layers or None,
         "rank_pattern": _by_pattern(fields, "rank_pattern"),
         "alpha_pattern": _by_pattern(fields, "alpha_pattern"),
-        **{name: _names(fields, name) for name in _NAMES},
+        **names,
     }
 
 

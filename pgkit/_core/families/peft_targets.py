@@ -14,7 +14,7 @@ from pgkit._core.families.weights import Address, Placed, RowRun, Stored, Weight
 from pgkit._errors import ConfigError, listed
 
 PREFIX = "base_model.model."
-_DEFAULT = ["q_proj", "v_proj"]
+_OUTER = ("lm_head", "model.embed_tokens")
 
 
 @attrs.define(eq=False)
@@ -72,18 +72,14 @@ def targets_of(model: Architecture, config: Json) -> list[Target]:
     """Raises `ConfigError` if `config` names nothing, or something that pgkit cannot adapt."""
     candidates, old_names = _candidates(model)
     modules, parameters = config["target_modules"], set(config["target_parameters"] or ())
-    modules = _DEFAULT if modules is None and not parameters else modules or []
+    modules = modules or []
+    _refuse_what_has_no_adapter(candidates, modules, parameters, config)
     ranks, alphas = dict(config["rank_pattern"]), dict(config["alpha_pattern"])
     if old_names:
         modules = _leaves(modules, candidates, old_names) if isinstance(modules, str) else modules
         if _fuse(modules, old_names, parameters):
             ranks[r".*\.gate_up_proj"] = 2 * config["r"]
             alphas[r".*\.gate_up_proj"] = 2 * config["lora_alpha"]
-    for name in ("lm_head", "model.embed_tokens"):
-        if modules != "all-linear" and _chosen(name, modules, config):
-            raise ConfigError(
-                f"lora.target_modules names {name}, which pgkit cannot adapt. Drop it."
-            )
     targets = [
         target
         for target in candidates
@@ -100,6 +96,36 @@ def targets_of(model: Architecture, config: Json) -> list[Target]:
         target.scale = _by_pattern(alphas, target.name, config["lora_alpha"]) / divisor
     _name(targets)
     return targets
+
+
+def _refuse_what_has_no_adapter(
+    candidates: list[Target], modules: str | list[str], parameters: set[str], config: Json
+) -> None:
+    for name in _OUTER:
+        if modules != "all-linear" and _chosen(name, modules, config):
+            raise ConfigError(
+                f"lora.target_modules names {name}, which pgkit cannot adapt. Drop it."
+            )
+    for name in (*_OUTER, *(target.name for target in candidates if not target.parameter)):
+        if _ends(f"{name}.weight", parameters):
+            raise ConfigError(
+                f"lora.target_parameters names {name}.weight, and pgkit takes only experts and "
+                "routers there. Name a projection in target_modules."
+            )
+
+
+def in_multimodal(name: str) -> str:
+    """What a text model's module is called in the multimodal model that it is a part of."""
+    return re.sub(rf"^({re.escape(PREFIX)})?model\.", r"\g<0>language_model.", name)
+
+
+def targets_in_multimodal(model: Architecture, config: Json) -> Json:
+    """PEFT's fields for the same adapters there. A short name would match the vision tower's too."""
+    targets = targets_of(model, config)
+    if any(target.parameter for target in targets):
+        return {}
+    pattern = "|".join(re.escape(in_multimodal(target.name)) for target in targets)
+    return {"target_modules": pattern, "layers_to_transform": None, "layers_pattern": None}
 
 
 def _candidates(model: Architecture) -> tuple[list[Target], dict[str, str]]:
@@ -165,7 +191,9 @@ def _chosen(name: str, modules: str | list[str], config: Json) -> bool:
     if _ends(name, config["exclude_modules"]):
         return False
     if isinstance(modules, str) or name in modules:
-        return modules == "all-linear" or _ends(name, modules)
+        return (
+            modules == "all-linear" or _ends(name, modules) or _ends(in_multimodal(name), modules)
+        )
     layers, number = config["layers_to_transform"], re.match(r"model\.layers\.(\d+)\.", name)
     if layers and "layers" not in (config["layers_pattern"] or ["layers"]):
         return False

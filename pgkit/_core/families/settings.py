@@ -157,7 +157,8 @@ def _refuse_other_values(given: Fields, family: Family) -> None:
     for name, only in family.only.items():
         value = given.get(name)
         spelled = truth_spelled(value) if isinstance(only, bool) else number_spelled(value)
-        if value is not None and value != only and (only is None or spelled != only):
+        said = value is not None or (only is True and name in given.values)  # null is false there
+        if said and value != only and (only is None or spelled != only):
             raise given.refuse(name, f"{NO_EQUIVALENT} It takes only {only}.")
 
 

@@ -36,6 +36,8 @@ def portable_config(config: Json, dtype: str, *, with_head: bool = False) -> dic
         if family.experts_field and name in written:
             written[family.experts_field] = written[name]
     kind = head_class(config) if with_head else None
+    if kind and config["model_type"].endswith("_text"):  # the plain name is the multimodal class's
+        kind = f"Text{kind}"
     name = family.model_class.replace("ForCausalLM", kind or "ForCausalLM")
     return written | {"architectures": [name], "dtype": dtype, "torch_dtype": dtype}
 

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from pgkit._core.compat.megatron.parallel_state import off_value
 from pgkit._core.compat.torch import internals
 from pgkit._core.groups.backends import current_gpu, device_of
-from pgkit._core.groups.inference import check_consistent, first_mismatch
+from pgkit._core.groups.inference import check_consistent, first_mismatch, instance_counts
 from pgkit._errors import ConfigError, GroupError
 from pgkit._roles import OFF_ROLES, ROLES, TWINS, check_role
 from pgkit.layout import Layout
@@ -70,10 +70,14 @@ def checked_roles(given: Mapping[str, object], layout: Layout | None) -> dict[st
             f"{wrong} has ranks {held[wrong]}, but {layout!r} gives this rank "
             f"{layout.group_of(wrong, dist.get_rank())}. Change the group or the layout."
         )
+    if len({*(counts := instance_counts(held, layout)).values()}) > 1:
+        raise GroupError(
+            f"The numbers of optimizer instances disagree: {counts}. Pass the groups of one layout."
+        )
     return roles
 
 
-def with_defaults(roles: Mapping[str, object]) -> dict[str, object]:
+def with_defaults(roles: Mapping[str, object], layout: Layout | None) -> dict[str, object]:
     """Add the roles of features that are off."""
     off = {role: off_value(role) for role in (*OFF_ROLES, "gtp_remat", "expt_gtp_remat")}
     twins = {
@@ -81,6 +85,10 @@ def with_defaults(roles: Mapping[str, object]) -> dict[str, object]:
         for twin, (role, _) in TWINS.items()
         if role in roles and roles.get(twin) is None
     }
+    if max(instance_counts(ranks_by_role(roles), layout).values(), default=1) > 1:
+        for role in ("intra_dp_cp", "intra_expt_dp", "inter_dist_opt"):
+            off.pop(role, None)
+            twins.pop(role, None)
     return {**off, **roles, **twins}
 
 

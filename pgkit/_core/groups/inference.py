@@ -68,6 +68,22 @@ def check_consistent(held: RanksByRole) -> None:
             )
 
 
+def instance_counts(held: RanksByRole, layout: Layout | None) -> dict[str, int]:
+    """The number of optimizer instances, by each thing that shows it."""
+    size, counts = {role: len(ranks) for role, ranks in held.items()}, {}
+    if layout and layout.optimizer_instances > 1:  # 1 is also what a layout has if it is not told
+        counts["the layout"] = layout.optimizer_instances
+    if "inter_dist_opt" in size:
+        counts["inter_dist_opt"] = size["inter_dist_opt"]
+    if not _shards_weights(held):
+        if {"dp_cp", "intra_dp_cp"} <= size.keys():
+            counts["intra_dp_cp"] = size["dp_cp"] // size["intra_dp_cp"]
+        if not counts and {"dp_cp", "intra_dist_opt"} <= size.keys():
+            replicas = {*held["dp_cp"]} & {*held["intra_dist_opt"]}
+            counts["intra_dist_opt"] = size["dp_cp"] // len(replicas)
+    return counts
+
+
 def first_mismatch(layout: Layout, held: RanksByRole, rank: int) -> str | None:
     """The first role whose ranks are not what `layout` gives `rank`."""
     wrong = (role for role, ranks in _plain(held).items() if layout.group_of(role, rank) != ranks)

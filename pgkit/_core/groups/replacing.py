@@ -91,6 +91,8 @@ class _Replacement:
         if not (groups := self._create(call.arguments)):
             return None
         self.groups, overrides = groups, parallel_state.take_overrides()
+        if call.arguments["virtual_pipeline_model_parallel_size"] == 1:  # a layout has None for it
+            overrides = parallel_state.ONE_VIRTUAL_STAGE | overrides
         held = groups_by_name(state_of(groups).roles).values()
         self._made = list(dict.fromkeys(g for g in held if isinstance(g, dist.ProcessGroup)))
         self._active.enter_context(groups.activate())

@@ -28,4 +28,5 @@ SCHEDULER_ITEM = item_key("pgkit.scheduler")
 SPLIT_ITEM = item_key("pgkit.split")  # there if a parameter was split as its marks say
 REVISION_ITEM = item_key("pgkit.revision")  # the first release and Megatron have none
 MARK_ITEM = item_key("pgkit.record")  # tells a lost pgkit.json from Megatron's own checkpoint
+LORA_ITEM = item_key("pgkit.lora")  # what scales the adapters, if there are any
 ADAPTER_ITEM = item_key("pgkit.adapter_only")  # there if frozen parameters were left out

@@ -46,14 +46,14 @@ def microbatch_of(data: TensorDict, *, with_labels: bool, replay: str | None) ->
 
 
 def _routes(data: TensorDict, lengths: list[int], mode: str) -> Tensor:
-    """A rollout engine routes neither a sequence's last token, nor a sample with no response."""
+    """A rollout engine routes only the tokens before the last one that it generates."""
     if "routed_experts" not in data:
         raise ConfigError(f"router_replay.mode={mode!r} needs routed_experts in the batch. Add it.")
     each = []
     for at, (given, length) in enumerate(
         zip(data["routed_experts"].unbind(), lengths, strict=True)
     ):
-        known = length if mode == "R2" else (length - 1) * bool(data["response_mask"][at].any())
+        known = length if mode == "R2" else _before_last_generated(data, at, length)
         if not known <= len(given) <= length:
             raise ConfigError(
                 f"A sample has {length} tokens and {len(given)} rows of routed_experts."
@@ -61,6 +61,11 @@ def _routes(data: TensorDict, lengths: list[int], mode: str) -> Tensor:
         each.append(torch.full((length, *given.shape[1:]), _FREE))
         each[-1][:known] = given[:known]
     return torch.cat(each)
+
+
+def _before_last_generated(data: TensorDict, at: int, length: int) -> int:
+    mask = data["response_mask"][at]
+    return length - len(mask) + int(mask.nonzero()[-1]) if mask.any() else 0
 
 
 def model_output(values: Tensor | TokenValues, microbatch: Json, name: str) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ import functools
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,7 @@ from pgkit._core.adapters import lora_of
 from pgkit._core.arguments import Json
 from pgkit._core.collective import Collective
 from pgkit._core.families.fields import config_dict
+from pgkit._core.model import record_of
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.integrations.verl import _settings as settings
@@ -81,7 +82,9 @@ class Engine(BaseEngine):  # type: ignore[misc]
         self.lr_scheduler: Any = None
         if not engine.forward_only:
             optim = self.optimizer_config
-            self.optimizer = training.get_optimizer(self.module, settings.optimizer_fields(optim))
+            self.optimizer = training.get_optimizer(
+                self.module, settings.optimizer_fields(optim, engine.dtype)
+            )
             self.lr_scheduler = training.get_scheduler(
                 self.optimizer, settings.scheduler_fields(optim)
             )
@@ -194,6 +197,14 @@ class Engine(BaseEngine):  # type: ignore[misc]
         config = LoraConfig(**fields).to_dict()
         return hf.iter_weights(self.module, merge_lora=False) if base_sync_done else base(), config
 
+    def get_per_tensor_param_shard(self, **unused: object) -> NoReturn:
+        raise ConfigError(
+            "pgkit's engine cannot honour rollout.checkpoint_engine.backend='delta_sharded'. Give "
+            "another backend."
+        )
+
+    get_per_tensor_param_delta_shard = get_per_tensor_param_shard
+
     def save_checkpoint(
         self,
         local_path: str,
@@ -230,15 +241,20 @@ class Engine(BaseEngine):  # type: ignore[misc]
     ) -> None:
         """It may have been saved under any layout."""
         contents = self.checkpoint_config.load_contents
-        if "model" in contents:
-            checkpoint.load_checkpoint(
-                _local(local_path, hdfs_path) / _SHARDED,
-                self.module,
-                self.optimizer,
-                self._training_state(contents)[1],
-                weights_only="optimizer" not in contents,
-                strict=self.checkpoint_config.strict,
+        if not contents:
+            return
+        if "model" not in contents:
+            raise ConfigError(
+                f"checkpoint.load_contents={list(contents)} has no 'model', which a resume needs. "
+                f"Add it, or start a new run with model.path={Path(local_path) / _WHOLE}."
             )
+        checkpoint.load_checkpoint(
+            _local(local_path, hdfs_path) / _SHARDED,
+            self.module,
+            *self._training_state(contents),
+            weights_only=not {"optimizer", "extra"} & {*contents},
+            strict=self.checkpoint_config.strict,
+        )
 
     def _training_state(self, contents: list[str]) -> tuple[object, object]:
         optimizer = self.optimizer if "optimizer" in contents else None
@@ -274,6 +290,8 @@ class Engine(BaseEngine):  # type: ignore[misc]
 
     def _load(self, *, model: bool = True, grad: bool = False, optimizer: bool = False) -> None:
         if model:
+            for flat, _ in self._emptied_buffers():
+                vars(flat).pop("cpu_data", None)
             training.load_megatron_param_and_grad(self.module, self.groups.device, load_grad=grad)
         if optimizer and self.optimizer:
             training.load_megatron_optimizer(self.optimizer)
@@ -283,6 +301,12 @@ class Engine(BaseEngine):  # type: ignore[misc]
             training.offload_megatron_optimizer(self.optimizer)
         if model:
             training.offload_megatron_param_and_grad(self.module, offload_grad=True)
+            for flat, host in self._emptied_buffers():
+                vars(flat)["cpu_data"] = host  # where verl's asynchronous trainer looks
+
+    def _emptied_buffers(self) -> list[tuple[Tensor, Tensor]]:
+        away = (record_of(chunk).offloaded_params for chunk in self.module)
+        return [pair for each in away if each for pair in each.emptied]
 
 
 def _local(path: str, hdfs_path: str | None) -> Path:

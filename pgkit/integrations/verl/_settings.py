@@ -27,6 +27,11 @@ _OFF: dict[str, dict[str, object]] = {
     },
     "checkpoint": dict.fromkeys(("async_save", "mbridge_config")),
 }
+_BRIDGE_LORA: Json = {
+    **{"rank": 0, "adapter_path": None, "type": "lora", "alpha": 32, "dropout": 0.0, "dtype": None},
+    **{"exclude_modules": [], "lora_A_init_method": "xavier", "lora_B_init_method": "zero"},
+    "target_modules": ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"],
+}
 _CONTENTS = {"model", "optimizer", "extra", "hf_model"}
 _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 
@@ -55,11 +60,7 @@ def refuse_unhonoured(**configs: Any) -> None:
                 raise ConfigError(
                     f"pgkit's engine cannot honour {part}.{name}={value!r}. Leave it out."
                 )
-    if rank := _read(configs["model"], "lora.rank") or _read(configs["model"], "lora.adapter_path"):
-        raise ConfigError(
-            f"model.lora has {rank!r}, for Megatron-Bridge's adapters. pgkit's are PEFT's, so give "
-            "model.lora_rank, lora_alpha and target_modules, or model.lora_adapter_path."
-        )
+    _refuse_what_a_start_cannot_honour(configs["model"], configs["engine"])
     for name in ("save_contents", "load_contents"):
         listed = set(_read(configs["checkpoint"], name) or ())
         if listed - _CONTENTS or ("optimizer" in listed and "model" not in listed):
@@ -67,6 +68,23 @@ def refuse_unhonoured(**configs: Any) -> None:
                 f"checkpoint.{name}={sorted(listed)} cannot be used. Choose from "
                 f"{sorted(_CONTENTS)}, and give 'model' with 'optimizer'."
             )
+
+
+def _refuse_what_a_start_cannot_honour(model: Any, engine: Any) -> None:
+    adapts = bool(model.lora_rank or model.lora_adapter_path)
+    for name, usual in (_BRIDGE_LORA if adapts else {"rank": 0, "adapter_path": None}).items():
+        if (value := _read(model, f"lora.{name}", usual)) != usual:
+            raise ConfigError(
+                f"model.lora.{name}={value!r} is for Megatron-Bridge's adapters. pgkit's are "
+                "PEFT's, so give model.lora_rank, lora_alpha and target_modules, or "
+                "model.lora_adapter_path."
+            )
+    from_shards = engine.use_dist_checkpointing and engine.dist_checkpointing_path
+    if from_shards and (adapts or model.model_type == "value_model"):
+        raise ConfigError(
+            "pgkit's engine cannot honour use_dist_checkpointing for a critic or with LoRA. Leave "
+            "it out: each rank reads only its own slices of model.path."
+        )
 
 
 def layout_of(engine: EngineConfig, world_size: int) -> Layout:
@@ -99,7 +117,7 @@ def lora_fields(model: Any) -> Json | None:
     return {"r": model.lora_rank} | {name: model.get(name) for name in names}
 
 
-def optimizer_fields(optim: Any) -> Json:
+def optimizer_fields(optim: Any, dtype: object) -> Json:
     if str(optim.optimizer).lower() != ("adamw" if hasattr(optim, "optimizer_impl") else "adam"):
         raise ConfigError(
             f"pgkit's engine cannot honour optim.optimizer={optim.optimizer!r}. Leave it out."
@@ -107,6 +125,8 @@ def optimizer_fields(optim: Any) -> Json:
     fields = {name: optim.get(name) for name in ("lr", "weight_decay", "betas", "clip_grad")}
     lowest = optim.get("min_lr") or (optim.get("min_lr_ratio") or 0) * optim.lr
     overrides: Mapping[str, object] = optim.override_optimizer_config or {}
+    if dtype_spelled(dtype) == "float16":  # as verl's Megatron engine starts it
+        fields |= {"initial_loss_scale": 2**15, "min_loss_scale": 1}
     return fields | {"min_lr": lowest, **overrides}
 
 

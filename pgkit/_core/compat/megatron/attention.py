@@ -136,7 +136,7 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
     def _has_packed_kernel(self, query: Tensor, value: Tensor) -> bool:
         """torch's is FlashAttention's, and has its limits."""
         size, drops = query.size(-1), self.training and self.attention_dropout.p > 0
-        fits = query.itemsize == 2 and size == value.size(-1) and size % 8 == 0 and size <= 256
+        fits = query.itemsize == 2 and size >= value.size(-1) and size % 8 == 0 and size <= 256
         if query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0):
             return False
         plain = self.config.context_parallel_size == 1 and not (drops or self._needs_scores)
@@ -152,11 +152,13 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
                 options["enable_gqa"] = True
             else:
                 key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        bounds = bounds.int()
+        bounds, width = bounds.int(), value.size(-1)
+        if width < query.size(-1):  # latent attention
+            value = torch.nn.functional.pad(value, (0, query.size(-1) - width))
         context: Any = varlen_attn(
             query, key, value, bounds, bounds, longest, longest, scale=self._scale, **options
         )
-        return torch.as_tensor(context)
+        return torch.as_tensor(context)[..., :width]
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, causal: bool, hidden: Tensor | None

@@ -35,6 +35,7 @@ class Origin:
         pad_token: Its `pad_token_id`, if the config leaves that to the family.
         has_head: Whether the model has the head of its `architectures`, and not a language model's.
         source: The name or path that it was loaded from.
+        multimodal: Whether it is the text part of the model there.
     """
 
     config: dict[str, object]
@@ -46,6 +47,7 @@ class Origin:
     narrowed: frozenset[str] = frozenset()
     has_head: bool = False
     source: str | None = None
+    multimodal: bool = False
 
 
 @dataclasses.dataclass

@@ -73,6 +73,7 @@ def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 def _type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> object:
     """Megatron's optimizers accept only type names like 'torch.cuda.FloatTensor'."""
+    args = tuple(arg.replace(".cuda.", ".") if isinstance(arg, str) else arg for arg in args)
     result = _tensor_type(tensor, *args, **kwargs)
     caller = sys._getframe(1).f_globals.get("__name__", "")
     if isinstance(result, str) and tensor.is_cpu and caller.startswith("megatron."):

@@ -31,7 +31,10 @@ _REDUCE_SCATTER = "dist_reduce_scatter_func"
 
 
 def optimizer_instances(groups: NativeCollection) -> int:
-    return int(groups.dp_cp.size() // groups.intra_dp_cp.size())
+    instances = int(groups.dp_cp.size() // groups.intra_dp_cp.size())
+    for role in ("inter_dist_opt", "intra_expt_dp") if instances > 1 else ():
+        getattr(groups, role)  # this names a missing one, where Megatron would only assert
+    return instances
 
 
 def _check_instances_line_up(groups: NativeCollection) -> None:

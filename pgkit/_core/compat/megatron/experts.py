@@ -18,6 +18,11 @@ _ALIGNMENT = 16  # bytes, of each row that torch's kernel takes
 _OLDEST_GPU = (8, 0)
 
 
+def _times_weights(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """A rank with no tokens takes this path too, or its DDP would reduce in another order."""
+    return grouped_mm(tokens, weights, offs=ends) if len(tokens) else tokens @ weights[0]
+
+
 class _GroupedLinear(torch.autograd.Function):
     """The weights are stacked again in backward, or every pass in flight would keep a copy."""
 
@@ -25,15 +30,19 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(ctx: Any, tokens: Tensor, ends: Tensor, in_place: bool, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(tokens := tokens.contiguous(), ends, *weights)
         ctx.in_place = in_place
-        return grouped_mm(tokens, torch.stack(weights).mT, offs=ends)
+        return _times_weights(tokens, torch.stack(weights).mT, ends)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, ends, *weights = ctx.saved_tensors
-        to_tokens = grouped_mm(grad := grad.contiguous(), torch.stack(weights), offs=ends)
+        to_tokens = _times_weights(grad := grad.contiguous(), torch.stack(weights), ends)
         if any(ctx.needs_input_grad[3:]):
-            to_weights = grouped_mm(grad.T, tokens, offs=ends)
+            to_weights = (
+                grouped_mm(grad.T, tokens, offs=ends)
+                if len(tokens)
+                else grad.new_zeros(len(weights), *weights[0].shape)
+            )
             if not (ctx.in_place and all(map(_only_ddp_wants_gradient, weights))):
                 return to_tokens, None, None, *to_weights.unbind()
             sums = [weight.main_grad for weight in weights]
@@ -59,7 +68,7 @@ def _is_plain(module: torch.nn.Module, kind: type) -> bool:
 
 def _can_be_grouped(experts: SequentialMLP, tokens: Tensor) -> bool:
     config, each = experts.config, experts.local_experts
-    if len(each) < 2 or not len(tokens) or config.fp8 or config.fp4:
+    if len(each) < 2 or config.fp8 or config.fp4:
         return False
     if config.moe_apply_probs_on_input or torch.is_autocast_enabled(tokens.device.type):
         return False

@@ -21,6 +21,10 @@ Head = Callable[[Tensor, Tensor], Tensor]
 
 def has_plain_logits(model: Any) -> bool:
     """Whether its logits are just hidden states times a weight, and no other code looks at them."""
+    while not isinstance(model, GPTModel) and hasattr(model, "module"):
+        if model._forward_hooks:  # on DDP, or on the wrapper for 16 bits
+            return False
+        model = model.module
     layer: Any = getattr(model, "output_layer", None)
     if not isinstance(model, GPTModel) or type(layer) is not tensor_parallel.ColumnParallelLinear:
         return False

@@ -180,6 +180,12 @@ def take_overrides() -> dict[str, object]:
     return taken
 
 
+ONE_VIRTUAL_STAGE: dict[str, object] = {
+    "_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE": 1,
+    "_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK": 0,
+}
+
+
 def finish_initializing(
     overrides: Mapping[str, object], groups: Iterable[dist.ProcessGroup], layout: Layout
 ) -> None:

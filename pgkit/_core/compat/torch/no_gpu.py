@@ -183,6 +183,68 @@ def _communication() -> list[Change]:
     ]
 
 
+def _is_gpu(device: object) -> bool:
+    return type(device) is int or str(device).startswith("cuda")
+
+
+def _module_to(move: Callable[..., object]) -> Callable[..., object]:
+    """It reads a number as a GPU before any tensor is asked to move."""
+
+    @functools.wraps(move)
+    def to(module: torch.nn.Module, *args: object, **kwargs: object) -> object:
+        named = {name: "cpu" if _is_gpu(value) else value for name, value in kwargs.items()}
+        return move(module, *("cpu" if _is_gpu(each) else each for each in args), **named)
+
+    return to
+
+
+def _loaded_on_cpu(arguments: dict[str, Any]) -> None:
+    if (place := arguments.get("map_location")) is None or _is_gpu(place):
+        arguments["map_location"] = "cpu"
+
+
+def _on_no_device(arguments: dict[str, Any]) -> None:
+    arguments.update(dict.fromkeys(arguments.keys() & {"device_ids", "output_device"}))
+
+
+def _to_host(move: Callable[..., torch.Tensor], *, always: bool) -> Callable[..., torch.Tensor]:
+    """From a GPU that is a copy, which programs keep as a snapshot."""
+
+    @functools.wraps(move)
+    def to(tensor: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
+        moved, place = move(tensor, *args, **kwargs), args[0] if args else kwargs.get("device")
+        if moved is not tensor or not (always or (isinstance(place, str) and place == "cpu")):
+            return moved
+        caller = sys._getframe(1)
+        is_megatron = str(caller.f_globals.get("__name__")).startswith("megatron.")
+        return moved.clone() if is_program(caller) and not is_megatron else moved
+
+    return to
+
+
+def _placement() -> list[Change]:
+    tensor, module, wrapper = (
+        torch.Tensor,
+        torch.nn.Module,
+        torch.nn.parallel.DistributedDataParallel,
+    )
+    return [
+        (module, {"to": _module_to(module.to)}),
+        (
+            tensor,
+            {"cpu": _to_host(tensor.cpu, always=True), "to": _to_host(tensor.to, always=False)},
+        ),
+        (torch, {"load": _editing(torch.load, _loaded_on_cpu)}),
+        (wrapper, {"__init__": _editing(wrapper.__init__, _on_no_device)}),
+    ]
+
+
+def _autocast_on_cpu(arguments: dict[str, Any]) -> None:
+    if arguments["device_type"] == "cuda" and arguments.get("dtype") is None:
+        arguments["dtype"] = torch.get_autocast_dtype("cuda")
+    _on_cpu(arguments)
+
+
 def stand_ins() -> Bindings:
     """Make them while a CPU collection's rebindings are on, since they build on those."""
     autocast = torch.autocast
@@ -190,5 +252,6 @@ def stand_ins() -> Bindings:
         (_in_use, {"on": True}),
         *_devices(),
         *_communication(),
-        (autocast, {"__init__": _editing(autocast.__init__, _on_cpu)}),
+        *_placement(),
+        (autocast, {"__init__": _editing(autocast.__init__, _autocast_on_cpu)}),
     )
