@@ -120,7 +120,7 @@ def in_multimodal(name: str) -> str:
 
 
 def targets_in_multimodal(model: Architecture, config: Json) -> Json:
-    """PEFT's fields for the same adapters there. A short name would match the vision tower's too."""
+    """PEFT's fields for the same adapters there. Short names match the vision tower too."""
     targets = targets_of(model, config)
     if any(target.parameter for target in targets):
         return {}

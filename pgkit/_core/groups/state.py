@@ -101,7 +101,8 @@ class GroupState:
 
     @cached_property
     def members(self) -> Members:
-        in_parts = self.roles["inter_dist_opt"] or self.roles["inter_expt_dist_opt"]
+        # It is absent only where other groups show several instances.
+        in_parts = self.roles.get("inter_dist_opt", True) or self.roles["inter_expt_dist_opt"]
         whole = None if in_parts else self.roles.get("intra_dist_opt")
         ranks = dist.get_process_group_ranks(whole) if whole else self.layout().ranks
         place = (dp.rank(), dp.size()) if (dp := self.roles.get("dp")) else (0, 1)
