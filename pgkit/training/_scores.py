@@ -70,8 +70,15 @@ def _tiles(hidden: Tensor, words: int) -> tuple[list[slice], list[slice]]:
     )
 
 
-def _logits(hidden: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    logits = hidden @ weight.T
+def _tile_buffer(hidden: Tensor, words: int) -> Tensor:
+    """All tiles share it: on a CPU, getting fresh pages can take as long as the product."""
+    rows, columns = _CPU_TILE if hidden.is_cpu else _GPU_TILE
+    return hidden.new_empty(min(rows, len(hidden)) * min(columns, words))
+
+
+def _logits(hidden: Tensor, weight: Tensor, scales: Tensor, buffer: Tensor) -> Tensor:
+    tile = buffer[: len(hidden) * len(weight)].view(len(hidden), len(weight))
+    logits = torch.mm(hidden, weight.T, out=tile)
     return (
         logits.mul_(scales[:, None]) if logits.dtype == scales.dtype else logits * scales[:, None]
     )
@@ -105,12 +112,12 @@ class _TiledScores(torch.autograd.Function):
         entropy: bool,
     ) -> Tensor:
         row_tiles, column_tiles = _tiles(hidden, own)
-        whole = scales.new_empty(3, len(hidden))
+        whole, buffer = scales.new_empty(3, len(hidden)), _tile_buffer(hidden, own)
         for rows in row_tiles:
             parts = scales.new_zeros(max(len(column_tiles), 1), 3, len(scales[rows]))
             parts[:, 0] = _NOTHING
             for part, words in zip(parts, column_tiles, strict=False):
-                logits = _logits(hidden[rows], weight[words], scales[rows])
+                logits = _logits(hidden[rows], weight[words], scales[rows], buffer)
                 column, inside = _place(labels[rows], words)
                 part[1] = (logits.gather(1, column) * inside)[:, 0]
                 logits -= (most := logits.amax(1, keepdim=True))
@@ -135,12 +142,12 @@ class _TiledScores(torch.autograd.Function):
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         row_tiles, column_tiles = _tiles(hidden, ctx.own)
+        buffer = _tile_buffer(hidden, ctx.own)
         for words in column_tiles:
             to_words = None if to_weight is None else to_weight[words].float()
             for rows in row_tiles:
-                log_probs = _logits(hidden[rows], weight[words], scales[rows]).sub_(
-                    mass[rows, None]
-                )
+                logits = _logits(hidden[rows], weight[words], scales[rows], buffer)
+                log_probs = logits.sub_(mass[rows, None])
                 if ctx.entropy:
                     slope = (log_probs + entropy[rows, None]).mul_(-of_entropy[rows])
                     to_logits = log_probs.exp_().mul_(slope.sub_(of_label[rows]))

@@ -9,12 +9,13 @@ import psutil
 import pytest
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pgkit import Layout, ProcessGroupCollection, checkpoint, training
 from pgkit._core import pinned
-from pgkit._core.compat.megatron import attention, main_copies
+from pgkit._core.compat.megatron import attention, main_copies, swiglu
 from pgkit._core.model import sync_params
 from pgkit.training import compute_log_probs, train_step, unwrap_model
 from tests.models import BF16, MOE, OVERLAP, build, global_batch, train
@@ -74,6 +75,40 @@ def test_grouped_experts_give_the_gradients_of_the_loop(options, products):
             optimizer.param_groups
         )
         assert calls.names["addcdiv_"] == calls.names["_foreach_addcdiv_"] == 0
+
+
+@pytest.mark.rebinding
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    ("options", "lean"),
+    [
+        ({}, True),
+        (BF16, True),
+        ({"add_bias_linear": True}, True),
+        ({"glu_linear_offset": 1.0}, False),
+        ({"activation_func_clamp_value": 0.01}, False),
+    ],
+    ids=["fp32", "bf16", "biases", "offset", "clamped"],
+)
+def test_swiglu_keeps_less_and_gives_megatrons_gradients(options, lean):
+    def gradients_and_bytes_kept():
+        model, optimizer = build(groups, **options)
+        kept = {}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            training.forward_backward(model, optimizer, BATCH)
+        return [p.main_grad for p in model[0].parameters()], sum(kept.values())
+
+    with ProcessGroupCollection.create(Layout()) as groups:
+        found, kept = gradients_and_bytes_kept()
+        with mock.patch.object(swiglu, "_forward", MLP.forward):
+            expected, stock_kept = gradients_and_bytes_kept()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert (kept < stock_kept) == lean
 
 
 @pytest.mark.rebinding

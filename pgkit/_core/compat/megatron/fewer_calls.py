@@ -17,6 +17,7 @@ from pgkit._core.compat.bindings import Bindings, Change
 from pgkit._core.compat.megatron.attention import packed_positions
 from pgkit._core.compat.megatron.experts import grouped_experts
 from pgkit._core.compat.megatron.main_copies import copies_by_bucket
+from pgkit._core.compat.megatron.swiglu import lean_swiglu
 from pgkit._core.compat.megatron.wrappers import is_ddp
 from pgkit._core.protocols import Chunk
 
@@ -53,6 +54,7 @@ def fewer_calls(chunk: Chunk) -> Bindings:
     in_place = is_ddp(chunk) and not chunk.ddp_config.overlap_grad_reduce
     changes: list[Change] = [
         grouped_experts(in_place=in_place),
+        lean_swiglu(),
         (token_dispatcher, {"sort_chunks_by_idxs": _sorted_chunks}),
         (rope_utils, {"_apply_rotary_pos_emb_thd": _packed_rotary} if _ROTARY_LOOPS else {}),
     ]
