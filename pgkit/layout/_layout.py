@@ -297,4 +297,6 @@ class Layout:
     def _place(self, positions: Sequence[int]) -> tuple[int, ...]:
         if isinstance(positions, range):
             return tuple(self.ranks[positions.start : positions.stop : positions.step])
+        if self.ranks == range(self.world_size):
+            return tuple(positions)
         return tuple(map(self.ranks.__getitem__, positions))

@@ -77,15 +77,18 @@ def checked_roles(given: Mapping[str, object], layout: Layout | None) -> dict[st
     return roles
 
 
-def with_defaults(roles: Mapping[str, object], layout: Layout | None) -> dict[str, object]:
-    """Add the roles of features that are off."""
+def with_defaults(
+    roles: Mapping[str, object], layout: Layout | None, *, created: bool
+) -> dict[str, object]:
+    """Add the roles of features that are off. Groups `created` from `layout` need no reading."""
     off = {role: off_value(role) for role in (*OFF_ROLES, "gtp_remat", "expt_gtp_remat")}
     twins = {
         twin: roles[role]
         for twin, (role, _) in TWINS.items()
         if role in roles and roles.get(twin) is None
     }
-    if max(instance_counts(ranks_by_role(roles), layout).values(), default=1) > 1:
+    held = {} if created else ranks_by_role(roles)
+    if max(instance_counts(held, layout).values(), default=1) > 1:
         for role in ("intra_dp_cp", "intra_expt_dp", "inter_dist_opt"):
             off.pop(role, None)
             twins.pop(role, None)

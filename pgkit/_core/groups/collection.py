@@ -302,7 +302,8 @@ def close_collection(groups: ProcessGroupCollection, *, abort: bool) -> None:
 
 
 def _start(groups: ProcessGroupCollection, state: GroupState) -> None:
-    state.roles = borrowing.with_defaults(state.roles, state.known_layout)
+    created = state.owner is not None
+    state.roles = borrowing.with_defaults(state.roles, state.known_layout, created=created)
     object.__setattr__(groups, "_state", state)
     groups.__dict__.update({r: state.roles[r] for r in NATIVE_ROLES if r in state.roles})
     open_collections.add(groups)

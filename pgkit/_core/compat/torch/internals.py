@@ -51,14 +51,17 @@ def new_named_group(
     different histories never meet. Here the members supply the name.
     """
     world = c10d._get_default_group()
-    rank_in_group = dict(zip(ranks, range(len(ranks)), strict=True))
+    # The whole world's table is by far the largest. torch has it already, and only reads it.
+    listed, rank_in_group = list(ranks), c10d._world.pg_group_ranks[world]
+    if len(listed) != len(rank_in_group) or listed != list(rank_in_group):
+        rank_in_group = dict(zip(ranks, range(len(ranks)), strict=True))
     # With a bound device torch would split the world's NCCL communicator, which needs every rank.
     bound_device, world.bound_device_id = world.bound_device_id, None
     try:
         group: ProcessGroup = c10d._new_process_group_helper(
             len(ranks),
             rank_in_group[world.rank()],
-            list(ranks),
+            listed,
             dist.Backend(backend),
             default_store(),
             c10d.GroupName(name),
