@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from pgkit._core.adapters import lora_of
 from pgkit._core.host import HOST
 from pgkit._core.pinned import host_bytes
+from pgkit._core.protocols import Model
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.optimizer import optimizer_settings, optimizer_shards
 from pgkit._core.shards.shard import Shard
@@ -108,7 +109,7 @@ def take_snapshot(
     encode_loadable(snapshot.metadata, "metadata")
     contents = contents_of(model, groups, metadata or {})
     snapshot.undeclared = undeclared_parameters(contents)
-    if contents.modules and (lora := lora_of(model)):
+    if contents.modules and (lora := lora_of(cast(Model, model))):
         snapshot.add_object(LORA_ITEM, encode([lora.scaling]))
     if adapter_only:
         contents = contents.without_base(model)
