@@ -63,13 +63,15 @@ def provider(config, *, tied=False, vocab=VOCAB, positions="rope"):
     return provide
 
 
-def build(groups, *, seed=7, ddp=None, tied=False, vocab=VOCAB, positions="rope", **overrides):
+def build(
+    groups, *, seed=7, ddp=None, tied=False, vocab=VOCAB, positions="rope", eps=1e-8, **overrides
+):
     """A seeded model and its optimizer. `overrides` are TransformerConfig fields."""
     groups.rng.seed(seed)
     config = tiny_config(groups.layout, **overrides)
     provide = provider(config, tied=tied, vocab=vocab, positions=positions)
     model = get_model(provide, ddp_config=ddp, groups=groups)
-    return model, get_optimizer(model, {"lr": 1e-3})
+    return model, get_optimizer(model, {"lr": 1e-3, "adam_eps": eps})
 
 
 def global_batch(step, shapes=((2, 16),) * 8):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from megatron.core import parallel_state as mpu
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from pgkit import Layout, ProcessGroupCollection, replace_mpu
+from pgkit import GroupError, Layout, LayoutError, ProcessGroupCollection, replace_mpu
 from pgkit._core.compat.megatron import cpu, parallel_state
+from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit._core.groups.mpu_arguments import KNOWN_ARGUMENTS
 from pgkit._ranks import divisors
 from pgkit._roles import dynamic_cp_sizes
@@ -99,7 +101,9 @@ def globals_after(world_size, rank, arguments, context):
             mpu.initialize_model_parallel(**arguments)
             state = parallel_state.without_notes(parallel_state.snapshot())
             found = {name: plain(value) for name, value in state.items()}
-            return found, ProcessGroupCollection.from_mpu().layout
+            with contextlib.suppress(*[GroupError] * (MEGATRON == (0, 19))):
+                return found, ProcessGroupCollection.from_mpu().layout
+            return found, None
     finally:
         mpu.destroy_model_parallel()
         vars(mpu).update(UNSET)  # Megatron leaves some behind
@@ -119,11 +123,26 @@ def stock():
     cpu.switch(was_on)
 
 
+def placed_otherwise(call, stock_globals):
+    """Whether stock's groups change if it puts `gtp_remat` after `cp`, as later releases do."""
+    inject = mpu._inject_gtp_remat_axis
+
+    def later(order, after):
+        return inject(order, "cp" if after == "tp" else after)
+
+    with mock.patch.object(mpu, "_inject_gtp_remat_axis", later):
+        return globals_after(*call, stock())[0] != stock_globals
+
+
 def compare_drawn_calls():
     @settings(max_examples=150, derandomize=True, deadline=None, database=None)
     @given(calls())
     def compare(call):
         expected, borrowed = globals_after(*call, stock())
+        if MEGATRON == (0, 19) and placed_otherwise(call, expected):
+            with pytest.raises(LayoutError, match=r"gtp_remat_size=.*0\.20 or later"):
+                globals_after(*call, replace_mpu())
+            return
         got, created = globals_after(*call, replace_mpu())
         for name in ("_HYBRID_DP_CP_GROUPS", "_DYNAMIC_DP_CP_GROUPS"):
             # Older releases hold no group of one rank, and find the whole one elsewhere.

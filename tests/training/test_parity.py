@@ -61,7 +61,9 @@ def even(step):
 
 def three_steps(layout, model, tied, ddp, batches, extra):
     with ProcessGroupCollection.create(layout, timeout=60) as groups:
-        built = build(groups, tied=tied, ddp=DDP[ddp], **MODELS[model] | extra)
+        # One weight's first gradient is about 1e-8. With an eps of that size, Adam turns its
+        # rounding into a fifth of an update, and later steps differ for that reason alone.
+        built = build(groups, tied=tied, ddp=DDP[ddp], eps=1e-6, **MODELS[model] | extra)
         weights = full_weights(built[0], groups)
         steps = train(*built, groups, range(3), batches)
         sync_params(built[0])

@@ -86,7 +86,10 @@ def test_grouped_experts_give_the_gradients_of_the_loop(options, products):
         (BF16, True),
         ({"add_bias_linear": True}, True),
         ({"glu_linear_offset": 1.0}, False),
-        ({"activation_func_clamp_value": 0.01}, False),
+        (
+            MOE | {"moe_shared_expert_intermediate_size": 16, "activation_func_clamp_value": 0.01},
+            False,
+        ),
     ],
     ids=["fp32", "bf16", "biases", "offset", "clamped"],
 )

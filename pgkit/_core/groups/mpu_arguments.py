@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit._core.groups.options import ROLE_NAMES, read_yaml
 from pgkit._errors import ConfigError, LayoutError
 from pgkit.layout import Layout
@@ -39,10 +40,24 @@ def layout_for(arguments: Mapping[str, Any], world_size: int) -> Layout:
     first = arguments.get("rank_offset", 0)
     settings = sizes.to_dict() | {"ranks": range(first, first + size)}
     placed = Layout.from_dict(settings)
+    if MEGATRON == (0, 19):
+        _require_later_placement(placed)
     for name, setting in _STAGES.items():
         if arguments[name] is not None:
             settings[setting] = _stages(placed, name, arguments[name])
     return Layout.from_dict(settings)
+
+
+def _require_later_placement(layout: Layout) -> None:
+    """Megatron 0.19 puts `gtp_remat` after `tp`. Later ones, and `Layout`, put it after `cp`."""
+    order = layout.order.split("-")
+    first, last = sorted(map(order.index, ("tp", "cp")))
+    between = [axis for axis in order[first + 1 : last + 1] if axis != "ep"]
+    if layout.gtp_remat > 1 and any(getattr(layout, axis) > 1 for axis in between):
+        raise LayoutError(
+            f"With gtp_remat_size={layout.gtp_remat}, cp={layout.cp} and order={layout.order!r}, "
+            "megatron-core 0.19 places ranks in a way that pgkit does not have. Use 0.20 or later."
+        )
 
 
 def _stages(layout: Layout, name: str, choose: Callable[[list[int]], list[int]]) -> list[int]:
