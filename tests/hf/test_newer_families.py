@@ -92,7 +92,7 @@ UNNORMALISED = {"norm_topk_prob": False, "q_lora_rank": None, "rope_scaling": No
         ("qwen2_moe", Layout(tp=2, cp=2, ep=2), None, {}),
         newest("olmoe", Layout(tp=4, ep=2, expt_tp=2), None, {}),
         newest("deepseek_v3", Layout(tp=2, cp=2, ep=4, expt_tp=1), None, {}),
-        ("deepseek_v3", Layout(tp=2, pp=2, vpp=2), RECOMPUTE, UNNORMALISED),
+        newest("deepseek_v3", Layout(tp=2, pp=2, vpp=2), RECOMPUTE, UNNORMALISED),
         ("glm4_moe", Layout(tp=4, ep=2, expt_tp=2), None, {"num_experts_per_tok": 1}),
         newest("gpt_oss", Layout(tp=2, cp=2, ep=2, expt_tp=1), None, {"swiglu_limit": 7.0}),
         newest(

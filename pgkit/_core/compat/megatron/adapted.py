@@ -37,6 +37,8 @@ def adapted_spec(spec: ModuleSpec, config: Config, *, linear: bool = False) -> M
     keys = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
     if config.multi_latent_attention:
         layer.sharded_state_dict_keys_map = keys | _LATENT_KEYS
+        if config.q_lora_rank is None:
+            attention.module = LatentAttentionWithoutQueryRank
     if added.zero_centered_norms:
         layer.input_layernorm = layer.pre_mlp_layernorm = ZeroCenteredNorm
         parts.q_layernorm = parts.k_layernorm = ZeroCenteredNorm
@@ -54,6 +56,12 @@ def adapted_spec(spec: ModuleSpec, config: Config, *, linear: bool = False) -> M
         layer.self_attention = ModuleSpec(module=DeltaNet, submodules=inside)
         layer.sharded_state_dict_keys_map = keys | _DELTA_KEYS
     return spec
+
+
+class LatentAttentionWithoutQueryRank(multi_latent_attention.MLASelfAttention):  # type: ignore[misc]
+    def _resolve_qk_norm_config(self, submodules: object) -> dict[str, object]:
+        """From 0.19, Megatron would norm the query's input along with the keys' latent."""
+        return vars(submodules)
 
 
 class AdaptedLayer(TransformerLayer):  # type: ignore[misc]
