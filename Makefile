@@ -10,27 +10,32 @@ COMMA := ,
 BIN := .venv/bin
 UV_INSTALL := $(BIN)/uv pip install --quiet --system-certs
 VENV := .venv$(if $(filter-out default,$(LANE)),-$(LANE))
+# tests/on_lanes.py runs the slowest tests on one lane or on none. ALL=1 lifts that.
+on_lane = $(if $(ALL),,--lane $(1))
 
 # uv compiles nothing as it installs, so without a cache every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-newest test-verl test-vllm test-minors test-installs test-gpu
-.PHONY: lint docs bench bench-gpu
+.PHONY: test-all lint docs bench bench-gpu
 .SECONDARY:
 
 demo: $(VENV)/.ready
 	$(VENV)/bin/python -m pgkit demo
 
 test: $(VENV)/.ready
-	$(VENV)/bin/python -m pytest
+	$(VENV)/bin/python -m pytest $(call on_lane,default)
+
+test-all:
+	$(MAKE) ALL=1 test test-newest test-verl test-vllm test-minors
 
 test-newest: .venv-newest/.ready
-	.venv-newest/bin/python -m pytest -m "newest or rebinding"
+	.venv-newest/bin/python -m pytest $(call on_lane,newest) -m "newest or rebinding"
 
 # Of those, the ones that depend on the version of torch or transformers.
 test-verl: .venv-verl/.ready
-	.venv-verl/bin/python -m pytest -m "newest or rebinding" \
-		-k "rebinding or collections or testing or recovery or hf or families"
+	.venv-verl/bin/python -m pytest $(call on_lane,verl) -m "newest or rebinding" \
+		-k "rebinding or collections or testing or recovery or hf or families or training_loop"
 	.venv-verl/bin/python -m pytest tests/integrations/test_verl.py
 
 # vLLM has no wheel for a CPU, so the test reads the classes that it needs from this one.
@@ -40,7 +45,7 @@ test-vllm: .venv-vllm/.fetched
 test-minors: $(MINORS:%=test-megatron-%)
 
 test-megatron-%: .venv-megatron-%/.installed
-	PYTHONPATH=$(abspath $(<D)) .venv-verl/bin/python -m pytest -m rebinding
+	PYTHONPATH=$(abspath $(<D)) .venv-verl/bin/python -m pytest $(call on_lane,minors) -m rebinding
 
 # One GPU is enough, since ranks share it.
 test-gpu: $(VENV)/.ready
@@ -48,7 +53,7 @@ test-gpu: $(VENV)/.ready
 
 test-installs: .venv/.ready .venv-newest/.ready .venv-verl/.ready .venv-megatron-0.20.1/.installed
 	.ci/installs
-	for lane in default newest verl; do $(MAKE) demo LANE=$$lane || exit 1; done
+	$(MAKE) demo
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

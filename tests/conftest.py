@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.on_lanes import LANES, runs_on_lane
 from tests.on_nccl import runs_on_nccl
 
 pytest_plugins = ["pytester"]
@@ -14,11 +15,19 @@ settings.register_profile(
 settings.load_profile("pgkit")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--lane", choices=LANES, help="leave out what tests/on_lanes.py says")
+
+
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("rank_backend") == "nccl":
-        runs = {item: runs_on_nccl(item, Path(__file__).parent) for item in items}
-        config.hook.pytest_deselected(items=[item for item in items if not runs[item]])
-        items[:] = filter(runs.get, items)
+    lane, on_nccl = config.getoption("lane"), config.getoption("rank_backend") == "nccl"
+    runs = {
+        item: (not lane or runs_on_lane(item, lane))
+        and (not on_nccl or runs_on_nccl(item, Path(__file__).parent))
+        for item in items
+    }
+    config.hook.pytest_deselected(items=[item for item in items if not runs[item]])
+    items[:] = filter(runs.get, items)
 
 
 def pytest_runtest_setup(item):
