@@ -1,4 +1,4 @@
-"""Where `pytest --lane NAME` runs the slowest tests, so that CI ends within 45 minutes on two cores.
+"""Where `pytest --lane NAME` runs the slowest tests, so that CI takes under 45 minutes.
 
 A test that is not listed runs on every lane that its marks select. So does every test without
 `--lane`, as in `make test-all`.

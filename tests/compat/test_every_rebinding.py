@@ -71,5 +71,5 @@ def test_every_fix_runs_and_gives_the_single_rank_answer():
     for pairs, unused in run_ranks(all_cases, 2, timeout=400):
         for case, (got, expected) in zip(CASES, pairs, strict=True):
             torch.testing.assert_close(got, expected, rtol=1e-5, atol=0, msg=f"{case}: {got}")
-        # train_step exchanges no shapes. test_fixes.py runs that fix by itself.
-        assert unused <= {"_communicate_shapes"}
+        # test_fixes.py runs these by themselves. train_step exchanges no shapes.
+        assert unused <= {"_communicate_shapes", "is_inference_column_parallel_linear"}

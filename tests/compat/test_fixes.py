@@ -17,6 +17,7 @@ from pgkit._core.groups import activation
 from pgkit.training import _layer_spec, _schedule, compute_log_probs, get_model, get_optimizer
 from tests.hf import tiny
 from tests.models import MOE, build, full_weights, global_batch, provider, tiny_config, train
+from tests.training import test_prediction
 from tests.training.test_parity import AUX, MODELS, ragged
 
 pytestmark = [pytest.mark.newest, pytest.mark.rebinding]
@@ -86,6 +87,15 @@ def test_latent_attention_fails_without_its_fix():
     leave_out("latent_attention_without_transformer_engine")
     with create(Layout()) as groups, pytest.raises(TypeError, match="isinstance"):
         compute_log_probs(tiny.built("deepseek_v3", groups), [tiny.BATCH])
+
+
+@pytest.mark.skipif(MEGATRON < (0, 21), reason="the fault came with Megatron 0.21")
+@pytest.mark.ranks(2)
+def test_prediction_layers_fail_without_their_fix_and_every_stage_hears():
+    leave_out("prediction_without_transformer_engine")
+    refusal = pytest.raises(ConfigError, match="mtp_num_layers=2: isinstance")
+    with create(Layout(pp=2), timeout=60) as groups, refusal:
+        test_prediction.built(groups)()
 
 
 @pytest.mark.ranks(2)

@@ -95,6 +95,8 @@ def reference(family, kind="CausalLM", **overrides):
 
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {family}")
+    if family == "qwen2_moe" and transformers.__version__.startswith("4."):
+        overrides["use_sliding_window"] = False  # its attention backends disagree on the layers
     config = transformers.AutoConfig.for_model(**config_of(family, **overrides))
     builder = getattr(transformers, f"AutoModelFor{kind}")
     model = builder.from_config(config, attn_implementation="eager")

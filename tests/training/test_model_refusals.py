@@ -13,7 +13,6 @@ from megatron.core.transformer.enums import AttnBackend
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit._core.compat.bindings import Bindings
-from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit.testing import run_ranks
 from pgkit.training import (
     _build,
@@ -306,26 +305,3 @@ def test_what_some_versions_get_wrong_is_refused_in_just_those():
                 expected, found = outcome(groups, model), outcome(groups, model | neutral)
             right = found != "failed" and found[0] == pytest.approx(expected[0], rel=1e-5)
             assert outcome(groups, model | neutral) == (found if right else "refused"), neutral
-
-
-def with_mtp(groups, **settings):
-    settings |= {"mtp_num_layers": 1, "num_layers": 2, "transformer_impl": "local"}
-    config = tiny_config(groups.layout, **settings)
-
-    def provide(pre_process, post_process, pg_collection):
-        spec = gpt_layer_spec(config)
-        mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False)
-        options = {"mtp_block_spec": mtp, "position_embedding_type": "rope"}
-        return with_spec(config, lambda: spec, **options)(pre_process, post_process, pg_collection)
-
-    groups.rng.seed(1)
-    return provide
-
-
-@pytest.mark.newest
-@pytest.mark.ranks(2)
-@pytest.mark.skipif(MEGATRON < (0, 21), reason="it builds them without Transformer Engine")
-def test_prediction_layers_that_the_last_stage_cannot_build_are_refused_on_all():
-    with ProcessGroupCollection.create(Layout(pp=2), timeout=60) as groups:
-        error = error_of(with_mtp(groups), groups)
-        assert re.match("ConfigError: .*cannot build a model with mtp_num_layers=1", error)

@@ -9,12 +9,11 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit.testing import run_ranks
 from pgkit.training import get_model, get_optimizer, gpt_layer_spec, train_step
 from tests.models import MOE, VOCAB, global_batch, own_share, tiny_config
 
-pytestmark = pytest.mark.skipif(MEGATRON >= (0, 21), reason="it needs Transformer Engine")
+pytestmark = pytest.mark.newest
 LENGTHS, DEPTH, FACTOR = (5, 12, 2, 7, 9), 2, 0.3
 RECOMPUTE = {
     "recompute_granularity": "full",

@@ -14,7 +14,11 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.pipeline_parallel import p2p_communication
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
-from megatron.core.transformer import TransformerConfig, multi_latent_attention
+from megatron.core.transformer import (
+    TransformerConfig,
+    multi_latent_attention,
+    multi_token_prediction,
+)
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
@@ -23,6 +27,7 @@ from torch import Tensor
 
 from pgkit._core.compat.bindings import Bindings, Change, with_distributed
 from pgkit._core.compat.megatron.padding import inert_padding
+from pgkit._core.compat.megatron.versions import HAS_TRANSFORMER_ENGINE
 from pgkit._core.protocols import Chunk
 
 try:
@@ -40,6 +45,13 @@ def latent_attention_without_transformer_engine() -> list[Change]:
     """It asks whether tensors are of a class that is `None` without Transformer Engine."""
     absent = vars(multi_latent_attention).get("QuantizedTensor", ()) is None
     return [(multi_latent_attention, {"QuantizedTensor": ()})] if absent else []
+
+
+def prediction_without_transformer_engine() -> list[Change]:
+    """Its layers ask whether a linear is of classes that are mocks without Transformer Engine."""
+    name = "is_inference_column_parallel_linear"
+    fails = name in vars(multi_token_prediction) and not HAS_TRANSFORMER_ENGINE
+    return [(multi_token_prediction, {name: lambda module: False})] if fails else []
 
 
 def sequence_parallel_norm() -> list[Change]:
@@ -199,6 +211,7 @@ def all_fixes(members: Callable[[], dist.ProcessGroup]) -> Bindings:
     return Bindings(
         *router_without_transformer_engine(),
         *latent_attention_without_transformer_engine(),
+        *prediction_without_transformer_engine(),
         *sequence_parallel_norm(),
         *two_stage_message_order(),
         *optimizer_on_part_of_the_world(members),
