@@ -45,7 +45,8 @@ test-vllm: .venv-vllm/.fetched
 test-minors: $(MINORS:%=test-megatron-%)
 
 test-megatron-%: .venv-megatron-%/.installed
-	PYTHONPATH=$(abspath $(<D)) .venv-verl/bin/python -m pytest $(call on_lane,minors) -m rebinding
+	PYTHONPATH=$(abspath $(<D)) .venv-verl/bin/python -m pytest $(call on_lane,minors) \
+		-m "rebinding$(if $(ALL), or newest)" -k "rebinding or hard_layouts or prediction"
 
 # One GPU is enough, since ranks share it.
 test-gpu: $(VENV)/.ready

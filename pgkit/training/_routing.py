@@ -10,9 +10,9 @@ from pgkit._errors import ConfigError
 
 def read_routed_experts(given: object, keep: Tensor, chunk: Chunk) -> Tensor | None:
     """[batch, sequence, MoE layers, top k]. A dense model, such as a critic, has none to force."""
-    if given is None or not getattr(chunk.config, "num_moe_experts", None):
+    if given is None or not (experts := getattr(chunk.config, "num_moe_experts", None)):
         return None
-    config, experts = chunk.config, chunk.config.num_moe_experts
+    config = chunk.config
     require_replayable(chunk, "routed_experts")
     layers, top_k = moe_layers(config), config.moe_router_topk
     shapes = [(*keep.shape, count, top_k) for count in (len(layers), config.num_layers)]

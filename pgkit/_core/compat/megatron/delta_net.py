@@ -15,6 +15,7 @@ from torch.nn.functional import softplus
 from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron.attention import context_positions, packed_bounds
 from pgkit._core.compat.megatron.norms import NormOfOwnHeads
+from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit._errors import ConfigError
 
 _CHUNK, _EPSILON = 64, 1e-6
@@ -26,6 +27,7 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
     def __init__(self, config: Any, *args: object, **kwargs: object) -> None:
         built_with = copy.copy(config)
         built_with.gdn_kernel_backend = "torch"
+        built_with.deterministic_mode |= MEGATRON == (0, 19)  # its name for that backend
         kwargs.pop("cp_comm_type", None)
         with Bindings((sys.modules[super().__init__.__module__], {"HAVE_FLA": True})):
             super().__init__(built_with, *args, **kwargs)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pgkit._core.compat.bindings import Bindings, Change, with_distributed
 from pgkit._core.compat.megatron.padding import hides_padding
+from pgkit._core.compat.megatron.versions import MEGATRON
 
 _METHODS = ("forward", "_postprocess", "compute_language_model_loss", "_scale_logits")
 Head = Callable[[Tensor, Tensor], Tensor]
@@ -121,10 +122,11 @@ def ending_in(
 
 
 def _for_prediction_layers(model: GPTModel) -> list[Change]:
-    """They shift tokens over CP on the world's group, and cannot recompute a packed row."""
+    """They cannot recompute a packed row. Before 0.20 they shift tokens on the world's group."""
     on_cp = {
         name: functools.partial(getattr(dist, name), group=model.pg_collection.cp)
         for name in ("isend", "irecv")
+        if MEGATRON < (0, 20)
     }
     whole = model.config.recompute_granularity == "full"
     return [
