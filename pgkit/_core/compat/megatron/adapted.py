@@ -37,7 +37,7 @@ def adapted_spec(spec: ModuleSpec, config: Config, *, linear: bool = False) -> M
     keys = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
     if config.multi_latent_attention:
         layer.sharded_state_dict_keys_map = keys | _LATENT_KEYS
-        if getattr(config, "q_lora_rank", None) is None:
+        if getattr(config, "q_lora_rank", 0) is None:
             attention.module = LatentAttentionWithoutQueryRank
     if added.zero_centered_norms:
         layer.input_layernorm = layer.pre_mlp_layernorm = ZeroCenteredNorm
