@@ -162,7 +162,7 @@ def transfer(
     with contextlib.ExitStack() as opened:
         opened.push(lambda failed, *_: owner.close(abort=bool(failed)))
         members = Members.of(group := owner.open("recovery", ranks), owner.timeout)
-        opened.push(lambda failed, *_: members.close(abort=bool(failed)))
+        members.one_call = True
         views = list(filter(None, gather(source.settings if source else None, group).values()))
         move_shards(
             source.shards if source else [], needed, Collective(members, ReshardError, ReshardError)

@@ -24,6 +24,8 @@ class Members:
         has_voted: Whether they have made a call that begins with `Collective.maxima`.
         opening: The first step of their latest call, if it was left to run in the background.
         broken: The side groups to replace. After a timeout gloo closes their sockets for good.
+        one_call: Whether `whole` ends with a single call. Nothing is lost if that call spoils
+            it, so it serves as every side group too.
     """
 
     ranks: Sequence[int]
@@ -35,6 +37,7 @@ class Members:
     has_voted: bool = False
     opening: Future[None] | None = None
     broken: set[str] = attrs.Factory(set)
+    one_call: bool = False
     _side_groups: dict[str, tuple[Communicators, ProcessGroup]] = attrs.Factory(dict)
 
     @classmethod
@@ -47,6 +50,8 @@ class Members:
 
     def side_group(self, label: str, backend: str | None = "gloo") -> ProcessGroup:
         """A further group of all members. The first call with a label is collective."""
+        if self.one_call and self.whole:
+            return self.whole
         if label in self.broken:
             self._close(label, abort=True)
         if label not in self._side_groups:
