@@ -62,18 +62,14 @@ def scores_of_logits(
     return torch.stack([chosen - mass.log(), mass.log() - mean], dim=-1)
 
 
-def _tiles(hidden: Tensor, words: int) -> tuple[list[slice], list[slice]]:
+def _tiles(hidden: Tensor, words: int) -> tuple[list[slice], list[slice], Tensor]:
+    """Rows, columns, and a buffer to share: on a CPU, fresh pages can cost more than a product."""
     rows, columns = _CPU_TILE if hidden.is_cpu else _GPU_TILE
     return (
         [slice(start, start + rows) for start in range(0, len(hidden), rows)],
         [slice(start, min(start + columns, words)) for start in range(0, words, columns)],
+        hidden.new_empty(min(rows, len(hidden)) * min(columns, words)),
     )
-
-
-def _tile_buffer(hidden: Tensor, words: int) -> Tensor:
-    """All tiles share it: on a CPU, getting fresh pages can take as long as the product."""
-    rows, columns = _CPU_TILE if hidden.is_cpu else _GPU_TILE
-    return hidden.new_empty(min(rows, len(hidden)) * min(columns, words))
 
 
 def _logits(hidden: Tensor, weight: Tensor, scales: Tensor, buffer: Tensor) -> Tensor:
@@ -111,8 +107,8 @@ class _TiledScores(torch.autograd.Function):
         tp: dist.ProcessGroup,
         entropy: bool,
     ) -> Tensor:
-        row_tiles, column_tiles = _tiles(hidden, own)
-        whole, buffer = scales.new_empty(3, len(hidden)), _tile_buffer(hidden, own)
+        row_tiles, column_tiles, buffer = _tiles(hidden, own)
+        whole = scales.new_empty(3, len(hidden))
         for rows in row_tiles:
             parts = scales.new_zeros(max(len(column_tiles), 1), 3, len(scales[rows]))
             parts[:, 0] = _NOTHING
@@ -141,8 +137,7 @@ class _TiledScores(torch.autograd.Function):
         of_label, of_entropy = (grad * scales[:, None]).split(1, dim=1)
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        row_tiles, column_tiles = _tiles(hidden, ctx.own)
-        buffer = _tile_buffer(hidden, ctx.own)
+        row_tiles, column_tiles, buffer = _tiles(hidden, ctx.own)
         for words in column_tiles:
             to_words = None if to_weight is None else to_weight[words].float()
             for rows in row_tiles:
