@@ -62,6 +62,11 @@ class Membership:
     def abort_groups(self) -> None:
         aborting.abort_groups(self.own_groups())
 
+    def free_in_background(self, closed: list[ProcessGroup]) -> None:
+        """Empty the list. To drop a gloo group is to wait 10 ms or more for its threads."""
+        self._threads.append(threading.Thread(target=closed.clear))
+        self._threads[-1].start()
+
     @contextlib.contextmanager
     def watching(self, needed: Collection[int]) -> Iterator[None]:
         """Inside the block, an alarm makes this thread's collectives fail."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 import torch
+from torch.distributed import ProcessGroup
 
 from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron.dist_checkpoint import load_scheduler_state
@@ -154,8 +155,12 @@ def transfer(
     ranks: Sequence[int],
     iteration: int,
     timeout: float,
-) -> None:
-    """Fill the new replicas from the survivors' snapshots. All `ranks` have one or both."""
+) -> ProcessGroup:
+    """Fill the new replicas from the survivors' snapshots. All `ranks` have one or both.
+
+    Returns:
+        The closed group that carried them, which is slow to drop.
+    """
     weights = model_shards(target.model, target.groups) if target else []
     needed = [*weights, *optimizer_shards(target.optimizer, weights)] if target else []
     owner = Communicators(ranks, {"iteration": iteration}, backend="gloo", timeout=timeout)
@@ -168,7 +173,7 @@ def transfer(
             source.shards if source else [], needed, Collective(members, ReshardError, ReshardError)
         )
     if target is None:
-        return
+        return group
     settings = merge_settings(view["optimizer"] for view in views)
     with target.groups.activate():
         if target.scheduler is not None:
@@ -177,3 +182,4 @@ def transfer(
         weights_changed(target.model)
     target.groups.rng.seed(iteration=iteration, **views[0]["streams"])
     target.iteration = iteration
+    return group

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit._core.collective import Collective
+from pgkit._core.compat.torch import aborting
 from pgkit._core.groups.collection import close_collection, members_of
 from pgkit._errors import LayoutError
 from pgkit._ranks import describe_ranks
@@ -199,6 +200,7 @@ class Run:
         """Leave the old layout for the latest. The snapshot is kept until all have their state."""
         membership, layout, source = self._membership, self.layouts[-1], self._source
         self._keep(source)
+        spent = aborting.on_gloo(membership.own_groups())
         self._dismantle()
         gc.collect()  # the old model lives in reference cycles, and the new one needs its memory
         membership.require_no_alarm()
@@ -208,8 +210,9 @@ class Run:
             self.replica = Replica(self._groups, self._settings.build, len(self.layouts) - 1)
         ranks = sorted(self._needed())
         if source and membership.rank in ranks:
-            iteration = source.version.iteration
-            transfer(self._snapshot, self.replica, ranks, iteration, membership.patience)
+            iteration, timeout = source.version.iteration, membership.patience
+            spent.append(transfer(self._snapshot, self.replica, ranks, iteration, timeout))
+        membership.free_in_background(spent)
         if replica := self.replica:
             origin: _SourceKind = "replicas" if source else self._load(replica)
             membership.require_sound()

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,12 +25,14 @@ def live_groups() -> list[ProcessGroup]:
     return list(c10d._world.pg_map)
 
 
+def on_gloo(groups: Iterable[ProcessGroup]) -> list[ProcessGroup]:
+    return [group for group in groups if all(b.name() == "gloo" for b in _backends(group))]
+
+
 def abort_groups(groups: Iterable[ProcessGroup]) -> None:
     """Fail every open and later operation on `groups`, here and on their peers."""
     backends = [backend for group in groups for backend in _backends(group)]
-    for backend in backends:
-        if backend.name() == "gloo":
-            close_sockets(backend)
+    _close_together([backend for backend in backends if backend.name() == "gloo"])
     _abort_together([backend for backend in backends if _is_nccl(backend)])
 
 
@@ -105,6 +108,18 @@ def _abort_together(backends: list[Any]) -> None:
     else:  # nccl2 cannot make one call of them
         with ThreadPoolExecutor(len(backends)) as threads:
             list(threads.map(lambda backend: backend.abort(), backends))
+
+
+def _close_together(backends: list[Any]) -> None:
+    """Closing a socket waits up to 10 ms for its group's thread, so the groups wait together."""
+    # Not a pool, which refuses work once the main thread has ended.
+    helpers = [threading.Thread(target=close_sockets, args=[backend]) for backend in backends[1:]]
+    for helper in helpers:
+        helper.start()
+    if backends:
+        close_sockets(backends[0])
+    for helper in helpers:
+        helper.join()
 
 
 def close_sockets(backend: Any) -> None:
