@@ -11,6 +11,7 @@ from pgkit._core.compat.megatron.wrappers import chunks_of, is_model, unwrap
 from pgkit._core.groups.borrowing import checked_group, ranks_by_role
 from pgkit._core.groups.collection import members_of, mpu_collection, open_collections, state_of
 from pgkit._core.groups.resolve import check_agrees, find_collection, resolve_collection
+from pgkit._core.protocols import Model
 from pgkit._core.storage.errors import CheckpointError
 from pgkit._errors import PgkitError
 from pgkit.collections import ProcessGroupCollection, resolve_group
@@ -60,5 +61,5 @@ def resolve_call_groups(
     return CallGroups(ProcessGroupCollection(**roles), temporary=True)
 
 
-def _has_own_groups(model: Any) -> bool:
+def _has_own_groups(model: Model) -> bool:
     return getattr(unwrap(chunks_of(model)[0]), "pg_collection", None) is not None

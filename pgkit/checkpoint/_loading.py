@@ -13,6 +13,7 @@ from pgkit._core.adapters import lora_of
 from pgkit._core.compat.megatron import dist_checkpoint
 from pgkit._core.compat.megatron.optimizers import Slot, slots_by_optimizer
 from pgkit._core.model import reachable_masters, state_tensors
+from pgkit._core.protocols import Model
 from pgkit._core.shards.aliases import match_keys
 from pgkit._core.shards.optimizer import (
     groups_in_settings,
@@ -254,7 +255,7 @@ class Loading:
             return _ABSENT
 
 
-def _require_same_scaling(reader: CheckingReader, model: Any) -> None:
+def _require_same_scaling(reader: CheckingReader, model: Model) -> None:
     own = lora.scaling if (lora := lora_of(model)) else {}
     for name, saved in reader.read_object(LORA_ITEM).items():
         if own.get(name, saved) != saved:

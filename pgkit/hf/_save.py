@@ -9,7 +9,6 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -117,7 +116,7 @@ def _file_names(runs: list[list[Weight]]) -> dict[str, list[Weight]]:
 
 
 def _documents(
-    export: Export, hf_config: object, given: Any, files: Mapping[str, list[Weight]], total: int
+    export: Export, hf_config: object, given: object, files: Mapping[str, list[Weight]], total: int
 ) -> dict[str, object]:
     source, origin = export.source, record_of(chunks_of(export.model)[0]).origin
     has_head = bool(source.architecture.labels)

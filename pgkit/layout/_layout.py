@@ -225,7 +225,7 @@ class Layout:
         return {"version": _FORMAT_VERSIONS[bool(later)], **fields, **later}
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+    def from_dict(cls, data: Mapping[str, object]) -> Self:
         """The inverse of `to_dict`. It also takes a config's section, with keys left out."""
         if not isinstance(data, Mapping):
             raise LayoutError(f"{data!r} is not a mapping. Pass the result of Layout.to_dict().")

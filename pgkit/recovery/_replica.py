@@ -77,7 +77,7 @@ class Replica:
             inner.register_step_pre_hook(lambda *_: setattr(self, "intact", False))
 
     def step(
-        self, batches: Batches, options: Mapping[str, Any], require_sound: Callable[[], None]
+        self, batches: Batches, options: Mapping[str, object], require_sound: Callable[[], None]
     ) -> None:
         # A step changes these before the weights: a router's bias, a witness's ids, the loss scale.
         self._before_step = (

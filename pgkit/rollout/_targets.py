@@ -32,7 +32,7 @@ def catalogue_of(weights: Iterable[Weight]) -> bytes:
     return json.dumps(names).encode()
 
 
-def wanted_blocks(targets: Any, catalogue: bytes) -> Iterator[tuple[Block, Tensor]]:
+def wanted_blocks(targets: object, catalogue: bytes) -> Iterator[tuple[Block, Tensor]]:
     """Each with the view of a target that it is written to."""
     if not isinstance(targets, Mapping):
         raise ConfigError(f"targets is a {type(targets).__name__}. Give a dict of tensors by name.")

@@ -55,7 +55,7 @@ def load_megatron_param_and_grad(
     module_list: Model,
     device_id: torch.device | str | int,
     load_grad: bool = False,
-    hybrid_engine: Any = None,
+    hybrid_engine: object = None,
 ) -> None:
     """Undo `offload_megatron_param_and_grad`. Parameters are views of DDP's buffers again.
 

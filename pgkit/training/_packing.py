@@ -24,7 +24,7 @@ _SAMPLES_COMPARED = 64  # by their tokens. The rest are compared by their length
 
 
 def pack(
-    samples: Iterable[Mapping[str, Any]],
+    samples: Iterable[Mapping[str, object]],
     max_tokens: int,
     *,
     groups: ProcessGroupCollection | None = None,
@@ -69,7 +69,7 @@ def pack(
     return [_joined(columns, numbers, lengths, sorted(indices)) for indices in bins]
 
 
-def _columns(samples: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
+def _columns(samples: Iterable[Mapping[str, object]]) -> dict[str, list[Any]]:
     if isinstance(samples, Mapping) or not isinstance(samples, Iterable):
         raise ConfigError(f"samples is a {type(samples).__name__}. Give a list of dicts.")
     given = list(samples)
@@ -90,7 +90,7 @@ def _columns(samples: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {key: [sample[key] for sample in given] for key in keys}
 
 
-def _shapes(column: list[Any]) -> list[Any]:
+def _shapes(column: list[object]) -> list[Any]:
     """`()` for a number, and `None` for what is neither that nor a tensor."""
     return [
         value.shape if isinstance(value, Tensor) else () if isinstance(value, Number) else None
@@ -102,12 +102,12 @@ def _described(value: object) -> str:
     return f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
 
-def _vector_sizes(column: list[Any]) -> list[int]:
+def _vector_sizes(column: list[object]) -> list[int]:
     """0 for what is not a 1-D tensor. This is several times as fast as asking for shapes."""
     return [v.numel() if isinstance(v, Tensor) and v.dim() == 1 else 0 for v in column]
 
 
-def _lengths(columns: dict[str, list[Any]]) -> list[int]:
+def _lengths(columns: dict[str, list[object]]) -> list[int]:
     lengths = _vector_sizes(columns["input_ids"])
     if 0 in lengths:
         found = _described(columns["input_ids"][number := lengths.index(0)])
@@ -145,7 +145,7 @@ def _real_tokens(columns: dict[str, list[Any]], lengths: list[int], budget: int)
     return real
 
 
-def _numbers(columns: dict[str, list[Any]]) -> dict[str, Tensor]:
+def _numbers(columns: dict[str, list[object]]) -> dict[str, Tensor]:
     """The columns with a number for each sample, so that all microbatches get one dtype."""
     numbers = {}
     for key in (key for key, column in columns.items() if _shapes(column[:1]) == [()]):
@@ -186,8 +186,8 @@ def _repeated(values: Tensor, sizes: list[int]) -> Tensor:
 
 
 def unpack(
-    values: Iterable[Any],
-    microbatches: Iterable[Mapping[str, Any]],
+    values: Iterable[object],
+    microbatches: Iterable[Mapping[str, object]],
     *,
     groups: ProcessGroupCollection | None = None,
 ) -> list[Any]:

@@ -73,7 +73,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         *,
         layout: Layout | None = None,
         device: torch.device | str | int | None = None,
-        **groups: Any,
+        **groups: object,
     ) -> None:
         require_distributed()
         roles = borrowing.checked_roles(groups, layout)

@@ -52,7 +52,7 @@ def _read(config: Any, path: str, absent: object = None) -> Any:
     return config
 
 
-def refuse_unhonoured(**configs: Any) -> None:
+def refuse_unhonoured(**configs: object) -> None:
     for part, config in configs.items():
         for name, only in _OFF[part].items() if config is not None else ():
             value = _read(config, name, only)

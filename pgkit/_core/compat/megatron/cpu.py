@@ -124,7 +124,7 @@ def _refuse_dynamic_batching(*args: object, **kwargs: object) -> None:
     raise ConfigError("Dynamic batching needs FlashAttention and a GPU. Use StaticInferenceEngine.")
 
 
-def _enter_device(self: DeviceContext, device: Any) -> None:
+def _enter_device(self: DeviceContext, device: object) -> None:
     """For `with torch.device("cuda")` and `torch.set_default_device`."""
     _device_context(self, _CPU if _names_cuda(device) else device)
 

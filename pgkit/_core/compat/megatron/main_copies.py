@@ -34,7 +34,7 @@ def _pairs(optimizer: DistributedOptimizer) -> list[tuple[Any, Tensor]] | None:
 
 
 def _in_buckets(
-    optimizer: DistributedOptimizer, pairs: list[tuple[Any, Tensor]], kind: str
+    optimizer: DistributedOptimizer, pairs: list[tuple[object, Tensor]], kind: str
 ) -> Iterator[tuple[Any, Tensor, Tensor]]:
     """Each pair, with the same part of its bucket's `param_data` or `grad_data`."""
     by_bucket = defaultdict(list)

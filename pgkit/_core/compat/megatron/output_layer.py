@@ -87,7 +87,7 @@ def in_place_of_logits(
 
 
 def ending_in(
-    model: Any,
+    model: object,
     finish: Callable[[Tensor], Tensor] | None,
     predicted: Callable[[list[Tensor]], None],
 ) -> contextlib.AbstractContextManager[object]:
@@ -104,7 +104,7 @@ def ending_in(
         return contextlib.nullcontext()
     stock, is_last = model._postprocess, model.post_process
 
-    def postprocess(hidden_states: Tensor, **options: Any) -> object:
+    def postprocess(hidden_states: Tensor, **options: object) -> object:
         if options.get("mtp_in_postprocess"):
             with Bindings((model, {"post_process": False}), *_for_prediction_layers(model)):
                 hidden_states = stock(hidden_states, **options)

@@ -51,7 +51,7 @@ class _Reductions:
         if not async_ops:
             works.wait()
 
-    def _start(self, call: Callable[..., object], *args: Tensor, **kwargs: Any) -> object:
+    def _start(self, call: Callable[..., object], *args: Tensor, **kwargs: object) -> object:
         work = call(*args, **kwargs)
         if self._works is not None and work is not None:
             self._works.append(work)

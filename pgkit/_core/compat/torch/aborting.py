@@ -110,7 +110,7 @@ def _abort_together(backends: list[Any]) -> None:
             list(threads.map(lambda backend: backend.abort(), backends))
 
 
-def _close_together(backends: list[Any]) -> None:
+def _close_together(backends: list[object]) -> None:
     """Closing a socket waits up to 10 ms for its group's thread, so the groups wait together."""
     # Not a pool, which refuses work once the main thread has ended.
     helpers = [threading.Thread(target=close_sockets, args=[backend]) for backend in backends[1:]]

@@ -145,19 +145,19 @@ def _editing(function: Callable[..., Any], edit: Callable[[dict[str, Any]], None
     return edited
 
 
-def _on_gloo(arguments: dict[str, Any]) -> None:
+def _on_gloo(arguments: dict[str, object]) -> None:
     if (backend := gloo_for_nccl(str(arguments["backend"]))) != str(arguments["backend"]):
         arguments["backend"] = dist.Backend(backend)
     for name in arguments.keys() & {"backend_options", "device_id"}:
         arguments[name] = None
 
 
-def _on_cpu(arguments: dict[str, Any]) -> None:
+def _on_cpu(arguments: dict[str, object]) -> None:
     if arguments["device_type"] == "cuda":
         arguments["device_type"] = "cpu"
 
 
-def _flat(arguments: dict[str, Any]) -> None:
+def _flat(arguments: dict[str, object]) -> None:
     """NCCL counts elements, where gloo wants the shapes to agree too."""
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor) and value.is_contiguous():
@@ -198,12 +198,12 @@ def _module_to(move: Callable[..., object]) -> Callable[..., object]:
     return to
 
 
-def _loaded_on_cpu(arguments: dict[str, Any]) -> None:
+def _loaded_on_cpu(arguments: dict[str, object]) -> None:
     if (place := arguments.get("map_location")) is None or _is_gpu(place):
         arguments["map_location"] = "cpu"
 
 
-def _on_no_device(arguments: dict[str, Any]) -> None:
+def _on_no_device(arguments: dict[str, object]) -> None:
     arguments.update(dict.fromkeys(arguments.keys() & {"device_ids", "output_device"}))
 
 
@@ -239,7 +239,7 @@ def _placement() -> list[Change]:
     ]
 
 
-def _autocast_on_cpu(arguments: dict[str, Any]) -> None:
+def _autocast_on_cpu(arguments: dict[str, object]) -> None:
     if arguments["device_type"] == "cuda" and arguments.get("dtype") is None:
         arguments["dtype"] = torch.get_autocast_dtype("cuda")
     _on_cpu(arguments)
