@@ -257,7 +257,7 @@ def _fill_base(shards: list[Shard], asked: _Request, files: Files, label: str, s
             "no weights for. Leave that setting out."
         )
     for shard in shards:
-        if shard.padded:
+        if shard.padded and not shard.key.startswith(new):  # Megatron marks any head as padded
             shard.tensor.zero_()
     _fill(views, files, label, show=show)
 

@@ -111,3 +111,20 @@ def test_a_reward_model_scores_a_sequence_at_its_last_token(adapted, tmp_path):
         assert reloaded("SequenceClassification", tmp_path / "trained").score.weight.equal(
             trained["score.weight"]
         )
+
+
+def new_heads(source):
+    heads = []
+    for layout, seed in ((Layout(tp=2), 3), (Layout(pp=2), 3), (Layout(pp=2), 4)):
+        with ProcessGroupCollection.create(layout) as groups:
+            groups.rng.seed(seed)
+            model = load(source, groups=groups, head="value")
+            heads.append(dict(hf.iter_weights(model))["score.weight"])
+    return heads
+
+
+def test_one_seed_gives_one_head(tmp_path):
+    tiny.reference("qwen3").save_pretrained(tmp_path)
+    for first, same_seed, other_seed in run_ranks(new_heads, 2, tmp_path):
+        assert first.equal(same_seed)
+        assert not first.equal(other_seed)
