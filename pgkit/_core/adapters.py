@@ -102,7 +102,8 @@ class Adapter(torch.nn.Module):
     def _add(self, _host: object, inputs: tuple[Tensor, ...], outputs: Any) -> object:
         if not self.enabled:
             return None
-        return outputs[0].index_add(-1, self.site.rows[0], self(inputs[0])), *outputs[1:]
+        added = self(inputs[0]).type_as(outputs[0])  # under autocast, a bias widens the output
+        return outputs[0].index_add(-1, self.site.rows[0], added), *outputs[1:]
 
     def _lend_weight(self, host: torch.nn.Module, _inputs: object) -> None:
         if self.enabled:
@@ -174,7 +175,8 @@ class Merger:
                 own, theirs = (index.to(view.device) for index in adapter.site.rows)
                 inside = (own >= row + start) & (own < row + start + len(merged))
                 a = adapter.lora_A.narrow(1, adapter.site.first_column + column, view.size(1))
-                delta = adapter.lora_B[theirs[inside]] @ a
+                with torch.autocast(view.device.type, enabled=False):
+                    delta = adapter.lora_B[theirs[inside]] @ a
                 merged.index_add_(0, own[inside] - row - start, delta, alpha=adapter.scale)
             target[start : start + step] = merged.type_as(weight)
 

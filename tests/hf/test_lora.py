@@ -2,15 +2,19 @@
 
 import functools
 import json
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import Phase, given, seed, settings
+from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, checkpoint, hf, training
 from pgkit._core import adapters
 from pgkit.reshard import Resharder
-from pgkit.testing import run_ranks
+from pgkit.testing import layouts, run_ranks
 from tests.hf import oracle, tiny
 from tests.models import OVERLAP, own_share
 
@@ -65,6 +69,9 @@ def train_and_hand_over(layout, folder, options):
 
 SOME = {"target_modules": ["q_proj", "v_proj", "o_proj", "up_proj"], "use_rslora": True}
 SOME |= {"layers_to_transform": [1, 4], "rank_pattern": {"4.self_attn.v_proj": 2}}
+BY_PATTERN = SOME | {"layers_to_transform": [1, 3], "layers_pattern": "layers"}
+BY_PATTERN |= {"rank_pattern": {"3.self_attn.v_proj": 2}, "alpha_pattern": {"o_proj": 2}}
+BY_PATTERN |= {"exclude_modules": ["1.mlp.up_proj"]}
 EVERY = {"target_modules": "all-linear"}
 OF_EXPERTS = EVERY | {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
 SPLIT = {"megatron_config": {"sequence_parallel": True}}
@@ -84,6 +91,21 @@ SPLIT = {"megatron_config": {"sequence_parallel": True}}
     ids=lambda value: str(value) if isinstance(value, str | Layout) else "",
 )
 def test_it_equals_peft(family, fields, layout, options, tmp_path):
+    assert_equal_to_peft(family, fields, layout, options, tmp_path)
+
+
+@seed(0)
+@settings(max_examples=2, phases=[Phase.generate])
+@given(
+    layouts(world_size=4, vary=["tp", "pp", "cp", "vpp"], sizes=[2]).filter(lambda it: it.dp < 4),
+    st.sampled_from([{}, SPLIT]),
+)
+def test_so_it_does_under_drawn_layouts(layout, options):
+    with tempfile.TemporaryDirectory() as folder:
+        assert_equal_to_peft("qwen3", BY_PATTERN, layout, options, Path(folder))
+
+
+def assert_equal_to_peft(family, fields, layout, options, tmp_path):
     import peft
 
     base = tiny.reference(family, attention_dropout=0.0)
@@ -241,3 +263,22 @@ def losses_with_dropout(source):
 def test_dropout_acts_in_training_and_leaves_the_ranks_one_adapter(tmp_path):
     tiny.reference("llama", attention_dropout=0.0).save_pretrained(tmp_path)
     tiny.assert_same_bits(*run_ranks(losses_with_dropout, 2, tmp_path))
+
+
+def under_autocast(folder):
+    with ProcessGroupCollection.create(Layout()) as groups:
+        model = load(folder / "source", groups=groups, lora=folder / "adapter")
+        merged = dict(hf.iter_weights(model))
+        with torch.autocast(groups.device.type, torch.bfloat16):
+            tiny.assert_same_bits(dict(hf.iter_weights(model)), merged)
+            return training.compute_log_probs(model, oracle.batch(0))
+
+
+def test_autocast_rounds_the_forward_pass_and_not_the_merged_weights(tmp_path):
+    tiny.reference("qwen2", attention_dropout=0.0).save_pretrained(tmp_path / "source")
+    (reference := with_adapter("qwen2", **EVERY)).save_pretrained(tmp_path / "adapter")
+    (found,) = run_ranks(under_autocast, 1, tmp_path)
+    exact = oracle.log_probs(reference, 0)[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = oracle.log_probs(reference, 0)[0].float()
+    assert 0 < (found[0].cpu() - exact).norm() < 2 * (rounded - exact).norm()
