@@ -14,7 +14,7 @@ from pgkit._core.shards.transfer.holdings import Block
 from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES
 from pgkit._errors import ConfigError
 from pgkit.rollout._meeting import Meeting
-from pgkit.rollout._targets import any_on_gpu, require_own_memory, wanted_blocks
+from pgkit.rollout._targets import require_own_memory, tensors_in, wanted_blocks
 from pgkit.rollout._transfer import PLAN, Transfer, seconds_of, terms_of
 
 
@@ -64,7 +64,8 @@ class WeightReceiver:
     ) -> None:
         seconds, last = seconds_of(store, timeout), as_count("count", count) - 1
         meeting = Meeting.join(store, "receiver", as_count("index", index, 0, last), seconds)
-        about = {"on_gpu": any_on_gpu(targets)}
+        self._given = {name: (each, each.detach()) for name, each in tensors_in(targets).items()}
+        about = {"on_gpu": any(tensor.is_cuda for tensor, _ in self._given.values())}
         terms = meeting.exchange(PLAN, lambda: terms_of(backend, bucket_bytes, count) | about)
         self._views: dict[Block, list[Tensor]] = defaultdict(list)
 
@@ -81,7 +82,7 @@ class WeightReceiver:
         """Wait for the sender's `send`, fill the targets, and give the weights' version.
 
         Raises:
-            ConfigError: A sender cannot send now. The targets are as they were.
+            ConfigError: A sender cannot send now, or a target has moved. Nothing was written.
             GroupError: A process was lost, came too late or has closed. The message names it, and
                 `version` says whether the targets are whole. Make new ends on both sides.
         """
@@ -100,6 +101,7 @@ class WeightReceiver:
         """The others' next call raises at once. A second call does nothing."""
         self._transfer.close()
         self._views.clear()
+        self._given.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -108,6 +110,12 @@ class WeightReceiver:
         self.close()
 
     def _require_memory(self) -> None:
+        for name, (tensor, as_given) in self._given.items():
+            if tensor.data_ptr() != as_given.data_ptr():
+                raise ConfigError(
+                    f"The target of {name} has moved to other memory, as after .to() or .cuda(). "
+                    "Make new ends on both sides."
+                )
         for block, views in self._views.items():
             if not all(view.untyped_storage().nbytes() for view in views):
                 raise ConfigError(f"The target of {block.key} has no memory. Allocate it first.")

@@ -53,12 +53,14 @@ def wanted_blocks(targets: object, catalogue: bytes) -> Iterator[tuple[Block, Te
                 yield block_of(key, tuple(grid), own, view), view
 
 
-def any_on_gpu(targets: object) -> bool:
-    given = targets.values() if isinstance(targets, Mapping) else ()
-    parts = (
-        part for each in given for part in (each if isinstance(each, tuple | list) else [each])
-    )
-    return any(isinstance(part, Tensor) and part.is_cuda for part in parts)
+def tensors_in(targets: object) -> dict[str, Tensor]:
+    """Without their offsets. What is no tensor is left for `wanted_blocks` to refuse."""
+    return {
+        name: part
+        for name, each in (targets.items() if isinstance(targets, Mapping) else ())
+        for part in (each if isinstance(each, tuple | list) else [each])[:1]
+        if isinstance(part, Tensor)
+    }
 
 
 def require_own_memory(views: Mapping[Block, list[Tensor]]) -> None:

@@ -139,3 +139,27 @@ def test_the_loss_of_the_stores_host_is_named(source):
 def test_a_receiver_with_no_sender_gives_up():
     with pytest.raises(GroupError, match="Sender 0 did not answer receiver 0"):
         WeightReceiver(dist.HashStore(), {}, index=0, count=1, timeout=0.1)
+
+
+def send_to_the_moved(store, layout, source):
+    with (
+        trainer(store, layout, source) as (model, _),
+        WeightSender(model, store, receivers=1) as sender,
+    ):
+        sender.send()
+        with pytest.raises(ConfigError, match=f"{NORM} has moved"):
+            sender.send()
+
+
+def receive_after_a_move(store, index, source):
+    norm = torch.nn.RMSNorm(32)
+    with WeightReceiver(store, {NORM: norm.weight}, index=0, count=1) as receiver:
+        receiver.receive()
+        norm.bfloat16()
+        with pytest.raises(ConfigError, match=f"{NORM} has moved"):
+            receiver.receive()
+        return receiver.version
+
+
+def test_a_parameter_that_has_left_its_memory_is_refused(source):
+    assert run_ends(send_to_the_moved, receive_after_a_move, Layout(), 1, source)[1] == [1]
