@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import attrs
@@ -14,7 +14,7 @@ from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.configs import as_dtype
 from pgkit._core.families.architecture import Architecture
 from pgkit._core.families.fields import config_dict, read_architecture
-from pgkit._core.families.peft_targets import adapter_weights
+from pgkit._core.families.peft_targets import adapter_weights, in_multimodal
 from pgkit._core.families.registry import FAMILIES
 from pgkit._core.families.weights import Address, RowRun, Weight, address_of, weights_of
 from pgkit._core.groups.collection import ProcessGroupCollection
@@ -196,3 +196,9 @@ def _views(shard: Shard, runs: list[tuple[Weight, RowRun]]) -> Iterator[WeightVi
             view = view[(..., *(None for _ in spare))]
             view = view.movedim(tuple(range(len(shape))), (*run.axes, *spare))
             yield WeightView(weight, Box(tuple(offset), tuple(shape)), view, shard.owner)
+
+
+def names_in_source(model: Model) -> Callable[[str], str]:
+    """Renames weights for the model that this one came from, where a text part lies deeper."""
+    origin = record_of(chunks_of(model)[0]).origin
+    return in_multimodal if origin and origin.multimodal else str

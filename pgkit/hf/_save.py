@@ -17,12 +17,12 @@ from pgkit._core.arguments import as_directory, as_flag, dtype_spelled
 from pgkit._core.compat.megatron.wrappers import chunks_of
 from pgkit._core.families.fields import CONFIG, config_dict, head_class
 from pgkit._core.families.hub import GENERATION_CONFIG, generation_config_of
-from pgkit._core.families.peft_targets import in_multimodal, targets_in_multimodal
+from pgkit._core.families.peft_targets import targets_in_multimodal
 from pgkit._core.families.table import OUTPUT
 from pgkit._core.families.weights import Weight
 from pgkit._core.families.writing import portable_config
 from pgkit._core.model import record_of
-from pgkit._core.pretrained import Pretrained
+from pgkit._core.pretrained import Pretrained, names_in_source
 from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
@@ -87,9 +87,8 @@ def save_pretrained(
     total = sum(map(export.nbytes, all_weights))
     describe = functools.partial(_documents, export, hf_config, generation_config, files, total)
     documents = collective.run(STEP, describe)
-    origin = record_of(chunks_of(model)[0]).origin
-    # An adapter is loaded onto the model that it names, where the text part lies deeper.
-    named = in_multimodal if export.source.lora and origin and origin.multimodal else str
+    # An adapter is loaded onto the model that it names.
+    named = names_in_source(model) if export.source.lora else str
 
     with contextlib.ExitStack() as stack:
         staging = collective.run(STEP, lambda: _stage(path, documents, stack) if writes else None)

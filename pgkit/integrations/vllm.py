@@ -14,7 +14,7 @@ from pgkit._core.families.weights import Weight
 from pgkit._core.gathering import NamedBox, Senders, first_holders, gather_whole
 from pgkit._core.groups.resolve import resolve_collection
 from pgkit._core.model import require_on_device, sync_params
-from pgkit._core.pretrained import Pretrained, require_same_weights
+from pgkit._core.pretrained import Pretrained, names_in_source, require_same_weights
 from pgkit._core.protocols import Model
 
 __all__ = ["ModelSource"]
@@ -23,7 +23,7 @@ __all__ = ["ModelSource"]
 class ModelSource(WeightSource):  # type: ignore[misc]
     """vLLM's `WeightSource` for a Megatron model. All members make it, and iterate it together.
 
-    A LoRA model's adapter is merged in.
+    A LoRA model's adapter is merged in. The text part of a multimodal model has that model's names.
 
     Args:
         model: From `from_pretrained`, or built on a config from `convert_config`.
@@ -41,10 +41,11 @@ class ModelSource(WeightSource):  # type: ignore[misc]
             self._sharded, self._source = as_flag("sharded", sharded), Pretrained.of(model, dtype)
             require_same_weights(model, self._source.config)
             own = list(self._own())
-        self._weights = {weight.name: weight for weight in self._source.weights}
-        listed = {each.name: each for each in hf.weight_metadata(model, dtype=dtype)}
-        ordered = (listed[name] for group in layerwise_groups(list(listed)) for name in group)
-        self._metadata = [ParamMeta(each.name, each.dtype, each.shape) for each in ordered]
+        self._named = named = names_in_source(model)
+        self._weights = {named(weight.name): weight for weight in self._source.weights}
+        listed = {named(each.name): each for each in hf.weight_metadata(model, dtype=dtype)}
+        ordered = (name for group in layerwise_groups(list(listed)) for name in group)
+        self._metadata = [ParamMeta(n, listed[n].dtype, listed[n].shape) for n in ordered]
         self._senders: Senders = {}
         for role, weights in self._by_role(list(self._weights)).items():
             names = {weight.name for weight in weights}
@@ -57,7 +58,7 @@ class ModelSource(WeightSource):  # type: ignore[misc]
 
     def held_names(self) -> list[str] | None:
         """The weights that this rank gives, or `None` for all."""
-        return list(self._senders) if self._sharded else None
+        return list(map(self._named, self._senders)) if self._sharded else None
 
     def __iter__(self) -> Iterator[tuple[str, Tensor | None]]:
         with Collective.of(self._groups).checking("gather weights"):
@@ -67,10 +68,11 @@ class ModelSource(WeightSource):  # type: ignore[misc]
         own, merger = self._own(), Merger(self._model)
         for names in self.groups():
             whole: dict[str, Tensor] = {}
-            for role, weights in self._by_role([n for n in names if n in self._senders]).items():
+            held = [name for name in names if self._weights[name].name in self._senders]
+            for role, weights in self._by_role(held).items():
                 among = (getattr(self._groups, role), merger, self._groups.device)
                 whole |= gather_whole(self._source, weights, own, self._senders, *among)
-            yield from ((name, whole.pop(name, None)) for name in names)
+            yield from ((name, whole.pop(self._weights[name].name, None)) for name in names)
 
     def _own(self) -> dict[NamedBox, Tensor]:
         views = self._source.views(self._model, self._groups)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from multiprocessing import forkserver
 
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.data import DistributedSampler
 from pgkit import ConfigError, hf, training
 from pgkit.testing import run_ranks
 from tests.hf import tiny
-from tests.words import save_with_tokenizer
+from tests.words import save_as_multimodal, save_with_tokenizer
 
 if not importlib.util.find_spec("verl"):
     pytest.skip("runs on verl's lane", allow_module_level=True)
@@ -106,6 +107,8 @@ def ppo_update(folder, overrides, layout):
         in_verl.update(actor, routed, calculate_entropy=True, **replay),
         in_verl.update(critic, columns),
     )
+    emptied = not critic.engine.module[0].buffers[0].param_data.untyped_storage().nbytes()
+    assert emptied == config.critic.megatron.param_offload
     weights = dict(actor.engine.get_per_tensor_param()[0])
     with critic.engine.eval_mode():
         return old, outputs, weights, dict(hf.iter_weights(critic.engine.module)), steps
@@ -129,16 +132,16 @@ def test_a_ppo_update_of_actor_and_critic_equals_one_ranks(tmp_path):
     torch.testing.assert_close(
         [rank[4] for rank in ranks[2:]], [expected[4]] * 2, atol=1e-5, rtol=1e-5
     )
-    old, outputs, weights, *_ = expected
+    old, outputs, weights, of_critic, _ = expected
     for at, ids in enumerate(in_verl.rollouts()["input_ids"]):
         tokens = torch.distributions.Categorical(logits=reference(ids[None]).logits[0, :-1] / 0.7)
         found = old["log_probs"][at][:-1], outputs["ref_log_prob"][at][:-1], old["entropy"][at][:-1]
         torch.testing.assert_close(
             found, (*[tokens.log_prob(ids[1:])] * 2, tokens.entropy()), atol=1e-4, rtol=0
         )
-    assert not any(
-        weights[name].equal(each) for name, each in tiny.stored(tmp_path / "model").items()
-    )
+    for name, before in tiny.stored(tmp_path / "model").items():
+        assert not weights[name].equal(before)
+        assert name == "lm_head.weight" or not of_critic[name].equal(before)
 
 
 ACTOR = "actor_rollout_ref.actor"
@@ -249,8 +252,55 @@ def replay_a_rollouts_routes(folder):
     (expected,) = training.compute_log_probs(actor.engine.module, [direct], temperature=0.7)
     torch.testing.assert_close(forced[1][:-3], expected[0])
     assert (forced[1] - free[1]).abs().max() > 1e-2
+    columns["old_log_probs"] = in_verl.of_responses(forced, columns)
+    losses, _ = in_verl.update(actor, columns, enable_routing_replay=True)
+    # Only on the same routes is the first step's ratio 1, and its loss the mean advantage.
+    kept = torch.cat(columns["advantages"])[torch.cat(columns["response_mask"]).bool()]
+    assert losses[0] == pytest.approx(-kept.mean().item(), abs=1e-5)
 
 
 def test_r3_replays_a_rollouts_routes_up_to_its_last_generated_token(tmp_path):
     save_with_tokenizer(tmp_path / "model", "qwen3_moe")
     run_ranks(replay_a_rollouts_routes, 1, tmp_path, backend=None, timeout=300)
+
+
+def sent_to_the_rollout(folder):
+    def engine(*overrides):
+        settings = [f"actor_rollout_ref.model.{each}" for each in overrides]
+        return in_verl.worker_of(in_verl.ppo_config(folder, settings), "actor").engine
+
+    adapted = engine("lora_rank=4")
+    sent = (
+        each.get_per_tensor_param() for each in (engine("lora_rank=4", "lora.merge=true"), adapted)
+    )
+    adapter, _ = adapted.get_per_tensor_param(base_sync_done=True)
+    return [dict(weights) for weights, _ in sent], list(dict(adapter))
+
+
+def test_the_rollout_of_a_multimodal_model_gets_that_models_names(tmp_path):
+    expected = save_as_multimodal(tmp_path / "model")
+    ((wholes, adapter),) = run_ranks(sent_to_the_rollout, 1, tmp_path, backend=None, timeout=300)
+    torch.testing.assert_close(wholes, [expected] * 2, atol=0, rtol=0)
+    adapted = {re.sub(r"^base_model\.model\.|lora_[AB]\.", "", name) for name in adapter}
+    assert adapted == {name for name in expected if "_proj" in name}
+
+
+def resume_in_bf16(folder):
+    settings = [f"{ACTOR}.use_kl_loss=false", f"{ACTOR}.megatron.dtype=bfloat16"]
+    settings += [f"{ACTOR}.megatron.virtual_pipeline_model_parallel_size=2"]
+    settings += ["actor_rollout_ref.model.lora_rank=4", f"+{ACTOR}.checkpoint.save_lora_only=true"]
+    config = in_verl.ppo_config(folder, settings, pp=2)
+    actor, resumed = (in_verl.worker_of(config, "actor") for _ in "ab")
+    stepped(actor)
+    with pytest.raises(ConfigError, match="hdfs_path"):
+        actor.save_checkpoint(str(folder / "saved"), "hdfs://saved", global_step=1)
+    resumed.load_checkpoint(str(folder / "saved"))
+    assert stepped(actor) == stepped(resumed)
+    tiny.assert_same_bits(
+        *(dict(hf.iter_weights(each.engine.module, merge_lora=False)) for each in (actor, resumed))
+    )
+
+
+def test_an_interleaved_bf16_adapter_resumes_from_a_save_whose_upload_was_refused(tmp_path):
+    save_with_tokenizer(tmp_path / "model", "qwen3")
+    run_ranks(resume_in_bf16, 2, tmp_path, backend=None, timeout=300)

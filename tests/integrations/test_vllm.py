@@ -10,6 +10,7 @@ import torch
 from pgkit import Layout, ProcessGroupCollection, hf
 from pgkit.testing import run_ranks
 from tests.hf import tiny
+from tests.words import save_as_multimodal
 
 pytestmark = pytest.mark.skipif("VLLM_WHEEL" not in os.environ, reason="run `make test-vllm`")
 
@@ -69,3 +70,21 @@ def test_ranks_give_every_weight_or_only_their_own(family, layout, options, tmp_
     assert not [name for name in own[0] & own[3] if ".layers." in name]
     if family == "qwen3_moe":
         assert not [name for name in own[0] & own[1] if ".experts." in name]
+
+
+def names_and_weights(folder):
+    import_from_the_wheel()
+    from pgkit.integrations.vllm import ModelSource
+
+    with ProcessGroupCollection.create(Layout(pp=2), timeout=60) as groups:
+        model = hf.from_pretrained(folder, groups=groups, progress=False)
+        whole, own = (ModelSource(model, sharded=sharded) for sharded in (False, True))
+        assert [name for name, tensor in own if tensor is not None] == sorted(
+            own.held_names(), key=[each.name for each in own.metadata()].index
+        )
+        return dict(whole)
+
+
+def test_the_text_part_of_a_multimodal_model_has_that_models_names(tmp_path):
+    expected = save_as_multimodal(tmp_path)
+    tiny.assert_same_bits(run_ranks(names_and_weights, 2, tmp_path)[0], expected)

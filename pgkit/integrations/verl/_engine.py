@@ -22,6 +22,7 @@ from pgkit._core.arguments import Json
 from pgkit._core.collective import Collective
 from pgkit._core.families.fields import config_dict
 from pgkit._core.model import record_of
+from pgkit._core.pretrained import names_in_source
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.integrations.verl import _settings as settings
@@ -186,16 +187,16 @@ class Engine(BaseEngine):  # type: ignore[misc]
         self._load()
         lora = lora_of(self.module)
         if lora is None or self.model_config.lora.get("merge"):
-            return hf.iter_weights(self.module), None
+            return self._for_rollout(), None
         from peft import LoraConfig, TaskType
 
         def base() -> Iterator[tuple[str, Tensor]]:
             with hf.adapter_disabled(self.module):
-                yield from hf.iter_weights(self.module)
+                yield from self._for_rollout()
 
         fields: Json = {**lora.config, "task_type": TaskType.CAUSAL_LM}
         config = LoraConfig(**fields).to_dict()
-        return hf.iter_weights(self.module, merge_lora=False) if base_sync_done else base(), config
+        return self._for_rollout(merge_lora=False) if base_sync_done else base(), config
 
     def get_per_tensor_param_shard(self, **unused: object) -> NoReturn:
         raise ConfigError(
@@ -213,7 +214,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
         max_ckpt_to_keep: int | None = None,
         **unused: object,
     ) -> None:
-        folder, contents = _local(local_path, hdfs_path), self.checkpoint_config.save_contents
+        folder, contents = Path(local_path), self.checkpoint_config.save_contents
         if "model" in contents:
             only = bool(self.checkpoint_config.save_lora_only and lora_of(self.module))
             state = (self.module, *self._training_state(contents))
@@ -231,6 +232,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
                     processor.save_pretrained(folder / _WHOLE)
                 for earlier in filter(Path.exists, old):
                     shutil.rmtree(earlier)
+        _refuse_hdfs(hdfs_path)  # only now, so that the steps so far are not lost
 
     def load_checkpoint(
         self,
@@ -248,13 +250,19 @@ class Engine(BaseEngine):  # type: ignore[misc]
                 f"checkpoint.load_contents={list(contents)} has no 'model', which a resume needs. "
                 f"Add it, or start a new run with model.path={Path(local_path) / _WHOLE}."
             )
+        _refuse_hdfs(hdfs_path)
         checkpoint.load_checkpoint(
-            _local(local_path, hdfs_path) / _SHARDED,
+            Path(local_path) / _SHARDED,
             self.module,
             *self._training_state(contents),
             weights_only=not {"optimizer", "extra"} & {*contents},
-            strict=self.checkpoint_config.strict,
         )
+
+    def _for_rollout(self, *, merge_lora: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """The rollout builds the whole of `model.path`, even if only its text part is trained."""
+        named = names_in_source(self.module)
+        weights = hf.iter_weights(self.module, merge_lora=merge_lora)
+        return ((named(name), tensor) for name, tensor in weights)
 
     def _training_state(self, contents: list[str]) -> tuple[object, object]:
         optimizer = self.optimizer if "optimizer" in contents else None
@@ -309,10 +317,9 @@ class Engine(BaseEngine):  # type: ignore[misc]
         return [pair for each in away if each for pair in each.emptied]
 
 
-def _local(path: str, hdfs_path: str | None) -> Path:
+def _refuse_hdfs(hdfs_path: str | None) -> None:
     if hdfs_path:
         raise ConfigError(f"pgkit's engine cannot honour {hdfs_path=}. Use a shared file system.")
-    return Path(path)
 
 
 for _kind in ("language_model", "value_model"):
