@@ -130,3 +130,8 @@ def tuned_on_nccl():
 @pytest.mark.cuda
 def test_nccl_gets_its_options():
     run_ranks(tuned_on_nccl, 2, backend="nccl")
+
+
+def test_two_roles_cannot_both_have_the_one_group_for_gathers():
+    with pytest.raises(ConfigError, match="also given for dp_cp"):
+        read_options({"dp_cp": {"all_gather": True}, "intra_dp_cp": {"all_gather": True}})

@@ -1,4 +1,6 @@
 import logging
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -208,3 +210,24 @@ def test_a_layer_of_transformer_engine_is_named_as_missing():
         pytest.skip("Megatron has no mock for it")
     with replace_mpu(), pytest.raises(ConfigError, match="TELinear needs Transformer Engine"):
         build_module(ModuleSpec(TELinear))
+
+
+@pytest.mark.ranks(1)
+def test_a_choice_of_gpus_that_comes_too_late_is_refused():
+    with mock.patch("torch.cuda.is_available", return_value=True), replace_mpu():
+        os.environ["CUDA_VISIBLE_DEVICES"] = "5"
+        with pytest.raises(ConfigError, match="CUDA_VISIBLE_DEVICES to '5'"):
+            initialize_model_parallel()
+
+
+@pytest.mark.ranks(2)
+def test_megatrons_timeout_backend_and_gloo_twins_are_honoured():
+    def timeout_of(group):
+        return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+
+    with replace_mpu():
+        with pytest.raises(ConfigError, match="no_such_backend"):
+            initialize_model_parallel(pipeline_model_parallel_comm_backend="no_such_backend")
+        initialize_model_parallel(distributed_timeout_minutes=3)
+        twins = mpu.get_data_parallel_group_gloo(), mpu.get_expert_data_parallel_group_gloo()
+        assert [(members(twin), timeout_of(twin)) for twin in twins] == [((0, 1), 180)] * 2

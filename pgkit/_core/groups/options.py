@@ -139,7 +139,8 @@ def _read_role(found: Options, role: str, written: dict[str, object]) -> None:
         if as_flag(label(option), given.get(option)):
             if role not in second_of:
                 raise ConfigError(f"{label(option)} is only for {', '.join(second_of)}. Drop it.")
-            found.seconds[second_of[role]] = role
+            if (other := found.seconds.setdefault(second_of[role], role)) != role:
+                raise ConfigError(f"{label(option)} is also given for {other}. Keep one of them.")
     nccl: dict[str, int | str] = {
         name: as_count(label(name), given[name], 0, 2**31 - 1)
         for name in _NCCL_COUNTS

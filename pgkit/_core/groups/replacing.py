@@ -23,6 +23,7 @@ from pgkit._core.groups.collection import ProcessGroupCollection, close_collecti
 from pgkit._core.groups.communicators import require_distributed
 from pgkit._errors import ConfigError, GroupError, LayoutError
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _log = logging.getLogger("pgkit")
 _blocks: list["_Replacement"] = []
 
@@ -77,6 +78,7 @@ class _Replacement:
 
     on_cpu: bool
     groups: ProcessGroupCollection | None = None
+    _gpus: str | None = attrs.Factory(lambda: os.environ.get(_VISIBLE))
     _made: list[dist.ProcessGroup] = attrs.Factory(list)
     _active: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
 
@@ -114,6 +116,11 @@ class _Replacement:
                 raise ConfigError(
                     f"The program has put {other} first on sys.path, after another Megatron was "
                     "imported. Put its folder on PYTHONPATH instead."
+                )
+            if not self.on_cpu and (gpus := os.environ.get(_VISIBLE)) != self._gpus:
+                raise ConfigError(
+                    f"The program has set {_VISIBLE} to {gpus!r} after pgkit looked for GPUs, and "
+                    "CUDA reads it once. Set it before the program starts."
                 )
             layout = mpu_arguments.layout_for(arguments, dist.get_world_size())
             options = mpu_arguments.options_for(arguments, layout)
