@@ -34,7 +34,7 @@ def roll_out(name, steps):
     policy = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer, store = AutoTokenizer.from_pretrained(name), open_store()
     sampling = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0}
-    sampling |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    policy.generation_config.update(eos_token_id=None, max_new_tokens=NEW_TOKENS)
     with WeightReceiver(store, policy.state_dict(), index=0, count=1) as receiver:
         while receiver.version != steps - 1:
             step, samples = receiver.receive(), []
