@@ -114,6 +114,8 @@ def rope(**settings):
         ("qwen3", {"layer_types": ["sliding_attention"] * 5}, "layer_types="),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise=0.1"),
         ("qwen3_moe", {"attention_bias": True}, "attention_bias=True"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv=8.0"),
+        ("phi3", {"resid_pdrop": 0.1}, "resid_pdrop=0.1"),
     ],
 )
 def test_a_field_without_an_equivalent_is_refused_by_name(family, overrides, named):

@@ -94,7 +94,7 @@ UNNORMALISED = {"norm_topk_prob": False, "q_lora_rank": None, "rope_scaling": No
         newest("deepseek_v3", Layout(tp=2, cp=2, ep=4, expt_tp=1), None, {}),
         newest("deepseek_v3", Layout(tp=2, pp=2, vpp=2), RECOMPUTE, UNNORMALISED),
         ("glm4_moe", Layout(tp=4, ep=2, expt_tp=2), None, {"num_experts_per_tok": 1}),
-        newest("gpt_oss", Layout(tp=2, cp=2, ep=2, expt_tp=1), None, {"swiglu_limit": 7.0}),
+        newest("gpt_oss", Layout(tp=2, cp=2, ep=2, expt_tp=1), None, {}),
         newest(
             "gemma3_text", Layout(tp=2, cp=2), {"sequence_parallel": True}, {"attention_bias": True}
         ),
@@ -106,3 +106,36 @@ UNNORMALISED = {"norm_topk_prob": False, "q_lora_rank": None, "rope_scaling": No
 )
 def test_hard_layouts(family, layout, options, overrides):
     check(family, layout, options, **overrides)
+
+
+def log_probs_of(folder, batch=None, **options):
+    with ProcessGroupCollection.create(Layout()) as groups:
+        model = hf.from_pretrained(folder, groups=groups, progress=False)
+        return training.compute_log_probs(model, batch or oracle.batch(0), **options)
+
+
+def test_gpt_oss_clamps_its_activation(tmp_path):
+    reference = tiny.reference("gpt_oss", swiglu_limit=0.5)
+    reference.save_pretrained(tmp_path)
+    for layer in reference.model.layers:
+        layer.mlp.experts.limit = 0.5  # older transformers does not read the config's
+    (found,) = run_ranks(log_probs_of, 1, tmp_path)
+    torch.testing.assert_close(found, oracle.log_probs(reference, 0), atol=1e-4, rtol=0)
+
+
+def replayed(folder):
+    routed = zip(oracle.batch(0), log_probs_of(folder / "biased", routing=True), strict=True)
+    batch = [each | {"routed_experts": values.routed_experts} for each, values in routed]
+    return log_probs_of(folder / "source", batch), log_probs_of(folder / "source")
+
+
+def test_replay_overrules_grouped_sigmoid_routing(tmp_path):
+    """The bias only chooses experts, so another bias's routes give that model's outputs."""
+    (reference := tiny.reference("deepseek_v3")).save_pretrained(tmp_path / "source")
+    for name, tensor in reference.state_dict().items():
+        if name.endswith("e_score_correction_bias"):
+            tensor.copy_(tensor.flip(0))
+    reference.save_pretrained(tmp_path / "biased")
+    ((forced, free),) = run_ranks(replayed, 1, tmp_path)
+    torch.testing.assert_close(forced, oracle.log_probs(reference, 0), atol=1e-4, rtol=0)
+    assert (forced[0] - free[0]).abs().max() > 1e-2

@@ -1,5 +1,6 @@
 """Files as models' makers publish them: quantised, in mixed precision, or with further parts."""
 
+import copy
 import functools
 import json
 import logging
@@ -119,6 +120,27 @@ OF_DEEPSEEK = ("enorm", "hnorm", "shared_head.norm", "eh_proj")
 OF_QWEN = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
 
 
+@torch.no_grad()
+def deepseeks_prediction_loss(model, tensors, prefix):
+    """transformers has no such layer, so a copy of the decoder is cut down to one."""
+    of_token, of_hidden, last, joined = (tensors[f"{prefix}{name}.weight"] for name in OF_DEEPSEEK)
+    ahead, losses = copy.deepcopy(model), []
+    ahead.model.layers = ahead.model.layers[3:4]
+    ahead.model.norm.weight.copy_(last)
+    for parameter in ahead.model.layers.state_dict().values():
+        parameter += 0.01
+    norm = functools.partial(torch.nn.functional.rms_norm, eps=model.config.rms_norm_eps)
+    for each, (_, places) in zip(oracle.batch(0), oracle.SEQUENCES, strict=True):
+        for row, start, stop in places:
+            ids, labels = (each[key][row, None, start:stop] for key in ("input_ids", "labels"))
+            hidden = model.model(ids[:, :-1], use_cache=False).last_hidden_state
+            tokens = model.model.embed_tokens(ids[:, 1:])
+            both = torch.cat([norm(tokens, [32], of_token), norm(hidden, [32], of_hidden)], -1)
+            logits = ahead(inputs_embeds=both @ joined.T, use_cache=False).logits
+            losses.append(-logits.log_softmax(-1).gather(-1, labels[:, 1:, None]).flatten())
+    return torch.cat(losses).mean().item()
+
+
 @pytest.mark.parametrize(
     ("family", "layer", "outer", "names"),
     [
@@ -147,6 +169,9 @@ def test_prediction_layers_are_skipped_with_a_note_or_loaded(family, layer, oute
     (expected,) = run_ranks(exported, 1, Layout(), tmp_path, asked, True)
     found = run_ranks(exported, 4, Layout(tp=2, pp=2, ep=2, expt_tp=1), tmp_path, asked, True)
     assert expected[2]["mtp_loss"] > 0
+    if family == "deepseek_v3":
+        by_hand = deepseeks_prediction_loss(tiny.reload(tmp_path / "plain"), tensors, outer)
+        assert expected[2]["mtp_loss"] == pytest.approx(by_hand, rel=1e-5)
     torch.testing.assert_close(found, [expected] * 4, rtol=1e-5, atol=0)
     tiny.assert_same_bits(tiny.stored(tmp_path / "target"), tensors)
 
