@@ -1,4 +1,4 @@
-"""The wait before any work: starting test ranks, and importing."""
+"""The wait before any work: starting test ranks, importing, and planning a layout."""
 
 import os
 import statistics
@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import torch.distributed as dist
 import torch.multiprocessing
@@ -15,6 +16,7 @@ from benchmarks.table import Row, print_table
 from pgkit.testing import run_ranks
 
 RANKS = 8
+DEEPSEEK = Path(__file__).parents[1] / "tests/families/published/deepseek-ai--DeepSeek-V3.json"
 
 
 def use_megatron() -> None:
@@ -51,11 +53,14 @@ def measure() -> list[Row]:
     statements = ("import pgkit; pgkit.Layout(64, tp=8, pp=2)", "import megatron.core")
     runs = [[import_milliseconds(statement) for statement in statements] for _ in range(2)]
     ours, theirs = map(min, zip(*runs, strict=True))
+    plan = [sys.executable, "-m", "pgkit", "layout", "--model", DEEPSEEK, "--world-size", "2048"]
+    planning = min(seconds(subprocess.check_output, plan) for _ in range(2)) * 1e3
     peer = "torch.multiprocessing.spawn"
     return [
         Row(f"start {RANKS} ranks, warm", "s", statistics.median(warm), peer, spawn, 50),
         Row(f"start {RANKS} ranks, first time", "s", first, peer, spawn),
         Row("import pgkit and a Layout", "ms", ours, "import megatron.core", theirs, 30),
+        Row("plan DeepSeek-V3 on 2,048 ranks", "ms", planning, "import megatron.core", theirs),
     ]
 
 

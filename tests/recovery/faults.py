@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import attrs
@@ -68,6 +69,7 @@ class Outcome:
     audit: object = None
     iteration: int = 0
     is_spare: bool = False
+    groups_left: int = 0  # of the layouts before the last
     evicted: bool = False
 
 
@@ -146,12 +148,14 @@ def warm_up():
 def survive(scenario, directory, after_recovery=None):
     """The user's loop, on one rank."""
     outcome, saboteur, witness = Outcome(), Saboteur(scenario.faults, directory), None
+    used = []
     if scenario.timeout < 10:
         warm_up()
 
     def build_with_faults(groups):
         nonlocal witness
         saboteur.chance("build")
+        used.append(weakref.ref(groups.dp))
         *built, witness = build(
             groups, moe=scenario.moe, distributed_optimizer=scenario.distributed_optimizer
         )
@@ -193,6 +197,7 @@ def survive(scenario, directory, after_recovery=None):
             outcome.evicted = True
         outcome.recoveries, outcome.iteration = trainer.recoveries, trainer.iteration
         outcome.is_spare = trainer.model is None
+    outcome.groups_left = sum(group() is not None for group in used[:-1])
     return outcome
 
 

@@ -58,6 +58,7 @@ def test_a_replica_drops_out_in_mid_step_and_every_sample_is_trained_on_once(tmp
     outcomes = run_and_check(Scenario(Layout(3), (Fault(0, 3, "backward"),)), tmp_path)
     for outcome in outcomes[1:]:
         assert summary(outcome) == [((0,), "replicas", 3)]
+        assert outcome.groups_left == 0
         assert outcome.recoveries[0].layout == Layout(ranks=[1, 2])
         assert outcome.steps == list(range(faults.STEPS))
 
