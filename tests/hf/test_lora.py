@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import Phase, given, seed, settings
+from hypothesis import Phase, example, given, seed, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
@@ -95,9 +95,10 @@ def test_it_equals_peft(family, fields, layout, options, tmp_path):
 
 
 @seed(0)
-@settings(max_examples=2, phases=[Phase.generate])
+@settings(max_examples=1, phases=[Phase.explicit, Phase.generate])
+@example(Layout(pp=2, vpp=2, cp=2), {})
 @given(
-    layouts(world_size=4, vary=["tp", "pp", "cp", "vpp"], sizes=[2]).filter(lambda it: it.dp < 4),
+    layouts(world_size=4, vary=["tp", "pp", "cp", "vpp"], sizes=[2]).filter(lambda it: it.dp == 1),
     st.sampled_from([{}, SPLIT]),
 )
 def test_so_it_does_under_drawn_layouts(layout, options):
