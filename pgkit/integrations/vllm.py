@@ -41,7 +41,7 @@ class ModelSource(WeightSource):  # type: ignore[misc]
             self._sharded, self._source = as_flag("sharded", sharded), Pretrained.of(model, dtype)
             require_same_weights(model, self._source.config)
             own = list(self._own())
-        self._named = named = names_in_source(model)
+        named = names_in_source(model)
         self._weights = {named(weight.name): weight for weight in self._source.weights}
         listed = {named(each.name): each for each in hf.weight_metadata(model, dtype=dtype)}
         ordered = (name for group in layerwise_groups(list(listed)) for name in group)
@@ -51,6 +51,7 @@ class ModelSource(WeightSource):  # type: ignore[misc]
             names = {weight.name for weight in weights}
             held = gather([part for part in own if part[0] in names], getattr(groups, role))
             self._senders |= first_holders(weights, list(held.values()))
+        self._held = dict.fromkeys(map(named, self._senders))
 
     def metadata(self) -> list[ParamMeta]:
         """Every weight of the whole model, layer by layer. It moves none."""
@@ -58,7 +59,7 @@ class ModelSource(WeightSource):  # type: ignore[misc]
 
     def held_names(self) -> list[str] | None:
         """The weights that this rank gives, or `None` for all."""
-        return list(map(self._named, self._senders)) if self._sharded else None
+        return list(self._held) if self._sharded else None
 
     def __iter__(self) -> Iterator[tuple[str, Tensor | None]]:
         with Collective.of(self._groups).checking("gather weights"):
@@ -68,8 +69,7 @@ class ModelSource(WeightSource):  # type: ignore[misc]
         own, merger = self._own(), Merger(self._model)
         for names in self.groups():
             whole: dict[str, Tensor] = {}
-            held = [name for name in names if self._weights[name].name in self._senders]
-            for role, weights in self._by_role(held).items():
+            for role, weights in self._by_role([n for n in names if n in self._held]).items():
                 among = (getattr(self._groups, role), merger, self._groups.device)
                 whole |= gather_whole(self._source, weights, own, self._senders, *among)
             yield from ((name, whole.pop(self._weights[name].name, None)) for name in names)
