@@ -24,13 +24,6 @@ def save_with_tokenizer(folder, family, **fields):
 
 def save_as_multimodal(folder):
     """A Gemma 3 with a vision tower. Gives its text weights, under the names that vLLM maps."""
-    import transformers
-
-    text = save_with_tokenizer(folder, "gemma3_text")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    vision = sizes | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
-    config = transformers.Gemma3Config(
-        text_config=text.config.to_dict(), vision_config=vision, mm_tokens_per_image=4
-    )
-    (model := transformers.Gemma3ForConditionalGeneration(config)).save_pretrained(folder)
+    model = tiny.multimodal_gemma(save_with_tokenizer(folder, "gemma3_text").config)
+    model.save_pretrained(folder)
     return {name: p.detach() for name, p in model.named_parameters() if "language_model" in name}

@@ -229,14 +229,8 @@ def test_an_adapter_of_a_multimodal_model_goes_both_ways(tmp_path):
     import peft
     import transformers
 
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    config = transformers.Gemma3Config(
-        text_config=tiny.reference("gemma3_text", attention_dropout=0.0).config.to_dict(),
-        vision_config=sizes | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
-        mm_tokens_per_image=4,
-    )
-    torch.manual_seed(0)
-    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path / "source")
+    text = tiny.reference("gemma3_text", attention_dropout=0.0)
+    tiny.multimodal_gemma(text.config).save_pretrained(tmp_path / "source")
     base = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path / "source")
     lora = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
     (adapted := peft.get_peft_model(base(), lora).eval()).save_pretrained(tmp_path / "adapter")

@@ -130,6 +130,19 @@ def built(family, groups):
     return training.get_model(provide, groups=groups)
 
 
+def multimodal_gemma(text_config):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.Gemma3Config(
+        text_config=text_config.to_dict(),
+        vision_config=sizes | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    torch.manual_seed(0)
+    return transformers.Gemma3ForConditionalGeneration(config)
+
+
 def reload(folder, **options):
     import transformers
 
