@@ -29,8 +29,9 @@ def pretend_gpus(count):
     """For the rest of this rank's life."""
     chosen = []
     torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: count
-    torch.cuda.is_initialized, torch.cuda.set_device = lambda: bool(chosen), chosen.append
-    internals.current_cuda_index = lambda: chosen[-1]
+    torch.cuda.is_initialized, torch.cuda.set_device = lambda: True, chosen.append  # as by imports
+    torch._C._cuda_hasPrimaryContext = chosen.__contains__
+    internals.current_cuda_index = lambda: chosen[-1] if chosen else 0
     return chosen
 
 
@@ -78,6 +79,14 @@ def test_the_gpu_is_the_chosen_one_or_the_bound_one_or_local_ranks():
     assert device_of().index == 1
     chosen.clear()
     assert device_of().index == 3
+    for index in (0, 2):
+        chosen[:] = [index]
+        assert device_of().index == index
+    chosen.clear()
+    dist.group.WORLD.bound_device_id = None
+    del os.environ["LOCAL_RANK"]
+    os.environ["SLURM_LOCALID"] = "2"
+    assert device_of().index == 2
 
 
 @needs_nccl2

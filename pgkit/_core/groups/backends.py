@@ -11,6 +11,8 @@ from pgkit._core.compat.torch import internals
 from pgkit._core.compat.torch.no_gpu import gloo_for_nccl
 from pgkit._errors import ConfigError, did_you_mean
 
+_LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+
 
 def backend_of(group: ProcessGroup | None = None) -> str:
     """What `group` runs on, as `device:backend` pairs.
@@ -75,15 +77,15 @@ def device_of(group: ProcessGroup | None = None) -> torch.device:
 
 
 def current_gpu(group: ProcessGroup | None = None) -> torch.device:
-    """A script that has not touched CUDA has not chosen a GPU either, so one is chosen for it.
+    """The GPU that the script has chosen. If it has chosen none, one is made current for it.
 
     That is the one which torch has bound `group` or the default group to, or else `LOCAL_RANK`'s.
     """
-    if not torch.cuda.is_initialized() and (count := torch.cuda.device_count()):
+    if not internals.gpu_was_chosen() and (count := torch.cuda.device_count()):
         bound = (each.bound_device_id for each in (group, dist.group.WORLD) if each is not None)
         indexes = (device.index for device in bound if device and device.type == "cuda")
-        local = int(os.environ.get("LOCAL_RANK", "0")) % count
-        torch.cuda.set_device(next(indexes, local))
+        local = next(filter(None, map(os.environ.get, _LOCAL_RANK_VARIABLES)), "0")
+        torch.cuda.set_device(next(indexes, int(local) % count))
     return torch.device("cuda", internals.current_cuda_index())
 
 

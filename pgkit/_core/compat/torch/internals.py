@@ -129,3 +129,14 @@ def current_cuda_index() -> int:
     """`torch.cuda.current_device()`, also while a CPU collection has it rebound."""
     torch.cuda.init()
     return torch._C._cuda_getDevice()
+
+
+def gpu_was_chosen() -> bool:
+    """Whether this thread has left GPU 0, or the process has selected or used it.
+
+    That CUDA is initialised shows nothing: importing Megatron or Transformer Engine does it, by
+    asking for a GPU's properties. Unlike `set_device`, that makes no context.
+    """
+    if not torch.cuda.is_initialized():
+        return False
+    return current_cuda_index() != 0 or torch._C._cuda_hasPrimaryContext(0)  # type: ignore[attr-defined]
