@@ -35,13 +35,16 @@ _OPTIMIZER_ALIASES = DTYPE_ALIASES | {
     "max_norm": "clip_grad",
     "grad_clip": "clip_grad",
 }
+# From Megatron's 2**32, the first 16 or so steps overflow and are skipped.
+_INITIAL_LOSS_SCALE = 2.0**15
 
 
 def init_megatron_optim_config(optim_config: Mapping[str, object]) -> OptimizerConfig:
     """Megatron's `OptimizerConfig` from a dict or a DictConfig.
 
     Keys are its field names, or `learning_rate`, `betas`, `eps`, `momentum`, `max_grad_norm` and
-    `dtype`. The defaults are Adam, weight decay 0.01, the distributed optimizer and bf16.
+    `dtype`. The defaults are Adam, weight decay 0.01, the distributed optimizer and bf16. An fp16
+    loss scale starts at 2**15.
 
     Raises:
         ConfigError: A key is unknown, a value is invalid, or two settings contradict each other.
@@ -65,6 +68,8 @@ def optimizer_config(
     if isinstance(optim_config, OptimizerConfig):
         config = read_object(OptimizerConfig, optim_config)
         config.optimizer = _optimizer_name(config.optimizer)
+        if optim_config.initial_loss_scale is OptimizerConfig.initial_loss_scale:  # left unset
+            config.initial_loss_scale = max(_INITIAL_LOSS_SCALE, config.min_loss_scale)
         check(vars(config))
         return config
     settings = as_dict(optim_config, "The optimizer config")
@@ -78,6 +83,8 @@ def optimizer_config(
         raise ConfigError(f"clip_grad={fields['clip_grad']} is negative. Give zero or more.")
     fields["optimizer"] = _optimizer_name(fields.get("optimizer", "adam"))
     fields = {"weight_decay": 0.01, "use_distributed_optimizer": distributed} | fields
+    least_scale = fields.get("min_loss_scale", 1)
+    fields.setdefault("initial_loss_scale", max(_INITIAL_LOSS_SCALE, least_scale))
     check(defaults_of(OptimizerConfig) | fields)
     with naming_settings(OptimizerConfig, fields):
         return OptimizerConfig(**fields)

@@ -266,9 +266,10 @@ def test_fp16_skips_overflowing_steps_and_unscales_the_rest():
     with create(Layout(pp=2)) as groups:
         batch = global_batch(0, ((1, 8),) * 2)
         expected = train_step(*build(groups, **options), batch)
-        model, optimizer = build(groups, **options, **half)
+        model, _ = build(groups, **options, **half)
+        optimizer = get_optimizer(model, {"lr": 1e-3, "initial_loss_scale": 2**32})
         before = full_weights(model, groups)
-        overflowed = train_step(model, optimizer, batch)  # Megatron's first scale is 2**32
+        overflowed = train_step(model, optimizer, batch)
         assert overflowed.skipped
         assert math.isnan(overflowed.grad_norm)
         torch.testing.assert_close(full_weights(model, groups), before, rtol=0, atol=0)
@@ -316,7 +317,7 @@ def test_a_pre_decoder_hook_acts_on_every_stage_until_it_is_removed():
 def test_every_token_is_placed_on_exactly_one_rank(lengths, cp_size, sp_size, packed):
     shape = (1, sum(lengths)) if packed else (len(lengths), lengths[0])
     ids = torch.arange(1, math.prod(shape) + 1).view(shape)
-    given_batch = {"input_ids": ids, "labels": ids}
+    given_batch = {"input_ids": ids, "labels": ids + 1}
     if packed:
         given_batch["cu_seqlens"] = [0, *itertools.accumulate(lengths)]
     microbatch = read_microbatch(given_batch, None, StepOptions())
