@@ -17,6 +17,7 @@ from pgkit._core.protocols import Chunk, Config
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._microbatch import Microbatch, read_microbatch
+from pgkit.training._model_inputs import check_model_inputs
 from pgkit.training._options import StepOptions
 from pgkit.training._placement import Placement, Split
 
@@ -79,20 +80,21 @@ class Batch:
     divisor: float
 
 
-def read_microbatches(
-    microbatches: Iterable[Mapping[str, object]], chunks: list[Chunk], options: StepOptions
-) -> list[Microbatch]:
-    """Check this rank's microbatches. It does not communicate."""
+def _passes_of(
+    microbatches: Iterable[Mapping[str, object]], chunk: Chunk, options: StepOptions, split: Split
+) -> list[ForwardPass]:
+    """Check and place this rank's microbatches. It does not communicate."""
     if isinstance(microbatches, Mapping):
         raise ConfigError("microbatches is a dict. Give a list of dicts.")
-    chunk = unwrap(chunks[0])
-    own: list[Microbatch] = []
+    own: list[ForwardPass] = []
     try:
         for given in microbatches:
             microbatch = read_microbatch(given, chunk, options)
             for extension in record_of(chunk).extensions:
                 extension.check_microbatch(chunk, given, microbatch.kept)
-            own.append(microbatch)
+            placement = Placement.of(microbatch, split)
+            check_model_inputs(microbatch, placement, chunk)
+            own.append(ForwardPass(microbatch, placement))
     except Exception as error:
         cause = None if isinstance(error, ConfigError) else error
         raise ConfigError(f"Microbatch {len(own)} cannot be used: {error}") from cause
@@ -115,10 +117,8 @@ def agree_on_batch(
         options, chunks[:] = options.checked(), check()
         if (origin := record_of(chunks[0]).origin) and origin.has_head:
             options = options.for_a_head()
-        own = read_microbatches(microbatches, chunks, options)
         config = unwrap(chunks[0]).config
-        split = _split(config, groups)
-        items[:] = (ForwardPass(microbatch, Placement.of(microbatch, split)) for microbatch in own)
+        items[:] = _passes_of(microbatches, unwrap(chunks[0]), options, _split(config, groups))
         pending = record_of(chunks[0]).pending is not None
         row = _row(items, config, groups, options, _fingerprint((options.shared, pending)))
         return [row.get(name, -math.inf) for name in _COLUMNS]

@@ -9,6 +9,7 @@ from torch import Tensor
 from pgkit._core.arguments import number_spelled
 from pgkit._core.protocols import Chunk
 from pgkit._errors import ConfigError
+from pgkit.training import _conventions as conventions
 from pgkit.training._options import StepOptions
 from pgkit.training._routing import read_routed_experts
 
@@ -20,7 +21,7 @@ class Microbatch:
     """A checked microbatch. Its own tensors are on the CPU and [batch, sequence].
 
     Attributes:
-        given: The user's dict, untouched.
+        given: The user's dict, with pgkit's names added for keys of the same meaning.
         labels: 0 where there is no label.
         positions: Each token's position in its sequence.
         weights: How much each token counts in the loss.
@@ -83,6 +84,7 @@ def read_microbatch(given: object, chunk: Chunk, options: StepOptions) -> Microb
     """Raise now for whatever would fail later on one stage alone, and leave the others waiting."""
     if not isinstance(given, Mapping):
         raise ConfigError(f"it is a {type(given).__name__}. Give a dict with input_ids and labels.")
+    given = conventions.in_own_keys(given)
     input_ids = _per_token(given, "input_ids", None, whole_numbers=True)
     if options.output_fn is None or given.get("labels") is not None:
         labels = _per_token(given, "labels", input_ids, whole_numbers=True)
@@ -91,7 +93,8 @@ def read_microbatch(given: object, chunk: Chunk, options: StepOptions) -> Microb
 
     keep = torch.ones_like(input_ids, dtype=torch.bool)
     if given.get("attention_mask") is not None:
-        keep = _per_token(given, "attention_mask", input_ids) != 0
+        conventions.check_attention_mask(mask := _per_token(given, "attention_mask", input_ids))
+        keep = mask != 0
     has_label = keep & (labels != IGNORED_LABEL)
     weights = has_label.float()
     if given.get("loss_mask") is not None:
@@ -118,6 +121,15 @@ def read_microbatch(given: object, chunk: Chunk, options: StepOptions) -> Microb
     lengths = sequence[kept].unique_consecutive(return_counts=True)[1]
     if len(numbers[kept].unique_consecutive()) != len(lengths):  # they are cut further
         numbers[kept], count = torch.arange(len(lengths)).repeat_interleave(lengths), len(lengths)
+    if options.output_fn is None:
+        flat = (each.flatten()[kept] for each in (input_ids, labels, has_label, sequence))
+        conventions.check_shifted(*flat)
+    conventions.check_unread_keys(
+        given,
+        has_label,
+        is_cut=given_positions is not None or given.get("cu_seqlens") is not None,
+        has_default_loss=options.trains and options.loss_fn is None,
+    )
     offsets = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
     positions = torch.arange(len(kept)) - offsets
 

@@ -21,6 +21,7 @@ class StepOptions:
     entropy: bool = False
     routing: bool = False
     reduction: Reduction = "token_mean"
+    trains: bool = True
 
     def checked(self) -> Self:
         """The same, with each value in its own type."""

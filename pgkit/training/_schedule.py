@@ -31,6 +31,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.training._batch import Batch, ForwardPass
 from pgkit.training._head import Head
 from pgkit.training._microbatch import Microbatch, drop_non_finite_grads
+from pgkit.training._model_inputs import model_inputs
 from pgkit.training._routes import Routes, routed_here
 
 
@@ -195,6 +196,7 @@ def _inputs(item: ForwardPass, chunk: Chunk, device: torch.device) -> dict[str, 
     if not getattr(chunk, "parallel_output", True):
         inputs["runtime_gather_output"] = False  # the cross entropy takes split logits
     if item.microbatch is not None:
+        inputs |= model_inputs(item.microbatch, item.placement, chunk, device)
         for extension in record_of(chunk).extensions:
             inputs |= extension.inputs(item.microbatch.given, item.placement.pick)
     return inputs

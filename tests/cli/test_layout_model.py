@@ -76,7 +76,7 @@ def really_held(hf_config, layout, dtype, distributed):
     model = get_model(provide, ddp_config={"use_distributed_optimizer": distributed}, groups=groups)
     optimizer = get_optimizer(model, {"lr": 1e-3})
     tokens = torch.arange(8)[None]
-    train_step(model, optimizer, [{"input_ids": tokens, "labels": tokens}] * 2)  # Adam is lazy
+    train_step(model, optimizer, [{"input_ids": tokens, "labels": tokens + 1}] * 2)  # Adam is lazy
 
     weights = [parameter for chunk in model for parameter in chunk.parameters()]
     adams = [inner.optimizer for inner in inner_optimizers(optimizer)]

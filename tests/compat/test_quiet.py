@@ -25,7 +25,7 @@ with ProcessGroupCollection.create(Layout(tp=2, ep=2, expt_tp=1)) as groups:
     )
     optimizer = training.get_optimizer(model, {"lr": 1e-3})
     tokens = torch.arange(8)[None]
-    training.train_step(model, optimizer, [{"input_ids": tokens, "labels": tokens}])
+    training.train_step(model, optimizer, [{"input_ids": tokens, "labels": tokens + 1}])
     checkpoint.save_checkpoint(f"{sys.argv[1]}/saved", 1, model, optimizer)
     checkpoint.load_checkpoint(f"{sys.argv[1]}/saved", model, optimizer)
     warnings.warn("the user's own")
