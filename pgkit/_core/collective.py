@@ -37,6 +37,7 @@ T = TypeVar("T")
 Reply = TypeVar("Reply")
 
 _VOTES = "votes"
+_VERDICT_OF = "_pgkit_verdict_of"
 _HEADER = 3  # whether the work failed, the step's checksum, and its negative
 _WIDTH = 20  # of each replica's row, whatever the step: all votes must have one size
 
@@ -82,6 +83,7 @@ class Collective:
 
     def maxima(self, name: str, work: Callable[[], Sequence[float]]) -> list[list[float]]:
         """One all-reduce. For each number that `work` gives, its maximum in each replica."""
+        self._require_whole_state()
         values, cause = _attempt(work)
         self.members.finish_opening()
         table = self._ballot(name, values or (), failed=cause is not None)
@@ -101,7 +103,12 @@ class Collective:
         if interruption or checksum != -negated:
             self._decide(report, interruption or cause, None, since=started)
         if failed:
-            reports = gather(report, votes) if len(self.members.ranks) > 1 else {0: report}
+            try:
+                reports = gather(report, votes) if len(self.members.ranks) > 1 else {0: report}
+            except RuntimeError:  # a member has died since it voted
+                self._give_up_votes(votes)
+                self._decide(report, cause, None, since=started)
+                raise
             self._raise(self._verdict(list(reports.values())), cause)
         return table[:, _HEADER : _HEADER + len(values or ())].T.tolist()
 
@@ -180,6 +187,10 @@ class Collective:
                     f"{name_ranks(others).lower()}. Pass the same on every member."
                 )
 
+    def roll_call(self, name: str, since: float) -> None:
+        """Raise if a member is lost. All that live call it, after a wait that began at `since`."""
+        self._decide(_Report(name), None, None, since=since)
+
     def connect(self) -> ProcessGroup:
         """The group for reports. The first call is collective."""
         return self.members.side_group(self.channel)
@@ -188,6 +199,7 @@ class Collective:
         self, name: str, work: Callable[[], T], decide: Callable[[list[T]], Reply] | None
     ) -> Callable[[], Reply]:
         """Vote now, in order with this rank's other calls. What this returns takes the step."""
+        self._require_whole_state()
         self.members.finish_opening()
         votes = voting = None
         if len(self.members.ranks) > 1 and (self._on_gloo() or self.members.has_voted):
@@ -201,10 +213,17 @@ class Collective:
             finally:
                 if votes and self.channel in self.members.broken:
                     self._give_up_votes(votes)
-                elif voting:
-                    voting.wait()
+                elif votes and voting:
+                    try:
+                        voting.wait()
+                    except RuntimeError:  # a member died after its report; the next step names it
+                        abort_groups([votes])
 
         return take_step
+
+    def _require_whole_state(self) -> None:
+        if self.members.is_torn:
+            self.members.require_not_aborted()
 
     def _on_gloo(self) -> bool:
         return self.members.device.type == "cpu" and "gloo" in backend_of(self.members.whole)
@@ -302,13 +321,22 @@ class Collective:
 
     def _raise(self, verdict: _Failure | None, own: Exception | None) -> NoReturn:
         assert verdict is not None
-        if verdict.lost:
-            self.members.broken.add(self.channel)
-            raise absence_error(verdict.message, verdict.kind) from own
-        quoted = self.shared and isinstance(own, self.shared) and str(own) in verdict.message
-        if own is not None and (quoted or not self.shared):
-            raise own
-        raise verdict.kind(verdict.message) from own
+        try:
+            if verdict.lost:
+                self.members.broken.add(self.channel)
+                raise absence_error(verdict.message, verdict.kind) from own
+            quoted = self.shared and isinstance(own, self.shared) and str(own) in verdict.message
+            if own is not None and (quoted or not self.shared):
+                raise own
+            raise verdict.kind(verdict.message) from own
+        except Exception as error:
+            vars(error)[_VERDICT_OF] = id(self.members)
+            raise
+
+
+def is_verdict_of(members: Members, error: Exception) -> bool:
+    """Whether all of `members` are known to raise with this one."""
+    return vars(error).get(_VERDICT_OF) == id(members)
 
 
 class _Link:

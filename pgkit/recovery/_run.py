@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from pgkit._core.collective import Collective
 from pgkit._core.compat.torch import aborting
+from pgkit._core.failures import describe, is_from_waiting
 from pgkit._core.groups.collection import close_collection, members_of
 from pgkit._errors import LayoutError
 from pgkit._ranks import describe_ranks
@@ -120,7 +121,7 @@ class Run:
                     reached = self._work(job)
                 except Exception as caught:
                     error = caught
-                secondary = membership.interrupted or _blame.is_from_waiting(error)
+                secondary = membership.interrupted or is_from_waiting(error)
         bug = None if secondary else error
         try:
             if (reached := membership.end_round(reached)) is not None:
@@ -257,7 +258,7 @@ class Run:
         kept = self._snapshot.holding if self._snapshot else None
         held = (kept, self.replica.holding() if self.replica else None)
         iteration = self.replica.iteration if self.replica else None
-        own = RankReport(tuple(filter(None, held)), iteration, _blame.describe(error), own_fault)
+        own = RankReport(tuple(filter(None, held)), iteration, describe(error), own_fault)
         answers = self._membership.roll_call(attrs.asdict(own))
         return {rank: RankReport.from_dict(answer) for rank, answer in answers.items()}
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from pgkit._core.arguments import require_functions
 from pgkit._core.compat.megatron import heads, ownership
 from pgkit._core.compat.megatron.optimizers import grad_scalers
-from pgkit._core.compat.megatron.wrappers import chunks_of, inner_optimizers, unwrap
+from pgkit._core.compat.megatron.set_weights import require_unconverted
+from pgkit._core.compat.megatron.wrappers import chunks_of, inner_optimizers, is_ddp, unwrap
 from pgkit._core.groups.resolve import resolve_collection
 from pgkit._core.model import optimizer_record, require_on_device
 from pgkit._core.protocols import Chunk, Model, Optimizer
@@ -21,7 +22,8 @@ def runnable_chunks(
     model: Model, groups: ProcessGroupCollection | None, output_fn: object
 ) -> list[Chunk]:
     """All of this rank's chunks, ready for a forward pass."""
-    layout = resolve_collection(groups, model).layout
+    groups = resolve_collection(groups, model)
+    layout = groups.layout
     chunks, count = chunks_of(model), layout.vpp or 1
     if len(chunks) != count:
         raise ConfigError(
@@ -37,6 +39,8 @@ def runnable_chunks(
     require_functions(output_fn=output_fn)
     heads.adopt_head(chunks[-1])
     head = heads.own_head(chunks[-1])
+    if head is not None and not is_ddp(chunks[-1]):
+        head.to(groups.device)  # one that is added after get_model is on the host
     gives_one = getattr(head, "out_features", None) == 1 and not isinstance(head, heads.ScoreHead)
     if output_fn is None and gives_one:
         raise ConfigError(
@@ -90,6 +94,7 @@ def check_optimizer(optimizer: Optimizer, chunks: list[Chunk]) -> None:
             "The optimizer was made before the model was last wrapped in DDP, or with another "
             "use_distributed_optimizer than its ddp_config. Make a new one with get_optimizer."
         )
+    require_unconverted(optimizer)
     if len({id(s) for s in grad_scalers(optimizer) if hasattr(s, "growth_factor")}) > 1:
         raise ConfigError(
             "The optimizer's dense and expert parts each have a dynamic loss scale, and the two "

@@ -20,6 +20,8 @@ from pgkit._core.compat.megatron.ddp_settings import optimizer_instances
 from pgkit._core.compat.megatron.routers import Routers
 from pgkit._core.compat.megatron.wrappers import chunks_of, is_ddp
 from pgkit._core.configs import ddp_config_from, parallel_sizes
+from pgkit._core.failures import failing_together
+from pgkit._core.groups.activation import keep_on_collection
 from pgkit._core.groups.collection import require_roles
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.model import record_of, weights_changed
@@ -71,7 +73,8 @@ def get_model(
         ddp_config = ddp_config_from(ddp_config, optimizer_instances(groups))
         calls = _provider_calls(model_provider_func, groups, pipeline_split_rank)
     with groups.activate():
-        seed = seed_of_weights(groups)
+        with failing_together(groups, _BUILD):
+            seed = seed_of_weights(groups)
 
         def finish_gpt(model: GPTModel) -> None:
             _check_embedding_stages(model, groups.layout)
@@ -92,7 +95,8 @@ def get_model(
                 groups.rng.load_state_dict(streams)
             chunks = [_prepare(chunk, model_type, groups) for chunk in made]
         if not wrap_with_ddp:  # or else wrap_model does it
-            refusals.check_model(chunks, groups, training=False)
+            with failing_together(groups, _BUILD):
+                refusals.check_model(chunks, groups, training=False)
         if groups.dp_cp.rank() == 0:
             count = sum(p.numel() for chunk in chunks for p in chunk.parameters())
             _log.info(
@@ -126,13 +130,14 @@ def wrap_model(
         ddp_config = ddp_config_from(ddp_config, optimizer_instances(groups))
         if any(map(is_ddp, chunks)):
             raise ConfigError("The model is in DDP already. Build it with wrap_with_ddp=False.")
-    refusals.check_model(chunks, groups, training=True)
-    settle_tied_weights(chunks, groups)
     wrapped: list[Chunk] = []
-    with groups.activate():
+    with groups.activate(), failing_together(groups, "wrap a model"):
+        refusals.check_model(chunks, groups, training=True)
+        settle_tied_weights(chunks, groups)
         for chunk in chunks:
             building.set_tensor_parallel_attributes(chunk)
             record_of(chunk).groups = groups
+            keep_on_collection(chunk, resolve_collection(None, chunk))
             config = megatron_utils.get_model_config(chunk)
             wrapped.append(
                 building.wrap_in_ddp(chunk, config, ddp_config, groups, first=not wrapped)
@@ -245,9 +250,10 @@ def _prepare(chunk: object, model_type: ModelType, groups: ProcessGroupCollectio
     chunk.model_type = model_type
     building.set_tensor_parallel_attributes(chunk)
     chunk.to(groups.device)
-    if not (config.fp16 or config.bf16):
-        return chunk
-    with Routers([chunk]).spared_by_casts():
-        wrapped = Float16Module(config, chunk)
-    widen_float32(chunk)
+    wrapped = chunk
+    if config.fp16 or config.bf16:
+        with Routers([chunk]).spared_by_casts():
+            wrapped = Float16Module(config, chunk)
+        widen_float32(chunk)
+    keep_on_collection(wrapped, resolve_collection(None, chunk))
     return wrapped

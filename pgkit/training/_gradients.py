@@ -7,9 +7,11 @@ import attrs
 
 from pgkit._core.compat.megatron import stepping
 from pgkit._core.compat.megatron.buffers import SavedBuffers
+from pgkit._core.compat.megatron.chained import UnanimousOptimizer
 from pgkit._core.compat.megatron.fewer_calls import fewer_optimizer_calls
 from pgkit._core.compat.megatron.parallel_state import clear_aux_loss_log
 from pgkit._core.compat.megatron.routers import Routers
+from pgkit._core.compat.megatron.set_weights import adopt_set_weights
 from pgkit._core.model import record_of, state_modules
 from pgkit._core.protocols import Chunk, Optimizer
 from pgkit._errors import ConfigError
@@ -84,6 +86,8 @@ class Gradients:
         applied = False
         grad_norm: float | None = 0.0
         if self._tokens:  # or else only weight decay and momentum would move the weights
+            if not isinstance(self.optimizer, UnanimousOptimizer):  # which does it by itself
+                adopt_set_weights(self.optimizer)
             with stepping.skipping_non_finite_steps(self.optimizer), fewer_optimizer_calls():
                 applied, grad_norm, _ = self.optimizer.step()
         if not applied:

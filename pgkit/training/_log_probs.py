@@ -12,11 +12,13 @@ from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron.buffers import keeping_largest_logits
 from pgkit._core.compat.megatron.replay import require_replayable
 from pgkit._core.compat.megatron.wrappers import unwrap
-from pgkit._core.groups.resolve import collection_to_tell
+from pgkit._core.failures import failing_together
+from pgkit._core.groups.collection import members_of
+from pgkit._core.groups.resolve import activate_for, collection_to_tell
 from pgkit._core.protocols import Chunk, Model, OutputFn
 from pgkit.collections import ProcessGroupCollection
 from pgkit.training._arguments import runnable_chunks
-from pgkit.training._batch import agree_on_batch
+from pgkit.training._batch import Batch, agree_on_batch
 from pgkit.training._microbatch import Microbatch
 from pgkit.training._options import StepOptions
 from pgkit.training._routes import Routes
@@ -54,11 +56,8 @@ def compute_log_probs(
 
     Raises:
         ConfigError: On every member, if any has a bad argument or an offloaded model.
+        GroupError: As in `train_step`.
     """
-    results: list[Tensor] = []
-
-    def keep(_: Microbatch, values: Tensor) -> None:
-        results.append(values)
 
     def check() -> list[Chunk]:
         chunks = runnable_chunks(model, given, output_fn)
@@ -67,29 +66,40 @@ def compute_log_probs(
         return chunks
 
     given, groups = groups, collection_to_tell(groups, model)
-    options = StepOptions(None, output_fn, temperature, entropy, routing)
+    options = StepOptions(None, output_fn, temperature, entropy, routing, trains=False)
+    members_of(groups).require_not_aborted()
     # Megatron keeps scratch buffers, and training cannot reuse one made in inference mode.
-    with torch.inference_mode(False), torch.no_grad(), groups.activate():
+    with torch.inference_mode(False), torch.no_grad(), activate_for(groups, model):
         batch = agree_on_batch(_RUN, check, microbatches, options, groups)
         if not batch.items:
             return []
-        options, routes = batch.options, Routes(batch, groups)
-        with in_mode(batch.chunks, training=False), keeping_largest_logits(batch.chunks):
-            failure = run_schedule(batch, groups, keep, routes, None).failure
-        with Collective.of(groups).checking(_RUN):
-            if failure:
-                raise failure
-        results = _from_last_stage(results, groups)
-        if not (options.entropy or options.routing):
-            return results
-        return [
-            TokenValues(
-                values[..., 0].contiguous() if options.entropy else values,
-                values[..., 1].contiguous() if options.entropy else None,
-                routes.whole(item, values.shape[:2]) if options.routing else None,
-            )
-            for item, values in zip(batch.items, results, strict=False)  # fillers come last
-        ]
+        with failing_together(groups, _RUN):
+            return _values_of(batch, groups)
+
+
+def _values_of(batch: Batch, groups: ProcessGroupCollection) -> list[Any]:
+    results: list[Tensor] = []
+
+    def keep(_: Microbatch, values: Tensor) -> None:
+        results.append(values)
+
+    options, routes = batch.options, Routes(batch, groups)
+    with in_mode(batch.chunks, training=False), keeping_largest_logits(batch.chunks):
+        failure = run_schedule(batch, groups, keep, routes, None).failure
+    with Collective.of(groups).checking(_RUN):
+        if failure:
+            raise failure
+    results = _from_last_stage(results, groups)
+    if not (options.entropy or options.routing):
+        return results
+    return [
+        TokenValues(
+            values[..., 0].contiguous() if options.entropy else values,
+            values[..., 1].contiguous() if options.entropy else None,
+            routes.whole(item, values.shape[:2]) if options.routing else None,
+        )
+        for item, values in zip(batch.items, results, strict=False)  # fillers come last
+    ]
 
 
 def _from_last_stage(results: list[Tensor], groups: ProcessGroupCollection) -> list[Tensor]:

@@ -8,6 +8,7 @@ from pgkit._core.compat.megatron import building, ddp_settings
 from pgkit._core.compat.megatron.chained import UnanimousOptimizer
 from pgkit._core.compat.megatron.optimizers import fuse_adam
 from pgkit._core.configs import naming_settings
+from pgkit._core.failures import failing_together
 from pgkit._core.groups.collection import members_of, require_roles
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.model import extensions_of, record_of, require_trainable
@@ -44,6 +45,7 @@ def get_optimizer(
         # On CPUs the state is there already, and Megatron's offloading optimizer cannot step.
         config.optimizer_cpu_offload = offloads and groups.device.type != "cpu"
         with (
+            failing_together(groups, "make an optimizer"),
             naming_settings(OptimizerConfig, vars(config)),
             ddp_settings.restoring_reduce_scatter(),
         ):
@@ -56,7 +58,7 @@ def get_optimizer(
             )
     check_for_nan = chunks[0].ddp_config.check_for_nan_in_grad
     optimizer = UnanimousOptimizer(
-        chain.chained_optimizers, members_of(groups).group(), check_for_nan
+        chain.chained_optimizers, members_of(groups).group(), check_for_nan, groups.activate
     )
     if check_for_nan:
         for chunk in chunks:

@@ -57,6 +57,17 @@ def check_optimizer_fits(
 ) -> None:
     """What this model, or these groups, cannot run."""
     ddp, layout = chunks[0].ddp_config, groups.layout
+    kinds = {
+        "precision": {str(chunk.config.params_dtype) for chunk in chunks},
+        "use_distributed_optimizer": {str(c.ddp_config.use_distributed_optimizer) for c in chunks},
+        "overlap_param_gather": {str(chunk.ddp_config.overlap_param_gather) for chunk in chunks},
+    }
+    for name, values in kinds.items():
+        if len(values) > 1:
+            raise ConfigError(
+                f"The chunks differ in {name} ({' and '.join(sorted(values))}), and one optimizer "
+                "has one. Make an optimizer for each model."
+            )
     if config.lr is None:
         raise ConfigError("The optimizer config has no learning rate. Set lr, such as lr=1e-5.")
     if config.use_distributed_optimizer != ddp.use_distributed_optimizer:

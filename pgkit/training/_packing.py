@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pgkit._core.arguments import as_count
 from pgkit._core.collective import Collective, gather
+from pgkit._core.failures import failing_together
 from pgkit._core.groups.resolve import resolve_collection
 from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
@@ -216,7 +217,8 @@ def unpack(
                 "Give one for each."
             )
         own = list(itertools.starmap(_labelled, zip(values, microbatches, strict=True)))
-    everyone = gather(own, groups.dp).values() if groups.dp.size() > 1 else [own]
+    with failing_together(groups, "unpack values"):
+        everyone = gather(own, groups.dp).values() if groups.dp.size() > 1 else [own]
     found = [
         pair
         for indices, sizes, packed, _ in itertools.chain(*everyone)

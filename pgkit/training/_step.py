@@ -8,7 +8,9 @@ import torch
 
 from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.reductions import in_place_reductions
-from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
+from pgkit._core.failures import failing_together
+from pgkit._core.groups.collection import members_of
+from pgkit._core.groups.resolve import activate_for, collection_to_tell, resolve_collection
 from pgkit._core.model import extensions_of, record_of, require_trainable
 from pgkit._core.protocols import Chunk, LossFn, Model, Optimizer, OutputFn
 from pgkit._errors import ConfigError
@@ -67,7 +69,8 @@ def train_step(
             counted), and optionally `loss_mask`, `attention_mask` (0 on padding, which is
             removed) and `position_ids`. `cu_seqlens`, or positions that restart at 0, mark packed
             sequences. `temperature` takes the place of the keyword's, and `routed_experts` forces
-            the routers' choices. Other keys are for `loss_fn`.
+            the routers' choices. A key that the model's own `forward` names is passed to it.
+            Other keys are for `loss_fn`.
         loss_fn: `loss_fn(values, microbatch)` gets each label's log-probability, whole and in the
             microbatch's shape, with 0 on padding and where the label is -100. It returns a loss per
             token, one per sequence, or the microbatch's mean; or `(loss, metrics)`. The default is
@@ -85,11 +88,17 @@ def train_step(
             model's, something offloaded, gradients turned off or pending, or if no loss depends on
             the model. The model is untouched, as it is when `loss_fn` raises: then its own ranks
             get that error, and the rest this.
+        GroupError: If the model or the optimizer raised on another rank, or a rank is lost. The
+            message names the rank, and quotes its error.
     """
     options = StepOptions(loss_fn, output_fn, temperature, entropy, reduction=reduction)
-    with _agreed("train_step", model, optimizer, microbatches, options, groups) as (batch, groups):
+    with (
+        _agreed("train_step", model, optimizer, microbatches, options, groups) as (batch, groups),
+        failing_together(groups, "run train_step") as work,
+    ):
         gradients = Gradients(batch.chunks, optimizer)
         done = gradients.add("run train_step", batch, groups, reduce=True)
+        work.changes_weights = True
         update = gradients.apply()
     return StepResult(done.loss, update.grad_norm, done.tokens, update.skipped, done.metrics)
 
@@ -121,7 +130,10 @@ def forward_backward(
     """
     options = StepOptions(loss_fn, output_fn, temperature, entropy, reduction=reduction)
     name = "forward_backward"
-    with _agreed(name, model, optimizer, microbatches, options, groups) as (batch, groups):
+    with (
+        _agreed(name, model, optimizer, microbatches, options, groups) as (batch, groups),
+        failing_together(groups, f"run {name}"),
+    ):
         gradients = pending_in(batch.chunks, optimizer) or Gradients(batch.chunks, optimizer)
         return gradients.add(f"run {name}", batch, groups, reduce=False)
 
@@ -139,21 +151,24 @@ def optimizer_step(
             something offloaded. The gradients stay pending.
     """
     given, groups = groups, collection_to_tell(groups, model)
-    with _stepping(groups):
+    with _stepping(groups, model):
         with Collective.of(groups).checking("run optimizer_step"):
             resolve_collection(given, model)
             chunks = require_trainable(model)
             check_optimizer(optimizer, chunks)
             if (gradients := pending_in(chunks, optimizer)) is None:
                 raise ConfigError("No gradients are pending. Call forward_backward first.")
-        gradients.reduce(groups)
-        return gradients.apply()
+        with failing_together(groups, "run optimizer_step") as work:
+            work.changes_weights = True
+            gradients.reduce(groups)
+            return gradients.apply()
 
 
 @contextlib.contextmanager
-def _stepping(groups: ProcessGroupCollection) -> Iterator[None]:
+def _stepping(groups: ProcessGroupCollection, model: Model) -> Iterator[None]:
+    members_of(groups).require_not_aborted()
     # In inference mode, gloo could not tell the others of an error.
-    with torch.inference_mode(False), groups.activate(), in_place_reductions():
+    with torch.inference_mode(False), activate_for(groups, model), in_place_reductions():
         yield
 
 
@@ -191,7 +206,7 @@ def _agreed(
             extension.watch(optimizer)
         return chunks
 
-    with _stepping(groups):
+    with _stepping(groups, model):
         batch = agree_on_batch(f"run {name}", check, microbatches, options, groups)
         _check_trainable(batch)
         yield batch, groups

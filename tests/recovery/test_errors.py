@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection
 from pgkit._core.compat.torch.aborting import abort_groups, live_groups
+from pgkit._core.failures import is_from_waiting
 from pgkit.recovery import (
     EvictedError,
     RankLostError,
@@ -20,7 +21,6 @@ from pgkit.recovery import (
     ResilientTrainer,
     StoreLostError,
 )
-from pgkit.recovery._blame import is_from_waiting
 from pgkit.testing import run_ranks
 from tests import models
 from tests.recovery import faults

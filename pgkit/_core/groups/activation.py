@@ -1,14 +1,18 @@
 """The process-wide stack of active collections."""
 
+import functools
 from types import TracebackType
 from typing import TYPE_CHECKING
 
 import attrs
+import torch
 from torch.distributed import ProcessGroup
 
 from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron import cpu, parallel_state
 from pgkit._core.compat.megatron.fixes import all_fixes
+from pgkit._core.compat.megatron.model_calls import after_language_model_init, with_inner_modules
+from pgkit._core.compat.torch.calls import Context, call_within
 from pgkit._core.groups.state import GroupState
 from pgkit._core.rng.streams import StreamState, use
 from pgkit._errors import GroupError
@@ -32,21 +36,47 @@ def _active_members() -> ProcessGroup:
     return _stack[-1].state.members.group()
 
 
+def keep_on_collection(chunk: torch.nn.Module, groups: "ProcessGroupCollection") -> None:
+    """Have `chunk` and its main parts activate `groups` whenever they are called outside it."""
+    for module in with_inner_modules(chunk):
+        call_within(module, functools.partial(_switch_to, groups))
+
+
+def _switch_to(groups: "ProcessGroupCollection") -> Context | None:
+    if _stack:
+        is_live = groups is _stack[-1].groups or groups is _stack[-1].in_place_of
+    else:
+        is_live = groups is (parallel_state.notes_on(mpu_state()) or {}).get("collection")
+    return None if is_live else groups.activate
+
+
+def _keep_if_given_one(model: torch.nn.Module, pg_collection: "ProcessGroupCollection") -> None:
+    if hasattr(pg_collection, "activate"):  # it may be None, or one of Megatron's own
+        keep_on_collection(model, pg_collection)
+
+
 _FIXES = all_fixes(_active_members)
+_MODELS = Bindings(after_language_model_init(_keep_if_given_one))
 
 
 @attrs.define(eq=False)
 class Activation:
-    """One `activate()` block."""
+    """One `activate()` block.
+
+    Attributes:
+        in_place_of: A collection of the same ranks, whose models are to run on this one.
+    """
 
     groups: "ProcessGroupCollection"
     state: GroupState
+    in_place_of: "ProcessGroupCollection | None" = None
     bindings: Bindings = attrs.Factory(lambda self: self.state.bindings, takes_self=True)
     _outer: list[tuple[bool, StreamState | None]] = attrs.Factory(list)
 
     def __enter__(self) -> "ProcessGroupCollection":
         if not _stack:
             _FIXES.__enter__()
+            _MODELS.__enter__()
         _stack.append(self)
         self.bindings.__enter__()
         on_cpu = self.state.device.type == "cpu"
@@ -70,4 +100,5 @@ class Activation:
         self.bindings.__exit__()
         _stack.pop()
         if not _stack:
+            _MODELS.__exit__()
             _FIXES.__exit__()

@@ -10,8 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from pgkit._core.groups.agreement import absence_error
 from pgkit._core.groups.backends import device_of, side_backend
 from pgkit._core.groups.communicators import Communicators
+
+_IN_A_STEP = ("members", "votes", "pipeline")
 
 
 @attrs.define(eq=False)
@@ -26,6 +29,9 @@ class Members:
         broken: The side groups to replace. After a timeout gloo closes their sockets for good.
         one_call: Whether `whole` ends with a single call. Nothing is lost if that call spoils
             it, so it serves as every side group too.
+        failures: How many times work that they did together has raised.
+        aborted: Why the groups that their models use were aborted, if they were.
+        is_torn: Whether that happened in an optimizer's step, which only some may have taken.
     """
 
     ranks: Sequence[int]
@@ -38,6 +44,9 @@ class Members:
     opening: Future[None] | None = None
     broken: set[str] = attrs.Factory(set)
     one_call: bool = False
+    failures: int = 0
+    aborted: str | None = None
+    is_torn: bool = False
     _side_groups: dict[str, tuple[Communicators, ProcessGroup]] = attrs.Factory(dict)
 
     @classmethod
@@ -63,6 +72,21 @@ class Members:
 
     def has_side_group(self, label: str) -> bool:
         return label in self._side_groups and label not in self.broken
+
+    def step_groups(self) -> list[ProcessGroup]:
+        """The groups of theirs in which a rank can wait during a step."""
+        sides = [self._side_groups[name][1] for name in _IN_A_STEP if name in self._side_groups]
+        return [self.whole, *sides] if self.whole else sides
+
+    def give_up(self, why: str, *, is_torn: bool) -> None:
+        """Note that those groups were aborted. Each is made anew when it is next used."""
+        self.aborted, self.is_torn, self.whole = why, is_torn, None
+        self.broken.update(self._side_groups.keys() & _IN_A_STEP)
+
+    def require_not_aborted(self) -> None:
+        """Every member knows of an abort, so this need not communicate."""
+        if self.aborted:
+            raise absence_error(f"This collection's groups were aborted earlier. {self.aborted}")
 
     def finish_opening(self) -> None:
         if self.opening:

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup, is_initialized
 from pgkit._core.compat.megatron import audit
 from pgkit._core.compat.megatron.parallel_state import NativeCollection
 from pgkit._core.compat.megatron.wrappers import chunks_of, is_model, unwrap
-from pgkit._core.groups.activation import active_collection
+from pgkit._core.groups.activation import Activation, active_collection
 from pgkit._core.groups.borrowing import checked_group, is_optional, ranks_by_role
 from pgkit._core.groups.collection import (
     ProcessGroupCollection,
@@ -75,13 +75,27 @@ def resolve_collection(
 def collection_to_tell(
     groups: ProcessGroupCollection | None, model: Model | None
 ) -> ProcessGroupCollection:
-    """As `resolve_collection`. If one argument is bad, the other still leads to the members."""
+    """As `resolve_collection`. If an argument is bad, whatever else still leads to the members."""
     try:
         return resolve_collection(groups, model)
     except (ConfigError, GroupError):
-        if found := find_collection(None, model) if is_model(model) else find_collection(groups):
+        if model is not None and is_model(model):
+            found = find_collection(None, chunks_of(model)[0])
+        else:
+            found = find_collection(groups) or _only_open_collection()
+        if found:
             return found
         raise
+
+
+def _only_open_collection() -> ProcessGroupCollection | None:
+    return next(iter(open_collections)) if len(open_collections) == 1 else None
+
+
+def activate_for(groups: ProcessGroupCollection, model: Model) -> Activation:
+    """`groups.activate()`, which also holds inside `model` if that has another of these ranks."""
+    own = _collection_of(unwrap(chunks_of(model)[0])) if is_model(model) else None
+    return Activation(groups, state_of(groups), own)
 
 
 def find_collection(
@@ -89,7 +103,7 @@ def find_collection(
     model: Model | None = None,
 ) -> ProcessGroupCollection | None:
     """As `resolve_collection`, but `None` when there are no groups anywhere."""
-    own = None if model is None else _collection_of(unwrap(chunks_of(model)[0]))
+    own = None if model is None else _collection_of_all(model)
     if own is None:
         return next(_sources(groups, "groups=None"), None)
     if groups is None or groups is own:
@@ -139,6 +153,19 @@ def _as_collection(groups: object) -> ProcessGroupCollection:
         if candidate and own and all(held.get(role) is group for role, group in own.items()):
             return candidate
     return ProcessGroupCollection.from_megatron(groups)
+
+
+def _collection_of_all(model: Model) -> ProcessGroupCollection | None:
+    first, *others = (_collection_of(unwrap(chunk)) for chunk in chunks_of(model))
+    for other in others:
+        if first and other and other is not first:
+            held, theirs = (ranks_by_role(state_of(each).roles) for each in (first, other))
+            if any(held.get(role, ranks) != ranks for role, ranks in theirs.items()):
+                raise ConfigError(
+                    f"The chunks are of two collections, {first!r} and {other!r}. Make this call "
+                    "for each model by itself."
+                )
+    return first
 
 
 def _collection_of(chunk: torch.nn.Module) -> ProcessGroupCollection | None:

@@ -6,12 +6,15 @@ each of the faults below on the stock class.
 
 import logging
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
 from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
 
 from pgkit._core.compat.bindings import Bindings
+from pgkit._core.compat.megatron.set_weights import adopt_set_weights
 
 _log = logging.getLogger("pgkit.training")
 
@@ -23,13 +26,18 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
         parts: The optimizers of a chain that has not stepped.
         members: All ranks that train the model.
         check_for_nan: Skip a step whose gradients are not finite, even with no loss scale.
+        activate: Makes the model's collection the active one.
     """
 
     def __init__(
-        self, parts: list[MegatronOptimizer], members: dist.ProcessGroup, check_for_nan: bool
+        self,
+        parts: list[MegatronOptimizer],
+        members: dist.ProcessGroup,
+        check_for_nan: bool,
+        activate: Callable[[], AbstractContextManager[object]],
     ) -> None:
         super().__init__(parts)
-        self._members, self._check_for_nan = members, check_for_nan
+        self._members, self._check_for_nan, self._activate = members, check_for_nan, activate
         self._grad_norm: float | None = None
         # Each part would move a scale of its own, though the loss is scaled by the first one's.
         self._scaler = getattr(parts[0], "grad_scaler", None)
@@ -37,7 +45,12 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
             for part in parts:
                 part.grad_scaler = self._scaler
 
+    def step(self, *args: object, **kwargs: object) -> object:
+        with self._activate():
+            return super().step(*args, **kwargs)
+
     def prepare_grads(self) -> bool:
+        adopt_set_weights(self)
         self._grad_norm = None
         if self._scaler is None:
             return bool(super().prepare_grads())

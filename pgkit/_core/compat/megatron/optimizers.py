@@ -102,13 +102,17 @@ def _flat_starts(chunk: MegatronModule) -> dict[torch.Tensor, int]:
     }
 
 
+def opaque_setting(inner: MegatronOptimizer) -> str | None:
+    """The setting, if any, with which it keeps its state where pgkit cannot find it."""
+    return next((name for name in _OPAQUE_STATE if getattr(inner.config, name, False)), None)
+
+
 def _slots(inner: MegatronOptimizer) -> Iterator[Slot]:
-    for setting in _OPAQUE_STATE:
-        if getattr(inner.config, setting, False):
-            raise ConfigError(
-                f"pgkit cannot map the state of an optimizer with {setting}=True. Turn it off, "
-                "or leave the optimizer out."
-            )
+    if setting := opaque_setting(inner):
+        raise ConfigError(
+            f"pgkit cannot map the state of an optimizer with {setting}=True. Turn it off, "
+            "or leave the optimizer out."
+        )
     if not isinstance(inner, DistributedOptimizer):
         yield from _whole_slots(inner.optimizer, parameters_by_master(inner))
         return
