@@ -91,7 +91,7 @@ def with_child(groups, name, value):
 def test_a_users_module_is_a_weight_whatever_its_name(name, tmp_path):
     with create(Layout()) as groups:
         source = with_child(groups, name, 1)
-        save_checkpoint(tmp_path, 0, source)
+        save_checkpoint(tmp_path, 0, source, torch.optim.SGD(source[0].parameters()))
         for fill in (
             lambda model: load_checkpoint(tmp_path, model, weights_only=True),
             lambda model: load_checkpoint(tmp_path, model, torch.optim.SGD(model[0].parameters())),

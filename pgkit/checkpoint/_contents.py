@@ -24,10 +24,11 @@ from pgkit._core.compat.megatron.dist_checkpoint import ignores_extra_state, is_
 from pgkit._core.compat.megatron.heads import adopt_head
 from pgkit._core.compat.megatron.wrappers import chunks_of, is_model, unwrap
 from pgkit._core.host import storage_address
-from pgkit._core.model import is_offloaded, sync_params, weights_changed
+from pgkit._core.model import is_offloaded, state_tensors, sync_params, weights_changed
 from pgkit._core.shards.marks import as_marked
 from pgkit._core.shards.model import shards_in
 from pgkit._core.shards.shard import Shard
+from pgkit._core.shards.vocabulary import Vocabularies
 from pgkit._core.storage.keys import OWN_PREFIX, item_key
 from pgkit._errors import ConfigError
 from pgkit.checkpoint._metadata import MAX_DEPTH, metadata_with
@@ -57,7 +58,8 @@ class Contents:
     """`modules` has each chunk with its sharded state dict. It is empty for a user's own dict.
 
     `device` is where new optimizer state belongs, if the model is away from there. `added` has
-    the keys that Megatron's own sharded state dict leaves out.
+    the keys that Megatron's own sharded state dict leaves out. `base` has the frozen shards that
+    `without_base` took out.
     """
 
     shards: list[Shard]
@@ -66,6 +68,7 @@ class Contents:
     device: torch.device | None
     split_by_marks: set[str]
     added: set[str]
+    base: list[Shard] = attrs.Factory(list)
 
     def without_base(self, model: Any) -> "Contents":
         """Without the frozen parameters of a LoRA model."""
@@ -78,7 +81,18 @@ class Contents:
             p for module, _ in self.modules for p in module.parameters() if not p.requires_grad
         }
         frozen -= adapter_parameters(model)
-        return attrs.evolve(self, shards=[s for s in self.shards if s.owner not in frozen])
+        kept = [shard for shard in self.shards if shard.owner not in frozen]
+        return attrs.evolve(self, shards=kept, base=[s for s in self.shards if s.owner in frozen])
+
+    def undeclared(self) -> Iterator[tuple[int, str, torch.nn.Parameter]]:
+        """The parameters that no sharded state dict lists, each with its chunk and name."""
+        listed = {shard.owner.data_ptr() for shard in (*self.shards, *self.base)}
+        listed |= {e.value.data_ptr() for e in self.entries if isinstance(e.value, torch.Tensor)}
+        for number, (module, _) in enumerate(self.modules):
+            listed |= {tensor.data_ptr() for tensor in state_tensors(module)}
+            for name, parameter in module.named_parameters():
+                if parameter.numel() and parameter.data_ptr() not in listed:
+                    yield number, name, parameter
 
     def hand_to_modules(self) -> None:
         """Give modules what could not be loaded in place, such as `_extra_state`."""
@@ -129,6 +143,7 @@ def contents_of(
     for root, state in [(None, model)] if isinstance(model, Mapping) else modules:
         named = dict(root.named_modules(remove_duplicate=False)) if root is not None else {}
         homes = homes_of_marked(root) if root is not None else {}
+        vocabularies = Vocabularies(root)
         for path, holder, value in _leaves(state, ()):
             if isinstance(value, ShardedObject):
                 put = functools.partial(setattr, value, "data")
@@ -139,7 +154,7 @@ def contents_of(
             elif isinstance(value, ShardedBase):
                 if isinstance(value, ShardedTensor) and value.data is None:
                     raise ConfigError(f"{value.key} has no data. Call its init_data() first.")
-                for shard in shards_in(value):
+                for shard in map(vocabularies.describe, shards_in(value)):
                     if stage := declared.stages.get(id(value)):
                         shard = attrs.evolve(shard, stage=stage)
                     home = homes.get(id(shard.owner)) if modules else home_in_dict(path[-1], value)
@@ -157,7 +172,7 @@ def contents_of(
     return Contents(shards, entries, modules, groups.device if away else None, split, added)
 
 
-def is_main(sharded: ShardedBase) -> bool:
+def is_main(sharded: ShardedBase | Shard) -> bool:
     replica = sharded.replica_id
     return not any(replica) if isinstance(replica, tuple | list) else not replica
 

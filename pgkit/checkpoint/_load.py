@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 from torch.distributed import ProcessGroup
@@ -17,7 +17,7 @@ from pgkit._errors import ConfigError, listed
 from pgkit.checkpoint._background import finish_earlier_saves
 from pgkit.checkpoint._contents import bring_up_to_date
 from pgkit.checkpoint._groups import resolve_call_groups
-from pgkit.checkpoint._loading import Loading
+from pgkit.checkpoint._loading import Loading, LoadOptions
 from pgkit.collections import ProcessGroupCollection
 
 
@@ -27,15 +27,16 @@ class LoadResult:
 
     Attributes:
         iteration: As it was saved.
-        extra: On the same layout, what this member saved; on another, or if it saved none, what
-            the first member did. For Megatron's own checkpoint, its unsharded values.
+        extra: What the member in this one's place saved, or the one value that all did. For
+            Megatron's own checkpoint, its unsharded values.
         rng_restored: Whether the random streams go on exactly. On another layout they are derived
             afresh from the saved seed and the iteration.
         optimizer_restored: Whether an optimizer's state was loaded. If not, only its fp32 master
             weights changed, to follow the model.
         path: The checkpoint's folder.
-        missing_keys: With `strict=False`, what was left as it was.
-        unexpected_keys: With `strict=False`, the stored tensors that nothing took.
+        missing_keys: With `strict=False`, what was left as it was, and the frozen weights that
+            differ from those that the checkpoint relies on.
+        unexpected_keys: With `strict=False`, the stored tensors and rows that nothing took.
     """
 
     iteration: int
@@ -61,6 +62,9 @@ def load_checkpoint(
     tp_group: ProcessGroup | None = None,
     pp_group: ProcessGroup | None = None,
     dp_cp_group: ProcessGroup | None = None,
+    vocab_size: int | None = None,
+    hyperparameters: Literal["saved", "own"] | None = None,
+    all_extras: bool = False,
 ) -> LoadResult:
     """Load in place, whatever layout it was saved on. All members call it.
 
@@ -69,17 +73,21 @@ def load_checkpoint(
     Args:
         directory: As given to `save_checkpoint`, or one checkpoint's own folder.
         model: A module, a list of chunks, or a sharded state dict of your own.
-        optimizer: Its state is loaded if the checkpoint has any.
-        opt_param_scheduler: Loaded along with the optimizer's state.
+        optimizer: It gets its state, which the checkpoint must have unless `weights_only`.
+        opt_param_scheduler: Likewise.
         iteration: The default is the one saved last.
         weights_only: Start a new run from these weights: leave the optimizer's moments, the
             scheduler, the random streams and a witness as they are.
-        strict: Refuse missing and unexpected keys, and a vocabulary of another size.
+        strict: Refuse missing and unexpected keys, and another vocabulary, head or frozen base.
         allow: Classes and functions that unpickling may call, beside plain data and tensors.
         groups: The collection.
         tp_group: The tensor-parallel group, in place of the collection's.
         pp_group: The pipeline-parallel group, likewise.
         dp_cp_group: The data- and context-parallel group, likewise.
+        vocab_size: The real size of a vocabulary that you pad yourself, for another TP size.
+        hyperparameters: Whose rates, weight decay, betas and schedule to go on with, if the program
+            has changed them: the `"saved"` ones or its `"own"`. By default a change is refused.
+        all_extras: Give `.extra` as a dict of each saved member's value, by its `Coords`.
 
     Raises:
         NoCheckpointError: The directory is absent, or holds no checkpoint.
@@ -97,6 +105,9 @@ def load_checkpoint(
             own["iteration"] = None if iteration is None else as_count("iteration", iteration, 0)
             own["weights_only"] = as_flag("weights_only", weights_only)
             own["strict"] = as_flag("strict", strict, absent=True)
+            own["vocab_size"] = None if vocab_size is None else as_count("vocab_size", vocab_size)
+            own["hyperparameters"] = _as_side(hyperparameters)
+            own["all_extras"] = as_flag("all_extras", all_extras)
             own["optimizer is None"] = optimizer is None
             own["opt_param_scheduler is None"] = opt_param_scheduler is None
             return own
@@ -107,11 +118,12 @@ def load_checkpoint(
             return found, passed_over(path, found) if iteration is None else {}
 
         folder, others = collective.begin("load a checkpoint", read_arguments, find)
-        iteration, weights_only, strict = own["iteration"], own["weights_only"], own["strict"]
+        iteration = own["iteration"]
+        options = LoadOptions(**{name: own[name] for name in LoadOptions._fields})
         bring_up_to_date(model, call.groups)
         with collective.before("match a checkpoint"):
             reader = CheckingReader(folder, _as_allowed(allow))
-            job = Loading(reader, call, model, optimizer, opt_param_scheduler, weights_only, strict)
+            job = Loading(reader, call, model, optimizer, opt_param_scheduler, options)
             if iteration not in (None, job.iteration):
                 raise CheckpointError(f"{folder} holds iteration {job.iteration}, not {iteration}.")
         verdict = collective.step("match a checkpoint", job.report, job.compare)
@@ -141,6 +153,12 @@ def load_checkpoint(
     return LoadResult(
         job.iteration, job.extra, *restored, folder, verdict.missing, verdict.unexpected
     )
+
+
+def _as_side(hyperparameters: object) -> object:
+    if hyperparameters not in (None, "saved", "own"):
+        raise ConfigError(f"{hyperparameters=} is not a choice. Give 'saved' or 'own'.")
+    return hyperparameters
 
 
 def _as_allowed(allow: object) -> list[object]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from pgkit._core.adapters import lora_of
-from pgkit._core.compat.megatron import dist_checkpoint
+from pgkit._core.compat.megatron import schedulers
 from pgkit._core.compat.megatron.optimizers import Slot, slots_by_optimizer
 from pgkit._core.model import reachable_masters, state_tensors
 from pgkit._core.protocols import Model
@@ -25,6 +25,7 @@ from pgkit._core.shards.shard import Shard
 from pgkit._core.storage.errors import CheckpointError
 from pgkit._core.storage.keys import (
     ADAPTER_ITEM,
+    LEFT_OUT_ITEM,
     LORA_ITEM,
     OPTIMIZER_ITEM,
     OWN_PREFIX,
@@ -37,9 +38,13 @@ from pgkit._core.storage.keys import (
 from pgkit._core.storage.reader import CheckingReader
 from pgkit._errors import listed
 from pgkit.checkpoint._contents import Entry, contents_of
+from pgkit.checkpoint._extra import all_extras, own_extra
 from pgkit.checkpoint._groups import CallGroups
+from pgkit.checkpoint._hyperparameters import Change, changed_groups, require_unchanged
 from pgkit.checkpoint._keys import Keys, unexpected_keys
+from pgkit.checkpoint._left_out import Parts, differing, sketch_left_out, whole_sketches
 from pgkit.checkpoint._partial import refresh_loaded_masters, with_new_groups
+from pgkit.checkpoint._replicas import undeclared_parameters
 from pgkit.checkpoint._rng import (
     ProcessSeed,
     derive_rng,
@@ -52,13 +57,26 @@ from pgkit.checkpoint._rng import (
 from pgkit.checkpoint._targets import ShardsPlanner
 
 _ABSENT = object()
+_OPTIMIZER, _SCHEDULER = "optimizer", "opt_param_scheduler"  # among the missing keys
 _NOT_EXTRA = ("content_metadata", "optimizer")
+
+
+class LoadOptions(NamedTuple):
+    """The arguments of `load_checkpoint`, once they are checked."""
+
+    weights_only: bool
+    strict: bool
+    vocab_size: int | None
+    hyperparameters: schedulers.Side | None
+    all_extras: bool
 
 
 class LoadReport(NamedTuple):
     keys: Keys
     seed: ProcessSeed
     never_saved: set[str]
+    unexpected_rows: set[str]
+    left_out: Parts
 
 
 class Verdict(NamedTuple):
@@ -76,11 +94,12 @@ class Loading:
         model: Any,
         optimizer: object,
         scheduler: Any,
-        weights_only: bool,
-        strict: bool,
+        options: LoadOptions,
     ) -> None:
+        self._options, weights_only, strict = options, options.weights_only, options.strict
         self._reader, self._call, self._strict = reader, call, strict
         self._optimizer, self._scheduler, self._resumes = optimizer, scheduler, not weights_only
+        self._side = options.hyperparameters or schedulers.chosen_side(scheduler)
         groups = call.groups
         self._place = groups.layout.ranks.index(dist.get_rank())
         self._common = reader.read_common()
@@ -102,9 +121,7 @@ class Loading:
         self._stale_masters: list[Slot] = []
 
         shards, is_model = self._contents.shards, bool(self._contents.modules)
-        self._planner = ShardsPlanner(
-            reader, groups.layout.tp, strict=strict, any_padding=not is_model
-        )
+        self._planner = ShardsPlanner(reader, strict=strict, vocab_size=options.vocab_size)
         # What a witness knows is about the saved run, not about its weights.
         self._weights_alone = weights_only and is_model
         apart = state_tensors(model) if self._weights_alone else set()
@@ -120,23 +137,29 @@ class Loading:
         self._plan = self._planner.create_local_plan()
 
     def report(self) -> LoadReport:
-        missing = set(self._planner.missing)
+        missing = self._planner.missing | set(undeclared_parameters(self._contents))
         for entry in self._contents.entries:
             # Layers with and without Transformer Engine differ in their `_extra_state`.
             optional = "_extra_state" in entry.key and (entry.of_engine or _is_empty(entry.value))
             found = entry.key in self._reader.items or self._in_common(entry) is not _ABSENT
             if not found and not optional:
                 missing.add(entry.key if entry.path is None else ".".join(map(str, entry.path)))
-        lacks_scheduler = self._scheduler is not None and SCHEDULER_ITEM not in self._reader.items
-        if lacks_scheduler and self.settings is not None:
-            missing.add("opt_param_scheduler")
+        for name, given, key in (
+            (_OPTIMIZER, self._optimizer, OPTIMIZER_ITEM),
+            (_SCHEDULER, self._scheduler, SCHEDULER_ITEM),
+        ):
+            if self._resumes and given is not None and key not in self._reader.items:
+                missing.add(name)
         shards = self._contents.shards
         stored = match_keys((shard.key for shard in shards), self._reader.tensors)
         held = defaultdict(set)
         for shard in (shard for shard in shards if shard.key in stored):
             held[stored[shard.key]].add(shard.box.offset[: shard.stacked_axes])
         never_saved = missing & self._contents.added if self.is_older else set()
-        return LoadReport(Keys(held, missing), process_seed(self._call.groups), never_saved)
+        groups, relies = self._call.groups, LEFT_OUT_ITEM in self._reader.items
+        left_out = sketch_left_out(self._contents, groups.layout) if relies else {}
+        findings = (never_saved, self._planner.unexpected, left_out)
+        return LoadReport(Keys(held, missing), process_seed(groups), *findings)
 
     def compare(self, reports: list[LoadReport]) -> Verdict:
         """The missing and the unexpected keys, over all members."""
@@ -145,15 +168,22 @@ class Loading:
         untaken = unexpected_keys(self._reader.tensors, keys)
         passed_over = WITNESS_KEYS.values() if self._weights_alone else ()
         unexpected = [key for key in untaken if key not in passed_over]
+        unexpected += sorted(set().union(*(report.unexpected_rows for report in reports)))
         never_saved = set().union(*(report.never_saved for report in reports))
         lost = [key for key in missing if key not in never_saved]
         if self._strict and (lost or unexpected):
             kinds = (("Missing from it", lost), ("Unexpected in it", unexpected))
             problems = " ".join(f"{kind}: {listed(names)}." for kind, names in kinds if names)
+            if {_OPTIMIZER, _SCHEDULER} & set(lost):
+                problems += (
+                    " To resume, pass the iteration= of a checkpoint that has it. To start a new "
+                    "run from these weights, pass weights_only=True."
+                )
             raise CheckpointError(
                 f"{self._reader.folder} does not fit. {problems} To load the rest all the same, "
                 "pass strict=False."
             )
+        missing += self._other_base(reports)
         vary = replicas_vary(report.seed for report in reports)
         return Verdict(tuple(missing), tuple(unexpected), vary, tuple(sorted(never_saved)))
 
@@ -181,14 +211,15 @@ class Loading:
                 old = groups_in_settings(self._optimizer, self._contents.shards, self.settings)
                 present = self._scheduler.state_dict()
                 self._scheduler_state = with_new_groups(self._scheduler_state, present, old)
-            dist_checkpoint.check_scheduler_state(self._scheduler, self._scheduler_state)
+        self._check_hyperparameters()
         if (record := reader.record) is None:
             self.extra = {k: v for k, v in self._common.items() if k not in _NOT_EXTRA}
             return
+        if self._options.all_extras:
+            self.extra = all_extras(reader)
+        else:
+            self.extra = own_extra(reader, groups.layout, resumes=self._resumes)
         same_layout = same_places(record.layout, groups.layout)
-        own = record.extra[self._place] if same_layout else None
-        if key := own or next(filter(None, record.extra), None):
-            self.extra = reader.read_object(key)
         if self._resumes and same_layout and record.rng["device"] == groups.device.type:
             self.rng_state = reader.read_object(rng_item(groups))
 
@@ -204,14 +235,53 @@ class Loading:
         if self._stale_masters:
             refresh_loaded_masters(self._stale_masters, shards, self._planner.filled())
         if self.settings is not None:
-            load_optimizer_settings(self._optimizer, shards, self.settings, without_state)
+            load_optimizer_settings(
+                self._optimizer, shards, self.settings, without_state, keep_own=self._side == "own"
+            )
         if self._scheduler_state is not None:
-            dist_checkpoint.load_scheduler_state(self._scheduler, self._scheduler_state)
+            schedulers.load_scheduler_state(self._scheduler, self._scheduler_state, self._side)
         # Last, so that nothing draws from the streams afterwards.
         if self.rng_state is not None:
             restore_rng(self._call, self.rng_state)
         elif self._resumes and reader.record:
             derive_rng(self._call, reader.record.rng, self.iteration, verdict.replicas_vary)
+
+    def _other_base(self, reports: list[LoadReport]) -> list[str]:
+        """The frozen weights that the checkpoint left out, and that had other values then."""
+        if LEFT_OUT_ITEM not in self._reader.items:
+            return []
+        own = whole_sketches(report.left_out for report in reports)
+        changed = differing(self._reader.read_object(LEFT_OUT_ITEM), own)
+        if changed and self._strict:
+            raise CheckpointError(
+                f"{self._reader.folder} leaves out frozen weights, and was saved with other values "
+                f"of {listed(changed)} than this model has. Load the base model that it was "
+                "trained on first or, to put it on this one, pass strict=False."
+            )
+        return changed
+
+    def _check_hyperparameters(self) -> None:
+        reader, scheduler, state = self._reader, self._scheduler, self._scheduler_state
+        if self._side == "own" and state and not schedulers.can_keep_own(scheduler, state):
+            raise CheckpointError(
+                f"hyperparameters='own' cannot bring this {type(scheduler).__name__} to the saved "
+                "step. Pass 'saved', and change its settings after the load."
+            )
+        if self._side:
+            return
+        changes: list[Change] = []
+        if self.settings is not None:
+            changes += changed_groups(
+                self._optimizer,
+                self._contents.shards,
+                self.settings,
+                self._planner.without_state,
+                scheduler,
+                was_scheduled=SCHEDULER_ITEM in reader.items,
+            )
+        if state is not None:
+            changes += schedulers.changed_schedule(scheduler, state)
+        require_unchanged(reader.folder, changes)
 
     def _is_stored_unsplit(self, declared: Shard) -> bool:
         """Megatron, and pgkit before it honoured marks, stored one rank's part as the whole."""
@@ -233,9 +303,6 @@ class Loading:
             settings: dict[str, Any] = reader.read_object(OPTIMIZER_ITEM)
             if self.is_older:
                 scale_by_group(settings)
-            for group in settings["groups"]:
-                for name in dist_checkpoint.settings_kept_by(self._scheduler):
-                    group["settings"].pop(name, None)
             return settings
         if any(is_optimizer_key(key, reader.items) for key in reader.items):
             raise CheckpointError(

@@ -1,4 +1,4 @@
-"""Which rank writes what, and whether a stored shape fits. Pure."""
+"""Which rank writes what. Pure."""
 
 import math
 from collections import defaultdict
@@ -10,9 +10,6 @@ from pgkit._core.shards.coverage import tiling_fault
 from pgkit._core.shards.stacks import Stacks
 from pgkit._core.storage.errors import CheckpointError
 from pgkit._core.storage.keys import ADAPTER_ITEM
-
-_LARGEST_PADDING_UNIT = 1024
-_USUAL_PADDING_UNIT = 128  # Megatron's make_vocab_size_divisible_by
 
 
 class Candidate(NamedTuple):
@@ -104,13 +101,3 @@ def _require_alike(one: Candidate, other: Candidate) -> None:
             f"shape {other.shape}. A value that differs by rank needs a ShardedTensor or "
             "ShardedObject with an offset of its own."
         )
-
-
-def is_padding(saved: tuple[int, int], present: tuple[int, int]) -> bool:
-    """Whether two (rows, TP size) can be one vocabulary, padded to a multiple of unit * TP."""
-    (few, few_tp), (many, many_tp) = sorted((saved, present))
-    if few_tp == many_tp:
-        return few == many
-    share = many // many_tp
-    common = min(math.gcd(share, few // few_tp), _LARGEST_PADDING_UNIT)
-    return many - few < many_tp * max(common, math.gcd(share, _USUAL_PADDING_UNIT))

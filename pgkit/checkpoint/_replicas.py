@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from pgkit._core.model import state_tensors
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.shard import Shard
 from pgkit._core.storage.record import checksum
@@ -39,16 +38,7 @@ def _grid(tensor: torch.Tensor) -> torch.Tensor:
 
 def undeclared_parameters(contents: Contents) -> list[str]:
     """A frozen one may be left out on purpose, as when only adapters are saved."""
-    saved = {shard.owner.data_ptr() for shard in contents.shards}
-    saved |= {e.value.data_ptr() for e in contents.entries if isinstance(e.value, torch.Tensor)}
-    modules = [module for module, _ in contents.modules]
-    saved |= {tensor.data_ptr() for module in modules for tensor in state_tensors(module)}
-    return [
-        name
-        for module in modules
-        for name, parameter in module.named_parameters()
-        if parameter.requires_grad and parameter.numel() and parameter.data_ptr() not in saved
-    ]
+    return [name for _, name, parameter in contents.undeclared() if parameter.requires_grad]
 
 
 def data_loss_warnings(

@@ -21,21 +21,17 @@ from pgkit._core.arguments import as_count, as_directory, as_flag, truth_spelled
 from pgkit._core.collective import Collective
 from pgkit._core.compat.megatron.dist_checkpoint import COMMON_FILE
 from pgkit._core.shards.optimizer import merge_settings
-from pgkit._core.storage.directory import (
-    CONFIG_FILE,
-    INDEX_FILE,
-    Staging,
-    folder_name,
-    sync,
-    write_synced,
-)
-from pgkit._core.storage.keys import ADAPTER_ITEM, OPTIMIZER_ITEM
+from pgkit._core.storage.directory import CONFIG_FILE, INDEX_FILE, folder_name
+from pgkit._core.storage.keys import ADAPTER_ITEM, LEFT_OUT_ITEM, OPTIMIZER_ITEM, VOCABULARY_ITEM
 from pgkit._core.storage.pickles import encode
 from pgkit._core.storage.record import FileBlock, Record
+from pgkit._core.storage.retention import require_no_loss
+from pgkit._core.storage.staging import Staging, sync, write_synced
 from pgkit._core.storage.writer import ChecksumWriter, PartsPlanner
 from pgkit.checkpoint._background import BackgroundSave, SaveHandle, finish_earlier_saves
 from pgkit.checkpoint._contents import bring_up_to_date
 from pgkit.checkpoint._groups import resolve_call_groups
+from pgkit.checkpoint._left_out import Parts, whole_sketches
 from pgkit.checkpoint._plan import Candidate, plan_writes
 from pgkit.checkpoint._replicas import Samples, data_loss_warnings
 from pgkit.checkpoint._snapshot import Snapshot, take_snapshot
@@ -73,19 +69,21 @@ def save_checkpoint(
 
     Args:
         directory: On a file system that all members share. It is made if need be.
-        iteration: An earlier checkpoint of this iteration is replaced once the new one is whole.
+        iteration: An earlier checkpoint of this iteration is replaced once the new one is whole,
+            unless it holds more of the run. Your own files in its folder stay.
         model: A module, a list of chunks, or a sharded state dict of your own.
         optimizer: Megatron's or torch's Adam or SGD. Leave it out to save weights only.
         opt_param_scheduler: Anything with `state_dict` and `load_state_dict`.
         extra: Your own data, such as a data loader's position. Process groups in it are dropped.
         keep: Afterwards, delete all but this many of pgkit's checkpoints up to `iteration`.
+            An older one stays while no newer one holds all that it does, such as an optimizer.
         async_save: Return once the state is copied to host memory, and write in the background.
         metadata: Passed to the model's `sharded_state_dict`, now and when it is loaded.
         groups: The collection.
         tp_group: The tensor-parallel group, in place of the collection's.
         pp_group: The pipeline-parallel group, likewise.
         dp_cp_group: The data- and context-parallel group, likewise.
-        adapter_only: Leave out the frozen weights of a LoRA model. A load leaves them as they are.
+        adapter_only: Leave out the frozen weights of a LoRA model. A load checks that it has them.
 
     Returns:
         A handle. Without `async_save`, it is done already.
@@ -137,6 +135,20 @@ class _Intent(NamedTuple):
     extra_key: str | None
     samples: Samples
     undeclared: list[str]
+    real_rows: dict[str, int | None]
+    left_out: Parts
+
+
+def _merged(declared: list[_Intent]) -> dict[str, object]:
+    """The items of which each member knows a part, by key."""
+    items: dict[str, object] = {
+        VOCABULARY_ITEM: {key: n for member in declared for key, n in member.real_rows.items()}
+    }
+    if views := [member.settings for member in declared if member.settings is not None]:
+        items[OPTIMIZER_ITEM] = merge_settings(views)
+    if sketches := whole_sketches(member.left_out for member in declared):
+        items[LEFT_OUT_ITEM] = sketches
+    return items
 
 
 class _Written(NamedTuple):
@@ -165,14 +177,14 @@ class _Save:
     # Only the first member has these.
     _staging: Staging | None = None
     _extra_keys: list[str | None] = attrs.Factory(list)
-    _merged_settings: list[tuple[str, bytes]] = attrs.Factory(list)
+    _merged_items: list[tuple[str, bytes]] = attrs.Factory(list)
 
     def run(self, cancelled: threading.Event) -> None:
         if self.opening:
             self.opening.result()
         try:
             folder, chosen, lost = self.collective.scatter(_PLAN_STEP, self._declare, self._plan)
-            parts = [*(self.snapshot.parts[index] for index in chosen), *self._merged_settings]
+            parts = [*(self.snapshot.parts[index] for index in chosen), *self._merged_items]
             # With the save's own mark in the name, a reader never mixes two saves of an iteration.
             name = f"__{self.layout.ranks.index(self.rank)}_{folder.name.rpartition('-')[2]}.distcp"
             writer = ChecksumWriter(folder, name, cancelled)
@@ -201,14 +213,17 @@ class _Save:
             "opt_param_scheduler is None": not self.has_scheduler,
         }
         saved = (snapshot.candidates, snapshot.settings, snapshot.extra_key)
-        return _Intent(arguments, *saved, snapshot.samples, snapshot.undeclared)
+        findings = (snapshot.samples, snapshot.undeclared, snapshot.real_rows, snapshot.left_out)
+        return _Intent(arguments, *saved, *findings)
 
     def _plan(self, declared: list[_Intent]) -> list[tuple[Path, list[int], list[str]]]:
         self.collective.require_same([member.arguments for member in declared])
         chosen = plan_writes([member.candidates for member in declared])
         self._extra_keys = [member.extra_key for member in declared]
-        if views := [member.settings for member in declared if member.settings is not None]:
-            self._merged_settings = [(OPTIMIZER_ITEM, encode([merge_settings(views)]))]
+        merged = _merged(declared)
+        self._merged_items = [(key, encode([value])) for key, value in merged.items()]
+        keys = {candidate.key for member in declared for candidate in member.candidates}
+        require_no_loss(self.directory / folder_name(self.iteration), keys | merged.keys())
         undeclared = (name for member in declared for name in member.undeclared)
         lost = data_loss_warnings([member.samples for member in declared], undeclared)
         self._staging = Staging(self.directory, self.iteration)

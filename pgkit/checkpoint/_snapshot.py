@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import attrs
-import numpy as np
 import torch
 
 from pgkit._core.adapters import lora_of
@@ -28,13 +27,16 @@ from pgkit._core.storage.keys import (
 )
 from pgkit._core.storage.pickles import encode, encode_loadable
 from pgkit._core.storage.record import FORMAT_VERSION, checksum
-from pgkit._core.storage.writer import Part, bytes_of
+from pgkit._core.storage.writer import Part
 from pgkit._errors import ConfigError
 from pgkit.checkpoint._contents import Entry, contents_of, is_main
+from pgkit.checkpoint._fingerprint import fingerprint
+from pgkit.checkpoint._left_out import Parts, sketch_left_out
 from pgkit.checkpoint._metadata import cleaned
 from pgkit.checkpoint._plan import Candidate
 from pgkit.checkpoint._replicas import Samples, sample_parameters, undeclared_parameters
 from pgkit.checkpoint._rng import rng_item, rng_object
+from pgkit.checkpoint._vocabulary import real_rows
 from pgkit.collections import ProcessGroupCollection
 
 _ALIGNMENT = 64
@@ -53,6 +55,8 @@ class Snapshot:
     extra_key: str | None = None
     samples: Samples = attrs.Factory(dict)
     undeclared: list[str] = attrs.Factory(list)
+    real_rows: dict[str, int | None] = attrs.Factory(dict)
+    left_out: Parts = attrs.Factory(dict)
 
     def add_shard(self, shard: Shard, *, exclusive: bool) -> None:
         tensor = shard.tensor
@@ -105,7 +109,7 @@ def take_snapshot(
 ) -> Snapshot:
     if metadata is not None and not isinstance(metadata, Mapping):
         raise ConfigError(f"metadata is a {type(metadata).__name__}. Give a dict.")
-    snapshot = Snapshot(cleaned(metadata or {}, "metadata"))
+    snapshot = Snapshot(copy.deepcopy(cleaned(metadata or {}, "metadata")))  # with its tensors
     encode_loadable(snapshot.metadata, "metadata")
     contents = contents_of(model, groups, metadata or {})
     snapshot.undeclared = undeclared_parameters(contents)
@@ -114,6 +118,8 @@ def take_snapshot(
     if adapter_only:
         contents = contents.without_base(model)
         snapshot.add_object(ADAPTER_ITEM, encode([True]))
+    snapshot.real_rows = real_rows(contents.shards)
+    snapshot.left_out = sketch_left_out(contents, groups.layout)
     for shard in contents.shards:
         snapshot.add_shard(shard, exclusive=True)
     if groups.layout.world_size > 1:
@@ -149,25 +155,7 @@ def _add_entry(snapshot: Snapshot, entry: Entry) -> None:
     if entry.path is None:
         snapshot.add_object(entry.key, data, main=entry.main, exclusive=value is not None)
     else:
-        snapshot.add_object(entry.key, data, kind=f"a value with checksum {_fingerprint(value)}")
-
-
-def _fingerprint(value: object) -> str:
-    """Equal for equal values, which need not pickle to equal bytes. Other classes pass unseen."""
-    if isinstance(value, torch.Tensor):
-        elements = bytes_of(value.detach().contiguous().cpu())
-        return f"{tuple(value.shape)}{checksum(elements)}"
-    if isinstance(value, np.ndarray | np.generic):
-        return f"{value.shape}{checksum(value.tobytes())}"
-    if isinstance(value, Mapping):
-        value = sorted(map(_fingerprint, value.items()))
-    elif isinstance(value, set | frozenset):
-        value = sorted(map(_fingerprint, value))
-    elif isinstance(value, list | tuple):
-        value = list(map(_fingerprint, value))
-    elif not isinstance(value, int | float | str | bytes | None):
-        value = type(value)
-    return checksum(repr(value).encode())
+        snapshot.add_object(entry.key, data, kind=f"a value with checksum {fingerprint(value)}")
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Match a rank's tensors with those in a checkpoint, and plan the reads."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,20 +13,26 @@ from pgkit._core.shards.aliases import match_keys
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.coverage import tiling_fault
 from pgkit._core.shards.index import BoxIndex
-from pgkit._core.shards.optimizer import MASTER_PREFIX, PREFIX, weight_name
+from pgkit._core.shards.optimizer import MASTER_PREFIX, weight_name
 from pgkit._core.shards.shard import Shard
 from pgkit._core.storage.directory import INDEX_FILE
 from pgkit._core.storage.errors import CheckpointError, damaged
 from pgkit._core.storage.reader import CheckingReader
-from pgkit.checkpoint._plan import is_padding
+from pgkit.checkpoint._vocabulary import HEAD_PREFIX, RowMatch, StoredVocabulary, weight_key
 
 
 class _Reads(NamedTuple):
-    """Where a shard is stored: each chunk of `key` that it overlaps, by number, and the overlap."""
+    """Where a shard is stored: each chunk of `key` that it overlaps, by number, and the overlap.
+
+    Attributes:
+        written: The part of the shard that the load writes, if any.
+        padded: Whether all that is not read of that part is padding, which becomes zero.
+    """
 
     shard: Shard
     key: str
     overlaps: list[tuple[int, Box]]
+    written: Box | None
     padded: bool
 
 
@@ -34,21 +41,26 @@ class ShardsPlanner(DefaultLoadPlanner):
 
     Args:
         reader: The checkpoint.
-        tp: The present TP size, by which padding is told from another vocabulary.
-        strict: Whether rows that are not stored must be padding. Else they stay as they are.
-        any_padding: Whether a strict load takes any difference in rows for padding.
+        strict: Whether to refuse another vocabulary or head. Else what it lacks stays as it is.
+        vocab_size: The real size of the vocabulary, for a side that does not know it.
 
     Attributes:
-        missing: What is not stored: a key, or one layer or expert of a key.
+        missing: What is not stored: a key, one layer or expert of a key, or some of its rows.
+        unexpected: The stored rows of a larger vocabulary.
         without_state: The weights, by `weight_name`, whose moments are not loaded.
     """
 
-    def __init__(self, reader: CheckingReader, tp: int, *, strict: bool, any_padding: bool) -> None:
+    def __init__(
+        self, reader: CheckingReader, *, strict: bool, vocab_size: int | None = None
+    ) -> None:
         super().__init__()
-        self._reader, self._tp, self._strict, self._any_padding = reader, tp, strict, any_padding
+        self._reader, self._strict = reader, strict
+        are_zero = functools.cache(functools.partial(_are_zero, reader))
+        self._vocabulary = StoredVocabulary(reader, vocab_size, are_zero, strict=strict)
         self._sources: list[_Reads] = []
         self._indexes: dict[str, BoxIndex] = {}
         self.missing: set[str] = set()
+        self.unexpected: set[str] = set()
         self.without_state: set[str] = set()
 
     def add_weights(self, shards: Sequence[Shard], *, from_masters: bool) -> None:
@@ -79,7 +91,7 @@ class ShardsPlanner(DefaultLoadPlanner):
 
     def create_local_plan(self) -> LoadPlan:
         items = []
-        for number, (shard, key, overlaps, _) in enumerate(self._sources):
+        for number, (shard, key, overlaps, *_) in enumerate(self._sources):
             chunks = self._reader.tensors[key].chunks
             for at, part in overlaps:
                 item = ReadItem(
@@ -107,38 +119,51 @@ class ShardsPlanner(DefaultLoadPlanner):
 
     def filled(self) -> list[tuple[Shard, Box]]:
         """Each shard that the load writes to, and the part that it writes."""
-        found = []
-        for shard, key, _, padded in self._sources:
-            stored = Box.whole(tuple(self._reader.tensors[key].size))
-            if part := shard.box if padded else shard.box.intersect(stored):
-                found.append((shard, part))
-        return found
+        return [(source.shard, source.written) for source in self._sources if source.written]
 
     def _first_of(self, shard: Shard, keys: Sequence[str]) -> _Reads | None:
         for key in keys:
             if key in self._reader.tensors and (source := self._source(shard, key)):
                 return source
         index = list(shard.box.offset[: shard.stacked_axes])
-        self.missing.add(f"{key}{index}" if key in self._reader.tensors else key)
+        self.missing.add(f"{key}{index}" if index and key in self._reader.tensors else key)
         return None
 
     def _source(self, shard: Shard, key: str) -> _Reads | None:
-        """`None` if the key is stored for other layers only."""
+        """`None` if the key is stored for other layers only or, if not strict, another head."""
         stored = self._reader.tensors[key]
         shape = tuple(stored.size)
         if shard.tensor.is_meta:
             raise CheckpointError(f"{key} is on the meta device. Give it memory before loading.")
-        padded = shape != shard.global_shape and self._is_padded(shard, key)
+        rows = None
+        if self._is_vocabulary(shard, key):
+            rows = self._vocabulary.match(shard, key)
+        elif shape != shard.global_shape:
+            if not self._strict and weight_key(key).startswith(HEAD_PREFIX):
+                return None
+            raise CheckpointError(
+                f"{key} in {self._reader.folder} has shape {shape}, but here it has "
+                f"{shard.global_shape}. Build the model as it was saved."
+            )
         saved, own = stored.properties.dtype, shard.tensor.dtype
         if saved != own and not (saved.is_floating_point and own.is_floating_point):
             raise CheckpointError(
                 f"{key} in {self._reader.folder} is {saved}, but here it is {own}. Make them agree."
             )
-        overlaps = list(self._index(key).overlapping(shard.box))
-        wanted = shard.box.intersect(Box.whole(shape))
+        wanted: Box | None = shard.box
+        if rows:
+            wanted = shard.box.intersect(_rows(shape, shard.stacked_axes, 0, min(rows)))
+            self._note_other_rows(key, rows)
+        overlaps = list(self._index(key).overlapping(wanted)) if wanted else []
         if wanted and sum(part.numel for _, part in overlaps) < wanted.numel:
             return None
-        return _Reads(shard, key, overlaps, padded)
+        padded = rows is not None and rows.saved >= rows.own
+        return _Reads(shard, key, overlaps, shard.box if padded else wanted, padded)
+
+    def _note_other_rows(self, key: str, rows: RowMatch) -> None:
+        if rows.saved != rows.own:
+            found = self.missing if rows.saved < rows.own else self.unexpected
+            found.add(f"{weight_key(key)}[{min(rows)}:{max(rows)}]")
 
     def _index(self, key: str) -> BoxIndex:
         if key not in self._indexes:
@@ -149,23 +174,38 @@ class ShardsPlanner(DefaultLoadPlanner):
             self._indexes[key] = BoxIndex(boxes)
         return self._indexes[key]
 
-    def _is_padded(self, shard: Shard, key: str) -> bool:
-        """Whether padding explains the stored shape. It raises if the shape cannot be loaded."""
-        stored, record, axis = self._reader.tensors[key], self._reader.record, shard.stacked_axes
-        saved, own = tuple(stored.size), shard.global_shape
-        problem = f"{key} in {self._reader.folder} has shape {saved}, but here it has {own}."
+    def _is_vocabulary(self, shard: Shard, key: str) -> bool:
+        """Whether both sides may pad its rows, and agree on its other axes."""
+        saved, own = tuple(self._reader.tensors[key].size), shard.global_shape
+        axis = shard.stacked_axes
+        if not (shard.padded and len(saved) == len(own) > axis):
+            return False
         others_agree = (saved[:axis], saved[axis + 1 :]) == (own[:axis], own[axis + 1 :])
-        if not (shard.padded and len(saved) == len(own) and others_agree):
-            raise CheckpointError(f"{problem} Build the model as it was saved.")
-        saved_tp = record.layout.tp if record else len({c.offsets[axis] for c in stored.chunks})
-        explained = is_padding((saved[axis], saved_tp), (own[axis], self._tp))
-        if self._strict and not (explained or self._any_padding):
-            raise CheckpointError(
-                f"{problem} Padding for TP {saved_tp} and TP {self._tp} does not explain that. To "
-                "load the rows that both have, pass strict=False."
-            )
-        return explained or self._strict
+        return others_agree and self._vocabulary.may_be_padded(key)
+
+
+def _rows(shape: tuple[int, ...], axis: int, start: int, stop: int) -> Box:
+    offset = tuple(start if at == axis else 0 for at in range(len(shape)))
+    return Box(offset, (*shape[:axis], stop - start, *shape[axis + 1 :]))
+
+
+def _are_zero(reader: CheckingReader, key: str, axis: int, start: int) -> bool:
+    """Whether the stored rows from `start` on are. The last row is read first, and often tells."""
+    stored = reader.tensors[key]
+    shape = tuple(stored.size)
+    for first in (shape[axis] - 1, start):
+        box = _rows(shape, axis, first, shape[axis])
+        rows = torch.ones(box.shape, dtype=stored.properties.dtype, device="cpu")
+        planner = ShardsPlanner(reader, strict=True)
+        shard = Shard(key, shape, box, axis, rows, rows, (0,), padded=False)
+        planner.add_weights([shard], from_masters=False)
+        plan = planner.create_local_plan()
+        reader.check_items(item.storage_index for item in plan.items)
+        reader.read_data(plan, planner).wait()
+        if rows.any():
+            return False
+    return True
 
 
 def _weight_of(state: Shard) -> str:
-    return weight_name(state).removeprefix(PREFIX).partition(".")[2]
+    return weight_key(weight_name(state))

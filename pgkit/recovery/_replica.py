@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,8 +12,8 @@ import torch
 from torch.distributed import ProcessGroup
 
 from pgkit._core.collective import Collective, gather
-from pgkit._core.compat.megatron.dist_checkpoint import load_scheduler_state
 from pgkit._core.compat.megatron.optimizers import grad_scalers, slots_by_optimizer
+from pgkit._core.compat.megatron.schedulers import load_scheduler_state
 from pgkit._core.groups.communicators import Communicators
 from pgkit._core.groups.members import Members
 from pgkit._core.groups.resolve import resolve_collection
@@ -52,6 +53,7 @@ class Replica:
         intact: False until the state is restored, and while the optimizer changes it.
         result: Of the last step.
         settled: Whether that step's `after_step` and save have finished.
+        unexplained_rows: Those of its vocabulary, unless the model knows how many are padding.
     """
 
     def __init__(self, groups: ProcessGroupCollection, build: Build, generation: int) -> None:
@@ -71,6 +73,8 @@ class Replica:
         resolve_collection(groups, self.model)
         weights = model_shards(self.model, groups)
         optimizer_shards(self.optimizer, weights)  # refuses now what could not be recovered later
+        unexplained = (s for s in weights if s.padded and s.vocabulary is None)
+        self.unexplained_rows = min((s.unstacked()[0][0] for s in unexplained), default=math.inf)
         self._buffers = [s.tensor for s in weights if not isinstance(s.owner, torch.nn.Parameter)]
         self._before_step: tuple[list[torch.Tensor], list[Any]] | None = None
         for inner, _ in slots_by_optimizer(self.optimizer):
@@ -177,7 +181,7 @@ def transfer(
     settings = merge_settings(view["optimizer"] for view in views)
     with target.groups.activate():
         if target.scheduler is not None:
-            load_scheduler_state(target.scheduler, views[0]["scheduler"])
+            load_scheduler_state(target.scheduler, views[0]["scheduler"], "saved")
         load_optimizer_settings(target.optimizer, weights, settings)
         weights_changed(target.model)
     target.groups.rng.seed(iteration=iteration, **views[0]["streams"])

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 import time
 import traceback
@@ -61,6 +62,8 @@ class RunSettings:
     keep: int | None
     fits: Callable[[Layout], bool] | None
     backend: str | None
+    vocab_size: int | None
+    hyperparameters: Literal["saved", "own"] | None
 
 
 @attrs.frozen
@@ -92,6 +95,7 @@ class Run:
         self._lost: list[int] = []
         self._alarmed_at: float | None = None
         self._attempts, self._furthest = 0, -1
+        self._fewest_rows = math.inf  # of a vocabulary that `build` pads itself, on any layout yet
 
     def train(self, job: TrainCall) -> None:
         if self._left:
@@ -209,6 +213,7 @@ class Run:
             backend, timeout = self._settings.backend, membership.patience
             self._groups = ProcessGroupCollection.create(layout, backend=backend, timeout=timeout)
             self.replica = Replica(self._groups, self._settings.build, len(self.layouts) - 1)
+            self._fewest_rows = min(self._fewest_rows, self.replica.unexplained_rows)
         ranks = sorted(self._needed())
         if source and membership.rank in ranks:
             iteration, timeout = source.version.iteration, membership.patience
@@ -245,10 +250,25 @@ class Run:
             return "start"
         state = (replica.model, replica.optimizer, replica.scheduler)
         try:
-            replica.iteration = load_checkpoint(directory, *state, groups=replica.groups).iteration
+            replica.iteration = load_checkpoint(
+                directory,
+                *state,
+                groups=replica.groups,
+                vocab_size=self._vocab_size(replica),
+                hyperparameters=self._settings.hyperparameters,
+                all_extras=True,  # it uses none, so it need not know whose is whose
+            ).iteration
         except NoCheckpointError:
             return "start"
         return "checkpoint"
+
+    def _vocab_size(self, replica: Replica) -> int | None:
+        """One `build` makes one vocabulary, so rows that any layout does without are padding."""
+        if self._settings.vocab_size is not None or len(self.layouts) == 1:
+            return self._settings.vocab_size
+        collective = Collective.of(replica.groups)
+        (negated,) = collective.maxima("size the vocabulary", lambda: [-self._fewest_rows])
+        return None if math.isinf(fewest := -max(negated)) else int(fewest)
 
     def _wait_for_members(self, groups: ProcessGroupCollection) -> None:
         dist.all_reduce(torch.zeros(1, device=groups.device), group=members_of(groups).group())

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch.distributed as dist
 
@@ -54,6 +54,9 @@ class ResilientTrainer:
         fits: As in `largest_layout`, which chooses each new layout.
         backend: As in `ProcessGroupCollection.create`. A default group made here has it too, and
             by default NCCL if there is a GPU, else gloo.
+        vocab_size: As in `load_checkpoint`, for a checkpoint that an earlier job saved on another
+            TP size.
+        hyperparameters: As in `load_checkpoint`, if `build` has changed them since an earlier job.
     """
 
     def __init__(
@@ -68,6 +71,8 @@ class ResilientTrainer:
         spares: Iterable[int] = (),
         fits: Callable[[Layout], bool] | None = None,
         backend: str | None = None,
+        vocab_size: int | None = None,
+        hyperparameters: Literal["saved", "own"] | None = None,
     ) -> None:
         require_layout("layout", layout)
         require_functions("build", build=build, fits=fits)
@@ -96,7 +101,9 @@ class ResilientTrainer:
             "save_every": save_every,
             "timeout": seconds,
         }
-        settings = RunSettings(layout, build, checkpoints, save_every, keep, fits, backend)
+        settings = RunSettings(
+            layout, build, checkpoints, save_every, keep, fits, backend, vocab_size, hyperparameters
+        )
         self._run = Run(settings, Membership(ranks, terms, seconds))
 
     def train(

@@ -24,7 +24,6 @@ from pgkit.reshard._errors import ReshardError
 from pgkit.reshard._side import LORA, TIED, Side
 
 _RUN = "run a Resharder"
-_USUAL_VOCAB_MULTIPLE = 128  # Megatron pads a vocabulary to a multiple of this, times TP
 
 
 class Resharder:
@@ -49,7 +48,7 @@ class Resharder:
         target: The same for the target.
         bucket_bytes: A run takes at most two of these in extra memory on each rank.
         vocab_size: The vocabulary without its padding. Given this, the two sides may be padded to
-            any lengths. Models from `convert_config` need it only for unusually long padding.
+            any lengths. Models from `from_pretrained` or `gpt_model_kwargs` know it themselves.
         backend: For the transfers. The default is that of torch's default group.
         timeout: Seconds or a `timedelta`, for the other ranks to come and for each transfer.
 
@@ -152,11 +151,10 @@ def _plan(
     held_lora, needed_lora = (
         any(LORA in own for own in side) for side in zip(*settings, strict=True)
     )
-    usual = _USUAL_VOCAB_MULTIPLE * max(source.layout.tp, target.layout.tp)
-    # Unless somebody has said how long the vocabulary is, extra rows may be real tokens.
-    max_padding = None if vocab_size is not None else usual if "vocab_size" in shared else 0
+    # Unless both sides know how long the vocabulary is, extra rows may be real tokens.
+    one_vocabulary = vocab_size is not None or "vocab_size" in shared
     exchange = Exchange(
-        held, needed, collective, bucket_bytes=bucket_bytes, max_padding=max_padding
+        held, needed, collective, bucket_bytes=bucket_bytes, one_vocabulary=one_vocabulary
     )
     return exchange, held_lora and not needed_lora
 
@@ -169,6 +167,7 @@ def _run(
             Collective.of(side.groups).maxima(_RUN, tuple)
     with collective.checking(_RUN):
         tensors = source.tensors(), target.tensors()
+        target.require_no_new_parameters()
         masters = [] if target.model is None else reachable_masters(target.model)
     source.finish_step()
     target.finish_step()  # or a gather on its way would overwrite the new weights with old ones
@@ -180,6 +179,11 @@ def _run(
 
 def _check_vocabulary(shards: Iterable[Shard], vocab_size: int) -> None:
     for shard in shards:
+        if shard.vocabulary not in (None, vocab_size):
+            raise ConfigError(
+                f"vocab_size={vocab_size}, but {shard.key} has {shard.vocabulary} real rows. Leave "
+                "it out, and build both models with one vocabulary."
+            )
         if shard.padded and shard.global_shape[0] < vocab_size:
             raise ConfigError(
                 f"{shard.key} has {shard.global_shape[0]} rows, fewer than vocab_size="

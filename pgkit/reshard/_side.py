@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pgkit._core.adapters import lora_of
+from pgkit._core.compat.megatron.padding import real_vocabulary
 from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.groups.collection import state_of
 from pgkit._core.groups.resolve import resolve_collection
-from pgkit._core.model import record_of, state_tensors, sync_params
+from pgkit._core.model import state_tensors, sync_params
 from pgkit._core.protocols import Chunk, Model
 from pgkit._core.shards.model import weight_shards
 from pgkit._core.shards.shard import Shard
@@ -65,6 +66,7 @@ class Side:
     model: Model | None
     groups: ProcessGroupCollection | None
     _places: list[_Place] = attrs.Factory(list)
+    _paths: dict[torch.nn.Module, tuple[int, str]] = attrs.Factory(dict)
 
     @classmethod
     def of(
@@ -100,6 +102,7 @@ class Side:
         shards = weight_shards(self.model, self.groups)
         homes = {id(tensor): (module, name) for module, name, tensor in self._own_tensors()}
         self._places = [_place(shard, homes) for shard in shards]
+        self._paths = self._module_paths()
         return shards
 
     def check_declared(self, shards: list[Shard]) -> None:
@@ -124,8 +127,7 @@ class Side:
         config = getattr(chunk, "config", None)
         settings = {name: getattr(config, name, None) for name in _SETTINGS}
         settings[TIED] = getattr(chunk, TIED, None)
-        if origin := record_of(chunk).origin:
-            settings["vocab_size"] = origin.config.get("vocab_size")  # unpadded
+        settings["vocab_size"] = real_vocabulary(chunk)
         if lora := lora_of(self.model):
             without_effect = ("lora_dropout", "init_lora_weights", "task_type")
             settings[LORA] = {k: v for k, v in lora.config.items() if v and k not in without_effect}
@@ -135,13 +137,30 @@ class Side:
         """Each shard's tensor, where it is now."""
         if self.groups is not None:
             state_of(self.groups)
-        modules = {module for chunk in self._chunks() for module in chunk.modules()}
-        if gone := next((place for place in self._places if place.module not in modules), None):
-            raise ConfigError(
-                f"The module that held {gone.key} when the plan was made is no longer in the "
-                f"{self.name}. Make a new Resharder."
-            )
+        paths = self._module_paths()
+        for place in self._places:
+            if paths.get(place.module) != self._paths[place.module]:
+                raise ConfigError(
+                    f"The module that held {place.key} when the plan was made is no longer in the "
+                    f"{self.name}, or has another place in it. Make a new Resharder."
+                )
         return [place.view() for place in self._places]
+
+    def require_no_new_parameters(self) -> None:
+        """The plan would leave one that was added since with its old values."""
+        planned = {id(getattr(place.module, place.name)) for place in self._places}
+        no_weights = set() if self.model is None else state_tensors(self.model)
+        for chunk in self._chunks():
+            for name, parameter in chunk.named_parameters():
+                if (
+                    parameter.numel()
+                    and id(parameter) not in planned
+                    and parameter not in no_weights
+                ):
+                    raise ConfigError(
+                        f"The {self.name} has gained {name} since the plan was made. Make a new "
+                        "Resharder."
+                    )
 
     def finish_step(self) -> None:
         if self.model is not None and self.groups is not None:
@@ -150,6 +169,13 @@ class Side:
 
     def _chunks(self) -> list[Chunk]:
         return [] if self.model is None else [unwrap(chunk) for chunk in chunks_of(self.model)]
+
+    def _module_paths(self) -> dict[torch.nn.Module, tuple[int, str]]:
+        return {
+            module: (number, path)
+            for number, chunk in enumerate(self._chunks())
+            for path, module in chunk.named_modules()
+        }
 
     def _own_tensors(self) -> Iterator[tuple[torch.nn.Module, str, Tensor]]:
         for module in (module for chunk in self._chunks() for module in chunk.modules()):

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
+from pgkit._core.compat.megatron.schedulers import ask_for_saved
 from pgkit._core.configs import as_dict, read_fields
 from pgkit._errors import ConfigError
 
@@ -50,7 +51,8 @@ def get_scheduler(
         optimizer: From `get_optimizer`. Its config gives the rates and the weight decay.
         config: A dict or a DictConfig of `OptimizerParamScheduler`'s arguments. With none, rate and
             decay are constant. `lr_decay_steps` counts the warm-up too, and alone means a linear
-            decay.
+            decay. A checkpoint with another schedule is refused, unless you choose this one with
+            `override_opt_param_scheduler` or that one with `use_checkpoint_opt_param_scheduler`.
 
     Raises:
         ConfigError: A key is unknown, or a value is invalid or contradicts another.
@@ -68,7 +70,10 @@ def get_scheduler(
         # A group's own rates outrank the scheduler's. Those that are decoupled keep theirs.
         if group.get("max_lr") == optimizer.config.lr or group.get("default_config"):
             group |= {name: settings[name] for name in ("max_lr", "min_lr") if name in group}
-    return OptimizerParamScheduler(optimizer, **settings)
+    scheduler = OptimizerParamScheduler(optimizer, **settings)
+    if settings["use_checkpoint_opt_param_scheduler"]:
+        ask_for_saved(scheduler)
+    return scheduler
 
 
 def _defaults(given: dict[str, Any], optimizer_config: Any) -> dict[str, Any]:
@@ -86,7 +91,7 @@ def _defaults(given: dict[str, Any], optimizer_config: Any) -> dict[str, Any]:
         "end_wd": end,
         "wd_incr_steps": steps,
         "wd_incr_style": "constant" if start == end else "linear",
-        "use_checkpoint_opt_param_scheduler": not given.get("override_opt_param_scheduler"),
+        "use_checkpoint_opt_param_scheduler": False,
         "override_opt_param_scheduler": False,
         "lr_wsd_decay_style": "exponential",
     }

@@ -35,7 +35,9 @@ def test_masters_follow_weights_that_were_saved_alone(tmp_path, pass_optimizer):
         source, its_optimizer = build(groups, **BF16)
         save_checkpoint(tmp_path, 0, source)
         model, optimizer = build(groups, seed=8, **BF16)
-        loaded = load_checkpoint(tmp_path, model, optimizer if pass_optimizer else None)
+        loaded = load_checkpoint(
+            tmp_path, model, optimizer if pass_optimizer else None, weights_only=True
+        )
         assert not loaded.optimizer_restored
         assert step(model, optimizer, groups, 0) == step(source, its_optimizer, groups, 0)
         assert_identical(full_weights(model, groups), full_weights(source, groups))
@@ -182,7 +184,7 @@ def test_going_back_in_a_live_process_restores_schedule_and_loss_scale(tmp_path)
         strict = scheduler_for(
             optimizer, lr_decay_steps=9, use_checkpoint_opt_param_scheduler=False
         )
-        with pytest.raises(CheckpointError, match="total number of iterations"):
+        with pytest.raises(CheckpointError, match=r"with lr_decay_steps=8, .* lr_decay_steps=9"):
             load_checkpoint(tmp_path, model, optimizer, strict)
         save_checkpoint(tmp_path, 3, model, optimizer)
         with pytest.raises(CheckpointError, match="Missing from it: opt_param_scheduler"):

@@ -6,9 +6,10 @@ import os
 import pytest
 
 from pgkit import Layout
-from pgkit._core.storage import directory
-from pgkit._core.storage.directory import TRACKER_FILE, Staging
+from pgkit._core.storage import directory, staging
+from pgkit._core.storage.directory import TRACKER_FILE
 from pgkit._core.storage.record import Record
+from pgkit._core.storage.staging import Staging
 
 
 def test_of_overlapping_saves_of_one_iteration_the_last_stays(tmp_path):
@@ -22,10 +23,10 @@ def test_of_overlapping_saves_of_one_iteration_the_last_stays(tmp_path):
 
 
 def test_a_lock_that_a_frozen_save_holds_is_named_and_nothing_is_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr(directory, "_LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(staging, "_LOCK_SECONDS", 0.05)
     record = Record(1, Layout(1), {"seed": 0}, [None], {})
     waiting = Staging(tmp_path, 1)
-    with directory._exclusive(tmp_path):
+    with staging._exclusive(tmp_path):
         with pytest.raises(TimeoutError, match=r"held the lock on .* may be frozen"):
             waiting.commit(record, keep=None)
         waiting.close()
@@ -40,9 +41,9 @@ def test_a_commit_while_the_latest_is_looked_up_is_no_damage(
     tmp_path, monkeypatch, listings_before
 ):
     def save(iteration):
-        staging = Staging(tmp_path, iteration)
-        staging.commit(Record(iteration, Layout(1), {"seed": 0}, [None], {}), keep=1)
-        staging.close()
+        saving = Staging(tmp_path, iteration)
+        saving.commit(Record(iteration, Layout(1), {"seed": 0}, [None], {}), keep=1)
+        saving.close()
 
     listings, list_them = itertools.count(), directory.checkpoints_in
 

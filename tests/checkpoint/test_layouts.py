@@ -119,7 +119,7 @@ def test_a_vocabulary_padded_for_another_tp(tmp_path):
         saved = full_state(model, optimizer, groups)
         with ProcessGroupCollection.create(Layout(2, tp=2)) as other:
             wider, its_optimizer = build(other, vocab=80, seed=8)
-            load_checkpoint(tmp_path, wider, its_optimizer)
+            load_checkpoint(tmp_path, wider, its_optimizer, vocab_size=72)
             weights = full_weights(wider, other)[key]
             assert weights[:72].equal(saved["weights"][key])
             assert not weights[72:].any()

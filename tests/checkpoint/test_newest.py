@@ -7,9 +7,10 @@ import warnings
 import pytest
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.storage.directory import TRACKER_FILE, Staging, locate
+from pgkit._core.storage.directory import TRACKER_FILE, locate
 from pgkit._core.storage.listing import list_checkpoints
 from pgkit._core.storage.record import Record
+from pgkit._core.storage.staging import Staging
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from tests.checkpoint.helpers import holds, rows_of
 

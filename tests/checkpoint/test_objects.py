@@ -64,6 +64,8 @@ def test_tensors_in_objects_and_settings_never_go_through_plain_pickle(tmp_path)
         patch.setattr(torch.storage, "_load_from_bytes", None)
         save_checkpoint(tmp_path, 1, *run(0.25), extra=extra, groups=groups)
         model, optimizer = run(0.5)
-        loaded = load_checkpoint(tmp_path, model, optimizer, allow=[Statistics], groups=groups)
+        loaded = load_checkpoint(
+            tmp_path, model, optimizer, allow=[Statistics], hyperparameters="saved", groups=groups
+        )
     assert (loaded.extra[0].mean.tolist(), loaded.extra[1].tolist()) == ([1, 2, 3], [1, 1])
     assert optimizer.param_groups[0]["lr"].equal(torch.tensor(0.25))

@@ -83,7 +83,15 @@ def test_a_new_parameter_group_keeps_its_settings_state_and_schedule(tmp_path):
         save_checkpoint(tmp_path, 3, *torch_run({"body": 8.0}, 3), groups=groups)
         model, optimizer, scheduler = torch_run({"head": 64.0, "body": 2.0}, 1)
         before = copy.deepcopy(optimizer.state[model["head"].weight])
-        load_checkpoint(tmp_path, model, optimizer, scheduler, strict=False, groups=groups)
+        load_checkpoint(
+            tmp_path,
+            model,
+            optimizer,
+            scheduler,
+            strict=False,
+            hyperparameters="saved",
+            groups=groups,
+        )
         assert_identical(optimizer.state[model["head"].weight], before)
         assert optimizer.state[model["body"].weight]["step"] == 3
         assert [group["lr"] for group in optimizer.param_groups] == [32, 1]

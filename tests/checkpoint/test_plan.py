@@ -1,4 +1,3 @@
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -6,7 +5,7 @@ from hypothesis import strategies as st
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.coverage import tiling_fault
 from pgkit._core.shards.flat import split_box
-from pgkit.checkpoint._plan import Candidate, is_padding, plan_writes
+from pgkit.checkpoint._plan import Candidate, plan_writes
 
 
 @settings(max_examples=50)
@@ -40,18 +39,3 @@ def test_chunks_tile_their_box_and_are_small(shape, limit):
     chunks = split_box(Box.whole(shape), limit)
     assert tiling_fault(shape, chunks) is None
     assert all(chunk.numel <= limit for chunk in chunks)
-
-
-@settings(max_examples=200)
-@given(st.integers(1, 200_000), st.sampled_from([1, 8, 100, 128, 512]), st.data())
-def test_padding_as_megatron_does_it_is_recognised(vocab, unit, data):
-    sizes = [data.draw(st.sampled_from([1, 2, 3, 4, 8])) for _ in range(2)]
-    assert is_padding(*((-(-vocab // (unit * tp)) * unit * tp, tp) for tp in sizes))
-
-
-@pytest.mark.parametrize(
-    ("saved", "present", "padding"),
-    [((50257, 1), (50432, 2), True), ((32000, 1), (64000, 2), False), ((64, 2), (128, 2), False)],
-)
-def test_another_vocabulary_is_not_padding(saved, present, padding):
-    assert is_padding(saved, present) == padding

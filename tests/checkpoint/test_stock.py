@@ -68,7 +68,9 @@ def test_pgkit_reads_megatrons_checkpoint(tmp_path):
         model, optimizer = build(groups, seed=8, vocab=72, **MOE)
         with pytest.raises(CheckpointError, match="pass weights_only=True"):
             load_checkpoint(tmp_path, model, optimizer)
-        loaded = load_checkpoint(tmp_path, model, optimizer, weights_only=True)
+        with pytest.raises(CheckpointError, match="pass its size as vocab_size="):
+            load_checkpoint(tmp_path, model, optimizer, weights_only=True)
+        loaded = load_checkpoint(tmp_path, model, optimizer, weights_only=True, vocab_size=72)
         assert (loaded.iteration, loaded.extra) == (100, {"samples": 3})
         with pytest.raises(CheckpointError, match="pgkit did not write it"):
             save_checkpoint(tmp_path, 100, model, optimizer)
@@ -84,13 +86,13 @@ def test_pgkit_reads_megatrons_checkpoint(tmp_path):
         on_first_rank(
             lambda: (tmp_path / "latest_checkpointed_iteration.txt").write_text("release")
         )
-        assert load_checkpoint(tmp_path, model).path.name == "release"
+        assert load_checkpoint(tmp_path, model, vocab_size=72).path.name == "release"
 
         row = saved["output_layer.weight"][0].numpy().tobytes()
         (path,) = (path for path in folder.glob("*.distcp") if row in path.read_bytes())
         on_first_rank(lambda: flip(path, path.read_bytes().index(row)))
         with pytest.raises(CheckpointError, match=f"{path.name} is damaged.*output_layer.weight"):
-            load_checkpoint(folder, model)
+            load_checkpoint(folder, model, vocab_size=72)
 
 
 def test_megatrons_scheduler_still_adds_loaded_steps_to_its_own():

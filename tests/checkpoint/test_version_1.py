@@ -41,7 +41,9 @@ def write(directory):
 def read():
     with ProcessGroupCollection.create(Layout(dist.get_world_size())) as groups:
         rows, (state, optimizer, scheduler) = make(0)
-        loaded = load_checkpoint(FIXTURE, state, optimizer, scheduler, groups=groups)
+        loaded = load_checkpoint(
+            FIXTURE, state, optimizer, scheduler, hyperparameters="saved", groups=groups
+        )
         assert (loaded.iteration, loaded.extra, groups.rng.initial_seed) == (7, {"n": 3}, 11)
     start, moments = make(1)[0].detach(), optimizer.state[rows]
     assert rows.equal(start - 0.5)

@@ -148,13 +148,14 @@ def test_replicas_send_equal_shares(senders, receivers, length):
         ([rows(0, 8, key="weigth")], rows(0, 8, key="weight"), "has weight.*mean 'weigth'"),
         ([rows(0, 8)], rows(0, 4, of=4), r"w has shape \(8, 4\) in the source and \(4, 4\)"),
         ([rows(0, 8)], rows(0, 8, width=2, padded=True), r"w has shape \(8, 4\)"),
-        ([rows(0, 8)], rows(0, 11, of=11, padded=True), r"\(11, 4\) in the target.*vocab_size="),
+        ([rows(0, 8)], rows(0, 11, of=11, padded=True), r"\(11, 4\) in the target.*same model"),
+        ([rows(0, 8, padded=True)], rows(0, 11, of=11, padded=True), "vocab_size="),
         ([rows(0, 4), rows(4, 8, of=9)], rows(0, 8), "on some of the source's ranks"),
     ],
 )
 def test_a_source_that_cannot_fill_the_target_is_named(held, wanted, message):
     with pytest.raises(ConfigError, match=message):
-        plans_of([held], [[wanted]], max_padding=2)
+        plans_of([held], [[wanted]], one_vocabulary=False)
 
 
 def test_a_bucket_too_small_to_keep_to_is_refused():

@@ -16,6 +16,7 @@ from pgkit._core.shards.aliases import canonical_keys
 from pgkit._core.shards.box import Box
 from pgkit._core.shards.marks import as_marked
 from pgkit._core.shards.shard import Shard
+from pgkit._core.shards.vocabulary import Vocabularies
 from pgkit._errors import ConfigError
 
 
@@ -31,7 +32,7 @@ def model_shards(model: Model, groups: ProcessGroupCollection) -> list[Shard]:
         with groups.activate():
             state = declared_state(module, {"dp_cp_group": groups.dp_cp}, groups.tp).state
         homes = homes_of_marked(module)
-        for shard in shards_in(state):
+        for shard in map(Vocabularies(module).describe, shards_in(state)):
             shards += as_marked(shard, homes.get(id(shard.owner)), groups)
     keys = canonical_keys(shard.key for shard in shards)
     return [s if keys[s.key] == s.key else attrs.evolve(s, key=keys[s.key]) for s in shards]

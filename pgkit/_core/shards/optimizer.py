@@ -66,18 +66,22 @@ def optimizer_settings(optimizer: object, shards: Sequence[Shard]) -> dict[str, 
     groups: list[dict[str, object]] = []
     for inner, slots in slots_by_optimizer(optimizer):
         for group, weights_of in _weights_by_group(inner, slots, owned):
-            settings = {name: _plain(v) for name, v in group.items() if name not in _LOCAL_SETTINGS}
+            terms = {"settings": plain_settings(group), "defaults": plain_settings(inner.defaults)}
             # torch's Adam does not count a step in which a parameter had no gradient.
             by_step: dict[int, list[str]] = defaultdict(list)
             for stepped, weights in weights_of.items():
                 step = inner.state.get(stepped, {}).get("step", group.get("step", 0))
                 by_step[int(step)] += weights
-            groups += [{"settings": settings, "step": s, "weights": w} for s, w in by_step.items()]
+            groups += [terms | {"step": s, "weights": w} for s, w in by_step.items()]
     scalers = [
         {name: v.item() if torch.is_tensor(v) else v for name, v in scaler.state_dict().items()}
         for scaler in grad_scalers(optimizer)
     ]
     return {"groups": groups, "loss_scaler": scalers[0] if scalers else {}}
+
+
+def plain_settings(group: Mapping[str, object]) -> dict[str, object]:
+    return {name: _plain(value) for name, value in group.items() if name not in _LOCAL_SETTINGS}
 
 
 def merge_settings(views: Iterable[Mapping[str, Any]]) -> dict[str, object]:
@@ -87,7 +91,7 @@ def merge_settings(views: Iterable[Mapping[str, Any]]) -> dict[str, object]:
     for view in views:
         scaler = scaler or view["loss_scaler"]
         for group in view["groups"]:
-            terms = {"settings": group["settings"], "step": group["step"]}
+            terms = {name: group[name] for name in ("settings", "defaults", "step")}
             same = next((g for g in merged if all(g[k] == v for k, v in terms.items())), None)
             if same is None:
                 merged.append(same := {**terms, "weights": set()})
@@ -101,19 +105,22 @@ def load_optimizer_settings(
     shards: Sequence[Shard],
     settings: Mapping[str, Any],
     leave: Container[str] = (),
+    *,
+    keep_own: bool = False,
 ) -> None:
     """Give each parameter group the settings and step that its weights had.
 
     Call `optimizer_shards` first. Groups are matched by weight because they differ between
     layouts: experts have their own only under expert parallelism. A weight that `settings` lacks,
-    or whose `weight_name` is in `leave`, keeps its step count.
+    or whose `weight_name` is in `leave`, keeps its step count. With `keep_own`, the groups get
+    only the step counts.
     """
-    for inner, group, match_of in _matches(optimizer, shards, settings, leave):
+    for inner, group, match_of in matched_groups(optimizer, shards, settings, leave):
         match = next(filter(None, match_of.values()), None)
         match = match or _of_same_kind(group, settings["groups"], has_weights=bool(match_of))
         if match is None:
             continue
-        for name in match["settings"].keys() & group.keys():
+        for name in () if keep_own else match["settings"].keys() & group.keys():
             group[name] = _like(group[name], match["settings"][name])
         if "betas" in group and not _counts_steps_by_tensor(inner):
             group["step"] = match["step"]
@@ -148,7 +155,9 @@ def groups_in_settings(
     optimizer: object, shards: Sequence[Shard], settings: Mapping[str, object]
 ) -> list[bool]:
     """For each parameter group, whether `settings` has any of the weights that it has here."""
-    return [any(match_of.values()) for *_, match_of in _matches(optimizer, shards, settings, ())]
+    return [
+        any(match_of.values()) for *_, match_of in matched_groups(optimizer, shards, settings, ())
+    ]
 
 
 @torch.no_grad()
@@ -165,7 +174,7 @@ def weight_name(shard: Shard) -> str:
     return f"{shard.key}{list(shard.box.offset[: shard.stacked_axes])}"
 
 
-def _matches(
+def matched_groups(
     optimizer: object, shards: Sequence[Shard], settings: Mapping[str, Any], leave: Container[str]
 ) -> Iterator[tuple[torch.optim.Optimizer, dict[str, Any], dict[torch.Tensor, Any]]]:
     """Each torch optimizer's groups, with the saved group of each of their tensors, or `None`."""

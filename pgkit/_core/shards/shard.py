@@ -19,6 +19,7 @@ class Shard:
         padded: Whether the first axis may be longer under another layout, as a vocabulary is.
         stage: If several pipeline stages may each claim to be the main replica, this one's number,
             from 1. The lowest counts.
+        vocabulary: How many rows of a `padded` tensor are real, if its model knows.
     """
 
     key: str
@@ -30,6 +31,7 @@ class Shard:
     replica_id: tuple[int, ...]
     padded: bool
     stage: int = 0
+    vocabulary: int | None = None
 
     def unstacked(self) -> tuple[tuple[int, ...], Box, torch.Tensor]:
         """The whole shape, the box and the tensor, without the stacked axes."""

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint import Metadata
 
 from pgkit._core.compat.megatron.dist_checkpoint import METADATA_GLOBALS
 from pgkit._core.storage.errors import CheckpointError
+from pgkit._core.storage.own_classes import add_new_fields, own_classes_in, safe_globals_for
 from pgkit._errors import ConfigError, listed
 
 _PATHS = (pathlib.PosixPath, pathlib.PurePosixPath)
@@ -71,16 +72,20 @@ def encode_loadable(value: object, what: str) -> bytes:
 def decode(data: bytes, what: str, allow: Sequence[Any] = ()) -> Any:
     # On exit torch forgets what it was given, even if the user had allowed it for good.
     already = torch.serialization.get_safe_globals()
-    widened = [known for known in (*_PLAIN_DATA, *allow) if known not in already]
+    classes = own_classes_in(data)
+    own = safe_globals_for(classes, allows_getattr=getattr in (*already, *allow))
+    widened = [known for known in (*_PLAIN_DATA, *own, *allow) if known not in already]
     with torch.serialization.safe_globals(widened):
         try:
-            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+            value = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)))
             raise CheckpointError(
                 f"{what} holds {listed(names) or 'a type'}, which is not on the allow-list, as "
                 "it could run code. If you trust the checkpoint, pass the classes as allow=[...]."
             ) from error
+    add_new_fields(value, classes)
+    return value
 
 
 class _MetadataUnpickler(pickle.Unpickler):

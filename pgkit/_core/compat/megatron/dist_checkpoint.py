@@ -3,13 +3,9 @@
 tests/checkpoint/test_stock.py holds each of these to the real thing.
 """
 
-import copy
-from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch.distributed.checkpoint import filesystem, metadata, planner
 
@@ -44,27 +40,3 @@ def ignores_extra_state(module: object) -> bool:
     """Megatron's torch linears declare an `_extra_state` only to match Transformer Engine's."""
     setter = getattr(type(module), "set_extra_state", None)
     return setter in (ColumnParallelLinear.set_extra_state, RowParallelLinear.set_extra_state)
-
-
-def check_scheduler_state(scheduler: object, state: Mapping[str, object]) -> None:
-    """Raise what loading would, and change nothing. Megatron's fails halfway on a mismatch."""
-    if isinstance(scheduler, OptimizerParamScheduler):
-        trial = copy.copy(scheduler)
-        trial.optimizer = SimpleNamespace(param_groups=[])
-        trial.load_state_dict(state)
-
-
-def load_scheduler_state(scheduler: OptimizerParamScheduler, state: Mapping[str, object]) -> None:
-    """Megatron's adds the saved steps to its own, and sets weight decay before it loads that."""
-    if not isinstance(scheduler, OptimizerParamScheduler):
-        scheduler.load_state_dict(state)
-        return
-    scheduler.num_steps = 0
-    scheduler.load_state_dict(state)
-    scheduler.step(0)
-
-
-def settings_kept_by(scheduler: object) -> tuple[str, ...]:
-    """The parameter-group settings to leave as configured, as they outrank the scheduler's."""
-    overrides = getattr(scheduler, "override_opt_param_scheduler", False)
-    return ("max_lr", "min_lr") if overrides else ()

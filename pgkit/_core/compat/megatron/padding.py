@@ -30,6 +30,17 @@ class PaddedVocab(int):
         return size
 
 
+def real_vocabulary(model: object) -> int | None:
+    """How many tokens an unwrapped model has. A plain `vocab_size` may or may not count padding."""
+    size = getattr(model, "vocab_size", None)
+    if isinstance(size, PaddedVocab):
+        return size.unpadded
+    origin = origin_of(getattr(model, "config", None))
+    if origin and isinstance(size, int):
+        return size if number_spelled(origin.config.get("vocab_size", size)) == size else None
+    return None
+
+
 def inert_padding() -> list[Change]:
     """`GPTModel` counts the rows that pad its vocabulary for TP as tokens.
 

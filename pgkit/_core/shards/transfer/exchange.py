@@ -27,7 +27,7 @@ class Exchange:
 
     Args:
         collective: It fails on all, if some target element would not be written exactly once.
-        max_padding: The most rows by which a `padded` tensor may differ between the two sides.
+        one_vocabulary: Whether the rows by which two padded tensors differ are known to be padding.
     """
 
     def __init__(
@@ -37,14 +37,14 @@ class Exchange:
         collective: Collective,
         *,
         bucket_bytes: int = DEFAULT_BUCKET_BYTES,
-        max_padding: int | None = None,
+        one_vocabulary: bool = True,
     ) -> None:
         self._group = group = collective.members.group()
         self._held, self._needed = list(map(block_of, source)), list(map(block_of, target))
         holdings = _holdings(self._held, group), _holdings(self._needed, group)
 
         def plan() -> list[int]:
-            own = plan_rank(dist.get_rank(), self._held, self._needed, *holdings, max_padding)
+            own = plan_rank(dist.get_rank(), self._held, self._needed, *holdings, one_vocabulary)
             self.plan = own
             return [own.sent_bytes + own.received_bytes, len(own.sends) + len(own.receives)]
 

@@ -65,6 +65,7 @@ class Holdings:
         ]
         self.replica_set_of = {block: position[tuple(at)] for block, at in listed_in.items()}
         self.shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+        self.padded_keys = {block.key for block in listed_in if block.padded}
         self._blocks: dict[tuple[str, int], list[Block]] = defaultdict(list)
         self._indexes: dict[tuple[str, int], BoxIndex] = {}
         for block in listed_in:

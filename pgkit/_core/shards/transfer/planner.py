@@ -75,14 +75,14 @@ def plan_rank(
     needed: Collection[Block],
     source: Holdings,
     target: Holdings,
-    max_padding: int | None = None,
+    one_vocabulary: bool = True,
 ) -> RankPlan:
     """The plan of the rank that has `held` of the source and `needed` of the target.
 
     Raises:
         ConfigError: Some element of `needed` would not be written exactly once.
     """
-    pieces = {piece for block in needed for piece in pieces_of(block, source, max_padding)}
+    pieces = {piece for block in needed for piece in pieces_of(block, source, one_vocabulary)}
     pieces |= {
         Piece(block, wanted, box)
         for block in held
@@ -122,13 +122,13 @@ def routes(pieces: Iterable[Piece], source: Holdings, target: Holdings) -> Itera
         yield Route(senders, receivers, keepers, stream)
 
 
-def pieces_of(block: Block, source: Holdings, max_padding: int | None = None) -> list[Piece]:
+def pieces_of(block: Block, source: Holdings, one_vocabulary: bool = True) -> list[Piece]:
     """The pieces of the source that fill a target block, proven to do so exactly once.
 
     Args:
-        max_padding: The most rows by which a padded tensor may differ between the two sides.
+        one_vocabulary: Whether the rows by which two padded tensors differ are known to be padding.
     """
-    _check_shape(block, source, max_padding)
+    _check_shape(block, source, one_vocabulary)
     pieces = [Piece(held, block, box) for held, box in source.overlapping(block.key, block.box)]
     boxes = [piece.box for piece in pieces]
     if padding := _padding(block, source):
@@ -143,7 +143,7 @@ def pieces_of(block: Block, source: Holdings, max_padding: int | None = None) ->
     return pieces
 
 
-def _check_shape(block: Block, source: Holdings, max_padding: int | None) -> None:
+def _check_shape(block: Block, source: Holdings, one_vocabulary: bool) -> None:
     key, wanted = block.key, block.global_shape
     if key not in source.shapes:
         raise ConfigError(
@@ -159,9 +159,10 @@ def _check_shape(block: Block, source: Holdings, max_padding: int | None) -> Non
     if held == wanted:
         return
     problem = f"{key} has shape {held} in the source and {wanted} in the target."
-    if not block.padded or len(held) != len(wanted) or held[1:] != wanted[1:]:
+    both_padded = block.padded and key in source.padded_keys
+    if not both_padded or len(held) != len(wanted) or held[1:] != wanted[1:]:
         raise ConfigError(f"{problem} Build both from the same model config.")
-    if max_padding is not None and abs(held[0] - wanted[0]) > max_padding:
+    if not one_vocabulary:
         raise ConfigError(
             f"{problem} Build both with one vocabulary or, if the extra rows are padding, pass "
             "the real size as vocab_size=."
