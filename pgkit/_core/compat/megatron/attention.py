@@ -14,8 +14,8 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
 
+from pgkit._core.compat.torch.attention import Attention, fits_flash_attention
 from pgkit._errors import ConfigError
 from pgkit._pickled import pickled_as
 
@@ -51,15 +51,19 @@ def packed_positions(cu_seqlens: Tensor, tokens: int, cp: ProcessGroup) -> tuple
     return sequence, positions
 
 
-def require_torch_attention(config: TransformerConfig) -> None:
-    """Refuse the settings that `TorchAttention` would pass over."""
+def refused_by_torch_attention(config: TransformerConfig) -> list[str]:
+    """The settings that `TorchAttention` would pass over."""
     layout = getattr(config, "attention_cp_layout", "zigzag")
     refused = {
         "qk_clip": config.qk_clip,
         "use_kitchen_attention": config.use_kitchen and config.use_kitchen_attention,
         "attention_cp_layout": config.context_parallel_size > 1 and layout != "zigzag",
     }
-    for name in (name for name, applies in refused.items() if applies):
+    return [name for name, applies in refused.items() if applies]
+
+
+def require_torch_attention(config: TransformerConfig) -> None:
+    for name in refused_by_torch_attention(config):
         raise ConfigError(
             f"torch's attention cannot run {name}={getattr(config, name)!r}. Leave it out."
         )
@@ -135,10 +139,8 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
 
     def _has_packed_kernel(self, query: Tensor, value: Tensor) -> bool:
         """torch's is FlashAttention's, and has its limits."""
-        size, drops = query.size(-1), self.training and self.attention_dropout.p > 0
-        fits = query.itemsize == 2 and size >= value.size(-1) and size % 8 == 0 and size <= 256
-        if query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0):
-            return False
+        fits = fits_flash_attention(query) and query.size(-1) >= value.size(-1)
+        drops = self.training and self.attention_dropout.p > 0
         plain = self.config.context_parallel_size == 1 and not (drops or self._needs_scores)
         return fits and plain and "window_size" in _PACKED_OPTIONS
 
@@ -165,57 +167,38 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
     ) -> Tensor:
         """`key` and `value` have a first axis for the rank that they came from."""
         cp_size, length = key.size(0), key.size(0) * key.size(1)
-        key, value = key.flatten(0, 1), value.flatten(0, 1)
-        window = self.scale_mask_softmax.window_size
-        needs_scores, scale = self._needs_scores, self._scale
-        plain = hidden is None and window is None and query.size(0) == length and not needs_scores
-        visible = None
-        if not plain:
-            held = context_positions(length, cp_size, query.device)
-            # With a key-value cache there are fewer queries than keys: the last ones.
-            own = held[self.pg_collection.cp.rank() if cp_size > 1 else 0, -query.size(0) :]
-            behind = own[:, None] - held.flatten()
-            visible = behind >= 0 if causal else torch.ones_like(behind, dtype=torch.bool)
-            if hidden is not None:
-                visible = visible & ~hidden[..., held.flatten()].bool()
-            if window is not None:
-                back, ahead = (length if side == -1 else side for side in window)
-                visible = visible & (behind <= back) & (-behind <= ahead)
-
-        dropout = self.attention_dropout.p if self.training else 0.0
-        # Heads differ across TP. Under sequence parallelism the block has forked already.
-        forks = dropout > 0 and not self.config.sequence_parallel
+        # With a key-value cache there are fewer queries than keys: the last ones.
+        runs = [range(length - len(query), length)]
+        if cp_size > 1:
+            piece, rank = length // (2 * cp_size), self.pg_collection.cp.rank()
+            runs = [range(at * piece, (at + 1) * piece) for at in (rank, 2 * cp_size - 1 - rank)]
+        window = self.scale_mask_softmax.window_size or (-1, -1)
+        back, ahead = (None if side == -1 else side for side in window)
+        attention = Attention(
+            runs=runs,
+            back=back,
+            ahead=0 if causal else ahead,
+            hidden=hidden,
+            scale=self._scale,
+            dropout=self.attention_dropout.p if self.training else 0.0,
+            softcap=self._softcap,
+            watch=self._note_logits if self.config.log_max_attention_logit else None,
+        )
+        key, value = _in_order(key), _in_order(value)
         query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+        # Heads differ across TP. Under sequence parallelism the block has forked already.
+        forks = attention.dropout > 0 and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else contextlib.nullcontext():
-            if needs_scores and visible is not None:
-                context = self._attend_by_scores(query, key, value, visible, scale)
-            else:
-                context = scaled_dot_product_attention(
-                    *(query, key, value),
-                    attn_mask=visible,
-                    dropout_p=dropout,
-                    is_causal=plain and causal,
-                    scale=scale,
-                    enable_gqa=query.size(1) != key.size(1),
-                )
-        return context.permute(2, 0, 1, 3)
+            return attention(query, key, value, self.softmax_offset).permute(2, 0, 1, 3)
 
-    def _attend_by_scores(
-        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float
-    ) -> Tensor:
-        """For settings that change or read the scores, which torch's kernel never shows."""
-        repeats = query.size(1) // key.size(1)
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        scores = (query * scale @ key.mT).float()
-        if self._softcap is not None:
-            scores = self._softcap * torch.tanh(scores / self._softcap)
-        scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
-        if self.config.log_max_attention_logit and scores.numel():
-            most, before = scores.detach().amax((0, 2, 3)), self.current_max_attn_logits
-            self.current_max_attn_logits = most if before is None else most.maximum(before)
-        if self.softmax_offset is not None:  # one more key, which has no value
-            offset = self.softmax_offset.to(scores).view(1, -1, 1, 1)
-            scores = torch.cat([scores, offset.expand(*scores.shape[:-1], 1)], dim=-1)
-        weights = scores.softmax(-1)[..., : key.size(2)].to(value.dtype)
-        context: Tensor = self.attention_dropout(weights) @ value
-        return context
+    def _note_logits(self, most: Tensor) -> None:
+        before = self.current_max_attn_logits
+        self.current_max_attn_logits = most if before is None else most.maximum(before)
+
+
+def _in_order(by_rank: Tensor) -> Tensor:
+    """One sequence, from each context-parallel rank's two pieces of it."""
+    if len(by_rank) == 1:
+        return by_rank.squeeze(0)
+    early, late = by_rank.tensor_split(2, dim=1)
+    return torch.cat([early, late.flip(0)]).flatten(0, 1)

@@ -11,6 +11,7 @@ from megatron.core.extensions import transformer_engine as engine
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import is_layer_window_attention
 
+from pgkit._core.compat.megatron.attention import TorchAttention, refused_by_torch_attention
 from pgkit._errors import ConfigError
 
 _BACKENDS = frozenset({"flash", "fused", "unfused"})
@@ -19,6 +20,12 @@ _EXCHANGES = ("p2p", "a2a", "all_gather", "a2a+p2p")
 
 def why_no_backend(config: TransformerConfig) -> str | None:
     """The settings that together rule out all of its backends, or `None` if one is left."""
+    left, settings = _backends_left(config)
+    return None if left else " and ".join(settings)
+
+
+def _backends_left(config: TransformerConfig) -> tuple[set[str], list[str]]:
+    """With the settings that rule out the others."""
     chosen = getattr(config.attention_backend, "name", config.attention_backend)
     half = config.fp16 or config.bf16 or config.params_dtype != torch.float32
     softcap = getattr(config, "attn_logit_softcapping", None)
@@ -43,11 +50,17 @@ def why_no_backend(config: TransformerConfig) -> str | None:
         if applies and left & ruled_out:
             left -= ruled_out
             settings.append(setting)
-    return None if left else " and ".join(settings)
+    return left, settings
 
 
 def engine_attention(config: TransformerConfig, groups: object) -> object:
     """The `core_attention` of a spec. It refuses a `cp_comm_type` that some layer cannot use."""
+    # The unfused backend keeps every score, so it runs only if it was asked for or is needed.
+    asked = getattr(config.attention_backend, "name", config.attention_backend) == "unfused"
+    if _backends_left(config)[0] == {"unfused"} and not (
+        asked or refused_by_torch_attention(config)
+    ):
+        return TorchAttention
     if config.context_parallel_size == 1:
         return engine.TEDotProductAttention
     for layer in range(1, config.num_layers + 1):

@@ -1,0 +1,242 @@
+"""Attention whose memory is linear in the tokens, whatever its mask and its settings.
+
+torch's fused kernels keep no scores, but take a window only as a whole mask, and silently give way
+to one that keeps them all. So whatever they cannot run in one call goes a block of queries at a
+time, and backward computes each block again. Tensors here are [batch, heads, tokens, size].
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, pad, scaled_dot_product_attention
+
+# How many scores, or entries of a mask, a block may have. A GPU needs more to be kept busy.
+_ELEMENTS_ON_CPU, _ELEMENTS_ON_GPU = 1 << 20, 1 << 26
+_FEWEST_QUERIES, _MOST_QUERIES = 16, 1024
+_GPU_ALIGNMENT = 8
+
+
+@attrs.frozen
+class _Block:
+    """Some queries, the position of the first, and the keys that any of them can see."""
+
+    queries: slice
+    position: int
+    keys: slice
+
+
+@attrs.frozen(eq=False)
+class Attention:
+    """One call's settings.
+
+    Attributes:
+        runs: The queries' positions among the keys, as runs of consecutive ones.
+        back: How many keys before its own position a query sees, or `None` for all.
+        ahead: The same, after its position. It is 0 for causal attention.
+        hidden: A further mask, true where a query must not see a key.
+        watch: Called with each head's largest score in each block.
+    """
+
+    runs: list[range]
+    back: int | None
+    ahead: int | None
+    hidden: Tensor | None
+    scale: float
+    dropout: float
+    softcap: float | None
+    watch: Callable[[Tensor], None] | None
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        """`sinks` has, for each head, the score of one more key, which has no value."""
+        kind, length = query.device.type, key.size(2)
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)  # backward runs without autocast
+            query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        causal = self.ahead == 0 and self.runs == [range(length)]
+        sees_all_before = self.back is None or self.back >= length - 1
+        plain = sees_all_before and (causal or self.ahead is None) and self.hidden is None
+        if plain and not self._changes_scores(sinks) and not (self.dropout and query.is_cpu):
+            return self._fused(query, key, value, None, causal=causal)
+        context: Tensor = _InBlocks.apply(self, query, key, value, sinks)  # type: ignore[no-untyped-call]
+        return context
+
+    def blocks(self, query: Tensor, key: Tensor, sinks: Tensor | None) -> Iterator[_Block]:
+        length = key.size(2)
+        back, ahead = (length if side is None else side for side in (self.back, self.ahead))
+        widest = min(length, back + ahead + _MOST_QUERIES)
+        copies = query.size(0) * (query.size(1) if self._needs_scores(sinks) else 1)
+        elements = _ELEMENTS_ON_CPU if query.is_cpu else _ELEMENTS_ON_GPU
+        size = min(max(elements // max(widest * copies, 1), _FEWEST_QUERIES), _MOST_QUERIES)
+        row = 0
+        for run in self.runs:
+            for first in run[::size]:
+                count = min(size, run.stop - first)
+                keys = slice(max(first - back, 0), min(first + count + ahead, length))
+                if self.ahead is None:  # there may be more queries than keys
+                    keys = slice(keys.start, length)
+                yield _Block(slice(row, row + count), first, keys)
+                row += count
+
+    def of_block(
+        self, block: _Block, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        visible = self._visible(block, query, key)
+        if self._needs_scores(sinks):
+            return self._by_scores(query, key, value, sinks, visible)
+        return self._fused(query, key, value, visible, causal=False)
+
+    def _changes_scores(self, sinks: Tensor | None) -> bool:
+        return sinks is not None or self.softcap is not None or self.watch is not None
+
+    def _needs_scores(self, sinks: Tensor | None) -> bool:
+        """Backward must drop what forward did, and two of torch's kernels would not."""
+        return self._changes_scores(sinks) or self.dropout > 0
+
+    def _visible(self, block: _Block, query: Tensor, key: Tensor) -> Tensor:
+        visible = query.new_ones(query.size(2), key.size(2), dtype=torch.bool)
+        own = block.position - block.keys.start  # the diagonal of each query's own key
+        if self.ahead is not None:
+            visible.tril_(own + self.ahead)
+        if self.back is not None:
+            visible.triu_(own - self.back)
+        if self.hidden is None:
+            return visible
+        hidden = self.hidden[..., block.keys]
+        if hidden.dim() > 1 and hidden.size(-2) > 1:
+            hidden = hidden[..., block.queries, :]
+        return visible & ~hidden.bool()
+
+    def _fused(
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, *, causal: bool
+    ) -> Tensor:
+        """Give torch inputs that one of its fused kernels takes."""
+        width, size = value.size(-1), max(query.size(-1), value.size(-1))
+        if not query.is_cpu:
+            size += -size % _GPU_ALIGNMENT
+        query, key, value = (_widened(each, size) for each in (query, key, value))
+        if not (query.is_cpu or (visible is None and fits_flash_attention(query))):
+            key, value = _for_each_head(key, query), _for_each_head(value, query)
+        context = scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=visible,
+            dropout_p=self.dropout,
+            is_causal=causal,
+            scale=self.scale,
+            enable_gqa=query.size(1) != key.size(1),
+        )
+        return context if width == size else context[..., :width]
+
+    def _by_scores(
+        self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, visible: Tensor
+    ) -> Tensor:
+        scores = _grouped_product(query * self.scale, key.mT)
+        scores = scores.to(_at_least_fp32(scores))
+        if self.softcap is not None:
+            scores = self.softcap * torch.tanh(scores / self.softcap)
+        scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+        if self.watch and scores.numel():
+            self.watch(scores.detach().amax((0, 2, 3)))
+        if sinks is not None:
+            sinks = sinks.to(scores).view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        weights = scores.softmax(-1)[..., : key.size(2)].to(value.dtype)
+        return _grouped_product(dropout(weights, self.dropout), value)
+
+
+class _InBlocks(torch.autograd.Function):
+    """It keeps only its inputs. torch's `checkpoint` would make all keys' gradient per block."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        attention: Attention,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        ctx.attention = attrs.evolve(attention, watch=attention.watch and (lambda _: None))
+        ctx.random_state = _generators(query).get_rng_state() if attention.dropout else None
+        ctx.save_for_backward(query, key, value, sinks)
+        context = query.new_empty(*query.shape[:-1], value.size(-1))
+        for block in attention.blocks(query, key, sinks):
+            parts = _parts(block, query, key, value, sinks)
+            context[:, :, block.queries] = attention.of_block(block, *parts)
+        return context
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, _, sinks = inputs = ctx.saved_tensors
+        sums = [x if x is None else torch.zeros_like(x, dtype=_at_least_fp32(x)) for x in inputs]
+        with _drawing_again(query, ctx.random_state):
+            for block in ctx.attention.blocks(query, key, sinks):
+                parts = [
+                    part if part is None else part.detach().requires_grad_()
+                    for part in _parts(block, *inputs)
+                ]
+                with torch.enable_grad():
+                    context = ctx.attention.of_block(block, *parts)
+                wanted = [part for part in parts if part is not None]
+                grads = torch.autograd.grad(context, wanted, grad[:, :, block.queries])
+                for total, own in zip(_parts(block, *sums), grads, strict=False):
+                    total.add_(own)
+        return None, *sums  # autograd casts each to its input's dtype
+
+
+def fits_flash_attention(query: Tensor) -> bool:
+    if query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0):
+        return False
+    return query.itemsize == 2 and query.size(-1) % _GPU_ALIGNMENT == 0 and query.size(-1) <= 256
+
+
+def _parts(block: _Block, *tensors: Any) -> tuple[Any, ...]:
+    query, key, value, sinks = tensors
+    return query[:, :, block.queries], key[:, :, block.keys], value[:, :, block.keys], sinks
+
+
+def _at_least_fp32(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _widened(tensor: Tensor, size: int) -> Tensor:
+    if tensor.size(-1) < size:
+        tensor = pad(tensor, (0, size - tensor.size(-1)))
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    repeats = query.size(1) // shared.size(1)
+    return shared if repeats == 1 else shared.repeat_interleave(repeats, 1)
+
+
+def _grouped_product(of_heads: Tensor, shared: Tensor) -> Tensor:
+    """Each head's rows times the matrix that its group of heads shares."""
+    batch, heads, rows, columns = of_heads.shape
+    groups = shared.size(1)
+    product = of_heads.reshape(batch, groups, heads // groups * rows, columns) @ shared
+    return product.view(batch, heads, rows, shared.size(-1))
+
+
+def _generators(tensor: Tensor) -> Any:
+    return torch if tensor.is_cpu else torch.get_device_module(tensor.device)
+
+
+@contextlib.contextmanager
+def _drawing_again(tensor: Tensor, state: Tensor | None) -> Iterator[None]:
+    if state is None:
+        yield
+        return
+    generators = _generators(tensor)
+    present = generators.get_rng_state()
+    generators.set_rng_state(state)
+    try:
+        yield
+    finally:
+        generators.set_rng_state(present)
