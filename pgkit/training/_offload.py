@@ -1,5 +1,7 @@
 """Move a model's and an optimizer's tensors to the host, and back."""
 
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,8 +13,11 @@ from pgkit._core.compat.megatron.wrappers import (
     flat_buffers,
     inner_optimizers,
     restore_grad_hooks,
+    write_gradients_on_device,
+    write_gradients_on_host,
 )
 from pgkit._core.compat.torch.internals import is_view
+from pgkit._core.compat.torch.live import tensors_by_storage
 from pgkit._core.groups.resolve import find_collection, resolve_group
 from pgkit._core.host import HOST, Offloaded, same_place, storage_address
 from pgkit._core.model import optimizer_record, record_of, sync_params
@@ -25,7 +30,8 @@ def offload_megatron_param_and_grad(
 ) -> None:
     """Move parameters to the host, DDP's flat buffers included, and free their device memory.
 
-    The parameters stay readable. A second call is harmless. With `overlap_param_gather`, the
+    The parameters can be read and written on the host. Views that were taken of them, such as a
+    `state_dict()`, move with them. A second call is harmless. With `overlap_param_gather`, the
     latest step's weights are gathered first, so all data-parallel ranks must call it.
 
     Args:
@@ -36,16 +42,18 @@ def offload_megatron_param_and_grad(
     """
     chunks, offload_grad = chunks_of(module_list), as_flag("offload_grad", offload_grad)
     sync_params(chunks)
+    viewers = _viewers_of(p for chunk in chunks for p in chunk.parameters())
     for chunk in chunks:
         record, flats = record_of(chunk), flat_buffers(chunk)
         if record.offloaded_params is None:
             record.offloaded_params = Offloaded(next(chunk.parameters(), torch.empty(0)).device)
             if hybrid_engine is None:
                 data = [flat.param_data for flat in flats if flat.param_data is not None]
-                record.offloaded_params.take(data, chunk.parameters())
+                record.offloaded_params.take(data, chunk.parameters(), viewers())
         if offload_grad and record.offloaded_grads is None:
-            record.offloaded_grads = Offloaded(record.offloaded_params.device)
-            record.offloaded_grads.take([flat.grad_data for flat in flats], _gradients(chunk))
+            away = record.offloaded_grads = Offloaded(record.offloaded_params.device)
+            away.take([flat.grad_data for flat in flats], _gradients(chunk), viewers())
+            write_gradients_on_host(chunk, dict(away.emptied))
     if hybrid_engine is not None:
         _move_engine(hybrid_engine, chunks, HOST)
     torch.cuda.empty_cache()
@@ -83,10 +91,13 @@ def load_megatron_param_and_grad(
         if load_grad and record.offloaded_grads:
             record.offloaded_grads.bring_back()
             record.offloaded_grads = None
+            write_gradients_on_device(chunk)
 
 
 def offload_megatron_optimizer(optimizer: Optimizer) -> None:
     """Move an optimizer's state and fp32 master weights to the host. A second call is harmless."""
+    groups = (group for inner in inner_optimizers(optimizer) for group in inner.param_groups)
+    viewers = _viewers_of(param for group in groups for param in group["params"])
     for inner in inner_optimizers(optimizer):
         params = [param for group in inner.param_groups for param in group["params"]]
         if (record := optimizer_record(inner.optimizer)).offloaded or not params:
@@ -98,8 +109,12 @@ def offload_megatron_optimizer(optimizer: Optimizer) -> None:
         state = [value for entry in inner.state.values() for value in entry.values()]
         devices = [p.device for p in params if not p.is_cpu]
         devices += [value.device for value in state if isinstance(value, Tensor) and value.is_cuda]
-        away = record.offloaded = Offloaded(devices[0] if devices else HOST)
-        away.take([], [*masters, *(value for value in state if isinstance(value, Tensor))])
+        # An fp32 model that left first has taken the optimizer's shards along.
+        away = record.offloaded = Offloaded(
+            devices[0] if devices else inner.get_loss_scale().device
+        )
+        tensors = [*masters, *(value for value in state if isinstance(value, Tensor))]
+        away.take([], tensors, viewers())
     torch.cuda.empty_cache()
 
 
@@ -109,6 +124,11 @@ def load_megatron_optimizer(optimizer: Optimizer) -> None:
         if away := (record := optimizer_record(inner.optimizer)).offloaded:
             away.bring_back()
             record.offloaded = None
+
+
+def _viewers_of(tensors: Iterable[Tensor]) -> Callable[[], dict[int, list[Tensor]]]:
+    """The search takes a while, so it is made only when needed, and once."""
+    return functools.cache(lambda: tensors_by_storage(next(iter(tensors), torch.empty(0))))
 
 
 def _gradients(chunk: Chunk) -> list[Tensor]:

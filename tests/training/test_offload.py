@@ -1,3 +1,5 @@
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -58,15 +60,13 @@ def round_trip(layout, ddp, precision):
         masters = [p.main_param for p in trained if getattr(p, "main_param", None) is not None]
         assert bool(masters) == bool(precision)
         moved = [*parameters, *state, *masters, *(p.main_grad for p in trained)]
-        held = [t.data for t in moved]  # so that no address can be used again
-        addresses = {address(t) for t in held} - {address(t) for t in buffers}  # those are freed
+        storages = [weakref.ref(t.untyped_storage()) for t in moved + buffers]
         for _ in range(2):
             offload_megatron_optimizer(optimizer)
             offload_megatron_param_and_grad(model, offload_grad=True)
         assert [t.untyped_storage().nbytes() for t in buffers] == [0] * len(buffers)
-        # On a CPU everything is on the host already, so a move shows only in the addresses.
         assert len(trained) < len(parameters)
-        assert not addresses & {address(t) for t in moved}
+        assert all(storage() is None for storage in storages)
         away = [t.data for t in moved]
         torch.testing.assert_close([p.detach() for p in parameters], weights, rtol=0, atol=0)
 
@@ -100,6 +100,80 @@ def round_trip(layout, ddp, precision):
 )
 def test_everything_moves_and_training_goes_on_bit_for_bit(layout, ddp, precision):
     run_ranks(round_trip, 2, layout, ddp, precision)
+
+
+def views_follow(groups, ddp, precision):
+    model, optimizer = partly_frozen(groups, ddp, precision)
+    train(model, optimizer, groups, [0], small)
+    (chunk,), inners = model, inner_optimizers(optimizer)
+    trained = [p for p in chunk.parameters() if p.requires_grad]
+
+    def views():
+        found = [t for t in chunk.state_dict().values() if isinstance(t, torch.Tensor)]
+        found += [p.data.flatten()[1:] for p in trained] + [p.main_grad.detach() for p in trained]
+        found += [s["exp_avg"].detach() for inner in inners for s in inner.state.values()]
+        return found + [p.detach() for inner in inners for p in inner.get_parameters()]
+
+    held = views()
+    expected = [view.cpu().clone() for view in held]
+    storages = [weakref.ref(view.untyped_storage()) for view in held]
+    offload_megatron_param_and_grad(model, offload_grad=True)
+    offload_megatron_optimizer(optimizer)
+    assert all(storage() is None for storage in storages)
+    torch.testing.assert_close(held, expected, rtol=0, atol=0)
+
+    for view in held:
+        view.fill_(0.5)
+    chunk.zero_grad_buffer()
+    frozen = next(p for p in chunk.parameters() if not p.requires_grad)
+    for parameter in (trained[0], frozen):
+        parameter.data = torch.full_like(parameter, 0.25)
+    load_megatron_param_and_grad(model, groups.device, load_grad=True)
+    load_megatron_optimizer(optimizer)
+    assert not any(p.main_grad.any() for p in trained)
+    for parameter in chunk.parameters():
+        assert (parameter == (0.25 if parameter in {trained[0], frozen} else 0.5)).all()
+
+    offload_megatron_param_and_grad(model)
+    held = views()
+    load_megatron_param_and_grad(model, groups.device)
+    assert all(view.isfinite().all() for view in held)
+    held = views()
+    offload_megatron_param_and_grad(model, offload_grad=True)
+    load_megatron_param_and_grad(model, groups.device, load_grad=True)
+    train(model, optimizer, groups, [1], small)
+    torch.testing.assert_close(held, views(), rtol=0, atol=0)
+
+
+@pytest.mark.newest
+@pytest.mark.ranks(1)
+def test_views_that_were_taken_before_an_offload_move_with_the_model():
+    with create(Layout()) as groups:
+        views_follow(groups, None, {})
+        views_follow(groups, None, BF16)
+        views_follow(groups, {"use_distributed_optimizer": False}, BF16)
+
+
+@pytest.mark.newest
+@pytest.mark.ranks(1)
+def test_memory_that_autograd_holds_is_kept_and_a_frozen_heap_hides_no_view():
+    with create(Layout()) as groups:
+        model, _ = partly_frozen(groups, None, {})
+        weight = next(p for p in model[0].parameters() if p.dim() == 2)
+        expected = weight.detach().clone()
+        factor = torch.ones_like(weight, requires_grad=True)
+        product = (factor * weight.data).sum()
+        offload_megatron_param_and_grad(model)
+        product.backward()
+        assert factor.grad.equal(expected)
+        load_megatron_param_and_grad(model, groups.device)
+
+        view, storage = weight.detach(), weakref.ref(weight.untyped_storage())
+        gc.freeze()
+        offload_megatron_param_and_grad(model)
+        assert storage() is None
+        assert view.equal(expected.cpu())
+        assert gc.get_freeze_count() > 1000
 
 
 def device_memory_is_freed():

@@ -1,6 +1,8 @@
 """Megatron's model wrappers, `Float16Module` and DDP, and what is private in them."""
 
+import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,8 +11,11 @@ from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.utils import unwrap_model
 
+from pgkit._core.compat.bindings import Bindings
 from pgkit._core.protocols import Chunk, Model
 from pgkit._errors import ConfigError
+
+_GRADIENT_WRITERS = ("reset", "scale_gradients")
 
 
 def _as_list(model: object) -> list[Any]:
@@ -83,6 +88,26 @@ def restore_grad_hooks(chunk: DistributedDataParallel) -> None:
         if accumulator not in hooked:
             accumulator.register_hook(chunk._make_backward_post_hook(parameter))
         chunk.grad_accs.append(accumulator)
+
+
+def write_gradients_on_host(
+    chunk: DistributedDataParallel, copies: Mapping[torch.Tensor, torch.Tensor]
+) -> None:
+    """Have `zero_grad_buffer` and `scale_gradients` reach the copies of emptied buffers."""
+
+    def on_host(buffer: Any, name: str, *args: object, **kwargs: object) -> None:
+        with Bindings((buffer, {"grad_data": copies.get(buffer.grad_data, buffer.grad_data)})):
+            getattr(type(buffer), name)(buffer, *args, **kwargs)
+
+    for buffer in flat_buffers(chunk):
+        for name in _GRADIENT_WRITERS:
+            vars(buffer)[name] = functools.partial(on_host, buffer, name)
+
+
+def write_gradients_on_device(chunk: DistributedDataParallel) -> None:
+    for buffer in flat_buffers(chunk):
+        for name in _GRADIENT_WRITERS:
+            vars(buffer).pop(name, None)
 
 
 def inner_optimizers(optimizer: MegatronOptimizer) -> list[MegatronOptimizer]:
