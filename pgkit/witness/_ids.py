@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from pgkit._core.compat.megatron.attention import context_positions
-from pgkit._core.groups.resolve import get_pg_rank, get_pg_size
+from pgkit._core.groups.resolve import get_pg_size
 from pgkit._errors import ConfigError
 
 NO_ID = -1
@@ -63,10 +63,10 @@ def like_activations(
     sp: ProcessGroup | None,
     bounds: Tensor | None,
 ) -> Tensor:
-    """From [batch, sequence] to the [sequence, batch] that activations of `shape` have here.
+    """From [batch, sequence] to the [sequence, batch] of this CP rank's activations of `shape`.
 
     The ids are this CP rank's, as `input_ids` are, or all of them. `bounds` are those of packed
-    sequences before the CP split. `sp` is the TP group, under sequence parallelism.
+    sequences before the CP split. `sp` is the TP group, if it splits the activations further.
     """
     slots, rows = shape[0] * get_pg_size(sp), shape[1]
     if cp.size() > 1 and ids.shape == (rows, slots * cp.size()):
@@ -77,4 +77,4 @@ def like_activations(
         ]
         ids = ids[:, torch.cat(own).to(ids.device)]
     check_shape(ids, (rows, slots))
-    return ids.T.chunk(get_pg_size(sp))[get_pg_rank(sp)]
+    return ids.T

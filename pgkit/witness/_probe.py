@@ -6,9 +6,16 @@ import torch
 from torch import Tensor
 
 from pgkit._core.compat.megatron.optimizers import keep_out_of_grad_norm
+from pgkit.witness._ids import NO_ID
 from pgkit.witness._ledger import declare
 
 ENDS = ("head", "tail")
+
+
+def ids_with_gradient(grad: Tensor, ids: Tensor) -> Tensor:
+    """`ids`, with none for each token whose gradient is zero. `grad` may have further axes."""
+    grad = grad.reshape(*ids.shape, -1)
+    return torch.where((grad.amax(-1) != 0) | (grad.amin(-1) != 0), ids, NO_ID)
 
 
 class _Join(torch.autograd.Function):
@@ -16,21 +23,24 @@ class _Join(torch.autograd.Function):
 
     The gradient of `hidden + rows[ids]` would be a sum. That cancels through a LayerNorm, vanishes
     in bf16, and can overflow in fp16 and so skip a step. Adding 0 would also turn -0.0 into 0.0.
+    For `counted` ids, it is enough that backward comes here.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, rows: Tensor, ids: Tensor | None) -> Tensor:
-        ctx.ids, ctx.capacity, ctx.dtype = ids, len(rows), rows.dtype
+    def forward(
+        ctx: Any, hidden: Tensor, rows: Tensor, ids: Tensor | None, counted: bool
+    ) -> Tensor:
+        ctx.ids, ctx.counted, ctx.capacity, ctx.dtype = ids, counted, len(rows), rows.dtype
         return hidden.detach()  # not a view, which the pipeline schedules refuse to free
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         # Without ids the rows get zeros, since overlapped DDP waits for every parameter.
         reached = grad.new_zeros(ctx.capacity + 1, dtype=ctx.dtype)
         if ctx.ids is not None:
-            live = (grad.amax(-1) != 0) | (grad.amin(-1) != 0)
-            reached[torch.where(live, ctx.ids, -1)] = 1  # the spare row takes -1, which is no id
-        return grad, reached[:-1], None
+            ids = ctx.ids if ctx.counted else ids_with_gradient(grad, ctx.ids)
+            reached[ids] = 1  # the spare row takes -1, which is no id
+        return grad, reached[:-1], None, None
 
 
 class Probe(torch.nn.Module):
@@ -50,10 +60,10 @@ class Probe(torch.nn.Module):
         vars(self.rows)["sequence_parallel"] = sequence_parallel  # sum its gradient over TP
         keep_out_of_grad_norm(self.rows)
 
-    def forward(self, hidden: Tensor, ids: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, ids: Tensor | None, *, counted: bool = False) -> Tensor:
         if not torch.is_grad_enabled():
             return hidden
-        joined: Tensor = _Join.apply(hidden, self.rows, ids)  # type: ignore[no-untyped-call]
+        joined: Tensor = _Join.apply(hidden, self.rows, ids, counted)  # type: ignore[no-untyped-call]
         return joined
 
     def sharded_state_dict(

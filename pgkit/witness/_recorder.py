@@ -9,7 +9,7 @@ from pgkit._core.protocols import Optimizer
 from pgkit.collections import ProcessGroupCollection
 from pgkit.witness._flags import by_place, on_any_rank
 from pgkit.witness._ledger import Ledger
-from pgkit.witness._probe import Probe
+from pgkit.witness._probe import Probe, ids_with_gradient
 
 
 class Recorder(torch.nn.Module):
@@ -17,6 +17,9 @@ class Recorder(torch.nn.Module):
 
     The optimizer itself then sees zeros. So clipping, weight decay, Adam's eps and its momentum
     cannot change what is recorded, and a row never has optimizer state to clear.
+
+    A sample may count in the loss and yet send no gradient into the layers, as behind a head of
+    zeros or with an advantage of 0. They then have nothing to lose, so the last probe decides.
 
     Members talk before the weights change, never after. Whenever a rank is lost, each survivor's
     ledger therefore tells of just the steps that its own weights have had.
@@ -26,6 +29,8 @@ class Recorder(torch.nn.Module):
         super().__init__()
         self.ledger, self.probes, self.groups = ledger, probes, groups
         self._taken: tuple[Tensor, Tensor | None] | None = None
+        # Which ids' gradients entered the layers on this rank. A spare entry takes -1.
+        self._entered = torch.zeros(len(ledger.steps) + 1, dtype=torch.bool, device=groups.device)
 
     def watch(self, optimizer: Optimizer) -> None:
         if self not in (watchers := optimizer_record(optimizer).watchers):
@@ -36,6 +41,15 @@ class Recorder(torch.nn.Module):
     def begin_pass(self) -> None:
         """New gradients are on their way, so any that were taken and not applied never will be."""
         self._taken = None
+
+    def watch_entry(self, hidden: Tensor, ids: Tensor) -> None:
+        """`hidden` is the last layer's output. Its gradient reaches all layers, as a residual."""
+
+        def note(grad: Tensor) -> None:
+            self._entered[ids_with_gradient(grad, ids)] = True
+
+        if hidden.requires_grad:
+            hidden.register_hook(note)  # type: ignore[no-untyped-call]
 
     def sharded_state_dict(
         self, prefix: str = "", *args: object, **kwargs: object
@@ -59,6 +73,9 @@ class Recorder(torch.nn.Module):
         if missed_somewhere[ids].any():
             own = {p.place: here[ids] for p, here in zip(self.probes, missed, strict=True)}
             where = by_place(own, len(self.ledger.masks), self.groups)
+            idle = ~(on_any_rank(self._entered[ids], self.groups) | where[-1])
+            where &= ~idle
+        self._entered.zero_()
         self._taken = ids, where
 
     def _record(self) -> None:

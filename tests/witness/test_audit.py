@@ -70,7 +70,7 @@ def test_a_gradient_that_stops_between_stages_is_reported_on_the_earlier_ones():
 @pytest.mark.ranks(2)
 def test_a_replica_whose_gradients_are_lost_before_the_reduction_is_reported(ddp):
     with ProcessGroupCollection.create(Layout(2)) as groups:
-        run = start(groups, ddp=ddp)
+        run = start(groups, ddp=ddp, prepare=zero_the_head if ddp else None)
         ids, batch = run.batch(0)
         chunk, finish = run.model[0], run.model[0].finish_grad_sync
 
@@ -132,6 +132,66 @@ def test_neither_a_tiny_gradient_nor_a_zero_rate_nor_momentum_misleads():
         assert run.witness.audit().missing == reused
         run.step(batch)
         assert run.witness.audit().ok
+
+
+def zero_the_head(chunk):
+    if chunk.post_process:
+        torch.nn.init.zeros_(chunk.output_layer.weight)
+
+
+def zero_the_final_norm(chunk):
+    if chunk.post_process:
+        torch.nn.init.zeros_(chunk.decoder.final_layernorm.weight)
+
+
+def train_only_the_head(chunk):
+    for name, parameter in chunk.named_parameters():
+        parameter.requires_grad = name.startswith("output_layer")
+
+
+def no_advantage_in_the_first_row(values, microbatch):
+    return -values * torch.arange(len(values), device=values.device)[:, None]
+
+
+@pytest.mark.newest
+@pytest.mark.ranks(2)
+def test_a_sample_that_counts_and_gives_the_layers_no_gradient_is_not_missing():
+    cases = (
+        ({"prepare": zero_the_head}, None),
+        ({"prepare": zero_the_final_norm}, None),
+        ({"prepare": train_only_the_head}, None),
+        ({}, no_advantage_in_the_first_row),
+        (FP16 | {"optimizer": {"initial_loss_scale": 2}}, lambda values, _: values * 1e-12),
+    )
+    for layout in (Layout(pp=2), Layout(tp=2)):
+        with ProcessGroupCollection.create(layout) as groups:
+            for options, loss_fn in cases:
+                run = start(groups, **options)
+                ids, batch = run.batch(0, ((2, 8),) * 3)
+                batch[1]["labels"] = batch[1]["labels"].index_fill(0, torch.tensor(1), -100)
+                assert not run.step(batch[:2], loss_fn=loss_fn).skipped
+                audit = run.witness.audit(ids)
+                assert (audit.missing, audit.unexpected, audit.repeated) == ([3, 4, 5], [], [])
+                assert all(at.missing == [3, 4, 5] for at in audit.by_stage.values())
+
+
+@pytest.mark.ranks(1)
+def test_a_head_on_detached_layers_and_a_head_of_zeros_in_a_loop_of_ones_own():
+    with ProcessGroupCollection.create(Layout(1)) as groups, groups.activate():
+        run = start(groups)
+        layer = unwrap_model(run.model[0]).output_layer
+        layer.register_forward_pre_hook(lambda _, args: (args[0].detach(), *args[1:]))
+        run.step(run.batch(0, TWO_ROWS)[1])
+        assert run.witness.audit().ok
+
+        run = start(groups, prepare=zero_the_head)
+        _, (microbatch,) = run.batch(0, TWO_ROWS)
+        tokens, ids = (microbatch[key].to(groups.device) for key in ("input_ids", "witness_ids"))
+        positions = torch.arange(16, device=groups.device).expand_as(tokens)
+        run.model[0](tokens, positions, None, labels=tokens, witness_ids=ids)[1].sum().backward()
+        run.model[0].finish_grad_sync()
+        run.optimizer.step()
+        assert run.witness.audit().missing == [0]
 
 
 @pytest.mark.newest
