@@ -10,6 +10,7 @@ from pgkit import hf
 from pgkit._core.adapters import Merger
 from pgkit._core.arguments import as_flag
 from pgkit._core.collective import Collective, gather
+from pgkit._core.compat.megatron.vocabulary import require_vocabulary
 from pgkit._core.families.weights import Weight
 from pgkit._core.gathering import NamedBox, Senders, first_holders, gather_whole
 from pgkit._core.groups.resolve import resolve_collection
@@ -40,6 +41,8 @@ class ModelSource(WeightSource):  # type: ignore[misc]
         with Collective.of(groups).checking("make a ModelSource"):
             self._sharded, self._source = as_flag("sharded", sharded), Pretrained.of(model, dtype)
             require_same_weights(model, self._source.config)
+            shape = self._source.architecture
+            require_vocabulary(model, shape.vocab, tied=shape.tied and not shape.labels)
             own = list(self._own())
         named = names_in_source(model)
         self._weights = {named(weight.name): weight for weight in self._source.weights}

@@ -14,6 +14,7 @@ from pgkit._core.shards.transfer.holdings import Block
 from pgkit._core.shards.transfer.rounds import DEFAULT_BUCKET_BYTES
 from pgkit._errors import ConfigError
 from pgkit.rollout._meeting import Meeting
+from pgkit.rollout._owners import Owners, moved
 from pgkit.rollout._targets import require_own_memory, tensors_in, wanted_blocks
 from pgkit.rollout._transfer import PLAN, Transfer, seconds_of, terms_of
 
@@ -44,7 +45,8 @@ class WeightReceiver:
         received_bytes: What each hand-over brings.
 
     Raises:
-        ConfigError: On both sides, if a name or a shape is wrong. Nothing has been sent.
+        ConfigError: On both sides, if a name or a shape is wrong, or if a target's model has moved
+            to other memory since the target was taken. Nothing has been sent.
         GroupError: Another process did not come. The message names it.
     """
 
@@ -64,6 +66,7 @@ class WeightReceiver:
     ) -> None:
         seconds, last = seconds_of(store, timeout), as_count("count", count) - 1
         meeting = Meeting.join(store, "receiver", as_count("index", index, 0, last), seconds)
+        self._targets = targets
         self._given = {name: (each, each.detach()) for name, each in tensors_in(targets).items()}
         about = {"on_gpu": any(tensor.is_cuda for tensor, _ in self._given.values())}
         terms = meeting.exchange(PLAN, lambda: terms_of(backend, bucket_bytes, count) | about)
@@ -73,6 +76,7 @@ class WeightReceiver:
             for block, view in wanted_blocks(targets, meeting.read(terms[0]["catalogue"])):
                 self._views[block].append(view)
             require_own_memory(self._views)
+            self._owners = Owners({name: view for name, (_, view) in self._given.items()})
             return list(self._views)
 
         self._transfer = Transfer(meeting, terms, blocks)
@@ -82,7 +86,8 @@ class WeightReceiver:
         """Wait for the sender's `send`, fill the targets, and give the weights' version.
 
         Raises:
-            ConfigError: A sender cannot send now, or a target has moved. Nothing was written.
+            ConfigError: A sender cannot send now, or a target or its model has moved to other
+                memory. Nothing was written.
             GroupError: A process was lost, came too late or has closed. The message names it, and
                 `version` says whether the targets are whole. Make new ends on both sides.
         """
@@ -102,6 +107,7 @@ class WeightReceiver:
         self._transfer.close()
         self._views.clear()
         self._given.clear()
+        self._targets, self._owners = {}, Owners({})
 
     def __enter__(self) -> Self:
         return self
@@ -110,12 +116,11 @@ class WeightReceiver:
         self.close()
 
     def _require_memory(self) -> None:
+        present = tensors_in(self._targets)
         for name, (tensor, as_given) in self._given.items():
-            if tensor.data_ptr() != as_given.data_ptr():
-                raise ConfigError(
-                    f"The target of {name} has moved to other memory, as after .to() or .cuda(). "
-                    "Make new ends on both sides."
-                )
+            if present.get(name, tensor).data_ptr() != as_given.data_ptr():
+                raise moved(name)
+        self._owners.require_unchanged()
         for block, views in self._views.items():
             if not all(view.untyped_storage().nbytes() for view in views):
                 raise ConfigError(f"The target of {block.key} has no memory. Allocate it first.")

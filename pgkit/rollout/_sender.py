@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from pgkit._core.adapters import Merger
 from pgkit._core.arguments import as_count
+from pgkit._core.compat.megatron.vocabulary import require_vocabulary
 from pgkit._core.compat.megatron.wrappers import chunks_of
 from pgkit._core.groups.collection import state_of
 from pgkit._core.groups.resolve import resolve_collection
@@ -72,7 +73,8 @@ class WeightSender:
         sent_bytes: What this rank sends in each.
 
     Raises:
-        ConfigError: On both sides, if a receiver asks for a wrong name or shape.
+        ConfigError: On both sides, if a receiver asks for a wrong name or shape, or if the model
+            has another vocabulary or output layer than its config.
         GroupError: Another process did not come. The message names it.
     """
 
@@ -101,6 +103,8 @@ class WeightSender:
             # The model may hold more than its family has, since receivers say what they want.
             source = attrs.evolve(Pretrained.of(model), ignored=["*"])
             require_same_weights(model, source.config)
+            shape = source.architecture
+            require_vocabulary(model, shape.vocab, tied=shape.tied and not shape.labels)
             for view in source.views(model, groups):
                 block = block_of(view.weight.name, view.weight.grid, view.box, view.tensor)
                 self._places[block] = _Place.of(view)

@@ -1,12 +1,15 @@
 """Mistakes and lost processes are named on both sides."""
 
+import copy
+import itertools
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core.models.gpt import GPTModel
 
-from pgkit import ConfigError, GroupError, Layout
+from pgkit import ConfigError, GroupError, Layout, training
 from pgkit._core.shards.transfer.executor import Executor
 from pgkit.rollout import WeightReceiver, WeightSender
 from pgkit.testing import run_ranks
@@ -141,25 +144,121 @@ def test_a_receiver_with_no_sender_gives_up():
         WeightReceiver(dist.HashStore(), {}, index=0, count=1, timeout=0.1)
 
 
+def replace_the_norm(engine, targets):
+    engine.model.norm = torch.nn.RMSNorm(32)
+
+
+def there_and_back(engine, targets):
+    engine.double().float()
+
+
+def assign_a_parameter(engine, targets):
+    engine.load_state_dict({NORM: torch.ones(32)}, assign=True)
+
+
+def rebuild(engine, targets):
+    return copy.deepcopy(engine)
+
+
+MOVES = (
+    lambda engine, targets: engine.bfloat16(),
+    there_and_back,
+    replace_the_norm,
+    assign_a_parameter,
+    rebuild,
+    lambda engine, targets: targets.update({NORM: torch.ones(32)}),
+)
+
+
+def small_engine():
+    engine = torch.nn.Module()
+    engine.model = torch.nn.Module()
+    engine.model.norm = torch.nn.RMSNorm(32)
+    return engine
+
+
 def send_to_the_moved(store, layout, source):
-    with (
-        trainer(store, layout, source) as (model, _),
-        WeightSender(model, store, receivers=1) as sender,
-    ):
-        sender.send()
+    with trainer(store, layout, source) as (model, _):
+        for _ in range(2 * len(MOVES)):
+            with WeightSender(model, store, receivers=1) as sender:
+                sender.send()
+                with pytest.raises(ConfigError, match=f"{NORM} has moved"):
+                    sender.send()
         with pytest.raises(ConfigError, match=f"{NORM} has moved"):
-            sender.send()
+            WeightSender(model, store, receivers=1)
+        for _ in range(2):
+            with WeightSender(model, store, receivers=1) as sender:
+                sender.send()
 
 
 def receive_after_a_move(store, index, source):
-    norm = torch.nn.RMSNorm(32)
-    with WeightReceiver(store, {NORM: norm.weight}, index=0, count=1) as receiver:
-        receiver.receive()
-        norm.bfloat16()
-        with pytest.raises(ConfigError, match=f"{NORM} has moved"):
+    expected = tiny.stored(source)[NORM]
+    for move, keep_vars in itertools.product(MOVES, (False, True)):
+        engine = small_engine()
+        targets = engine.state_dict(keep_vars=keep_vars)
+        with WeightReceiver(store, targets, index=0, count=1) as receiver:
             receiver.receive()
-        return receiver.version
+            assert engine.model.norm.weight.equal(expected)
+            engine = move(engine, targets) or engine
+            with pytest.raises(ConfigError, match=f"{NORM} has moved"):
+                receiver.receive()
+            assert receiver.version == 1
+
+    engine = small_engine()
+    targets = engine.state_dict()
+    engine.bfloat16()
+    with pytest.raises(ConfigError, match=f"{NORM} has moved"):
+        WeightReceiver(store, targets, index=0, count=1)
+
+    # Neither a copy that is meant as one, nor a change that leaves the memory in use, is refused.
+    staged = copy.deepcopy(engine.state_dict())
+    with WeightReceiver(store, staged, index=0, count=1) as receiver:
+        engine.float()
+        receiver.receive()
+    wrapper = torch.nn.ModuleList([engine])
+    with WeightReceiver(store, engine.state_dict(), index=0, count=1) as receiver:
+        del wrapper
+        engine.float().model.norm = torch.nn.Sequential(engine.model.norm)
+        receiver.receive()
+    assert staged[NORM].equal(expected.bfloat16())
+    assert engine.model.norm[0].weight.equal(expected)
 
 
-def test_a_parameter_that_has_left_its_memory_is_refused(source):
-    assert run_ends(send_to_the_moved, receive_after_a_move, Layout(), 1, source)[1] == [1]
+def test_targets_that_their_model_has_left_are_refused(source):
+    run_ends(send_to_the_moved, receive_after_a_move, Layout(), 1, source)
+
+
+def unlike_its_config(groups, **changes):
+    written = tiny.config_of("llama", num_hidden_layers=1)
+    config = training.convert_config(written, {"param_dtype": "fp32"}, groups=groups)
+    spec = training.gpt_layer_spec(config, groups=groups)
+    sizes = training.gpt_model_kwargs(written) | changes
+    groups.rng.seed(1)
+    return training.get_model(lambda **own: GPTModel(config, spec, **sizes, **own), groups=groups)
+
+
+UNLIKE = {
+    "has 80 tokens": {"vocab_size": 80},
+    "an output layer of its own": {"share_embeddings_and_output_weights": False},
+}
+
+
+def send_another_vocabulary(store, layout, source):
+    with trainer(store, layout, source) as (model, groups):
+        for message, changes in UNLIKE.items():
+            with pytest.raises(ConfigError, match=message):
+                WeightSender(unlike_its_config(groups, **changes), store, receivers=1)
+        for _ in range(2):
+            with pytest.raises(ConfigError, match="its target is"):
+                WeightSender(model, store, receivers=1)
+
+
+def receive_another_vocabulary(store, index, source):
+    cases = [(message, tiny.VOCAB) for message in UNLIKE]
+    for message, rows in [*cases, ("its target is", 64), ("its target is", 68)]:
+        with pytest.raises(ConfigError, match=message):
+            WeightReceiver(store, {"lm_head.weight": torch.zeros(rows, 32)}, index=0, count=1)
+
+
+def test_another_vocabulary_or_output_layer_is_refused_on_both_sides(source):
+    run_ends(send_another_vocabulary, receive_another_vocabulary, Layout(), 1, source)
