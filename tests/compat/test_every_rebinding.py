@@ -43,6 +43,7 @@ def watch_the_fixes():
 
         return call if function is value else staticmethod(call)
 
+    fixes.all_corrections = fixes.resumable_optimizer = list  # they have test files of their own
     fixes.Bindings = lambda *changes: Bindings(
         *(
             (owner, {name: watched((owner, name, id(v)), v) for name, v in values.items()})

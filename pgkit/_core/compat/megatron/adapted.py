@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.attention import SelfAttention
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron.converted import additions_of
+from pgkit._core.compat.megatron.corrections import share_rotary_key
 from pgkit._core.compat.megatron.long_rope import LongRopeAttention
 from pgkit._core.compat.megatron.norms import NormOverHeads, ZeroCenteredNorm
 from pgkit._core.compat.megatron.versions import HAS_TRANSFORMER_ENGINE
@@ -97,8 +97,8 @@ class AdaptedLayer(TransformerLayer):  # type: ignore[misc]
         for name in ("q_layernorm", "kv_layernorm") if added.latent_epsilon else ():
             if hasattr(attention, name):
                 getattr(attention, name).eps = added.latent_epsilon
-        if config.multi_latent_attention and config.sequence_parallel:
-            attention.linear_kv_down_proj.register_forward_hook(self._split_by_sequence)
+        if config.multi_latent_attention:
+            share_rotary_key(attention)  # for good, as the model may be run outside activate()
         if added.router_normalizes is not None and hasattr(self.mlp, "router"):
             self.mlp.router.__class__ = SigmoidRouter
 
@@ -120,13 +120,6 @@ class AdaptedLayer(TransformerLayer):  # type: ignore[misc]
             1 if packed else attention.pg_collection.cp.size()
         )
         return args, kwargs | {"rotary_pos_emb": self.window_rotary(length, packed_seq=packed)}
-
-    def _split_by_sequence(self, linear: Any, _inputs: object, outputs: Any) -> object:
-        """From a split output, Megatron would keep one rank's gradient of the rotary key."""
-        whole = tensor_parallel.gather_from_tensor_model_parallel_region(
-            outputs[0], linear.tp_group
-        )
-        return tensor_parallel.scatter_to_sequence_parallel_region(whole, linear.tp_group), None
 
 
 class GatedAttention(SelfAttention):  # type: ignore[misc]

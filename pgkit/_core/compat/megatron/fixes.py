@@ -26,7 +26,9 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from pgkit._core.compat.bindings import Bindings, Change, with_distributed
+from pgkit._core.compat.megatron.corrections import all_corrections
 from pgkit._core.compat.megatron.padding import inert_padding
+from pgkit._core.compat.megatron.resuming import resumable_optimizer
 from pgkit._core.compat.megatron.versions import HAS_TRANSFORMER_ENGINE
 from pgkit._core.protocols import Chunk
 
@@ -221,4 +223,6 @@ def all_fixes(members: Callable[[], dist.ProcessGroup]) -> Bindings:
         *expert_bias_with_padding(),
         *copyable_groups(),
         *inert_padding(),
+        *resumable_optimizer(),
+        *all_corrections(),
     )

@@ -242,11 +242,6 @@ def refused_by_train_step(chunk: MegatronModule) -> Refusals:
 def refused_in_training(config: TransformerConfig, parts: Set[str]) -> Refusals:
     """What a model may have for as long as it is only run."""
     c = _AnyVersion(config)
-    unsummed = c.tensor_model_parallel_size > 1 and not c.sequence_parallel
-    if "query norm" in parts and unsummed and not (c.qk_layernorm or c.multi_latent_attention):
-        yield "qk_layernorm", "leaves the gradients of the spec's norms unsummed over TP. Set it"
-    if c.multi_latent_attention and unsummed:
-        yield "multi_latent_attention", "gets wrong gradients under TP. Set sequence_parallel=True"
     modules = c.recompute_modules if c.recompute_granularity == "selective" else ()
     if {"layernorm", "mla_up_proj"} & set(modules or ()) and _recompute_needs_engine():
         yield "recompute_modules", "needs Transformer Engine for norms in this Megatron. Drop them"
