@@ -9,10 +9,11 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer.moe.router import Router
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
+from pgkit._core.compat.megatron import routers
 from pgkit._core.compat.megatron.routers import Routers
 from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit.training import compute_log_probs, train_step
-from tests.models import BF16, MOE, build, global_batch, train
+from tests.models import BF16, MOE, build, full_weights, global_batch, train
 from tests.training.test_parity import ragged
 from tests.training.test_skipped_steps import BIAS, FP16, GLOBAL_AUX
 
@@ -27,8 +28,8 @@ def counted(model, optimizer, batch, buffer="local_tokens_per_expert"):
     totals = []
 
     def finalize(*args, **kwargs):
-        routers = (module for module in model[0].modules() if isinstance(module, Router))
-        totals.extend(int(getattr(router, buffer).double().sum()) for router in routers)
+        found = (module for module in model[0].modules() if isinstance(module, Router))
+        totals.extend(int(getattr(router, buffer).double().sum()) for router in found)
         finalize_model_grads(*args, **kwargs)
 
     model[0].config.finalize_model_grads_func = finalize
@@ -93,3 +94,60 @@ def test_the_z_loss_does_not_depend_on_which_rank_has_the_padding():
     torch.testing.assert_close(steps(Layout(tp=2), **RECOMPUTE), expected, rtol=1e-5, atol=0)
     with without("begin_pass"):
         assert steps(Layout(cp=2))[0][1] != pytest.approx(expected[0][1], rel=1e-4)
+
+
+def forms(lengths):
+    """The same sequences as a microbatch each, as two packed rows, and as two padded batches."""
+    apart = global_batch(0, [(1, length) for length in lengths])
+    packed, padded = [], []
+    for half in (apart[:2], apart[2:]):
+        sizes = torch.tensor([0] + [each["labels"].size(1) for each in half])
+        row = {key: torch.cat([each[key] for each in half], dim=1) for key in half[0]}
+        packed.append(row | {"cu_seqlens": sizes.cumsum(0)})
+        real = torch.arange(max(lengths) + 1).flip(0) < sizes[1:, None]
+        rows = {key: torch.zeros_like(real).long().masked_scatter(real, row[key]) for key in row}
+        padded.append(rows | {"attention_mask": real})
+    return apart, packed, padded
+
+
+def update(layout, microbatches, **options):
+    """Of the routers and their biases. With so large an epsilon it follows the gradient's size."""
+    with create(layout, timeout=60) as groups:
+        model, optimizer = build(groups, eps=1e-3, **{"num_layers": 2} | MOE | options)
+        before = full_weights(model, groups)
+        train(model, optimizer, groups, [0], lambda _: microbatches)
+        after = full_weights(model, groups)
+        return {key: (after[key] - before[key]) * 1e3 for key in before if "router" in key}
+
+
+@pytest.mark.ranks(2)
+def test_seq_aux_loss_is_that_of_each_sequence_however_they_are_packed():
+    apart, packed, padded = forms([9, 3, 4, 7, 1])
+    balance = {"moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": 0.1}
+    selective = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
+    alone = Layout(ranks=[dist.get_rank()])
+    expected = update(alone, apart, **balance)
+    for layout, microbatches, options in (
+        (alone, padded, {}),
+        (Layout(tp=2), packed, RECOMPUTE),
+        (Layout(cp=2), padded, {}),
+        (Layout(2, ep=2), packed, {}),
+        (Layout(pp=2), packed, selective),
+    ):
+        got = update(layout, microbatches, **balance | options)
+        torch.testing.assert_close(got, expected, rtol=0, atol=2e-4)
+    with mock.patch.object(routers, "_balances_sequences", return_value=False):
+        got = update(alone, packed, **balance)
+    assert all((got[key] - expected[key]).abs().max() > 0.01 for key in expected)
+
+
+@pytest.mark.ranks(2)
+def test_the_other_router_losses_and_the_bias_do_not_depend_on_packing_or_padding():
+    _, packed, padded = forms([5] * 4)
+    rows = [{key: each[key].view(2, 5) for key in ("input_ids", "labels")} for each in packed]
+    kinds = {"moe_router_load_balancing_type": ["aux_loss", "global_aux_loss"]}
+    options = BIAS | kinds | {"moe_aux_loss_coeff": [0.1, 0.1], "moe_z_loss_coeff": 0.1}
+    expected = update(Layout(ranks=[dist.get_rank()]), rows, **options)
+    for layout, microbatches in ((Layout(tp=2), padded), (Layout(cp=2), packed)):
+        got = update(layout, microbatches, **options)
+        torch.testing.assert_close(got, expected, rtol=0, atol=2e-4)
