@@ -198,7 +198,7 @@ def test_two_ranks_get_one_ranks_gradients_and_only_with_each_correction():
             uncorrected = stock_step(case, case.layout)
         found[name] = agree(stock_step(case, case.layout), expected), agree(uncorrected, expected)
         wanted[name] = True, (0, case.fixed_in) <= MEGATRON
-    assert found == wanted
+    assert found == wanted, {name: got for name, got in found.items() if got != wanted[name]}
     stock_step(CASES["gathered"], Layout(ranks=[dist.get_rank()]))
 
 

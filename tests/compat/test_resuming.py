@@ -113,7 +113,7 @@ def test_a_resumed_run_equals_the_unbroken_one(tmp_path):
         for precision in ({}, BF16)
         for offload in OFFLOADS
     }
-    assert [case for case, equal in found.items() if not equal] == []
+    assert all(found.values()), [case for case, equal in found.items() if not equal]
 
 
 @pytest.mark.ranks(1)
