@@ -61,7 +61,7 @@ def test_counts_are_exact_in_16_bits():
 @pytest.mark.ranks(1)
 def test_only_the_tokens_of_the_step_are_counted_and_only_once():
     batch = global_batch(0, ((2, 8), (1, 6), (1, 4)))
-    batch[1]["attention_mask"] = torch.zeros(1, 6)
+    batch[1]["attention_mask"] = torch.zeros(1, 6, dtype=torch.long)
     batch[2]["attention_mask"] = torch.tensor([[1, 1, 1, 0]])
     selective = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
 

@@ -68,6 +68,7 @@ def moments_without_the_step_count() -> list[Change]:
         if isinstance(self.optimizer, HybridDeviceOptimizer):
             kept["master_param"] = tensors["param"]
             self.optimizer.param_to_inner_param[stepped].copy_(tensors["param"])
+            stepped.copy_(tensors["param"])  # it made its state by a step on random gradients
         stock(self, parameter, tensors | kept)
 
     changes = {"_set_main_param_and_optimizer_states": set_states}
