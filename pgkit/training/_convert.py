@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from megatron.core.transformer import TransformerConfig
 
+from pgkit._core.arguments import as_count
 from pgkit._core.compat.megatron.converted import (
     ACTIVATIONS,
     ConfigWithAbsentBiases,
@@ -22,6 +23,7 @@ from pgkit._core.families.architecture import (
 )
 from pgkit._core.families.fields import config_dict
 from pgkit._core.families.hub import generation_config_of
+from pgkit._core.families.limits import MAX_PREDICTIONS
 from pgkit._core.families.registry import FAMILIES
 from pgkit._core.families.settings import read_settings
 from pgkit._core.groups.resolve import find_collection, resolve_collection
@@ -99,8 +101,8 @@ def convert_config(
         settings.training | defaults | given | of_model | parallel_sizes(layout)
     )
     fields["sequence_parallel"] &= layout.tp > 1
+    predictions = as_count("mtp_num_layers", given.get("mtp_num_layers") or 0, 0, MAX_PREDICTIONS)
     if not any(given.get(name) for name in _OWN_SPLIT):
-        predictions = given.get("mtp_num_layers") or 0
         fields["pipeline_model_parallel_layout"] = _uneven_split(model, layout, predictions)
     fields["origin"] = Origin(
         *(source, generation_config_of(hf_config), settings.yarn, settings.additions),

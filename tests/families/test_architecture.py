@@ -1,6 +1,9 @@
+import itertools
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import attrs
 import pytest
@@ -9,7 +12,8 @@ from hypothesis import strategies as st
 
 from pgkit import ConfigError, Layout, LayoutError
 from pgkit._core.families.architecture import check_layout, layers_per_chunk, padded_vocab
-from pgkit._core.families.fields import MAX_JSON_BYTES, read_architecture
+from pgkit._core.families.fields import MAX_JSON_BYTES, config_dict, read_architecture
+from pgkit._core.families.peft_config import read_peft_config
 
 SMOL = {
     "model_type": "llama",
@@ -61,6 +65,36 @@ def test_every_form_of_a_config_reads_the_same(tmp_path):
 def test_a_bad_config_is_refused(config, message):
     with pytest.raises(ConfigError, match=message):
         read_architecture(config)
+
+
+PUBLISHED = sorted((Path(__file__).parent / "published").glob("*.json"))
+# They are numbers or names, and no sizes.
+UNSIZED = re.compile(r".*(_id|theta|factor|_freq|swiglu_limit|scalar)|ep_size|pretraining_tp")
+
+
+@pytest.mark.parametrize("file", PUBLISHED, ids=lambda file: file.stem)
+def test_an_absurd_size_in_any_field_is_refused_by_name(file):
+    config = config_dict(file)
+    sizes = [k for k, v in config.items() if type(v) is int and not UNSIZED.fullmatch(k)]
+    assert len(sizes) > 6
+    for name, size in itertools.product(sizes, (10**9, "1e9", 10**400)):
+        with pytest.raises(ConfigError, match=name):
+            read_architecture(config | {name: size})
+
+
+def test_absurd_sizes_are_refused_together_inside_rotary_settings_and_in_lora():
+    with pytest.raises(ConfigError, match="num_experts=4096 and num_hidden_layers=4096"):
+        read_architecture(MOE | {"num_experts": 4096, "num_hidden_layers": 4096})
+    yarn = {"rope_type": "yarn", "original_max_position_embeddings": 10**9}
+    with pytest.raises(ConfigError, match=r"rope_scaling\.original_max_position_embeddings="):
+        read_architecture(SMOL | {"rope_scaling": yarn})
+    for name, size in {
+        "r": 10**9,
+        "rank_pattern": {"q": 10**9},
+        "layers_to_transform": 10**9,
+    }.items():
+        with pytest.raises(ConfigError, match=rf"lora\.{name}"):
+            read_peft_config({name: size})
 
 
 def test_a_huge_file_is_not_read(tmp_path):

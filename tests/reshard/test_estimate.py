@@ -139,6 +139,14 @@ def test_planning_from_a_path_loads_no_torch(tmp_path):
         ({"dtype": "bf61"}, ConfigError, "'bf61' is not a dtype"),
         ({"bucket_bytes": "1GB"}, ConfigError, "bucket_bytes='1GB'"),
         ({"config": tiny("mixtral") | {"num_local_experts": 2**20}}, ConfigError, "the limit is"),
+        (
+            {
+                "config": tiny("mixtral") | {"num_local_experts": 2**13, "num_hidden_layers": 32},
+                "source": Layout(tp=4),
+            },
+            ConfigError,
+            "different shards",
+        ),
     ],
 )
 def test_bad_input_is_refused(arguments, error, message):

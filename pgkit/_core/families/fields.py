@@ -11,6 +11,7 @@ import attrs
 from pgkit._core.arguments import Json
 from pgkit._core.families.architecture import Architecture, kinds_of_layers, one_of
 from pgkit._core.families.family import REQUIRED, UNREAD, rows_of_layer
+from pgkit._core.families.limits import EXPERT_COUNTS, MAX_LAYERS, MAX_SIZE, refuse_absurd_sizes
 from pgkit._core.families.reads import Fields
 from pgkit._core.families.registry import FAMILIES, LOOKALIKES, SAME_AS
 from pgkit._errors import ConfigError, did_you_mean
@@ -19,9 +20,7 @@ from pgkit._ranks import divisors
 CONFIG = "config.json"
 MAX_JSON_BYTES = 2**26
 MAX_NESTING = 16
-MAX_LAYERS = 10_000
 HEADS = ("ForSequenceClassification", "ForTokenClassification")
-EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 # What a multimodal config says of the whole model.
 _OF_THE_WHOLE = ("architectures", "id2label", "label2id", "tie_word_embeddings")
 _OF_THE_WHOLE_UNLESS_OWN = ("dtype", "torch_dtype", "quantization_config", "eos_token_id")
@@ -59,7 +58,9 @@ def config_dict(config: object) -> dict[str, object]:
         path = Path(config).expanduser()
         config = read_json(path / CONFIG if os.path.isdir(path) else path)
     elif hasattr(config, "to_json_string"):
-        config = json.loads(config.to_json_string())
+        # Under transformers 5, `rope_scaling = None` empties these, and takes the base with it.
+        emptied = getattr(config, "rope_parameters", {}) is None
+        config = json.loads(config.to_json_string()) | ({"rope_parameters": {}} if emptied else {})
     elif not isinstance(config, Mapping):
         raise ConfigError(
             f"The Hugging Face config is a {type(config).__name__}. Pass a transformers config, "
@@ -119,6 +120,8 @@ def read_architecture(config: object) -> Architecture:
     """
     fields = family_fields(config)
     layers = fields.count("num_hidden_layers", most=MAX_LAYERS)
+    refuse_absurd_sizes(Fields(config_dict(config)), layers)
+    refuse_absurd_sizes(fields, layers)  # with the family's defaults
     hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     kv_heads, ffn = fields.count("num_key_value_heads", heads), fields.count("intermediate_size")
     if heads % kv_heads:
@@ -142,7 +145,9 @@ def read_architecture(config: object) -> Architecture:
         mlp_bias=fields.flag("mlp_bias"),
         qk_norm=fields.flag("qk_norm"),
         linear_layers=_linear_layers(fields, layers),
-        own_sizes=tuple((name, fields.count(name, 0, zero=True)) for name in family.sizes),
+        own_sizes=tuple(
+            (name, fields.count(name, 0, zero=True, most=MAX_SIZE)) for name in family.sizes
+        ),
         **_experts(fields, layers, ffn),
         **_head(fields),
     )
@@ -197,7 +202,7 @@ def _experts(fields: Fields, layers: int, ffn: int) -> dict[str, Any]:
     step, dense = fields.count("decoder_sparse_step"), fields.items("mlp_only_layers")
     if not all(type(layer) is int for layer in dense):
         raise fields.refuse("mlp_only_layers", "is not valid. List layer numbers, from 0.")
-    dense = [*dense, *range(fields.count("first_k_dense_replace", 0, zero=True, most=MAX_LAYERS))]
+    dense = [*dense, *range(fields.count("first_k_dense_replace", 0, zero=True))]
     moe_layers = tuple(sorted(set(range(step - 1, layers, step)).difference(dense)))
     if not (experts and moe_layers):
         return {}

@@ -1,10 +1,12 @@
 """PEFT's `LoraConfig`, as users write it and as PEFT saves it."""
 
+import functools
 import re
 from collections.abc import Mapping
 
 from pgkit._core.arguments import Json, truth_spelled
 from pgkit._core.families.fields import config_dict
+from pgkit._core.families.limits import MAX_LAYERS, MAX_LORA_RANK
 from pgkit._core.families.reads import Fields
 from pgkit._errors import ConfigError, did_you_mean
 
@@ -19,6 +21,7 @@ _WITHOUT_EFFECT = (
 )
 _ONLY = {"peft_type": "LORA", "bias": "none"}
 _HEADS = {"score", "classifier", "pre_classifier"}  # PEFT lists all three for any classifier
+_NEVER_NULL = ("r", "lora_alpha", "init_lora_weights")  # PEFT does not take null for the default
 _TASKS = (None, "CAUSAL_LM", "SEQ_CLS", "TOKEN_CLS")
 
 
@@ -36,6 +39,8 @@ def read_peft_config(given: object) -> Json:
         hint = "" if known else did_you_mean(name, _HONOURED)
         if hint or not (known or not value or truth_spelled(value) is False):
             raise fields.refuse(name, f"is not supported.{hint} Leave it out.")
+        if value is None and name in _NEVER_NULL:
+            raise fields.refuse(name, "is not valid. Give a value, or leave it out.")
     if fields.get("task_type") not in _TASKS:
         raise fields.refuse("task_type", f"is not supported. Give one of {_TASKS[1:]}.")
     if not set(fields.items("modules_to_save")) <= _HEADS:
@@ -51,17 +56,21 @@ def read_peft_config(given: object) -> Json:
         )
     layers = fields.get("layers_to_transform")
     layers = [layers] if isinstance(layers, int) else fields.items("layers_to_transform")
-    if any(type(n) is not int for n in layers) or (
+    if any(type(n) is not int or n >= MAX_LAYERS for n in layers) or (
         layers and isinstance(fields.get(_NAMES[0]), str)
     ):
         raise fields.refuse(
             "layers_to_transform", "needs layer numbers, and a list of target_modules."
         )
     names = {name: _names(fields, name) for name in _NAMES}
+    for pattern in names["layers_pattern"] or ():
+        _expression(fields, "layers_pattern", pattern)
+    if str(names["target_modules"]).lower() == "all-linear":
+        names["target_modules"] = "all-linear"
     if names["target_modules"] is None and not names["target_parameters"]:
         names["target_modules"] = ["q_proj", "v_proj"]  # PEFT has a default for some families only
     return {
-        "r": fields.count("r", 8),
+        "r": fields.count("r", 8, most=MAX_LORA_RANK),
         "lora_alpha": fields.number("lora_alpha", 8),
         "lora_dropout": dropout,
         "use_rslora": fields.flag("use_rslora"),
@@ -90,7 +99,8 @@ def _by_pattern(fields: Fields, name: str) -> dict[str, float]:
     if not isinstance(given := fields.get(name) or {}, dict):
         raise fields.refuse(name, "is not valid. Give a dict from patterns to numbers.")
     each = Fields(given, f"lora.{name}.")
-    read = each.count if name == "rank_pattern" else each.number
+    rank = functools.partial(each.count, most=MAX_LORA_RANK)
+    read = rank if name == "rank_pattern" else each.number
     return {_expression(fields, name, pattern): read(pattern) for pattern in given}
 
 

@@ -1,17 +1,24 @@
 """A config's rotary settings under Megatron's names."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
 from pgkit._core.additions import LongRope
 from pgkit._core.arguments import Json, number_spelled
+from pgkit._core.families.fields import CONFIG
 from pgkit._core.families.reads import NO_EQUIVALENT, Fields
+from pgkit._errors import ConfigError
 
 _TYPE_KEYS = {"type", "rope_type"}
 # Megatron builds these three into its llama3 scaling.
 _LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+_KEEP_THE_BASE = (
+    "Under transformers 5, setting rope_scaling replaces all of rope_parameters. Update "
+    "rope_parameters instead, so that rope_theta and its other entries stay."
+)
 
 
 @attrs.frozen(eq=False)
@@ -39,6 +46,44 @@ class Rotary:
         if slope and whole != fields["mscale_all_dim"]:
             fields["mscale"] = ((1 + slope * fields["mscale"]) * (1 + slope * whole) - 1) / slope
         return fields | {"rope_type": "yarn", "mscale_all_dim": whole}
+
+
+def refuse_lost_base(given: Json) -> None:
+    """transformers 5 keeps the base among the other rotary settings, so an override drops it.
+
+    `given` is a config without its family's defaults.
+    """
+    if not isinstance(newer := given.get("rope_parameters"), dict):
+        return
+    needed = ["rope_theta", *["rope_local_base_freq"] * ("sliding_attention" in newer)]
+    if any(name not in _bases(given) for name in needed):
+        raise Fields(given).refuse("rope_parameters", f"lacks rope_theta. {_KEEP_THE_BASE}")
+
+
+def refuse_default_base(given: Json, defaults: Mapping[str, object], original: Json) -> None:
+    """Refuse a config that stands in place of `original`, and leaves out a base that matters."""
+    for name, base in _bases(original).items():
+        if name not in _bases(given) and number_spelled(base) != defaults.get(name, base):
+            raise ConfigError(
+                f"hf_config lacks {name}, which is {base} in the model's {CONFIG}. Give it. "
+                f"{_KEEP_THE_BASE}"
+            )
+
+
+def _bases(config: Json) -> Json:
+    """The bases that a config states anywhere, under the names that transformers 4 has for them."""
+
+    def inside(holder: object, name: str) -> Any:
+        return holder.get(name) if isinstance(holder, dict) else None
+
+    newer = config.get("rope_parameters")
+    holders = (config, newer, config.get("rope_scaling"), inside(newer, "full_attention"))
+    stated = [("rope_theta", inside(holder, "rope_theta")) for holder in holders]
+    stated += [
+        ("rope_local_base_freq", config.get("rope_local_base_freq")),
+        ("rope_local_base_freq", inside(inside(newer, "sliding_attention"), "rope_theta")),
+    ]
+    return {name: base for name, base in stated if base is not None}
 
 
 def read_rotary(fields: Fields, head_size: int, *, partial: bool) -> Rotary:

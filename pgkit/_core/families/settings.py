@@ -12,7 +12,7 @@ from pgkit._core.families.family import Family, rows_of_layer
 from pgkit._core.families.fields import config_dict, family_fields, read_architecture
 from pgkit._core.families.reads import NO_EQUIVALENT, Fields
 from pgkit._core.families.registry import FAMILIES
-from pgkit._core.families.rotary import read_rotary
+from pgkit._core.families.rotary import read_rotary, refuse_lost_base
 from pgkit._ranks import divisors
 
 ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "quick_gelu", "relu")
@@ -101,6 +101,7 @@ def read_settings(config: object) -> Settings:
     family = FAMILIES[shape.family]
     _refuse_other_values(Fields(config_dict(config)), family)
     _refuse_what_cannot_be_carried(fields, shape)
+    refuse_lost_base(config_dict(config))
     model: Json = {
         "num_layers": shape.layers,
         "hidden_size": shape.hidden,

@@ -5,10 +5,20 @@ import json
 
 from pgkit._core.arguments import Json
 from pgkit._core.families.family import REQUIRED
-from pgkit._core.families.fields import EXPERT_COUNTS, head_class
+from pgkit._core.families.fields import head_class
+from pgkit._core.families.limits import EXPERT_COUNTS, PREDICTION_COUNTS
 from pgkit._core.families.registry import FAMILIES
 
 _CONTEXT = "original_max_position_embeddings"
+# They name code and weights that are not in an exported folder, or are there in another form.
+_NOT_EXPORTED = ("auto_map", "transformers_weights", "quantization_config")
+_OTHER_PARTS = ("vision_config", "audio_config")
+
+
+def with_predictions(config: Json, layers: int) -> Json:
+    """`config`, with `layers` of multi-token prediction under each name that is read for it."""
+    known = {*config, *FAMILIES[config["model_type"]].defaults}
+    return config | {name: layers for name in PREDICTION_COUNTS if name in known}
 
 
 def portable_config(config: Json, dtype: str, *, with_head: bool = False) -> dict[str, object]:
@@ -27,8 +37,7 @@ def portable_config(config: Json, dtype: str, *, with_head: bool = False) -> dic
     }
     known |= {_CONTEXT, "pad_token_id"}
     written = {name: _typed(value) if name in known else value for name, value in config.items()}
-    # They name code and weights that are not in the folder, or in another form.
-    for name in ("auto_map", "transformers_weights", "quantization_config"):
+    for name in (*_NOT_EXPORTED, *_OTHER_PARTS):
         written.pop(name, None)
     prepared = family.prepare({**family.defaults, **written})
     written |= _older_rotary(prepared if "rope_parameters" in written else written, prepared)
