@@ -17,7 +17,7 @@ def settle_tied_weights(chunks: list[Chunk], groups: ProcessGroupCollection) -> 
     """
     _settle_head(chunks[-1], groups)
     end = unwrap(chunks[0 if groups.pp.rank() == 0 else -1])
-    if get_pg_size(groups.embd) > 1 and getattr(end, "share_embeddings_and_output_weights", False):
+    if get_pg_size(groups.embd) > 1 and _has_embedding_on_both_ends(end):
         weight = end.shared_embedding_or_output_weight()
         own = [weight is not None, weight is not None and weight.requires_grad]
         both = torch.tensor(own, dtype=torch.int64, device=groups.device)
@@ -27,6 +27,12 @@ def settle_tied_weights(chunks: list[Chunk], groups: ProcessGroupCollection) -> 
             weight.requires_grad_(trainable)
         else:
             heads.untie(end)
+
+
+def _has_embedding_on_both_ends(model: Chunk) -> bool:
+    """Layers of multi-token prediction have a copy of it, even if the output layer is untied."""
+    tied = getattr(model, "share_embeddings_and_output_weights", None)
+    return bool(tied or (tied is not None and getattr(model.config, "mtp_num_layers", None)))
 
 
 def _settle_head(chunk: Chunk, groups: ProcessGroupCollection) -> None:
