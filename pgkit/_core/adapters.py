@@ -7,7 +7,8 @@ layout, and any part of a merged weight can be worked out where it lies.
 
 import bisect
 import contextlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import attrs
@@ -18,7 +19,9 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import linear
 
 from pgkit._core.arguments import Json
+from pgkit._core.compat.megatron.heads import ScoreHead, own_head
 from pgkit._core.compat.megatron.wrappers import chunks_of
+from pgkit._core.host import same_place
 from pgkit._core.model import ModelExtension, extensions_of
 from pgkit._core.protocols import Model
 
@@ -27,9 +30,15 @@ _MERGED_AT_ONCE = 1 << 18  # elements
 
 @attrs.frozen(eq=False)
 class Lora(ModelExtension):
-    """`config` has PEFT's fields. The adapters themselves are modules of the model."""
+    """The adapters themselves are modules of the model.
+
+    Attributes:
+        config: PEFT's fields, with the names of a text model.
+        nested: Whether the adapter is saved under the names of a multimodal model.
+    """
 
     config: Json
+    nested: bool = False
 
     @property
     def scaling(self) -> Json:
@@ -140,16 +149,76 @@ def adapter_parameters(model: Model) -> set[Tensor]:
     return {parameter for _, adapter in adapters_of(model) for parameter in adapter.parameters()}
 
 
-class Merger:
-    """Copies views of a model's weights, with its adapters merged in. Make one for each use."""
+@attrs.frozen(eq=False)
+class Change:
+    """How a weight's value differs from what its memory holds.
 
-    def __init__(self, model: Model | None) -> None:
-        self._sites: dict[int, tuple[Tensor, list[Adapter]]] = {}
-        for host, adapter in () if model is None else adapters_of(model):
-            if adapter.enabled:
-                weight = getattr(host, adapter.site.attribute)
-                self._sites.setdefault(weight.data_ptr(), (weight, []))[1].append(adapter)
+    Attributes:
+        weight: The memory that it had when this was made.
+        stand_in: What takes its place, for a trained head while the adapters are disabled.
+    """
+
+    weight: Tensor
+    adapters: list[Adapter] = attrs.Factory(list)
+    stand_in: Tensor | None = None
+
+
+def changes_of(model: Model) -> list[Change]:
+    """Those that are in effect at this moment."""
+    enabled = defaultdict(list)
+    for host, adapter in adapters_of(model):
+        if adapter.enabled:
+            enabled[getattr(host, adapter.site.attribute)].append(adapter)
+    return [Change(weight.detach(), adapters) for weight, adapters in enabled.items()] + [
+        Change(parameter.detach(), stand_in=vars(head)[name])
+        for head, name, parameter in _head_parameters(model)
+        if name in vars(head)
+    ]
+
+
+def keep_base_head(model: Model) -> None:
+    """Call it before the head is trained, or loaded from an adapter."""
+    for head, name, parameter in _head_parameters(model):
+        head.register_buffer(f"base_{name}", parameter.detach().clone(), persistent=False)
+
+
+@contextlib.contextmanager
+def as_base_model(model: Model) -> Iterator[None]:
+    """Turn the adapters off, and let a head compute with the weights that it had without them."""
+    with contextlib.ExitStack() as undo:
+        for _, adapter in adapters_of(model):
+            undo.callback(setattr, adapter, "enabled", adapter.enabled)
+            adapter.enabled = False
+        for head, name, _ in _head_parameters(model):
+            if name not in vars(head):  # it hides the parameter, which stays as it is
+                vars(head)[name] = head.get_buffer(f"base_{name}")
+                undo.callback(vars(head).pop, name)
+        yield
+
+
+def _head_parameters(model: Model) -> Iterator[tuple[torch.nn.Module, str, Tensor]]:
+    for head in map(own_head, chunks_of(model) if lora_of(model) else ()):
+        if isinstance(head, ScoreHead):
+            yield from ((head, *named) for named in head.named_parameters(recurse=False))
+
+
+class Merger:
+    """Copies views of a model's weights, with its adapters merged in. Make one for each use.
+
+    Args:
+        model: Its adapters count if they are enabled at this moment.
+        changes: From an earlier call of `changes_of`, in place of `model`.
+    """
+
+    def __init__(self, model: Model | None = None, changes: Iterable[Change] = ()) -> None:
+        changes = changes if model is None else changes_of(model)
+        self._sites = {change.weight.data_ptr(): change for change in changes}
         self._starts = sorted(self._sites)
+
+    def matrices(self, view: Tensor) -> list[Tensor]:
+        """Those of the adapters that are merged into `view`."""
+        adapters = change.adapters if (change := self._site_of(view)) else []
+        return [matrix for adapter in adapters for matrix in adapter.parameters()]
 
     def changes(self, view: Tensor) -> bool:
         return self._site_of(view) is not None
@@ -160,7 +229,10 @@ class Merger:
         if (found := self._site_of(view)) is None:
             target.copy_(view)
             return
-        weight, adapters = found
+        weight, adapters = found.weight, found.adapters
+        if found.stand_in is not None:
+            target.copy_(same_place(view, weight, found.stand_in))
+            return
         width = weight.size(1)
         row, column = divmod((view.data_ptr() - weight.data_ptr()) // weight.itemsize, width)
         target, view = target.squeeze(), view.squeeze()
@@ -180,9 +252,9 @@ class Merger:
                 merged.index_add_(0, own[inside] - row - start, delta, alpha=adapter.scale)
             target[start : start + step] = merged.type_as(weight)
 
-    def _site_of(self, view: Tensor) -> tuple[Tensor, list[Adapter]] | None:
+    def _site_of(self, view: Tensor) -> Change | None:
         at = bisect.bisect_right(self._starts, view.data_ptr()) - 1
         if at < 0 or not view.numel():
             return None
         site = self._sites[self._starts[at]]
-        return site if view.data_ptr() < self._starts[at] + site[0].nbytes else None
+        return site if view.data_ptr() < self._starts[at] + site.weight.nbytes else None

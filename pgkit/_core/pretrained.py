@@ -14,7 +14,8 @@ from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.configs import as_dtype
 from pgkit._core.families.architecture import Architecture
 from pgkit._core.families.fields import config_dict, read_architecture
-from pgkit._core.families.peft_targets import adapter_weights, in_multimodal
+from pgkit._core.families.peft_multimodal import in_multimodal
+from pgkit._core.families.peft_targets import adapter_weights
 from pgkit._core.families.registry import FAMILIES
 from pgkit._core.families.weights import Address, RowRun, Weight, address_of, weights_of
 from pgkit._core.groups.collection import ProcessGroupCollection

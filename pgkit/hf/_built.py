@@ -4,7 +4,6 @@ Shapes are checked as the weights are cut. Here are the settings that leave no t
 """
 
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +20,7 @@ from pgkit._core.families.fields import family_fields
 from pgkit._core.families.settings import Settings, read_settings
 from pgkit._core.pretrained import Comparison, compare, refuse_differences
 from pgkit._core.protocols import Model
+from pgkit._errors import ConfigError
 from pgkit.hf._errors import extra
 
 _PLAIN = ("normalization", "layernorm_epsilon")
@@ -35,14 +35,13 @@ _NORM_HOLDERS = ("layernorm", "linear_qkv", "linear_fc1")  # Transformer Engine 
 
 
 def config_as_built(
-    model: Model, described: dict[str, object], *, trims: bool, with_head: bool = True
+    model: Model, described: dict[str, object], *, with_head: bool = True
 ) -> dict[str, object]:
     """`described`, with the model's dropout; or an error if the two compute different things.
 
     Args:
         model: This rank's chunks.
         described: The Hugging Face config.
-        trims: Whether the caller gave `described`, and so says that further tokens are padding.
         with_head: False if the caller leaves out the output layer, whose tying then does not count.
     """
     # A user may have built what convert_config does not: another activation, or the routers' noise.
@@ -54,16 +53,20 @@ def config_as_built(
         of_gpt = _gpt(chunk, settings, with_head) if isinstance(chunk, GPTModel) else ()
         of_config = [*_transformer(chunk.config, settings), *_activation(chunk.config, activation)]
         refuse_differences([*of_config, *of_gpt])
-    vocab = settings.architecture.vocab
-    if not trims and isinstance(chunks[0], GPTModel) and (own := _vocabulary(chunks[0])) > vocab:
-        warnings.warn(
-            f"The model has vocab_size={own}, and the export is trimmed to its config's {vocab}. "
-            "If the further tokens are real, pass hf_config= with the larger vocab_size.",
-            stacklevel=2,
-        )
     dropout = chunks[0].config.attention_dropout
     same = dropout == settings.training["attention_dropout"]
     return described if same else described | {"attention_dropout": dropout}
+
+
+def refuse_further_tokens(model: Model, vocab: int) -> None:
+    """Nothing shows whether rows beyond the config's vocabulary are padding, or added tokens."""
+    chunk = unwrap(chunks_of(model)[0])
+    if isinstance(chunk, GPTModel) and (own := _vocabulary(chunk)) > vocab:
+        raise ConfigError(
+            f"The model has vocab_size={own}, and its Hugging Face config has {vocab}. Pass "
+            f"hf_config= with vocab_size={own} to keep the further tokens, or with {vocab} to "
+            "drop them as padding."
+        )
 
 
 def _transformer(config: TransformerConfig, settings: Settings) -> Iterator[Comparison]:

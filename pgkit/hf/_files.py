@@ -18,10 +18,12 @@ from pgkit.hf._errors import PretrainedError, extra
 from pgkit.hf._quantised import MXFP4_BLOCK, Index, Read, from_mxfp4, from_scaled_fp8
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-_DERIVED = "rotary_emb.inv_freq"  # transformers once saved it, and has always recomputed it
 _CHECK = "Check that the config and the weights are of one model."
 _TEXT_PART = re.compile(r"^(base_model\.model\.)?(model\.)?language_model\.")
-_OF_TEXT = ("model.layers.", "model.embed_tokens.", "model.norm.", "lm_head.", "score.", "mtp.")
+# Beside a multimodal model's text part, these are no tower's and no projector's.
+_OF_TEXT = re.compile(r"(model\.)?(layers|embed_tokens|norm|mtp|\w*head|score|classifier)\.")
+_EXPONENTS = ("U8", "F8_E8M0")
+_SCALES_OF = {"F8_E4M3": (*_DTYPES, *_EXPONENTS), "U8": _EXPONENTS}  # by the values' dtype
 
 
 @attrs.frozen
@@ -53,11 +55,20 @@ def read_headers(paths: Sequence[Path]) -> dict[str, TensorHeader]:
         stem = key.removesuffix("_blocks")
         if entry.dtype == "F8_E4M3" and f"{key}_scale_inv" in entries:
             entries[key] = attrs.evolve(entry, scales=entries.pop(f"{key}_scale_inv"))
-        elif stem != key and f"{stem}_scales" in entries and entry.shape[3:] == (MXFP4_BLOCK // 2,):
+        elif stem != key and f"{stem}_scales" in entries and _is_mxfp4(entry):
             experts, outputs, blocks, _ = entries.pop(key).shape
             shape = (experts, blocks * MXFP4_BLOCK, outputs)
             entries[stem] = attrs.evolve(entry, shape=shape, scales=entries.pop(f"{stem}_scales"))
     return entries
+
+
+def _is_mxfp4(blocks: TensorHeader) -> bool:
+    return blocks.dtype == "U8" and blocks.shape[3:] == (MXFP4_BLOCK // 2,)
+
+
+def is_derived(name: str) -> bool:
+    """transformers once saved the rotary frequencies, and has always recomputed them."""
+    return name.endswith("rotary_emb.inv_freq")
 
 
 @attrs.frozen
@@ -68,14 +79,12 @@ class Files:
         places: For each weight's name, where it is. A tied embedding may be there twice.
         skipped: The tensors that are no part of the model.
         block: The rows and columns that share a scale in FP8.
-        multimodal: Whether the model is the text part of a larger one.
     """
 
     entries: Mapping[str, TensorHeader]
     places: dict[str, list[Stored]]
     skipped: list[str]
     block: tuple[int, int]
-    multimodal: bool
 
     @classmethod
     def check(
@@ -90,15 +99,13 @@ class Files:
         places = {w.name: [place for place in w.places if place.name in entries] for w in weights}
         used = {place.name: place.shape for found in places.values() for place in found}
         missing = [name for name, found in places.items() if not found]
-        multimodal = any(
-            entry.name != name and _TEXT_PART.search(entry.name) for name, entry in entries.items()
-        )
-        unused = [name for name in entries if name not in used and not name.endswith(_DERIVED)]
+        nested = {name for name, entry in entries.items() if _TEXT_PART.search(entry.name)}
+        unused = [name for name in entries if name not in used and not is_derived(name)]
         unexpected = [
             name
             for name in unused
             if not name.startswith(spare)
-            and (name.removeprefix(PREFIX).startswith(_OF_TEXT) or not multimodal)
+            and (not nested or name in nested or _OF_TEXT.match(name.removeprefix(PREFIX)))
         ]
         problems = [f"lacks {listed(missing, 4)}"] if missing else []
         problems += [f"has unexpected tensors: {listed(unexpected, 4)}"] if unexpected else []
@@ -107,6 +114,11 @@ class Files:
         for name, shape in used.items():
             entry = entries[name]
             _require_shape(entry, shape)
+            if entry.scales and entry.scales.dtype not in _SCALES_OF[entry.dtype]:
+                raise PretrainedError(
+                    f"{entry.scales.name} is stored as {entry.scales.dtype} in "
+                    f"{entry.scales.path}, which is no form of scales. Use the unquantized model."
+                )
             if entry.scales and entry.dtype == "U8":
                 _require_shape(entry.scales, (shape[0], shape[2], shape[1] // MXFP4_BLOCK))
             elif entry.scales:
@@ -116,7 +128,7 @@ class Files:
                 raise PretrainedError(
                     f"{name} is stored as {entry.dtype} in {entry.path}. Use the unquantized model."
                 )
-        return cls(entries, places, unused, block, multimodal)
+        return cls(entries, places, unused, block)
 
     def entry(self, weight: Weight) -> TensorHeader:
         return self.entries[self.places[weight.name][0].name]

@@ -8,18 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pgkit._core.adapters import Merger, lora_of
+from pgkit._core.adapters import Change, Merger, changes_of
 from pgkit._core.arguments import as_count
 from pgkit._core.collective import gather
 from pgkit._core.families.weights import Weight
 from pgkit._core.gathering import NamedBox, gather_whole
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
-from pgkit._core.model import is_offloaded, require_on_device, sync_params
+from pgkit._core.model import require_on_device, sync_params
 from pgkit._core.pretrained import Pretrained, require_same_weights
 from pgkit._core.protocols import Model
 from pgkit._core.shards.box import Box
 from pgkit.collections import ProcessGroupCollection
+from pgkit.hf._built import refuse_further_tokens
 from pgkit.hf._errors import collective_of
+from pgkit.hf._lazy import Checksums, OnePass
 from pgkit.hf._plan import batches, senders
 
 BUCKET_BYTES = 256 * 2**20
@@ -38,9 +40,10 @@ def iter_weights(
 ) -> Iterator[tuple[str, Tensor]]:
     """Each weight, whole, under its Hugging Face name. All members call it and iterate to the end.
 
-    This is the form that rollout engines take. Every rank gets every tensor, as
-    a copy on its own device. The weights are those of the latest optimizer step. Experts come one
-    by one, the vocabulary has no padding, and a tied model has no `lm_head.weight`.
+    This is the form that rollout engines take. Every rank gets every tensor, as a copy on its own
+    device. Experts come one by one, the vocabulary has no padding, and a tied model has no
+    `lm_head.weight`. The result is for one pass. It gives the weights as they are at the call,
+    with the adapters that are enabled then.
 
     Args:
         model: From `from_pretrained`, or built on a config from `convert_config`.
@@ -54,17 +57,36 @@ def iter_weights(
             the adapter's own tensors under PEFT's names. The model is not changed.
 
     Raises:
-        ConfigError: On every member, if the model is offloaded or does not match its config.
+        ConfigError: On every member, if the model is offloaded or does not match its config. The
+            iteration raises it if a weight that is still to come has changed since the call.
     """
-    asked = functools.partial(Pretrained.of, model, dtype, hf_config, ignore, merge_lora)
+    asked = functools.partial(as_asked, model, dtype, hf_config, ignore, merge_lora)
     export = Export.of("iterate over weights", model, groups, asked, bucket_bytes=bucket_bytes)
+    buckets = export.batches(export.source.weights, export.limits["bucket_bytes"])
+    merger = Merger(changes=export.changes)
+    at_call = [Checksums.of(export.inputs(bucket, merger)) for bucket in buckets]
+
+    def require_as_at_call(checksums: Checksums) -> None:
+        require_on_device(model)
+        checksums.require_same()
 
     def weights() -> Iterator[tuple[str, Tensor]]:
-        for bucket in export.batches(export.source.weights, export.limits["bucket_bytes"]):
-            collective_of(export.groups).begin("gather weights", export.require_memory)
+        for bucket, checksums in zip(buckets, at_call, strict=True):
+            check = functools.partial(require_as_at_call, checksums)
+            collective_of(export.groups).begin("gather weights", check)
             yield from export.gather(bucket, export.limits["bucket_bytes"])
 
-    return weights()
+    return OnePass(weights())
+
+
+def as_asked(
+    model: Model, dtype: object, hf_config: object, ignore: object, merge_lora: object
+) -> Pretrained:
+    """What an export with these arguments gives."""
+    source = Pretrained.of(model, dtype, hf_config, ignore, merge_lora)
+    if hf_config is None:
+        refuse_further_tokens(model, source.architecture.vocab)
+    return source
 
 
 @attrs.frozen
@@ -98,6 +120,8 @@ class Export:
     Attributes:
         limits: The caller's sizes, in bytes.
         own: This rank's parts, as views of the model.
+        owners: For each weight, the memory of the parameters that its parts in `own` lie in.
+        changes: The adapters that were enabled at the call, which are merged in.
         senders: For each weight and box, the sender's rank in the weight's group.
     """
 
@@ -106,6 +130,8 @@ class Export:
     source: Pretrained
     limits: dict[str, int]
     own: dict[NamedBox, Tensor] = attrs.Factory(dict)
+    owners: dict[str, list[Tensor]] = attrs.Factory(dict)
+    changes: list[Change] = attrs.Factory(list)
     senders: dict[str, dict[Box, int]] = attrs.Factory(dict)
 
     @classmethod
@@ -132,6 +158,10 @@ class Export:
         collective.agree_on(STEP, shared | export.limits | {"merge_lora": not source.lora})
         views = collective.run(STEP, lambda: source.views(model, groups))
         export.own = {(view.weight.name, view.box): view.tensor for view in views}
+        memory = {view.owner: view.owner.detach() for view in views}
+        for name, owner in dict.fromkeys((view.weight.name, view.owner) for view in views):
+            export.owners.setdefault(name, []).append(memory[owner])
+        export.changes = [] if source.lora else changes_of(model)
         for role, weights in _by_role(source.weights).items():
             names = {weight.name for weight in weights}
             held = gather([part for part in export.own if part[0] in names], getattr(groups, role))
@@ -148,17 +178,17 @@ class Export:
     def batches(self, weights: Iterable[Weight], most_bytes: int) -> list[list[Weight]]:
         return batches(weights, most_bytes, self.nbytes)
 
-    def require_memory(self) -> None:
-        """The caller runs between buckets, and an offload frees the memory behind `own`."""
-        freed = (not part.untyped_storage().nbytes() for part in self.own.values())
-        if is_offloaded(self.model) and (any(freed) or lora_of(self.model)):
-            require_on_device(self.model)
+    def inputs(self, weights: Iterable[Weight], merger: Merger) -> list[Tensor]:
+        """The tensors from which this rank's parts of `weights` are made."""
+        owners = [owner for weight in weights for owner in self.owners.get(weight.name, ())]
+        matrices = [matrix for owner in owners for matrix in merger.matrices(owner)]
+        return list(dict.fromkeys([*owners, *matrices]))
 
     def gather(
         self, weights: Sequence[Weight], most_bytes: int, *, to: int | None = None
     ) -> Iterator[tuple[str, Tensor]]:
         """Given `to`, only that rank's replica takes part."""
-        merger = Merger(None if self.source.lora else self.model)
+        merger = Merger(changes=self.changes)
         for bucket in self.batches(weights, most_bytes):
             whole: dict[str, Tensor] = {}
             for role, members in _by_role(bucket).items():

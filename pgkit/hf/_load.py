@@ -11,15 +11,20 @@ import torch
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 
+from pgkit._core.adapters import Lora
 from pgkit._core.arguments import Json, as_flag
 from pgkit._core.collective import Collective
+from pgkit._core.compat.megatron import tied_prediction
 from pgkit._core.compat.megatron.building import prediction_spec
 from pgkit._core.configs import as_dtype, ddp_config_from, declared_dtype, user_fields
 from pgkit._core.families.architecture import Architecture
 from pgkit._core.families.fields import CONFIG, config_dict, read_architecture, read_json
 from pgkit._core.families.hub import GENERATION_CONFIG
+from pgkit._core.families.limits import MAX_PREDICTIONS
 from pgkit._core.families.peft_targets import adapter_weights
 from pgkit._core.families.reads import Fields
+from pgkit._core.families.registry import FAMILIES
+from pgkit._core.families.rotary import refuse_default_base
 from pgkit._core.families.table import LM_HEAD
 from pgkit._core.families.weights import Weight, prediction_names, weights_of
 from pgkit._core.groups.resolve import resolve_collection
@@ -29,16 +34,23 @@ from pgkit._core.shards.model import model_shards
 from pgkit._core.shards.shard import Shard
 from pgkit._errors import ConfigError, listed
 from pgkit.collections import ProcessGroupCollection
-from pgkit.hf._errors import collective_of, extra
+from pgkit.hf._errors import PretrainedError, collective_of, extra
 from pgkit.hf._files import Files, read_headers
 from pgkit.hf._head import install_head, with_head
 from pgkit.hf._lora import LoraRequest, add_adapters
 from pgkit.hf._progress import progress_bar
-from pgkit.hf._source import STEP, ModelFiles
+from pgkit.hf._source import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
+    STEP,
+    VALUE_HEADS,
+    ModelFiles,
+    require_unchanged,
+)
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs, wrap_model
 
 _log = logging.getLogger("pgkit.hf")
-_MOST_PREDICTIONS = 16
+_HEAD = "score."
 # They decide which collectives a rank makes.
 _SHARED_DDP_FIELDS = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
 
@@ -71,10 +83,10 @@ def from_pretrained(
         hf_config: A config to use in place of the model's config.json.
         revision: A branch, tag or commit of a hub model.
         progress: Whether the first member shows a progress bar on standard error.
-        head: `"value"` for a critic: one value for each token in place of the logits. A
-            classification model has its own head without it.
+        head: `"value"` for a critic: one value for each token in place of the logits. It is the
+            files' `score`, if they have one. A classification model has its own head without it.
         lora: The fields of PEFT's `LoraConfig`, or the folder of a saved adapter. Only the adapter
-            and a head are then trained.
+            and a head are then trained. `False` leaves out an adapter in the model's own folder.
 
     Returns:
         This rank's chunks, as `get_model` gives them.
@@ -82,7 +94,7 @@ def from_pretrained(
     Raises:
         PretrainedError: On every member, if a file is missing or damaged on any, or if a tensor is
             missing, unexpected or of the wrong shape.
-        ConfigError: As in `convert_config`.
+        ConfigError: As in `convert_config`, or if the folder has an adapter that `lora` is not.
         LayoutError: The model cannot take the layout. No weights have been downloaded yet.
     """
     groups = resolve_collection(groups)
@@ -94,11 +106,14 @@ def from_pretrained(
     )
     source = ModelFiles.find(name_or_path, revision, collective)
     needed = collective.step(STEP, lambda: hf_config is None, any)
-    config_file = source.required(CONFIG) if needed else None
+    config_file = source.required(CONFIG) if needed else source.file(CONFIG)
 
     def read_request() -> _Request:
-        base = config_dict(config_file if hf_config is None else hf_config)
-        adapter = None if lora is None else LoraRequest.read(lora)
+        own = read_json(config_file) if config_file else {}
+        base = _base_config(own, hf_config)
+        multimodal = isinstance(own.get("text_config"), dict)
+        adapter = None if lora is None or lora is False else LoraRequest.read(lora)
+        adapter = adapter and adapter.in_text_names(read_architecture(base), multimodal=multimodal)
         described = with_head(base, head, adapter)
         fields, ddp = _megatron_fields(megatron_config, dtype), ddp_config_from(ddp_config)
         config = convert_config(described, fields, groups=groups)  # refuses before any download
@@ -107,27 +122,30 @@ def from_pretrained(
             raise ConfigError("mtp_num_layers needs the language model's head. Leave it out.")
         shared = {"wrap_with_ddp": wrap_with_ddp, "sequence_parallel": config.sequence_parallel}
         shared |= {name: wrap_with_ddp and getattr(ddp, name) for name in _SHARED_DDP_FIELDS}
-        shared |= {"the model's config": described, "lora": adapter and adapter.config}
-        weights = [
-            weight
-            for weight in weights_of(shape)
-            if not weight.is_copy and (described is base or not weight.name.startswith("score."))
-        ]
+        shared |= {"the model's config": described}
+        shared |= {"lora": adapter.config if adapter else lora}
+        weights = [weight for weight in weights_of(shape) if not weight.is_copy]
         saved = adapter.files(shape) if adapter else None
-        return _Request(described, fields, shared, shape, weights, adapter, saved)
+        new_head = described is not base
+        return _Request(
+            described, fields, shared, shape, weights, adapter, saved, new_head, multimodal
+        )
 
     asked = collective.run(STEP, read_request)
     collective.agree_on(STEP, asked.shared)
     described, shape, first = asked.config, asked.shape, dist.get_rank() == groups.layout.ranks[0]
     generation = source.file(GENERATION_CONFIG)
+    if lora is not False:
+        _refuse_adapter_beside(source, asked.lora)
+    if asked.new_head:
+        _refuse_head_beside(source, asked.lora)
     paths = source.weight_files(described.get("transformers_weights"))
-    files = collective.run(STEP, lambda: _files(paths, asked, source.name))
-    if first and (skipped := [name for name in files.skipped if name != LM_HEAD]):
-        _log.warning(
-            "Skipped %s of %s, which the text model does not use. To load layers of multi-token "
-            "prediction, pass megatron_config={'mtp_num_layers': 1}.",
-            *(listed(skipped, 2), source.name),
-        )
+    files, weights = collective.run(STEP, lambda: _files(paths, asked, source.name))
+    asked = attrs.evolve(asked, weights=weights)
+    if first:
+        _note_skipped(files, source.name)
+    if first and asked.lora and asked.adapter_files:
+        _note_skipped(asked.adapter_files, str(asked.lora.folder))
     stored = {"dtype": declared_dtype(described) or files.dtype(asked.weights[0])}
     config = collective.run(
         STEP, lambda: convert_config(described | stored, asked.fields, groups=groups)
@@ -139,7 +157,7 @@ def from_pretrained(
         narrowed=frozenset(narrowed),
         has_head=bool(shape.labels),
         source=source.name,
-        multimodal=files.multimodal,
+        multimodal=asked.multimodal,
     )
     if first and "params_dtype" not in asked.fields:
         _note_rounding(asked.weights, files, config.params_dtype)
@@ -154,6 +172,7 @@ def from_pretrained(
             chunk["mtp_block_spec"] = prediction_spec(config, spec, *stage)
         chunk["share_embeddings_and_output_weights"] &= not shape.labels
         built = GPTModel(config, spec, **chunk)
+        tied_prediction.drop_spare_output_weight(built)
         if shape.labels and chunk["post_process"]:
             install_head(built, shape, described, torch.initial_seed())
         return built
@@ -181,7 +200,9 @@ class _Request:
     Attributes:
         fields: The user's, of `TransformerConfig`.
         shared: What all members must agree on.
-        weights: Those that the base model's files must have.
+        weights: Those of the base model.
+        new_head: Whether the model is to have another head than its config names.
+        multimodal: Whether the model's config.json makes it the text part of a larger one.
     """
 
     config: Json
@@ -191,20 +212,81 @@ class _Request:
     weights: list[Weight]
     lora: LoraRequest | None
     adapter_files: Files | None
+    new_head: bool
+    multimodal: bool
 
 
-def _files(paths: list[Path], asked: _Request, name: str) -> Files:
+def _base_config(own: Json, hf_config: object) -> Json:
+    """`own` is the model's config.json."""
+    if hf_config is None:
+        return config_dict(own)
+    given = config_dict(hf_config)
+    defaults = FAMILIES[read_architecture(given).family].defaults
+    refuse_default_base(given, defaults, config_dict(own))
+    return given
+
+
+def _refuse_adapter_beside(source: ModelFiles, lora: LoraRequest | None) -> None:
+    """transformers loads it on top of the model."""
+    beside = source.file(ADAPTER_CONFIG)
+
+    def check() -> None:
+        if beside and not (lora and lora.folder and beside.samefile(lora.folder / ADAPTER_CONFIG)):
+            raise ConfigError(
+                f"{source.name} holds an adapter beside the model. Pass lora={str(beside.parent)!r}"
+                " to load it too, or lora=False for the model alone. To use another adapter, move "
+                f"{ADAPTER_CONFIG} away."
+            )
+
+    if beside:
+        source.file(ADAPTER_FILE)  # so that a hub model's folder has all that lora= needs
+    source.collective.run(STEP, check)
+
+
+def _refuse_head_beside(source: ModelFiles, lora: LoraRequest | None) -> None:
+    found = [file for name in VALUE_HEADS if (file := source.file(name))]
+
+    def check() -> None:
+        of_adapter = [lora.folder / name for name in VALUE_HEADS] if lora and lora.folder else []
+        if file := next(filter(Path.exists, [*found, *of_adapter]), None):
+            raise PretrainedError(
+                f"{file} holds a trained head, which a new one would replace. Store it among the "
+                "model's weights as score.weight and score.bias, or move it away."
+            )
+
+    source.collective.run(STEP, check)
+
+
+def _files(paths: list[Path], asked: _Request, name: str) -> tuple[Files, list[Weight]]:
+    """And the weights that are to be read from them."""
     headers = read_headers(paths)
-    further = (prediction_names(asked.shape, n) for n in range(_MOST_PREDICTIONS))
+    further = (prediction_names(asked.shape, n) for n in range(MAX_PREDICTIONS))
     # Some families number them on from the decoder's layers, which have no eh_proj.
     present = (names for names in further if f"{names.get('eh_proj')}.weight" in headers)
     spare = [f"{prefix}." for names in present for prefix in names.values()]
-    spare += [LM_HEAD, "score."] if asked.shape.labels else []
+    spare += [LM_HEAD] if asked.shape.labels else []
+    weights = asked.weights
+    if asked.new_head and asked.lora and asked.lora.head:
+        spare.append(_HEAD)
+        weights = [weight for weight in weights if not weight.name.startswith(_HEAD)]
+    elif asked.new_head:  # the files may have a trained one, whatever class their config names
+        weights = [w for w in weights if not w.name.startswith(_HEAD) or w.name in headers]
     quantised = Fields(asked.config.get("quantization_config") or {}, "quantization_config.")
     block: Any = tuple(quantised.items("weight_block_size")) or (128, 128)
     if len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
         raise quantised.refuse("weight_block_size", "is not valid. Give rows and columns.")
-    return Files.check(headers, asked.weights, name, tuple(spare), block)
+    return Files.check(headers, weights, name, tuple(spare), block), weights
+
+
+def _note_skipped(files: Files, name: str) -> None:
+    if skipped := [each for each in files.skipped if each != LM_HEAD]:
+        predicts = any(each.startswith(("mtp.", "model.layers.")) for each in skipped)
+        hint = " To load layers of multi-token prediction, pass "
+        hint += "megatron_config={'mtp_num_layers': 1}."
+        _log.warning(
+            "Skipped %s of %s, which the text model does not use.%s",
+            *(listed(skipped, 2), name, hint if predicts else ""),
+        )
 
 
 def _note_rounding(weights: list[Weight], files: Files, dtype: torch.dtype) -> None:
@@ -227,10 +309,12 @@ def _adapt(
     seed: int = collective.step(STEP, lambda: groups.rng.initial_seed, lambda seeds: seeds[0])
 
     def add_and_fill() -> None:
-        add_adapters(model, shards, asked.shape, lora.config, groups, seed)
+        add_adapters(model, shards, asked.shape, Lora(lora.config, lora.nested), groups, seed)
         if files := asked.adapter_files:
             saved = [w for w in adapter_weights(asked.shape, lora.config) if w.name in files.places]
             _fill(cut(model_shards(model, groups), saved)[0], files, "", show=False)
+        if lora.folder:
+            require_unchanged(lora.folder, lora.stamps)
 
     collective.run(STEP, add_and_fill)
 
@@ -257,7 +341,7 @@ def _fill_base(shards: list[Shard], asked: _Request, files: Files, label: str, s
             "no weights for. Leave that setting out."
         )
     for shard in shards:
-        if shard.padded and not shard.key.startswith(new):  # Megatron marks any head as padded
+        if shard.padded:
             shard.tensor.zero_()
     _fill(views, files, label, show=show)
 

@@ -11,13 +11,19 @@ from typing import Self
 import attrs
 import torch
 
-from pgkit._core.adapters import Adapter, Lora, Site, adapters_of, lora_of
+from pgkit._core.adapters import Adapter, Lora, Site, as_base_model, keep_base_head, lora_of
 from pgkit._core.arguments import Json
 from pgkit._core.compat.megatron.heads import own_head
 from pgkit._core.families.architecture import Architecture
 from pgkit._core.families.fields import read_json
 from pgkit._core.families.peft_config import read_peft_config
-from pgkit._core.families.peft_targets import PREFIX, Target, adapter_weights, targets_of
+from pgkit._core.families.peft_multimodal import (
+    for_text_model,
+    is_for_whole_model,
+    root_in_multimodal,
+    root_of_saved,
+)
+from pgkit._core.families.peft_targets import PREFIX, TEXT_ROOT, Target, adapter_weights, targets_of
 from pgkit._core.families.weights import Placed
 from pgkit._core.model import record_of
 from pgkit._core.pretrained import address_of_shard
@@ -28,29 +34,23 @@ from pgkit._errors import ConfigError
 from pgkit.collections import ProcessGroupCollection
 from pgkit.hf._errors import PretrainedError
 from pgkit.hf._files import Files, TensorHeader, read_headers
-
-ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+from pgkit.hf._source import ADAPTER_CONFIG, ADAPTER_FILE, Stamps, stamps_in
 
 
 @contextlib.contextmanager
 def adapter_disabled(model: Model) -> Iterator[None]:
     """Inside the block, a LoRA model is its base model, which RL can use as its reference.
 
-    It does not communicate, so enter it on every rank. A head stays as it has been trained.
+    It does not communicate, so enter it on every rank. As in PEFT, a head has the weights that it
+    had without the adapter.
 
     Raises:
         ConfigError: The model has no adapter.
     """
     if lora_of(model) is None:
         raise ConfigError("The model has no adapter. Load it with from_pretrained(lora=...).")
-    before = {adapter: adapter.enabled for _, adapter in adapters_of(model)}
-    try:
-        for adapter in before:
-            adapter.enabled = False
+    with as_base_model(model):
         yield
-    finally:
-        for adapter, enabled in before.items():
-            adapter.enabled = enabled
 
 
 @attrs.frozen(eq=False)
@@ -60,14 +60,31 @@ class LoraRequest:
     config: Json
     folder: Path | None = None
     headers: dict[str, TensorHeader] = attrs.Factory(dict)
+    stamps: Stamps = attrs.Factory(dict)
+    nested: bool = False
 
     @classmethod
     def read(cls, lora: object) -> Self:
         if not isinstance(lora, str | os.PathLike):
             return cls(read_peft_config(lora))
         folder = Path(lora).expanduser()
-        config = read_peft_config(read_json(folder / ADAPTER_CONFIG))
-        return cls(config, folder, read_headers([folder / ADAPTER_FILE]))
+        stamps, config = stamps_in(folder), read_peft_config(read_json(folder / ADAPTER_CONFIG))
+        request = cls(config, folder, read_headers([folder / ADAPTER_FILE]), stamps)
+        if config["task_type"] in ("SEQ_CLS", "TOKEN_CLS") and not request.head:
+            raise PretrainedError(
+                f"{folder} has task_type={config['task_type']!r}, and lacks the head that was "
+                "trained with it, score.weight. Save the adapter again."
+            )
+        return request
+
+    def in_text_names(self, model: Architecture, *, multimodal: bool) -> Self:
+        """The config names modules as PEFT sees them, and pgkit builds only the text model."""
+        if self.folder:
+            root = root_of_saved([header.name for header in self.headers.values()])
+        else:
+            root = root_in_multimodal(model, self.config) if multimodal else TEXT_ROOT
+        nested = multimodal and is_for_whole_model(model, root)
+        return attrs.evolve(self, config=for_text_model(model, self.config, root), nested=nested)
 
     @property
     def head(self) -> TensorHeader | None:
@@ -90,7 +107,7 @@ def add_adapters(
     chunks: list[Chunk],
     shards: list[Shard],
     model: Architecture,
-    config: Json,
+    lora: Lora,
     groups: ProcessGroupCollection,
     seed: int,
 ) -> None:
@@ -105,7 +122,8 @@ def add_adapters(
         chunk.requires_grad_(False)
         if head := own_head(chunk):
             head.requires_grad_(True)
-        record_of(chunk).extensions.append(Lora(config))
+        record_of(chunk).extensions.append(lora)
+    keep_base_head(chunks)
     modules = (module for chunk in chunks for module in chunk.modules())
     hosts: dict[torch.Tensor, tuple[torch.nn.Module, str]]
     hosts = {p: (m, name) for m in modules for name, p in m.named_parameters(recurse=False)}
@@ -113,6 +131,7 @@ def add_adapters(
     for shard in shards:
         at[address_of_shard(shard)].append(shard)
     split = bool(chunks[0].config.sequence_parallel)
+    config = lora.config
     for target in targets_of(model, config):
         held = defaultdict(list)
         for placed in target.placed:

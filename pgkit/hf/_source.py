@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub."""
 
+import functools
 import logging
 import os
 import re
@@ -17,8 +18,12 @@ from pgkit.hf._errors import PretrainedError, extra
 
 STEP = "load a model"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+VALUE_HEADS = ("value_head.safetensors", "value_head.bin")  # as LLaMA-Factory saves one
 _log = logging.getLogger("pgkit.hf")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+Stamps = dict[str, tuple[int, int]]  # each file's size, and the time of its last change
 
 
 @attrs.define
@@ -33,14 +38,14 @@ class ModelFiles:
     name: str
     revision: str | None
     downloader: int | None = None
-    _stamps: dict[str, tuple[int, int]] | None = None
+    _stamps: Stamps | None = None
 
     @classmethod
     def find(cls, name_or_path: Any, revision: str | None, collective: Collective) -> Self:
         if collective.step(STEP, lambda: _is_local(name_or_path), any):
             folder = os.path.expanduser(name_or_path)
             return cls(
-                collective, folder, None, stamps=collective.run(STEP, lambda: _stamps_in(folder))
+                collective, folder, None, stamps=collective.run(STEP, lambda: stamps_in(folder))
             )
         asked = {"the model's name": name_or_path, "revision": revision}
         collective.agree_on(STEP, asked)
@@ -74,31 +79,40 @@ class ModelFiles:
         if named is not None:
             chosen = self.required(_file_named(named))
             return self._shards(chosen) if chosen.suffix == ".json" else [chosen]
-        if single := self.file(SINGLE):
-            return [single]
-        if index := self.file(INDEX):
+        single, index = self.file(SINGLE), self.file(INDEX)
+        if index and (not single or self._index_counts(index)):
             return self._shards(index)
+        if single:
+            return [single]
         raise PretrainedError(
             f"{self.name} has neither {SINGLE} nor {INDEX}{self._where()}. To convert weights "
             "in another format, load and save them with transformers."
         )
 
-    def _shards(self, index: Path) -> list[Path]:
-        names = self.collective.run(STEP, lambda: _files_listed(index))
+    def _index_counts(self, index: Path) -> bool:
+        """Beside a single file. transformers leaves an index behind whose files are gone."""
+        names = self._listed(index)
+        if SINGLE in names:
+            return True
+        if shard := next(filter(self.file, names), None):
+            raise PretrainedError(
+                f"{self.name} has two sets of weights: {SINGLE}, and those that {INDEX} lists, "
+                f"such as {shard}. Remove the older set, or name the file or index to take as "
+                "transformers_weights in the config."
+            )
+        return False
+
+    def _listed(self, index: Path) -> list[str]:
+        names = self.collective.run(STEP, lambda: files_listed(index))
         self.collective.agree_on(STEP, {"the index": names})
-        return [self.required(name) for name in names]
+        return names
+
+    def _shards(self, index: Path) -> list[Path]:
+        return [self.required(name) for name in self._listed(index)]
 
     def require_unchanged(self) -> None:
-        """Files are read one by one, so a save to the folder meanwhile would mix two models."""
-
-        def compare() -> None:
-            if self._stamps is not None and self._stamps != _stamps_in(self.name):
-                raise PretrainedError(
-                    f"The model in {self.name} changed while it was being loaded. Load it again, "
-                    "or give each save a folder of its own."
-                )
-
-        self.collective.run(STEP, compare)
+        if self._stamps is not None:
+            self.collective.run(STEP, functools.partial(require_unchanged, self.name, self._stamps))
 
     def _where(self) -> str:
         offline = self.downloader is not None and is_offline()
@@ -136,10 +150,10 @@ class ModelFiles:
         """Whether a file whose download raised `error` may be taken as absent."""
         if is_reported_absent(error) or cached(self.name, name, self.revision) is False:
             return True
-        if name == SINGLE and cached(self.name, INDEX, self.revision):
-            return (
-                True  # a cache that was filled with whole snapshots has no record of absent files
-            )
+        # A cache that was filled with whole snapshots has no record of absent files.
+        has_weights = any(cached(self.name, each, self.revision) for each in (SINGLE, INDEX))
+        if has_weights and name in (SINGLE, INDEX, ADAPTER_CONFIG, *VALUE_HEADS):
+            return True
         if is_offline() and name == GENERATION_CONFIG:
             _log.warning(
                 "HF_HUB_OFFLINE is set and the cache has no %s of %s, so an export will have none. "
@@ -166,17 +180,27 @@ def _is_local(name_or_path: object) -> bool:
     return not named or os.path.exists(name_or_path)
 
 
-def _stamps_in(folder: str) -> dict[str, tuple[int, int]]:
-    files = [*Path(folder).glob(CONFIG), *Path(folder).glob("*.safetensors")]
+def stamps_in(folder: str | Path) -> Stamps:
+    patterns = (CONFIG, ADAPTER_CONFIG, "*.safetensors")
+    files = [file for pattern in patterns for file in Path(folder).glob(pattern)]
     found = {file.name: file.stat() for file in files if file.exists()}
     return {name: (status.st_size, status.st_mtime_ns) for name, status in found.items()}
+
+
+def require_unchanged(folder: str | Path, stamps: Stamps) -> None:
+    """Files are read one by one, so a save to the folder meanwhile would mix two models."""
+    if stamps != stamps_in(folder):
+        raise PretrainedError(
+            f"The model in {folder} changed while it was being loaded. Load it again, or give "
+            "each save a folder of its own."
+        )
 
 
 def _machine() -> tuple[str, str]:
     return socket.gethostname(), extra("huggingface_hub.constants").HF_HUB_CACHE
 
 
-def _files_listed(index: Path) -> list[str]:
+def files_listed(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):

@@ -152,7 +152,7 @@ def test_megatron_settings_that_change_the_model_are_refused_at_once_or_on_expor
             chunk = torch.nn.Module()
             chunk.config = config
             with pytest.raises(ConfigError, match=f"built with {name}="):
-                config_as_built(chunk, described, trims=False)
+                config_as_built(chunk, described)
         for name, value in (("no_rope_freq", 2), ("bias_activation_fusion", True)):
             with pytest.raises(ConfigError, match=f"{name}={value} contradicts the model"):
                 convert_config(described, {name: value}, groups=groups)

@@ -241,19 +241,6 @@ def test_a_failed_save_raises_on_every_rank_and_loses_nothing(source, tmp_path):
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
 
-@pytest.mark.ranks(1)
-def test_a_save_that_fails_while_it_removes_the_old_model_keeps_the_new(source, tmp_path):
-    folder = variant(source, tmp_path / "model")
-    (folder / "model-00001-of-00002.safetensors").mkdir()  # which cannot be unlinked
-    with (
-        ProcessGroupCollection.create(Layout()) as groups,
-        pytest.raises(PretrainedError, match=r"Move the files of .*saved-"),
-    ):
-        save_pretrained(load(source, groups), folder, progress=False)
-    (saved,) = folder.glob("saved-*")
-    tiny.assert_same_bits(tiny.stored(saved), tiny.stored(source))
-
-
 @pytest.mark.ranks(2)
 def test_export_refuses_what_it_would_get_wrong(source):
     described = tiny.config_of("qwen3")

@@ -65,7 +65,8 @@ def files_asked_for():
 
 def test_one_rank_of_a_machine_downloads():
     first, second = run_ranks(files_asked_for, 2, timeout=600)
-    assert first == {"config.json", "generation_config.json", "model.safetensors"}
+    absent = {"adapter_config.json", "model.safetensors.index.json"}
+    assert first == {"config.json", "generation_config.json", "model.safetensors"} | absent
     assert not second
 
 

@@ -1,10 +1,12 @@
 """Exports that leave out a part of the model."""
 
+import functools
+
 import pytest
 import torch
 
-from pgkit import Layout, ProcessGroupCollection
-from pgkit.hf import save_pretrained
+from pgkit import ConfigError, Layout, ProcessGroupCollection
+from pgkit.hf import iter_weights, save_pretrained
 from tests.hf import tiny
 from tests.hf.test_built import build
 
@@ -17,8 +19,12 @@ def test_a_larger_vocabulary_and_an_untied_value_head_are_left_out(tmp_path):
     described = tiny.config_of("llama", tie_word_embeddings=True)
     with ProcessGroupCollection.create(Layout()) as groups:
         model = build(described, groups, vocab_size=256)
-        with pytest.warns(UserWarning, match="vocab_size=256, and the export is trimmed"):
-            save_pretrained(model, tmp_path, progress=False)
+        for export in (iter_weights, functools.partial(save_pretrained, path=tmp_path)):
+            with pytest.raises(
+                ConfigError, match="vocab_size=256, and its Hugging Face config has"
+            ):
+                export(model)
+        save_pretrained(model, tmp_path, hf_config=described, progress=False)
         rows = model[0].embedding.word_embeddings.weight[: described["vocab_size"]]
         assert tiny.stored(tmp_path)[EMBEDDING].equal(rows.cpu())
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import attrs
 
@@ -14,6 +14,7 @@ from pgkit._core.families.weights import Address, Placed, RowRun, Stored, Weight
 from pgkit._errors import ConfigError, listed
 
 PREFIX = "base_model.model."
+TEXT_ROOT = "model."
 _OUTER = ("lm_head", "model.embed_tokens")
 
 
@@ -32,6 +33,7 @@ class Target:
     parameter: bool
     placed: list[Placed] = attrs.Factory(list)
     rank: int = 0
+    alpha: float = 0.0
     scale: float = 0.0
     key: str = ""
     stem: str = ""
@@ -68,64 +70,58 @@ class Target:
         return placed.address._replace(key=f"{host}.lora.{self.key}.{matrix}")
 
 
-def targets_of(model: Architecture, config: Json) -> list[Target]:
-    """Raises `ConfigError` if `config` names nothing, or something that pgkit cannot adapt."""
+def rooted(name: str, root: str) -> str:
+    """A text model's `name`, in a model whose text layers lie under `root`."""
+    return root + name.removeprefix(TEXT_ROOT) if name.startswith(TEXT_ROOT) else name
+
+
+def targets_of(model: Architecture, config: Json, root: str = TEXT_ROOT) -> list[Target]:
+    """Raises `ConfigError` if `config` names nothing, or something that pgkit cannot adapt.
+
+    `config` names modules as they lie under `root`. The targets have a text model's names.
+    """
     candidates, old_names = _candidates(model)
     modules, parameters = config["target_modules"], set(config["target_parameters"] or ())
     modules = modules or []
-    _refuse_what_has_no_adapter(candidates, modules, parameters, config)
+    _refuse_what_has_no_adapter(model, candidates, config, root)
     ranks, alphas = dict(config["rank_pattern"]), dict(config["alpha_pattern"])
-    if old_names:
-        modules = _leaves(modules, candidates, old_names) if isinstance(modules, str) else modules
+    if old_names and root == TEXT_ROOT:  # PEFT translates them only for a text model's class
+        if isinstance(modules, str):
+            modules = _leaves(modules, candidates, old_names, config)
         if _fuse(modules, old_names, parameters):
             ranks[r".*\.gate_up_proj"] = 2 * config["r"]
             alphas[r".*\.gate_up_proj"] = 2 * config["lora_alpha"]
-    targets = [
-        target
-        for target in candidates
-        if (
-            _ends(target.name, parameters)
-            if target.parameter
-            else _chosen(target.name, modules, config)
-        )
-    ]
-    _check(targets, modules, config)
-    for target in targets:
-        target.rank = int(_by_pattern(ranks, target.name, config["r"]))
-        divisor = math.sqrt(target.rank) if config["use_rslora"] else target.rank
-        target.scale = _by_pattern(alphas, target.name, config["lora_alpha"]) / divisor
+    targets = []
+    for target in candidates:
+        name = rooted(target.name, root)
+        if _ends(name, parameters) if target.parameter else _chosen(name, modules, config):
+            target.rank = int(_by_pattern(ranks, name, config["r"]))
+            target.alpha = _by_pattern(alphas, name, config["lora_alpha"])
+            divisor = math.sqrt(target.rank) if config["use_rslora"] else target.rank
+            target.scale = target.alpha / divisor
+            targets.append(target)
+    _check(targets, modules, config, rooted(candidates[0].name, root))
     _name(targets)
     return targets
 
 
 def _refuse_what_has_no_adapter(
-    candidates: list[Target], modules: str | list[str], parameters: set[str], config: Json
+    model: Architecture, candidates: list[Target], config: Json, root: str
 ) -> None:
-    for name in _OUTER:
+    modules = config["target_modules"] or []
+    convolutions = [f"model.layers.{layer}.linear_attn.conv1d" for layer in model.linear_layers]
+    others = [rooted(name, root) for name in (*_OUTER, *convolutions)]
+    for name in others:
         if modules != "all-linear" and _chosen(name, modules, config):
             raise ConfigError(
                 f"lora.target_modules names {name}, which pgkit cannot adapt. Drop it."
             )
-    for name in (*_OUTER, *(target.name for target in candidates if not target.parameter)):
-        if _ends(f"{name}.weight", parameters):
+    for name in (*others, *(rooted(t.name, root) for t in candidates if not t.parameter)):
+        if _ends(f"{name}.weight", config["target_parameters"]):
             raise ConfigError(
                 f"lora.target_parameters names {name}.weight, and pgkit takes only experts and "
                 "routers there. Name a projection in target_modules."
             )
-
-
-def in_multimodal(name: str) -> str:
-    """What a text model's module is called in the multimodal model that it is a part of."""
-    return re.sub(rf"^({re.escape(PREFIX)})?model\.", r"\g<0>language_model.", name)
-
-
-def targets_in_multimodal(model: Architecture, config: Json) -> Json:
-    """PEFT's fields for the same adapters there. Short names match the vision tower too."""
-    targets = targets_of(model, config)
-    if any(target.parameter for target in targets):
-        return {}
-    pattern = "|".join(re.escape(in_multimodal(target.name)) for target in targets)
-    return {"target_modules": pattern, "layers_to_transform": None, "layers_pattern": None}
 
 
 def _candidates(model: Architecture) -> tuple[list[Target], dict[str, str]]:
@@ -148,13 +144,15 @@ def _candidates(model: Architecture) -> tuple[list[Target], dict[str, str]]:
     return list(found.values()), old_names
 
 
-def _leaves(pattern: str, candidates: list[Target], old_names: dict[str, str]) -> list[str]:
+def _leaves(
+    pattern: str, candidates: list[Target], old_names: dict[str, str], config: Json
+) -> list[str]:
     """In a model with experts, PEFT turns a pattern into the last words of what it matches."""
     names = [target.name for target in candidates if not target.parameter]
     for target in (target for target in candidates if target.parameter):
         for old, new in old_names.items():
             names += [target.name.removesuffix(new) + old] * target.name.endswith(f".{new}")
-    matched = (name for name in names if pattern == "all-linear" or re.fullmatch(pattern, name))
+    matched = (name for name in names if pattern == "all-linear" or _chosen(name, pattern, config))
     return sorted({name.rpartition(".")[2] for name in matched})
 
 
@@ -181,37 +179,45 @@ def _fuse(modules: list[str], old_names: dict[str, str], parameters: set[str]) -
     return bool(halves & named)
 
 
-def _ends(name: str, endings: str | Iterable[str] | None) -> bool:
+def _ends(name: str, endings: str | Collection[str] | None) -> bool:
     if isinstance(endings, str):
         return re.fullmatch(endings, name) is not None
-    return any(f".{name}".endswith(f".{ending}") for ending in endings or ())
+    words = name.split(".")
+    return any(".".join(words[start:]) in (endings or ()) for start in range(len(words)))
 
 
 def _chosen(name: str, modules: str | list[str], config: Json) -> bool:
     if _ends(name, config["exclude_modules"]):
         return False
     if isinstance(modules, str) or name in modules:
-        return (
-            modules == "all-linear" or _ends(name, modules) or _ends(in_multimodal(name), modules)
-        )
-    layers, number = config["layers_to_transform"], re.match(r"model\.layers\.(\d+)\.", name)
-    if layers and "layers" not in (config["layers_pattern"] or ["layers"]):
-        return False
-    return _ends(name, modules) and (
-        not layers or (number is not None and int(number[1]) in layers)
-    )
+        return modules == "all-linear" or _ends(name, modules)
+    layers = config["layers_to_transform"]
+    return _ends(name, modules) and (not layers or _layer(name, config["layers_pattern"]) in layers)
+
+
+def _layer(name: str, patterns: list[str] | None) -> int | None:
+    """The number that follows one of `patterns` in `name`."""
+    for pattern in patterns or [r"[^.]*"]:
+        if found := re.match(rf"(?:^|.*?\.){pattern}\.(?P<number>\d+)\.", name):
+            return int(found["number"])
+    return None
+
+
+def matches_pattern(pattern: str, name: str) -> bool:
+    """For a key of `rank_pattern` or `alpha_pattern`."""
+    return re.match(rf"(.*\.)?({pattern})$", name) is not None
 
 
 def _by_pattern(values: dict[str, float], name: str, default: float) -> float:
-    return next((v for key, v in values.items() if re.match(rf"(.*\.)?({key})$", name)), default)
+    return next((value for key, value in values.items() if matches_pattern(key, name)), default)
 
 
-def _check(targets: list[Target], modules: object, config: Json) -> None:
+def _check(targets: list[Target], modules: object, config: Json, example: str) -> None:
     if not targets:
         raise ConfigError(
             f"lora.target_modules={modules!r} and target_parameters="
-            f"{config['target_parameters']!r} match nothing. Name the model's projections, or "
-            "give 'all-linear'."
+            f"{config['target_parameters']!r} match nothing. Name the model's projections, such "
+            f"as {example}, or give 'all-linear'."
         )
     on_weights = [t.name for t in targets if t.parameter or t.name.endswith("shared_expert_gate")]
     if on_weights and config["lora_dropout"]:
