@@ -281,6 +281,7 @@ class Loading:
             )
         if state is not None:
             changes += schedulers.changed_schedule(scheduler, state)
+            changes += schedulers.changed_function(scheduler, reader.read_object(SCHEDULER_ITEM))
         require_unchanged(reader.folder, changes)
 
     def _is_stored_unsplit(self, declared: Shard) -> bool:

@@ -212,9 +212,16 @@ class _Save:
             "optimizer is None": snapshot.settings is None,
             "opt_param_scheduler is None": not self.has_scheduler,
         }
-        saved = (snapshot.candidates, snapshot.settings, snapshot.extra_key)
-        findings = (snapshot.samples, snapshot.undeclared, snapshot.real_rows, snapshot.left_out)
-        return _Intent(arguments, *saved, *findings)
+        return _Intent(
+            arguments,
+            snapshot.candidates,
+            snapshot.settings,
+            snapshot.extra_key,
+            snapshot.samples,
+            snapshot.undeclared,
+            snapshot.real_rows,
+            snapshot.left_out,
+        )
 
     def _plan(self, declared: list[_Intent]) -> list[tuple[Path, list[int], list[str]]]:
         self.collective.require_same([member.arguments for member in declared])

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import signal
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.optim import lr_scheduler
 from pgkit import Layout, ProcessGroupCollection, training
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from pgkit.recovery import ResilientTrainer
+from pgkit.testing import run_ranks
 from tests.checkpoint.helpers import scheduler_for, step
 from tests.models import global_batch, provider, tiny_config
 
@@ -85,6 +88,9 @@ def test_torchs_schedules_and_rates_set_by_hand(tmp_path):
     def cosine(steps):
         return functools.partial(lr_scheduler.CosineAnnealingLR, T_max=steps)
 
+    def linear(steps):
+        return functools.partial(lr_scheduler.LambdaLR, lr_lambda=lambda done: 1 - done / steps)
+
     def chain(optimizer):
         parts = [lr_scheduler.LinearLR(optimizer, total_iters=2), cosine(9)(optimizer)]
         return lr_scheduler.SequentialLR(optimizer, parts, [2])
@@ -94,6 +100,7 @@ def test_torchs_schedules_and_rates_set_by_hand(tmp_path):
         load = functools.partial(load_checkpoint, tmp_path, groups=groups)
         for kind in (
             chain,
+            linear(4),
             functools.partial(lr_scheduler.OneCycleLR, max_lr=1, total_steps=9),
             functools.partial(lr_scheduler.CyclicLR, base_lr=0.1, max_lr=1, step_size_up=2),
             functools.partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=2, T_mult=2),
@@ -108,6 +115,10 @@ def test_torchs_schedules_and_rates_set_by_hand(tmp_path):
             load(*(state := torch_run(cosine(6))))
         load(*state, hyperparameters="own")
         assert rate_and_decay(state[1]) == pytest.approx((0.25, 0.25))
+
+        save(1, *torch_run(linear(2), steps=2))
+        with pytest.raises(CheckpointError, match=r"lr at step 2=0\.0, .* lr at step 2=0\.25"):
+            load(*torch_run(linear(4)))
 
         for group in (by_hand := torch_run())[1].param_groups:
             group["lr"] = 0.125
@@ -215,3 +226,22 @@ def test_a_trainer_goes_on_from_an_earlier_job_as_it_is_told(tmp_path):
 
     job(Layout(2, tp=2), 2)
     assert job(Layout(2), 4, vocab_size=64, hyperparameters="own") == 0.005
+
+
+def lose_a_rank_of_a_padded_model(folder):
+    def build(groups):
+        return start(groups, vocab=64 + 8 * (groups.layout.tp - 1))
+
+    def batches(number):
+        if number == 1 and dist.get_rank():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return global_batch(number, ((1, 4),))
+
+    with ResilientTrainer(Layout(2, tp=2), build, folder, save_every=1, timeout=120) as trainer:
+        trainer.train(batches, until=2)
+        return [(each.source, each.iteration, each.layout.tp) for each in trainer.recoveries]
+
+
+def test_a_recovery_knows_that_its_own_build_pads_one_vocabulary(tmp_path):
+    survivor, _ = run_ranks(lose_a_rank_of_a_padded_model, 2, tmp_path, expendable=[1])
+    assert survivor == [("checkpoint", 1, 1)]

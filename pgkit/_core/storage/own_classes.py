@@ -56,9 +56,9 @@ def own_classes_in(data: bytes) -> dict[str, Any]:
     }
 
 
-def safe_globals_for(classes: Mapping[str, Any], *, allows_getattr: bool) -> list[object]:
+def safe_globals_for(classes: Mapping[str, Any], *, allows_getattr: bool) -> list[Any]:
     """What torch's unpickler needs. A `Layout` is pickled as `getattr(Layout, "from_dict")`."""
-    found: list[object] = [(kind, path) for path, kind in classes.items()]
+    found: list[Any] = [(kind, path) for path, kind in classes.items()]
     if Layout in classes.values():
         found.append(Layout.from_dict)
         if not allows_getattr:

@@ -1,11 +1,12 @@
 """Megatron's and torch's schedulers store their settings together with how far they have come."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from pgkit._core.compat.bindings import Bindings
 
@@ -13,7 +14,7 @@ Side = Literal["saved", "own"]  # whose settings a resumed run goes on with
 
 _ASKED_FOR_SAVED = "_pgkit_asked_for_saved"
 _TORCH_PROGRESS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i")
-_TORCH_NO_SETTINGS = (*_TORCH_PROGRESS, "verbose", "lr_lambdas")
+_TORCH_NO_SETTINGS = (*_TORCH_PROGRESS, "verbose")
 
 
 def ask_for_saved(scheduler: OptimizerParamScheduler) -> None:
@@ -48,6 +49,17 @@ def changed_schedule(scheduler: Any, saved: Mapping[str, Any]) -> Iterator[tuple
         inner = getattr(scheduler, "_schedulers", ()), saved.get("_schedulers", ())
         for part, its_state in zip(*inner, strict=False):
             yield from changed_schedule(part, its_state)
+
+
+def changed_function(scheduler: Any, saved: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """`LambdaLR`, which transformers' schedules are, saves no function, only the rates it gave."""
+    rates = saved.get("_last_lr", ()) if type(scheduler) is LambdaLR else ()
+    if not rates or len(rates) != len(scheduler.lr_lambdas):
+        return
+    for rate, base, function in zip(rates, saved["base_lrs"], scheduler.lr_lambdas, strict=True):
+        own = float(base * function(saved["last_epoch"]))
+        if not math.isclose(rate, own, rel_tol=1e-6):
+            yield f"lr at step {saved['last_epoch']}", float(rate), own
 
 
 def can_keep_own(scheduler: object, saved: Mapping[str, Any]) -> bool:
