@@ -119,13 +119,11 @@ def _copies_to_heads() -> bool:
 
 def share_rotary_key(attention: Any) -> contextlib.AbstractContextManager[object]:
     """Correct one latent attention from this call on, until the result is left as a context."""
-    linear = attention.linear_kv_down_proj
+    linear: torch.nn.Module = attention.linear_kv_down_proj
     done = any(isinstance(hook, _RotaryKeyForAllHeads) for hook in linear._forward_hooks.values())
     if done or attention.pg_collection.tp.size() == 1:
         return contextlib.nullcontext()
-    handle: contextlib.AbstractContextManager[object]
-    handle = linear.register_forward_hook(_RotaryKeyForAllHeads(attention))
-    return handle
+    return linear.register_forward_hook(_RotaryKeyForAllHeads(attention))
 
 
 def _sharing_fused_rotary_key(attention: Any) -> Bindings:
