@@ -22,7 +22,7 @@ from pgkit.hf._source import ADAPTER_CONFIG, ADAPTER_FILE, INDEX, VALUE_HEADS, f
 
 _LOCK, _LOCK_SECONDS = ".saving.lock", 120
 _DOCUMENTS = "pgkit_documents"  # in a weight file's header: the JSON files written with it
-_SAFETENSORS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_SAFETENSORS = re.compile(r"model((\.safetensors)?-\d+-of-\d+)?\.safetensors")
 # A model's files that pgkit never writes, and that transformers or an engine would read.
 _OTHER_FORMS = re.compile(
     r"(pytorch|tf|flax)_model([.-].*)?\.(bin|h5|msgpack)(\.index\.json)?"

@@ -1,7 +1,6 @@
 """A model's files, in a folder or on the hub."""
 
 import functools
-import logging
 import os
 import re
 import socket
@@ -12,7 +11,13 @@ import attrs
 
 from pgkit._core.collective import Collective
 from pgkit._core.families.fields import CONFIG, is_present, read_json
-from pgkit._core.families.hub import GENERATION_CONFIG, cached, is_offline, is_reported_absent
+from pgkit._core.families.hub import (
+    GENERATION_CONFIG,
+    cached,
+    is_offline,
+    is_reported_absent,
+    warn_of_uncached,
+)
 from pgkit._errors import ConfigError
 from pgkit.hf._errors import PretrainedError, extra
 
@@ -20,7 +25,6 @@ STEP = "load a model"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 VALUE_HEADS = ("value_head.safetensors", "value_head.bin")  # as LLaMA-Factory saves one
-_log = logging.getLogger("pgkit.hf")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 Stamps = dict[str, tuple[int, int]]  # each file's size, and the time of its last change
@@ -155,11 +159,7 @@ class ModelFiles:
         if has_weights and name in (SINGLE, INDEX, ADAPTER_CONFIG, *VALUE_HEADS):
             return True
         if is_offline() and name == GENERATION_CONFIG:
-            _log.warning(
-                "HF_HUB_OFFLINE is set and the cache has no %s of %s, so an export will have none. "
-                "Load the model once online to fetch it.",
-                *(name, self.name),
-            )
+            warn_of_uncached(self.name)
         return is_offline()
 
 

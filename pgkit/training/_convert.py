@@ -73,7 +73,7 @@ def convert_config(
 
     Raises:
         ConfigError: A field has no equivalent in Megatron, or a setting contradicts the model or
-            the layout. The message names it.
+            the layout. The message names it. Or the hub fails to give the generation config.
         LayoutError: The model cannot take the layout. The message gives the sizes that fit.
     """
     layout = resolve_collection(groups).layout

@@ -1,7 +1,6 @@
 """A hub that fails is not a hub that lacks the file. The server is on this machine."""
 
 import json
-import logging
 import os
 import shutil
 import socket
@@ -15,7 +14,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from pgkit import Layout, ProcessGroupCollection
+from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.hf import PretrainedError, from_pretrained, iter_weights
 from pgkit.testing import run_ranks
 from pgkit.training import convert_config
@@ -101,9 +100,8 @@ def load_through_faults(port, closed_port, root):
             name_or_path="team/tiny", to_json_string=(root / "served" / "config.json").read_text
         )
         fail(GENERATION, 503)
-        with mock.patch.object(logging.getLogger("pgkit.hf"), "warning") as warning:
-            assert convert_config(named, groups=groups).origin.generation_config is None
-        assert warning.called
+        with pytest.raises(ConfigError, match=f"hub did not give {GENERATION}"):
+            convert_config(named, groups=groups)
         fail(None)
         assert convert_config(named, groups=groups).origin.generation_config["temperature"] == 0.25
 

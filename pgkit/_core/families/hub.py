@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from pgkit._core.families.fields import CONFIG, is_present, read_json
+from pgkit._errors import ConfigError
 
 GENERATION_CONFIG = "generation_config.json"
 _log = logging.getLogger("pgkit.hf")
@@ -40,14 +41,24 @@ def _from_hub(repository: str, commit: str | None) -> Path | None:
     try:
         return Path(hf_hub_download(repository, GENERATION_CONFIG, revision=commit))
     except Exception as error:
-        # Each rank asks for itself, so an error here would leave the others waiting.
-        if not is_reported_absent(error):
-            _log.warning(
-                "The hub did not give %s of %s, so save_pretrained will write none. Download it, "
-                "or pass a folder that has it as the config. %s",
-                *(GENERATION_CONFIG, repository, error.__cause__ or error),
-            )
-        return None
+        if is_reported_absent(error):
+            return None
+        if is_offline():
+            warn_of_uncached(repository)
+            return None
+        raise ConfigError(
+            f"The hub did not give {GENERATION_CONFIG} of {repository}, nor say that there is "
+            "none. Try again, or set HF_HUB_OFFLINE=1 to use only what is in the cache. "
+            f"{error.__cause__ or error}"
+        ) from error
+
+
+def warn_of_uncached(repository: str) -> None:
+    _log.warning(
+        "HF_HUB_OFFLINE is set and the cache has no %s of %s, so an export will have none. "
+        "Load the model once online to fetch it.",
+        *(GENERATION_CONFIG, repository),
+    )
 
 
 def cached(repository: str, name: str, revision: str | None) -> Path | Literal[False] | None:
