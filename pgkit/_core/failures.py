@@ -79,7 +79,7 @@ def failing_together(groups: ProcessGroupCollection, name: str) -> Iterator[Work
     `name` completes "Rank 3 failed to ...". The groups stay usable only if all fail at one line.
     """
     members, work = members_of(groups), Work()
-    if len(members.ranks) == 1 or is_fake(backend_of()):
+    if len(members.ranks) == 1 or members.is_watched or is_fake(backend_of()):
         yield work
         return
     members.require_not_aborted()

@@ -212,6 +212,7 @@ class Run:
         if membership.rank in layout.ranks:
             backend, timeout = self._settings.backend, membership.patience
             self._groups = ProcessGroupCollection.create(layout, backend=backend, timeout=timeout)
+            members_of(self._groups).is_watched = True
             self.replica = Replica(self._groups, self._settings.build, len(self.layouts) - 1)
             self._fewest_rows = min(self._fewest_rows, self.replica.unexplained_rows)
         ranks = sorted(self._needed())

@@ -33,7 +33,7 @@ def batches(step):
             marks=pytest.mark.newest,
         ),
         pytest.param(REPLICATED | FP16, [0, 1], ("replicas", 1), id="a loss scale is put back"),
-        pytest.param(REPLICATED | models.BF16, [1], ("replicas", 1), id="one replica applied it"),
+        pytest.param(REPLICATED | models.BF16, [1], ("replicas", 2), id="one replica applied it"),
         pytest.param(models.BF16, [0, 1], ("replicas", 1), id="all of a distributed optimizer"),
         pytest.param({"ddp": models.OVERLAP}, [0, 1], ("start", 0), id="overlapped gathers"),
     ],
@@ -48,22 +48,18 @@ def test_a_link_fails_just_before_the_update(options, failing, expected):
 
         def prepare_and_fail():
             overflowed = prepare()
-            if trainer.iteration == 1 and any(fuse) and fuse.pop():
+            if trainer.iteration == 1 and fuse and fuse.pop():
                 dist.barrier() if len(failing) == 2 else dist.recv(torch.zeros(1), 0)
                 raise dist.DistBackendError("link down")
             return overflowed
 
-        def tell_of_the_update(*_):
-            if failing == [1] and trainer.iteration == 1 and dist.get_rank() == 0 and fuse:
-                fuse.clear()
-                dist.send(torch.zeros(1), 1)  # rank 1 fails only once this rank has applied it
-
         optimizer.prepare_grads = prepare_and_fail
-        optimizer.chained_optimizers[-1].optimizer.register_step_post_hook(tell_of_the_update)
         return model, optimizer
 
     def after_step(step, result):
         steps.append(step)
+        if failing == [1] and steps == [0, 1] and dist.get_rank() == 0:
+            dist.send(torch.zeros(1), 1)  # rank 1 fails only once this rank has applied the step
 
     steps = []
     with ResilientTrainer(layout, build) as trainer:

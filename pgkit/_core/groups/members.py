@@ -29,6 +29,7 @@ class Members:
         broken: The side groups to replace. After a timeout gloo closes their sockets for good.
         one_call: Whether `whole` ends with a single call. Nothing is lost if that call spoils
             it, so it serves as every side group too.
+        is_watched: Whether a `ResilientTrainer` tells them of each other's failures.
         failures: How many times work that they did together has raised.
         aborted: Why the groups that their models use were aborted, if they were.
         is_torn: Whether that happened in an optimizer's step, which only some may have taken.
@@ -44,6 +45,7 @@ class Members:
     opening: Future[None] | None = None
     broken: set[str] = attrs.Factory(set)
     one_call: bool = False
+    is_watched: bool = False
     failures: int = 0
     aborted: str | None = None
     is_torn: bool = False
