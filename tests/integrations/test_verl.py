@@ -1,8 +1,10 @@
 """The engine inside verl's own unedited code, against one rank and transformers."""
 
 import importlib.util
+import json
 import os
 import re
+import shutil
 from multiprocessing import forkserver
 
 import pytest
@@ -74,7 +76,6 @@ def test_the_sft_trainer_equals_one_rank_and_transformers_and_resumes_on_another
         "trainer.resume_mode=resume_path",
         f"trainer.resume_from_path={tmp_path}/four/global_step_2",
     ]
-    resume += ["checkpoint.save_contents=[model,optimizer,extra,hf_model]"]
     for name, ranks, overrides in (
         ("one", 1, []),
         ("four", 4, in_verl.sizes("engine", tp=2, pp=2)),
@@ -87,7 +88,7 @@ def test_the_sft_trainer_equals_one_rank_and_transformers_and_resumes_on_another
     for name, first in (("one", 1), ("four", 1), ("resumed", 3)):
         later = {step: expected[step] for step in range(first, 5)}
         torch.testing.assert_close(in_verl.logged(tmp_path, name), later, atol=1e-5, rtol=1e-5)
-    trained = tiny.reload(tmp_path / "resumed/global_step_4/huggingface").state_dict()
+    trained = tiny.reload(tmp_path / "resumed/global_step_4/model/huggingface").state_dict()
     torch.testing.assert_close(trained, reference.state_dict(), atol=1e-4, rtol=0)
 
 
@@ -150,6 +151,7 @@ REFUSED = {
     f"{ACTOR}.optim.optimizer=muon": "optimizer='muon'",
     f"{ACTOR}.checkpoint.async_save=true": "async_save",
     "actor_rollout_ref.model.enable_activation_offload=true": "enable_activation_offload",
+    "trainer.default_hdfs_dir=uploads": "trainer.default_hdfs_dir",
     "actor_rollout_ref.model.lora.rank=4": "model.lora_rank",
     "actor_rollout_ref.model.lora_rank=4 actor_rollout_ref.model.lora.alpha=64": "lora.alpha=64",
     f"actor_rollout_ref.model.lora_rank=4 {ACTOR}.megatron.use_dist_checkpointing=true "
@@ -174,7 +176,9 @@ def lora_and_refusals(folder):
         in_verl.infer(actor, columns, no_lora_adapter=True)["log_probs"], before
     )
     base, config = actor.engine.get_per_tensor_param()
-    tiny.assert_same_bits(dict(base), tiny.stored(folder / "model"))
+    first = next(base)  # the adapter is on again while the rest is yet to come
+    assert not in_verl.infer(actor, columns)["log_probs"][0].equal(before[0])
+    tiny.assert_same_bits(dict([first, *base]), tiny.stored(folder / "model"))
     adapter = dict(actor.engine.get_per_tensor_param(base_sync_done=True)[0])
     for step in (1, 2):
         actor.save_checkpoint(str(folder / f"saves/{step}"), global_step=step, max_ckpt_to_keep=1)
@@ -195,6 +199,10 @@ def test_lora_goes_to_the_rollout_as_peft_takes_it_and_other_settings_are_refuse
     tokens = torch.distributions.Categorical(logits=model(ids[None]).logits[0, :-1] / 0.7)
     torch.testing.assert_close(found[0][:-1], tokens.log_prob(ids[1:]), atol=1e-4, rtol=0)
     assert (found[0] - before[0]).abs().max() > 1e-2
+    exported = tmp_path / "saves/2/model/huggingface"
+    assert {"config.json", "tokenizer.json"} <= set(os.listdir(exported))
+    saved = peft.PeftModel.from_pretrained(tiny.reload(tmp_path / "model"), exported / "adapter")
+    torch.testing.assert_close(saved(ids[None]).logits, model(ids[None]).logits)
 
 
 def actor_with(folder, *overrides):
@@ -235,6 +243,64 @@ def partial_checkpoints_and_modes(folder):
 def test_partial_checkpoints_fp16_and_the_asynchronous_trainers_copies(tmp_path):
     save_with_tokenizer(tmp_path / "model", "qwen3")
     run_ranks(partial_checkpoints_and_modes, 1, tmp_path, backend=None, timeout=300)
+
+
+def megatrons_objective_and_files(folder):
+    def gradient(actor, weight):
+        with actor.engine.train_mode():
+            actor.engine.forward_backward_batch(
+                in_verl.batch_for(actor, in_verl.rollouts()),
+                lambda model_output, **_: (model_output["log_probs"].values().sum() * weight, {}),
+            )
+            embedding = training.unwrap_model(actor.engine.module)[0].embedding.word_embeddings
+            return embedding.weight.main_grad.clone()
+
+    def overriding(setting):
+        own = [f"+{ACTOR}.megatron.override_transformer_config.{setting}"]
+        return in_verl.worker_of(in_verl.ppo_config(folder, own), "actor")
+
+    pad = int(in_verl.rollouts()["input_ids"][0][1])
+    padding = [f"+actor_rollout_ref.model.override_config.pad_token_id={pad}"]
+    actor = in_verl.worker_of(in_verl.ppo_config(folder, padding), "actor")
+    assert not gradient(actor, 0).any()
+    assert not gradient(overriding("moe_router_load_balancing_type=none"), 0).any()
+    assert gradient(overriding("moe_router_load_balancing_type=aux_loss"), 0).any()
+    assert gradient(actor, 1)[pad].any()
+
+    for step in (1, 2, 3):
+        actor.save_checkpoint(str(folder / f"saves/{step}"), global_step=step, max_ckpt_to_keep=1)
+        if step == 1:
+            (folder / "saves/1/scores.txt").write_text("the user's")
+    assert sorted(os.listdir(folder / "saves")) == ["1", "3"]
+    assert os.listdir(folder / "saves/1") == ["scores.txt"]
+    manifest = json.loads((folder / "saves/3/ckpt_contents.json").read_text())
+    assert manifest["contents"]["model"]["path"] == "model/huggingface"
+    tiny.assert_same_bits(
+        tiny.stored(folder / "saves/3/model/huggingface"), tiny.stored(folder / "model")
+    )
+
+    sharded = actor_with(folder, "megatron.use_dist_checkpointing=true")
+    stepped(sharded)
+    sharded.save_checkpoint(str(folder / "sharded"), global_step=1)
+    start = f"megatron.dist_checkpointing_path={folder}/sharded/model/dist_ckpt"
+    started = actor_with(folder, "megatron.use_dist_checkpointing=true", start)
+    expected = tiny.stored(folder / "sharded/model/huggingface")
+    tiny.assert_same_bits(dict(started.engine.get_per_tensor_param()[0]), expected)
+
+    shutil.rmtree(folder / "sharded/model")  # what is left is all that earlier releases wrote
+    (folder / "sharded/ckpt_contents.json").unlink()
+    (resumed := actor_with(folder)).load_checkpoint(str(folder / "sharded"))
+    assert stepped(resumed) == stepped(sharded)
+    shutil.rmtree(folder / "saves/3/pgkit")
+    with pytest.raises(ConfigError, match="another engine wrote it"):
+        actor.load_checkpoint(str(folder / "saves/3"))
+
+
+def test_defaults_give_the_objective_and_the_files_of_verls_megatron_engine(tmp_path):
+    save_with_tokenizer(tmp_path / "model", "qwen3_moe")
+    config = json.loads((path := tmp_path / "model/config.json").read_text())
+    path.write_text(json.dumps(config | {"output_router_logits": True}))
+    run_ranks(megatrons_objective_and_files, 1, tmp_path, backend=None, timeout=300)
 
 
 def replay_a_rollouts_routes(folder):
@@ -293,7 +359,7 @@ def resume_in_bf16(folder):
     actor, resumed = (in_verl.worker_of(config, "actor") for _ in "ab")
     stepped(actor)
     with pytest.raises(ConfigError, match="hdfs_path"):
-        actor.save_checkpoint(str(folder / "saved"), "hdfs://saved", global_step=1)
+        actor.save_checkpoint(str(folder / "saved"), str(folder / "uploads"), global_step=1)
     resumed.load_checkpoint(str(folder / "saved"))
     assert stepped(actor) == stepped(resumed)
     tiny.assert_same_bits(

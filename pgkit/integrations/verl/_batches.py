@@ -12,6 +12,7 @@ from pgkit._errors import ConfigError
 from pgkit.training import TokenValues
 
 _FREE = -1
+_COLDEST = 1e-8  # what verl takes for a temperature of 0, as of a sample that only pads a batch
 
 
 def setting(data: TensorDict, name: str, default: object = None) -> Any:
@@ -29,9 +30,8 @@ def refuse_unhonoured_batch(data: TensorDict) -> None:
 
 
 def microbatch_of(data: TensorDict, *, with_labels: bool, replay: str | None) -> Json:
-    """`data` itself travels along, for verl's loss."""
     ids, bounds = data["input_ids"].values(), data["input_ids"].offsets()
-    microbatch = {"input_ids": ids[None], "cu_seqlens": bounds - bounds[0], "verl": data}
+    microbatch = {"input_ids": ids[None], "cu_seqlens": bounds - bounds[0]}
     if with_labels:
         microbatch["labels"] = ids.roll(-1)[None]  # verl's losses pass over a sequence's last
         heat = tensordict_utils.get(data, "temperature")
@@ -39,7 +39,8 @@ def microbatch_of(data: TensorDict, *, with_labels: bool, replay: str | None) ->
             heat = (
                 torch.as_tensor(heat).flatten().cpu().repeat_interleave(bounds.diff().cpu())[None]
             )
-        microbatch["temperature"] = heat
+        if heat is not None:
+            microbatch["temperature"] = torch.as_tensor(heat).float().clamp(min=_COLDEST)
     if replay:
         microbatch["routed_experts"] = _routes(data, bounds.diff().tolist(), replay)[None]
     return microbatch

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,6 +19,7 @@ from pgkit import checkpoint, hf, training
 from pgkit._core.adapters import lora_of
 from pgkit._core.arguments import Json
 from pgkit._core.collective import Collective
+from pgkit._core.compat.megatron.vocabulary import train_pad_token
 from pgkit._core.families.fields import config_dict
 from pgkit._core.model import record_of
 from pgkit._core.pretrained import names_in_source
@@ -32,8 +32,9 @@ from pgkit.integrations.verl._batches import (
     refuse_unhonoured_batch,
     setting,
 )
+from pgkit.integrations.verl._folder import Folder
 
-_SHARDED, _WHOLE = "pgkit", "huggingface"  # the folders in one of verl's checkpoints
+_IN_MANIFEST = {"optimizer": "optimizer", "extra": "rng_state"}
 
 
 class Engine(BaseEngine):  # type: ignore[misc]
@@ -55,7 +56,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
         )
         self.mode: str | None = None
         self._is_critic = model_config.model_type == "value_model"
-        self._saved: list[Path] = []
+        self._saved: list[Folder] = []
 
     def initialize(self) -> None:
         model, engine = self.model_config, self.engine_config
@@ -75,6 +76,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
             head="value" if self._is_critic else None,
             lora=saved_adapter or settings.lora_fields(model),
         )
+        train_pad_token(self.module)
         if engine.use_dist_checkpointing and engine.dist_checkpointing_path:
             checkpoint.load_checkpoint(
                 engine.dist_checkpointing_path, self.module, weights_only=True
@@ -174,10 +176,13 @@ class Engine(BaseEngine):  # type: ignore[misc]
                 self.module, map(read, parts), entropy=entropy, routing=records
             )
             for values, part in zip(found, parts, strict=True):
-                loss_fn(values, microbatch_of(part, with_labels=False, replay=None))
+                loss_fn(
+                    values, microbatch_of(part, with_labels=False, replay=None) | {"verl": part}
+                )
         else:
             options: Json = {"loss_fn": loss_fn, "entropy": entropy, "reduction": "sum"}
-            training.forward_backward(self.module, self.optimizer, map(read, parts), **options)
+            microbatches = (read(part) | {"verl": part} for part in parts)
+            training.forward_backward(self.module, self.optimizer, microbatches, **options)
         return postprocess_batch_func(outputs, order, data) if outputs else {}
 
     def get_per_tensor_param(
@@ -190,13 +195,12 @@ class Engine(BaseEngine):  # type: ignore[misc]
             return self._for_rollout(), None
         from peft import LoraConfig, TaskType
 
-        def base() -> Iterator[tuple[str, Tensor]]:
-            with hf.adapter_disabled(self.module):
-                yield from self._for_rollout()
-
         fields: Json = {**lora.config, "task_type": TaskType.CAUSAL_LM}
         config = LoraConfig(**fields).to_dict()
-        return self._for_rollout(merge_lora=False) if base_sync_done else base(), config
+        if base_sync_done:
+            return self._for_rollout(merge_lora=False), config
+        with hf.adapter_disabled(self.module):
+            return self._for_rollout(), config
 
     def get_per_tensor_param_shard(self, **unused: object) -> NoReturn:
         raise ConfigError(
@@ -214,25 +218,43 @@ class Engine(BaseEngine):  # type: ignore[misc]
         max_ckpt_to_keep: int | None = None,
         **unused: object,
     ) -> None:
-        folder, contents = Path(local_path), self.checkpoint_config.save_contents
-        if "model" in contents:
+        """The checkpoint to resume from is written first, so that no later failure loses it."""
+        folder, contents = Folder(local_path), set(self.checkpoint_config.save_contents)
+        collective, first = Collective.of(self.groups), dist.get_rank() == 0
+        places: dict[str, Path] = {}
+        if contents & {"model", "optimizer"}:
             only = bool(self.checkpoint_config.save_lora_only and lora_of(self.module))
             state = (self.module, *self._training_state(contents))
-            checkpoint.save_checkpoint(folder / _SHARDED, global_step, *state, adapter_only=only)
-        if "hf_model" in contents:
+            saved = checkpoint.save_checkpoint(
+                folder.resumable, global_step, *state, adapter_only=only
+            ).path
+            names = [_IN_MANIFEST[name] for name in sorted(contents & _IN_MANIFEST.keys())]
+            places |= dict.fromkeys(["model", *names], saved)
+        if exports := bool(contents & {"model", "hf_model"}):
+            target = folder.adapter if lora_of(self.module) else folder.pretrained
             with self.eval_mode():
-                hf.save_pretrained(self.module, folder / _WHOLE, progress=False)
+                hf.save_pretrained(self.module, target, progress=False)
         self._saved = [*(earlier for earlier in self._saved if earlier != folder), folder]
         kept = max(max_ckpt_to_keep or 0, 0)
         old = self._saved[:-kept] if kept else []
         del self._saved[: len(old)]
-        with Collective.of(self.groups).checking("finish verl's checkpoint"):
-            if dist.get_rank() == 0:
-                if "hf_model" in contents and (processor := self.model_config.get_processor()):
-                    processor.save_pretrained(folder / _WHOLE)
-                for earlier in filter(Path.exists, old):
-                    shutil.rmtree(earlier)
-        _refuse_hdfs(hdfs_path)  # only now, so that the steps so far are not lost
+        with collective.checking("finish verl's checkpoint"):
+            if first and "model" in contents and self.engine_config.use_dist_checkpointing:
+                folder.link_shards(places["model"])
+            if first and exports:
+                self._describe_model(folder)
+                places |= dict.fromkeys(("model", "hf_config"), folder.pretrained)
+            if first and places:
+                role = "critic" if self._is_critic else "actor"
+                about = {
+                    "role": role,
+                    "global_step": global_step,
+                    "save_contents": sorted(contents),
+                }
+                folder.write_manifest(about, places)
+                for earlier in old:
+                    earlier.remove()
+        settings.refuse_hdfs("hdfs_path", hdfs_path)
 
     def load_checkpoint(
         self,
@@ -242,21 +264,37 @@ class Engine(BaseEngine):  # type: ignore[misc]
         **unused: object,
     ) -> None:
         """It may have been saved under any layout."""
-        contents = self.checkpoint_config.load_contents
+        folder, contents = Folder(local_path), set(self.checkpoint_config.load_contents)
         if not contents:
             return
-        if "model" not in contents:
+        settings.refuse_hdfs("hdfs_path", hdfs_path)
+        start_anew = f"start a new run with model.path={folder.pretrained}"
+        if not contents & {"model", "optimizer"}:
             raise ConfigError(
-                f"checkpoint.load_contents={list(contents)} has no 'model', which a resume needs. "
-                f"Add it, or start a new run with model.path={Path(local_path) / _WHOLE}."
+                f"checkpoint.load_contents={sorted(contents)} has no 'model', which a resume "
+                f"needs. Add it, or {start_anew}."
             )
-        _refuse_hdfs(hdfs_path)
+        with Collective.of(self.groups).checking("find verl's checkpoint"):
+            if folder.pretrained.exists() and not folder.resumable.exists():
+                raise ConfigError(
+                    f"{folder.root} has no {folder.resumable.name}/ to resume from, as when "
+                    f"another engine wrote it. Resume with that engine, or {start_anew}."
+                )
+        optim = self.optimizer_config
+        keeps_saved = optim is not None and optim.get("use_checkpoint_opt_param_scheduler")
         checkpoint.load_checkpoint(
-            Path(local_path) / _SHARDED,
+            folder.resumable,
             self.module,
             *self._training_state(contents),
-            weights_only=not {"optimizer", "extra"} & {*contents},
+            weights_only=not {"optimizer", "extra"} & contents,
+            hyperparameters="saved" if keeps_saved else "own",
         )
+
+    def _describe_model(self, folder: Folder) -> None:
+        if processor := self.model_config.get_processor():
+            processor.save_pretrained(folder.pretrained)
+        if lora_of(self.module):  # or else the export has written its own
+            self.model_config.hf_config.save_pretrained(folder.pretrained)
 
     def _for_rollout(self, *, merge_lora: bool = True) -> Iterator[tuple[str, Tensor]]:
         """The rollout builds the whole of `model.path`, even if only its text part is trained."""
@@ -264,7 +302,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
         weights = hf.iter_weights(self.module, merge_lora=merge_lora)
         return ((named(name), tensor) for name, tensor in weights)
 
-    def _training_state(self, contents: list[str]) -> tuple[object, object]:
+    def _training_state(self, contents: set[str]) -> tuple[object, object]:
         optimizer = self.optimizer if "optimizer" in contents else None
         return optimizer, self.lr_scheduler if "extra" in contents else None
 
@@ -285,11 +323,13 @@ class Engine(BaseEngine):  # type: ignore[misc]
     ) -> Iterator[None]:
         trains, before, self.mode = mode == "train", self.mode, mode
         self._load(grad=trains, optimizer=trains)
+        failed = True
         try:
             yield
+            failed = False
         finally:
             self.mode = before
-            if trains and zero_grad_on_exit:
+            if trains and (zero_grad_on_exit or failed):
                 self.optimizer_zero_grad()
             if not disable_auto_offload:
                 self._offload(
@@ -315,11 +355,6 @@ class Engine(BaseEngine):  # type: ignore[misc]
     def _emptied_buffers(self) -> list[tuple[Tensor, Tensor]]:
         away = (record_of(chunk).offloaded_params for chunk in self.module)
         return [pair for each in away if each for pair in each.emptied]
-
-
-def _refuse_hdfs(hdfs_path: str | None) -> None:
-    if hdfs_path:
-        raise ConfigError(f"pgkit's engine cannot honour {hdfs_path=}. Use a shared file system.")
 
 
 for _kind in ("language_model", "value_model"):

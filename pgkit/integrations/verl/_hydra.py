@@ -16,7 +16,8 @@ def add_configs() -> None:
     extend("engine", "pgkit", **_ENGINE)
     extend("optim", "pgkit")
     extend("model_engine", "pgkit", model_engine="pgkit")
+    saving = _ENGINE | {"default_hdfs_dir": "${oc.select:trainer.default_hdfs_dir,null}"}
     for role in ("actor", "critic"):
-        extend(role, f"pgkit_{role}", megatron=_ENGINE)
+        extend(role, f"pgkit_{role}", megatron=saving)
     dtype = "${oc.select:actor_rollout_ref.actor.megatron.dtype,bfloat16}"
     extend("ref", "pgkit_ref", megatron=_ENGINE | {"dtype": dtype})

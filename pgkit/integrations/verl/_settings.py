@@ -8,6 +8,7 @@ from megatron.core.transformer.enums import AttnBackend
 from verl.workers.config import McoreEngineConfig
 
 from pgkit._core.arguments import Json, as_weight_dtype, dtype_spelled
+from pgkit._core.families.fields import config_dict, read_architecture
 from pgkit._errors import ConfigError
 from pgkit.layout import Layout
 
@@ -33,14 +34,20 @@ _BRIDGE_LORA: Json = {
     "target_modules": ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"],
 }
 _CONTENTS = {"model", "optimizer", "extra", "hf_model"}
+_BIAS_UPDATE_RATES = {"deepseek_v3": 1e-3, "kimi_k2": 1e-3}
 _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 
 
 @dataclasses.dataclass
 class EngineConfig(McoreEngineConfig):  # type: ignore[misc]
-    """The settings of verl's Megatron engine, under the same names. `dtype` may also be fp32."""
+    """The settings of verl's Megatron engine, under the same names. `dtype` may also be fp32.
+
+    Attributes:
+        default_hdfs_dir: The PPO trainer's, which Hydra copies here so that a start can refuse it.
+    """
 
     strategy: str = "pgkit"
+    default_hdfs_dir: str | None = None
 
     def __post_init__(self) -> None:
         as_weight_dtype(self.dtype)
@@ -61,13 +68,21 @@ def refuse_unhonoured(**configs: object) -> None:
                     f"pgkit's engine cannot honour {part}.{name}={value!r}. Leave it out."
                 )
     _refuse_what_a_start_cannot_honour(configs["model"], configs["engine"])
+    refuse_hdfs("trainer.default_hdfs_dir", _read(configs["engine"], "default_hdfs_dir"))
     for name in ("save_contents", "load_contents"):
         listed = set(_read(configs["checkpoint"], name) or ())
-        if listed - _CONTENTS or ("optimizer" in listed and "model" not in listed):
+        if listed - _CONTENTS or ("optimizer" in listed and not listed & {"model", "hf_model"}):
             raise ConfigError(
                 f"checkpoint.{name}={sorted(listed)} cannot be used. Choose from "
                 f"{sorted(_CONTENTS)}, and give 'model' with 'optimizer'."
             )
+
+
+def refuse_hdfs(name: str, path: str | None) -> None:
+    if path:
+        raise ConfigError(
+            f"pgkit's engine cannot honour {name}={path!r}. Use a shared file system."
+        )
 
 
 def _refuse_what_a_start_cannot_honour(model: Any, engine: Any) -> None:
@@ -107,7 +122,24 @@ def megatron_fields(engine: EngineConfig, model: Any) -> Json:
         fields["attention_backend"] = AttnBackend[backend]
     if model.enable_gradient_checkpointing and "recompute_granularity" not in fields:
         fields = _RECOMPUTE | {"recompute_num_layers": 1} | fields
-    return {"sequence_parallel": engine.sequence_parallel} | fields
+    return {"sequence_parallel": engine.sequence_parallel} | _with_routing(fields, model)
+
+
+def _with_routing(fields: Json, model: Any) -> Json:
+    """As verl's Megatron engine trains routers, whatever `output_router_logits` says."""
+    described, fields = config_dict(model.hf_config), dict(fields)
+    shape = read_architecture(described)
+    if not shape.experts:
+        return fields
+    balancing = fields.setdefault("moe_router_load_balancing_type", "none")
+    if balancing == "none":  # verl's default, under which the coefficient has no effect
+        del fields["moe_router_load_balancing_type"]
+        fields["moe_aux_loss_coeff"] = 0.0
+    weight = described.get("router_aux_loss_coef") or described.get("aux_loss_alpha") or 0.0
+    fields.setdefault("moe_aux_loss_coeff", weight if "aux_loss" in balancing else 0.0)
+    if shape.family in _BIAS_UPDATE_RATES and not (model.lora_rank or model.lora_adapter_path):
+        fields.setdefault("moe_router_bias_update_rate", _BIAS_UPDATE_RATES[shape.family])
+    return fields
 
 
 def lora_fields(model: Any) -> Json | None:
