@@ -153,3 +153,22 @@ def test_backward_drops_what_forward_dropped_and_a_cache_has_the_last_queries():
         for case in ({}, {"window": (5, 0)}):
             found = layer_of(groups, case)(query[-19:], key, value, None)[:, 0]
             torch.testing.assert_close(found, textbook(case, query, key, value, None)[-19:])
+
+
+@pytest.mark.newest
+@pytest.mark.rebinding
+def test_a_delta_net_in_segments_equals_the_recurrence():
+    from pgkit._core.compat.megatron import delta_net
+
+    draw, tokens = torch.Generator().manual_seed(0), delta_net._SEGMENT + 7
+    query, key, value = (torch.randn(1, tokens, 1, 4, generator=draw) / 3 for _ in range(3))
+    decay, beta = torch.rand(2, 1, tokens, 1, generator=draw)
+    inputs = [each.clone().requires_grad_() for each in (query, key, value, -decay / 20, beta)]
+    state, expected = torch.zeros(4, 4), []
+    for q, k, v, g, b in zip(*(each[0, :, 0] for each in inputs), strict=True):
+        state = state * g.exp()
+        state = state + k.outer(b * (v - k @ state))
+        expected.append(q @ state / 2)
+    outputs = (delta_net._in_segments(*inputs)[0, :, 0], torch.stack(expected))
+    found, wanted = ((y, torch.autograd.grad(y.square().sum(), inputs)) for y in outputs)
+    torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-4)

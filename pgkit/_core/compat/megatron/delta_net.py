@@ -11,6 +11,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm import gated_delta_net as stock
 from torch import Tensor
 from torch.nn.functional import softplus
+from torch.utils.checkpoint import checkpoint
 
 from pgkit._core.compat.bindings import Bindings
 from pgkit._core.compat.megatron.attention import context_positions, packed_bounds
@@ -18,7 +19,7 @@ from pgkit._core.compat.megatron.norms import NormOfOwnHeads
 from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit._errors import ConfigError
 
-_CHUNK, _EPSILON = 64, 1e-6
+_CHUNK, _SEGMENT, _EPSILON = 64, 512, 1e-6
 
 
 class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
@@ -78,11 +79,31 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
 
         inputs = (unit(query), unit(key), value.unflatten(-1, (heads, -1)).contiguous())
         decay = -self.A_log.float().exp() * softplus(alpha.float() + self.dt_bias)
-        gates = {"g": decay, "beta": beta.sigmoid()}
         if stock.HAVE_FLA and projected.is_cuda and projected.itemsize == 2:
-            output = stock.chunk_gated_delta_rule(*inputs, **gates)[0]
+            output = stock.chunk_gated_delta_rule(*inputs, g=decay, beta=beta.sigmoid())[0]
         else:
-            size = min(_CHUNK, len(projected))
-            output = stock.torch_chunk_gated_delta_rule(*inputs, **gates, chunk_size=size)[0]
+            output = _in_segments(*inputs, decay, beta.sigmoid())
         gated: Tensor = self.out_norm(output).flatten(-2) * self.act_fn(gate.float())
         return gated.type_as(projected).transpose(0, 1)
+
+
+def _in_segments(*inputs: Tensor) -> Tensor:
+    """Megatron's rule keeps kilobytes for each token and head, so long sequences recompute it."""
+    if inputs[0].size(1) <= _SEGMENT:
+        return _delta_rule(None, *inputs)[0]
+    state, outputs = None, []
+    for segment in zip(*(each.split(_SEGMENT, dim=1) for each in inputs), strict=True):
+        output, state = checkpoint(
+            _delta_rule, state, *segment, use_reentrant=False, preserve_rng_state=False
+        )
+        outputs.append(output)
+    return torch.cat(outputs, dim=1)
+
+
+def _delta_rule(state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """From queries, keys, values, decays and write strengths, the output and the next state."""
+    size = min(_CHUNK, inputs[0].size(1))
+    output, state_after = stock.torch_chunk_gated_delta_rule(
+        *inputs, chunk_size=size, initial_state=state, output_final_state=True
+    )
+    return output, state_after
