@@ -98,7 +98,8 @@ class WitnessExtension(ModelExtension):
         ids = kwargs.pop("witness_ids", None)
         self.bounds, self.counted, self.of_output, self.entry_seen = None, None, None, False
         if isinstance(ids, _Checked):
-            ids, self.counted = ids.ids, ids.counted
+            self.counted = ids.counted
+            ids = ids.ids
         elif ids is not None:
             ids = check_tensor(ids).clone()  # the caller may refill its tensor before backward
             check_range("witness_ids", ids, len(self.head.rows))

@@ -49,7 +49,7 @@ class Recorder(torch.nn.Module):
             self._entered[ids_with_gradient(grad, ids)] = True
 
         if hidden.requires_grad:
-            hidden.register_hook(note)  # type: ignore[no-untyped-call]
+            hidden.register_hook(note)
 
     def sharded_state_dict(
         self, prefix: str = "", *args: object, **kwargs: object

@@ -14,9 +14,13 @@ from pgkit._core.arguments import Json
 _OF_THE_TRAINER = ("data_[0-9]*.pt", "lora_train_meta.json")
 
 
+def _resolved(path: str) -> Path:
+    return Path(path).resolve()
+
+
 @attrs.frozen
 class Folder:
-    root: Path = attrs.field(converter=lambda path: Path(path).resolve())
+    root: Path = attrs.field(converter=_resolved)
 
     @property
     def resumable(self) -> Path:

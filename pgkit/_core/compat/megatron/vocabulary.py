@@ -28,7 +28,7 @@ def train_pad_token(model: Model) -> None:
     """Let the pad token's embedding learn, as in Megatron, though it does not in transformers."""
     for chunk in map(unwrap, chunks_of(model)):
         if hasattr(chunk, "embedding"):
-            hooks = chunk.embedding.word_embeddings._forward_hooks
+            hooks = chunk.get_submodule("embedding.word_embeddings")._forward_hooks
             for key, hook in list(hooks.items()):
                 if getattr(hook, "func", None) is _hold_pad_token:
                     del hooks[key]
