@@ -14,7 +14,6 @@ from megatron.core.models.gpt import GPTModel
 from pgkit._core.adapters import Lora
 from pgkit._core.arguments import Json, as_flag
 from pgkit._core.collective import Collective
-from pgkit._core.compat.megatron import tied_prediction
 from pgkit._core.compat.megatron.building import prediction_spec
 from pgkit._core.configs import as_dtype, ddp_config_from, declared_dtype, user_fields
 from pgkit._core.families.architecture import Architecture
@@ -172,7 +171,6 @@ def from_pretrained(
             chunk["mtp_block_spec"] = prediction_spec(config, spec, *stage)
         chunk["share_embeddings_and_output_weights"] &= not shape.labels
         built = GPTModel(config, spec, **chunk)
-        tied_prediction.drop_spare_output_weight(built)
         if shape.labels and chunk["post_process"]:
             install_head(built, shape, described, torch.initial_seed())
         return built

@@ -13,7 +13,7 @@ from megatron.core.transformer.module import Float16Module
 
 from pgkit._core.arguments import as_flag
 from pgkit._core.collective import Collective
-from pgkit._core.compat.megatron import building
+from pgkit._core.compat.megatron import building, tied_prediction
 from pgkit._core.compat.megatron.building import around_gpt_init, stages_built_apart
 from pgkit._core.compat.megatron.converted import widen_float32
 from pgkit._core.compat.megatron.ddp_settings import optimizer_instances
@@ -78,6 +78,7 @@ def get_model(
 
         def finish_gpt(model: GPTModel) -> None:
             _check_embedding_stages(model, groups.layout)
+            tied_prediction.drop_spare_output_weight(model)
             redraw_weights(model, groups, seed)
             seed_generators(groups, seed)  # for what the provider adds, such as a value head
 

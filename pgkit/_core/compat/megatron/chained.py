@@ -49,6 +49,18 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
         with self._activate():
             return super().step(*args, **kwargs)
 
+    def state_dict(self) -> object:
+        with self._activate():
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: object) -> None:
+        with self._activate():
+            super().load_state_dict(state_dict)
+
+    def sharded_state_dict(self, *args: object, **kwargs: object) -> object:
+        with self._activate():
+            return super().sharded_state_dict(*args, **kwargs)
+
     def prepare_grads(self) -> bool:
         adopt_set_weights(self)
         self._grad_norm = None

@@ -63,7 +63,7 @@ def inert_padding() -> list[Change]:
         pad = number_spelled(described.get("pad_token_id", origin and origin.pad_token))
         if pad.is_integer() and hasattr(self, "embedding"):
             token = int(pad + number_spelled(described["vocab_size"]) * (pad < 0))
-            hold = functools.partial(_hold_pad_token, token)
+            hold = functools.partial(hold_pad_token, token)
             self.embedding.word_embeddings.register_forward_hook(hold)
 
     return [(GPTModel, {"__init__": init})]
@@ -83,7 +83,7 @@ def _hide_padding(
     logits.detach()[..., max(vocab.unpadded - first, 0) :] = PADDING_LOGIT
 
 
-def _hold_pad_token(
+def hold_pad_token(
     token: int,
     layer: VocabParallelEmbedding,
     inputs: tuple[torch.Tensor, ...],

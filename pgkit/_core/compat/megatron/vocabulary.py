@@ -1,6 +1,6 @@
 """A `GPTModel`'s embedding and output layer, as a rollout engine and verl need them."""
 
-from pgkit._core.compat.megatron.padding import _hold_pad_token
+from pgkit._core.compat.megatron.padding import hold_pad_token
 from pgkit._core.compat.megatron.wrappers import chunks_of, unwrap
 from pgkit._core.protocols import Model
 from pgkit._errors import ConfigError
@@ -30,5 +30,5 @@ def train_pad_token(model: Model) -> None:
         if hasattr(chunk, "embedding"):
             hooks = chunk.get_submodule("embedding.word_embeddings")._forward_hooks
             for key, hook in list(hooks.items()):
-                if getattr(hook, "func", None) is _hold_pad_token:
+                if getattr(hook, "func", None) is hold_pad_token:
                     del hooks[key]
