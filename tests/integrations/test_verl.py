@@ -151,6 +151,8 @@ REFUSED = {
     f"{ACTOR}.optim.optimizer=muon": "optimizer='muon'",
     f"{ACTOR}.checkpoint.async_save=true": "async_save",
     "actor_rollout_ref.model.enable_activation_offload=true": "enable_activation_offload",
+    "actor_rollout_ref.model.lora_rank=4 "
+    "actor_rollout_ref.rollout.checkpoint_engine.backend=nccl": "lora.merge=True",
     "trainer.default_hdfs_dir=uploads": "trainer.default_hdfs_dir",
     "actor_rollout_ref.model.lora.rank=4": "model.lora_rank",
     "actor_rollout_ref.model.lora_rank=4 actor_rollout_ref.model.lora.alpha=64": "lora.alpha=64",

@@ -17,7 +17,8 @@ def add_configs() -> None:
     extend("optim", "pgkit")
     extend("model_engine", "pgkit", model_engine="pgkit")
     saving = _ENGINE | {"default_hdfs_dir": "${oc.select:trainer.default_hdfs_dir,null}"}
-    for role in ("actor", "critic"):
-        extend(role, f"pgkit_{role}", megatron=saving)
+    backend = "${oc.select:actor_rollout_ref.rollout.checkpoint_engine.backend,naive}"
+    extend("actor", "pgkit_actor", megatron=saving | {"checkpoint_engine_backend": backend})
+    extend("critic", "pgkit_critic", megatron=saving)
     dtype = "${oc.select:actor_rollout_ref.actor.megatron.dtype,bfloat16}"
     extend("ref", "pgkit_ref", megatron=_ENGINE | {"dtype": dtype})

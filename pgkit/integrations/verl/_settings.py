@@ -44,10 +44,12 @@ class EngineConfig(McoreEngineConfig):  # type: ignore[misc]
 
     Attributes:
         default_hdfs_dir: The PPO trainer's, which Hydra copies here so that a start can refuse it.
+        checkpoint_engine_backend: The rollout's, likewise.
     """
 
     strategy: str = "pgkit"
     default_hdfs_dir: str | None = None
+    checkpoint_engine_backend: str = "naive"
 
     def __post_init__(self) -> None:
         as_weight_dtype(self.dtype)
@@ -94,6 +96,12 @@ def _refuse_what_a_start_cannot_honour(model: Any, engine: Any) -> None:
                 "PEFT's, so give model.lora_rank, lora_alpha and target_modules, or "
                 "model.lora_adapter_path."
             )
+    backend = _read(engine, "checkpoint_engine_backend", "naive")
+    if adapts and backend != "naive" and not _read(model, "lora.merge"):
+        raise ConfigError(
+            f"With rollout.checkpoint_engine.backend={backend!r}, verl asks only for the base "
+            "model, so the rollout would never get the adapter. Set model.lora.merge=True."
+        )
     from_shards = engine.use_dist_checkpointing and engine.dist_checkpointing_path
     if from_shards and (adapts or model.model_type == "value_model"):
         raise ConfigError(
