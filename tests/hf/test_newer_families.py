@@ -139,3 +139,20 @@ def test_replay_overrules_grouped_sigmoid_routing(tmp_path):
     ((forced, free),) = run_ranks(replayed, 1, tmp_path)
     torch.testing.assert_close(forced, oracle.log_probs(reference, 0), atol=1e-4, rtol=0)
     assert (forced[0] - free[0]).abs().max() > 1e-2
+
+
+def packed_log_probs(folder):
+    with ProcessGroupCollection.create(Layout()) as groups:
+        model = hf.from_pretrained(folder, groups=groups, progress=False)
+        packed = {key: value.reshape(1, -1) for key, value in tiny.BATCH.items()}
+        return training.compute_log_probs(model, [packed | {"cu_seqlens": [0, 24, 48]}])[0].cpu()
+
+
+@pytest.mark.newest
+def test_latent_values_that_are_wider_than_the_queries_can_be_packed(tmp_path):
+    reference = tiny.reference("deepseek_v3", v_head_dim=12, num_hidden_layers=2)
+    reference.save_pretrained(tmp_path)
+    logits = tiny.expected_logits(reference)
+    expected = torch.distributions.Categorical(logits=logits).log_prob(tiny.BATCH["labels"])
+    (found,) = run_ranks(packed_log_probs, 1, tmp_path)
+    torch.testing.assert_close(found.view_as(expected), expected, atol=1e-4, rtol=0)

@@ -37,8 +37,8 @@ def adapted_spec(spec: ModuleSpec, config: Config, *, linear: bool = False) -> M
     keys = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
     if config.multi_latent_attention:
         layer.sharded_state_dict_keys_map = keys | _LATENT_KEYS
-        if getattr(config, "q_lora_rank", 0) is None:
-            attention.module = LatentAttentionWithoutQueryRank
+        has_rank = getattr(config, "q_lora_rank", 0) is not None
+        attention.module = LatentAttention if has_rank else LatentAttentionWithoutQueryRank
     if added.zero_centered_norms:
         layer.input_layernorm = layer.pre_mlp_layernorm = ZeroCenteredNorm
         parts.q_layernorm = parts.k_layernorm = ZeroCenteredNorm
@@ -58,7 +58,18 @@ def adapted_spec(spec: ModuleSpec, config: Config, *, linear: bool = False) -> M
     return spec
 
 
-class LatentAttentionWithoutQueryRank(multi_latent_attention.MLASelfAttention):  # type: ignore[misc]
+class LatentAttention(multi_latent_attention.MLASelfAttention):  # type: ignore[misc]
+    def _run_core_attention(self, *args: object, **kwargs: object) -> object:
+        """From 0.18, Megatron gives packed values the queries' width, and so cuts wider ones."""
+        with Bindings((multi_latent_attention, {"_prepare_mla_core_attention_value": _as_it_is})):
+            return super()._run_core_attention(*args, **kwargs)
+
+
+def _as_it_is(_attention: object, _query: Tensor, value: Tensor, _packed: object) -> object:
+    return value, False, value.size(-1), value.size(-1)
+
+
+class LatentAttentionWithoutQueryRank(LatentAttention):
     def _resolve_qk_norm_config(self, submodules: object) -> dict[str, object]:
         """From 0.19, Megatron would norm the query's input along with the keys' latent."""
         return vars(submodules)
