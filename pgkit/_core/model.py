@@ -49,6 +49,10 @@ class ModelExtension(Protocol):
         """Further arguments of `forward`. `pick(values, fill)` gives this rank's tokens' values."""
         return {}
 
+    def loss_is_detached(self) -> None:
+        """Called before backward, if the latest pass's loss does not depend on the model."""
+        return
+
     def watch(self, optimizer: Optimizer) -> None:
         """Called with each optimizer that trains the chunk, maybe more than once."""
         return

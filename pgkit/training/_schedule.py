@@ -122,6 +122,8 @@ def run_schedule(
                     if item.microbatch.weights.any():
                         outcome.attached += attached
                         outcome.detached += not attached
+                    for extension in () if attached else record_of(chunk).extensions:
+                        extension.loss_is_detached()
             if value is None or not through_output:
                 zero = output[:0].sum()  # backward must still run: peers wait for it
                 value = zero if value is None else value + zero

@@ -93,6 +93,10 @@ class WitnessExtension(ModelExtension):
                 counted = counted.masked_fill((values == left_out).to(ids.device), NO_ID)
         return {"witness_ids": _Checked(pick(ids, NO_ID), pick(counted, NO_ID))}
 
+    def loss_is_detached(self) -> None:
+        if self.counted is not None:
+            self.counted.fill_(NO_ID)
+
     def _take_ids(self, chunk: Chunk, args: object, kwargs: dict[str, Any]) -> Any:
         kwargs = dict(kwargs)
         ids = kwargs.pop("witness_ids", None)

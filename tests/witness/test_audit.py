@@ -176,13 +176,20 @@ def test_a_sample_that_counts_and_gives_the_layers_no_gradient_is_not_missing():
 
 
 @pytest.mark.ranks(1)
-def test_a_head_on_detached_layers_and_a_head_of_zeros_in_a_loop_of_ones_own():
+def test_detached_layers_a_detached_loss_and_a_head_of_zeros_in_a_loop_of_ones_own():
     with ProcessGroupCollection.create(Layout(1)) as groups, groups.activate():
         run = start(groups)
         layer = unwrap_model(run.model[0]).output_layer
         layer.register_forward_pre_hook(lambda _, args: (args[0].detach(), *args[1:]))
         run.step(run.batch(0, TWO_ROWS)[1])
         assert run.witness.audit().ok
+
+        def detach_the_second(values, microbatch):
+            return -values.detach() if microbatch["witness_ids"][0, 0] else -values
+
+        run = start(groups)
+        run.step(run.batch(0, TWO_ROWS * 2)[1], loss_fn=detach_the_second)
+        assert run.witness.audit().missing == [2, 3]
 
         run = start(groups, prepare=zero_the_head)
         _, (microbatch,) = run.batch(0, TWO_ROWS)
