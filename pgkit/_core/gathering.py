@@ -3,7 +3,9 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
 
+import attrs
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,9 +14,11 @@ from pgkit._core.adapters import Merger
 from pgkit._core.families.weights import Weight
 from pgkit._core.pretrained import Pretrained
 from pgkit._core.shards.box import Box
+from pgkit._errors import ConfigError
 
 NamedBox = tuple[str, Box]
 Senders = dict[str, dict[Box, int]]  # for each weight and box, the sender's rank in the group
+_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
 def first_holders(weights: Iterable[Weight], held: Sequence[Sequence[NamedBox]]) -> Senders:
@@ -57,3 +61,32 @@ def gather_whole(
         for (name, box), slot in slots.items():
             whole[name][box.slices_in(Box.whole(whole[name].shape))] = slot.view(box.shape)
     return {weight.name: whole[weight.name].view(weight.shape) for weight in weights}
+
+
+@attrs.frozen(eq=False)
+class Checksums:
+    """Of tensors' bits. torch's version counters miss what optimizers and collectives write."""
+
+    tensors: list[Tensor]
+    sums: list[Tensor]
+
+    @classmethod
+    def of(cls, tensors: list[Tensor]) -> Self:
+        return cls(tensors, list(map(_checksum, tensors)))
+
+    def require_same(self) -> None:
+        if self.tensors and not torch.stack(self.sums).equal(
+            torch.stack(self.of(self.tensors).sums)
+        ):
+            raise ConfigError(
+                "The weights have changed since they were asked for. Iterate to the end before the "
+                "next step or load, or ask for them again."
+            )
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """A sum of the widest words that fit, in their own dtype, so that it copies nothing."""
+    flat = tensor.detach().reshape(-1)
+    start = flat.storage_offset() * flat.itemsize
+    word = next(w for w in _WORDS if not (start % w.itemsize or flat.nbytes % w.itemsize))
+    return flat.view(word).sum(dtype=word).long()

@@ -12,7 +12,7 @@ from pgkit._core.adapters import Change, Merger, changes_of
 from pgkit._core.arguments import as_count
 from pgkit._core.collective import gather
 from pgkit._core.families.weights import Weight
-from pgkit._core.gathering import NamedBox, gather_whole
+from pgkit._core.gathering import Checksums, NamedBox, gather_whole
 from pgkit._core.groups.resolve import collection_to_tell, resolve_collection
 from pgkit._core.model import require_on_device, sync_params
 from pgkit._core.pretrained import Pretrained, require_same_weights
@@ -21,7 +21,7 @@ from pgkit._core.shards.box import Box
 from pgkit.collections import ProcessGroupCollection
 from pgkit.hf._built import refuse_further_tokens
 from pgkit.hf._errors import collective_of
-from pgkit.hf._lazy import Checksums, OnePass
+from pgkit.hf._lazy import OnePass
 from pgkit.hf._plan import batches, senders
 
 BUCKET_BYTES = 256 * 2**20

@@ -1,45 +1,11 @@
 """Keep a result that is consumed later from meaning something else than it did at the call."""
 
 from collections.abc import Iterator
-from typing import Self, TypeVar
-
-import attrs
-import torch
-from torch import Tensor
+from typing import TypeVar
 
 from pgkit._errors import ConfigError
 
 T = TypeVar("T")
-_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
-
-
-@attrs.frozen(eq=False)
-class Checksums:
-    """Of tensors' bits. torch's version counters miss what optimizers and collectives write."""
-
-    tensors: list[Tensor]
-    sums: list[Tensor]
-
-    @classmethod
-    def of(cls, tensors: list[Tensor]) -> Self:
-        return cls(tensors, list(map(_checksum, tensors)))
-
-    def require_same(self) -> None:
-        if self.tensors and not torch.stack(self.sums).equal(
-            torch.stack(self.of(self.tensors).sums)
-        ):
-            raise ConfigError(
-                "The weights have changed since iter_weights was called. Iterate to the end before "
-                "the next step or load, or call it again."
-            )
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """A sum of the widest words that fit, in their own dtype, so that it copies nothing."""
-    flat = tensor.detach().reshape(-1)
-    start = flat.storage_offset() * flat.itemsize
-    word = next(w for w in _WORDS if not (start % w.itemsize or flat.nbytes % w.itemsize))
-    return flat.view(word).sum(dtype=word).long()
 
 
 class OnePass(Iterator[T]):

@@ -1,5 +1,6 @@
 """A model's weights for the weight-transfer engines of vLLM 0.32 and later."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -7,16 +8,18 @@ from torch import Tensor
 from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource, layerwise_groups
 
 from pgkit import hf
-from pgkit._core.adapters import Merger
+from pgkit._core.adapters import Change, Merger, adapters_of, as_base_model
 from pgkit._core.arguments import as_flag
 from pgkit._core.collective import Collective, gather
 from pgkit._core.compat.megatron.vocabulary import require_vocabulary
 from pgkit._core.families.weights import Weight
-from pgkit._core.gathering import NamedBox, Senders, first_holders, gather_whole
+from pgkit._core.gathering import Checksums, NamedBox, Senders, first_holders, gather_whole
+from pgkit._core.groups.collection import members_of
 from pgkit._core.groups.resolve import resolve_collection
 from pgkit._core.model import require_on_device, sync_params
 from pgkit._core.pretrained import Pretrained, names_in_source, require_same_weights
 from pgkit._core.protocols import Model
+from pgkit._errors import ConfigError
 
 __all__ = ["ModelSource"]
 
@@ -24,7 +27,8 @@ __all__ = ["ModelSource"]
 class ModelSource(WeightSource):  # type: ignore[misc]
     """vLLM's `WeightSource` for a Megatron model. All members make it, and iterate it together.
 
-    A LoRA model's adapter is merged in. The text part of a multimodal model has that model's names.
+    Each pass gives the latest weights. A LoRA model's adapter is merged in, unless the source was
+    made inside `adapter_disabled`. The text part of a multimodal model has that model's names.
 
     Args:
         model: From `from_pretrained`, or built on a config from `convert_config`.
@@ -43,7 +47,8 @@ class ModelSource(WeightSource):  # type: ignore[misc]
             require_same_weights(model, self._source.config)
             shape = self._source.architecture
             require_vocabulary(model, shape.vocab, tied=shape.tied and not shape.labels)
-            own = list(self._own())
+            own = [(view.weight.name, view.box) for view in self._source.views(model, groups)]
+        self._adapters = [(host, each) for host, each in adapters_of(model) if each.enabled]
         named = names_in_source(model)
         self._weights = {named(weight.name): weight for weight in self._source.weights}
         listed = {named(each.name): each for each in hf.weight_metadata(model, dtype=dtype)}
@@ -65,21 +70,57 @@ class ModelSource(WeightSource):  # type: ignore[misc]
         return list(self._held) if self._sharded else None
 
     def __iter__(self) -> Iterator[tuple[str, Tensor | None]]:
+        """The weights as they are at this call. It raises if one changes before its turn."""
         with Collective.of(self._groups).checking("gather weights"):
             require_on_device(self._model)
         with self._groups.activate():
             sync_params(self._model)
-        own, merger = self._own(), Merger(self._model)
+        views = self._source.views(self._model, self._groups)
+        own = {(view.weight.name, view.box): view.tensor for view in views}
+        owners: dict[str, list[Tensor]] = defaultdict(list)
+        for view in views:
+            owners[view.weight.name].append(view.owner)
+        at_call = []
+        merger = self._merger()
         for names in self.groups():
+            inputs = dict.fromkeys(x for name in names for x in owners[self._weights[name].name])
+            matrices = [matrix for owner in inputs for matrix in merger.matrices(owner)]
+            at_call.append((names, Checksums.of([*inputs, *matrices])))
+        return self._gathered(own, at_call)
+
+    def _gathered(
+        self, own: dict[NamedBox, Tensor], at_call: list[tuple[list[str], Checksums]]
+    ) -> Iterator[tuple[str, Tensor | None]]:
+        for names, checksums in at_call:
+            self._require_unchanged(checksums)
             whole: dict[str, Tensor] = {}
+            merger = self._merger()
             for role, weights in self._by_role([n for n in names if n in self._held]).items():
                 among = (getattr(self._groups, role), merger, self._groups.device)
                 whole |= gather_whole(self._source, weights, own, self._senders, *among)
             yield from ((name, whole.pop(self._weights[name].name, None)) for name in names)
 
-    def _own(self) -> dict[NamedBox, Tensor]:
-        views = self._source.views(self._model, self._groups)
-        return {(view.weight.name, view.box): view.tensor for view in views}
+    def _merger(self) -> Merger:
+        """It knows weights by their addresses, which an offload changes."""
+        if not self._adapters:
+            with as_base_model(self._model):
+                return Merger(self._model)
+        by_weight = defaultdict(list)
+        for host, adapter in self._adapters:
+            by_weight[getattr(host, adapter.site.attribute)].append(adapter)
+        return Merger(changes=[Change(*pair) for pair in by_weight.items()])
+
+    def _require_unchanged(self, checksums: Checksums) -> None:
+        """A sharded source's stages give different layers, so each stage votes by itself."""
+        failure = None
+        try:
+            require_on_device(self._model)
+            checksums.require_same()
+        except ConfigError as error:
+            failure = str(error)
+        group = self._groups.tp_dp_cp if self._sharded else members_of(self._groups).group()
+        for said in filter(None, gather(failure, group).values()):
+            raise ConfigError(said)
 
     def _by_role(self, names: list[str]) -> dict[str, list[Weight]]:
         roles: dict[str, list[Weight]] = {}

@@ -44,7 +44,7 @@ def consume_late(folder):
             next(begun)
             train()
             for weights in (unread, begun):
-                with pytest.raises(ConfigError, match="changed since iter_weights was called"):
+                with pytest.raises(ConfigError, match="changed since they were asked for"):
                     dict(weights)
 
         critic = load(folder, lora={}, head="value")

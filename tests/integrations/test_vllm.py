@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from pgkit import Layout, ProcessGroupCollection, hf
+from pgkit import ConfigError, Layout, ProcessGroupCollection, hf, training
 from pgkit.testing import run_ranks
 from tests.hf import tiny
 from tests.words import save_as_multimodal
@@ -88,3 +88,29 @@ def names_and_weights(folder):
 def test_the_text_part_of_a_multimodal_model_has_that_models_names(tmp_path):
     expected = save_as_multimodal(tmp_path)
     tiny.assert_same_bits(run_ranks(names_and_weights, 2, tmp_path)[0], expected)
+
+
+def meaning_at_the_call(folder):
+    import_from_the_wheel()
+    from pgkit.integrations.vllm import ModelSource
+
+    with ProcessGroupCollection.create(Layout(tp=2), timeout=60) as groups:
+        lora = {"init_lora_weights": False}
+        model = hf.from_pretrained(folder, groups=groups, progress=False, lora=lora)
+        merged, outside = dict(hf.iter_weights(model)), ModelSource(model)
+        with hf.adapter_disabled(model):
+            inside = ModelSource(model, sharded=True)
+            tiny.assert_same_bits(dict(outside), merged)
+        tiny.assert_same_bits(dict(inside), tiny.stored(folder))
+
+        for source in (outside, inside):
+            weights = iter(source)
+            if groups.tp.rank() == 1:
+                training.unwrap_model(model)[0].decoder.final_layernorm.weight.data.add_(1)
+            with pytest.raises(ConfigError, match="have changed"):
+                dict(weights)
+
+
+def test_a_source_keeps_its_adapters_and_a_pass_its_weights(tmp_path):
+    tiny.reference("qwen3", num_hidden_layers=1).save_pretrained(tmp_path)
+    run_ranks(meaning_at_the_call, 2, tmp_path)
