@@ -6,9 +6,9 @@ from megatron.core.hyper_comm_grid import HyperCommGrid
 from torch.distributed.device_mesh import init_device_mesh
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron import parallel_state
-from pgkit._drawing.nodes import DISTINCT_ROLES
-from pgkit._roles import DENSE_AXES, EXPERT_AXES, ROLES
+from pgkit.layout.drawing.nodes import DISTINCT_ROLES
+from pgkit.layout.roles import DENSE_AXES, EXPERT_AXES, ROLES
+from pgkit.upstream.megatron import parallel_state
 
 _EMBEDDINGS = ("embd", "pos_embd")
 _AXES = {role: ROLES[role].axes for role in DISTINCT_ROLES if role not in _EMBEDDINGS}

@@ -6,7 +6,7 @@ from megatron.core import utils as megatron
 
 import pgkit
 from benchmarks.table import Row, print_table
-from pgkit._core.compat.megatron import cpu
+from pgkit.emulation import cpu
 from pgkit.testing import run_ranks
 
 ACTIVATE = "with groups.activate(): pass"

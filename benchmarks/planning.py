@@ -16,11 +16,11 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from benchmarks.table import Row, print_table
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.shards.model import model_shards
-from pgkit._core.shards.optimizer import optimizer_shards
-from pgkit._core.storage.reader import CheckingReader
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
-from pgkit.checkpoint._targets import ShardsPlanner
+from pgkit.checkpoint.storage.reader import CheckingReader
+from pgkit.checkpoint.targets import ShardsPlanner
+from pgkit.tensors.model import model_shards
+from pgkit.tensors.optimizer import optimizer_shards
 from pgkit.testing import run_ranks
 from pgkit.training import get_model, gpt_layer_spec
 

@@ -16,9 +16,9 @@ from megatron.core.resharding.refit import swap_model_weights
 
 from benchmarks.table import Row, print_table
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.shards.box import Box
-from pgkit._core.shards.model import model_shards
 from pgkit.reshard import Resharder
+from pgkit.tensors.box import Box
+from pgkit.tensors.model import model_shards
 from pgkit.testing import run_ranks
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs
 

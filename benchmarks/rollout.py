@@ -10,8 +10,8 @@ import torch.distributed as dist
 from benchmarks.reshard import BUCKET_BYTES, MIB, REPEATS, build, peak_bytes, seconds, written_bytes
 from benchmarks.table import Row, print_table
 from pgkit import Layout, ProcessGroupCollection, hf
-from pgkit._core.shards.box import Box
 from pgkit.rollout import WeightReceiver, WeightSender
+from pgkit.tensors.box import Box
 from pgkit.testing import run_ranks
 
 SENDERS, RECEIVERS = 4, 2

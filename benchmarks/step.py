@@ -23,7 +23,7 @@ from megatron.core.transformer import TransformerConfig
 
 from benchmarks.table import Row, print_table
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron import cpu
+from pgkit.emulation import cpu
 from pgkit.testing import run_ranks
 
 LAYOUT = Layout(2, tp=2)

@@ -6,7 +6,7 @@ Importing this package loads neither torch nor Megatron. The names that need the
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from pgkit._errors import (
+from pgkit.errors import (
     ConfigError,
     GlobalReadError,
     GroupError,

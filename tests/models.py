@@ -4,10 +4,10 @@ import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
-from pgkit._core.collective import gather
-from pgkit._core.groups.collection import members_of
-from pgkit._core.shards.box import Box
-from pgkit._core.shards.model import model_shards
+from pgkit.collections.collection import members_of
+from pgkit.collections.collective import gather
+from pgkit.tensors.box import Box
+from pgkit.tensors.model import model_shards
 from pgkit.training import get_model, get_optimizer, gpt_layer_spec, train_step
 
 VOCAB = 64

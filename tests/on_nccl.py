@@ -13,8 +13,8 @@ ONLY_ON_GLOO = {
     "engine": "its stand-ins for Transformer Engine run on the CPU",
     "test_docs.py": "the examples are written for a laptop",
     "test_whole_scripts.py": "the script loads its model back to the CPU",
-    "compat/test_cpu.py": "it tests what only a CPU collection gets",
-    "compat/test_fixes.py": "it provokes Megatron's faults, which NCCL answers with a hang",
+    "upstream/test_cpu.py": "it tests what only a CPU collection gets",
+    "upstream/test_fixes.py": "it provokes Megatron's faults, which NCCL answers with a hang",
     "collections/test_nccl.py": "its ranks pretend to have GPUs",
     "collections/test_set_ups.py": "it names each backend itself",
     "collections/test_create.py::test_creating_and_closing_200_times_leaks_nothing": (

@@ -11,12 +11,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, hf, training
-from pgkit._core.compat.megatron.versions import MEGATRON
-from pgkit._core.compat.megatron.wrappers import inner_optimizers
-from pgkit._core.model import ModelExtension, record_of
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from pgkit.models.record import ModelExtension, record_of
 from pgkit.reshard import Resharder
 from pgkit.testing import run_ranks
+from pgkit.upstream.megatron.versions import MEGATRON
+from pgkit.upstream.megatron.wrappers import inner_optimizers
 from pgkit.witness import install_witness
 from tests.collections.test_collective import LLAMA
 from tests.models import BF16, MOE, build, full_weights, global_batch, train

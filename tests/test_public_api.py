@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from pgkit import cli
-from pgkit._roles import ALL_ROLES
+from pgkit.layout.roles import ALL_ROLES
 
 RECORD = Path(__file__).with_name("public_api.txt")
 FEATURES = ("training", "checkpoint", "reshard", "hf", "witness", "recovery", "testing")
@@ -47,7 +47,7 @@ def surface():
     yield from (f"role {role}" for role in ALL_ROLES)
     for command in cli._COMMANDS:
         parser = argparse.ArgumentParser()
-        import_module(f"pgkit.cli._{command}").add_arguments(parser)
+        import_module(f"pgkit.cli.{command}").add_arguments(parser)
         for action in parser._actions[1:]:
             yield f"$ pgkit {command} {' '.join(action.option_strings) or action.dest.upper()}"
 

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, audit_globals
-from pgkit._core.arguments import as_count, as_flag
-from pgkit._core.compat.megatron.wrappers import is_ddp
-from pgkit._core.model import is_offloaded, record_of
+from pgkit.arguments import as_count, as_flag
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from pgkit.models.record import is_offloaded, record_of
 from pgkit.training import get_model, load_megatron_param_and_grad, offload_megatron_param_and_grad
+from pgkit.upstream.megatron.wrappers import is_ddp
 from tests.checkpoint.helpers import holds, rows_of
 from tests.models import provider, tiny_config
 

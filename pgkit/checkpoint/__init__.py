@@ -1,15 +1,15 @@
 """Checkpoints that load on any layout and survive a crash."""
 
-import pgkit._core.compat.megatron  # noqa: F401
-from pgkit._core.storage.errors import CheckpointError, NoCheckpointError
-from pgkit.checkpoint._background import SaveHandle
-from pgkit.checkpoint._load import LoadResult, load_checkpoint
-from pgkit.checkpoint._metadata import (
+import pgkit.upstream.megatron  # noqa: F401
+from pgkit.checkpoint.background import SaveHandle
+from pgkit.checkpoint.load import LoadResult, load_checkpoint
+from pgkit.checkpoint.metadata import (
     build_sharded_state_dict_metadata,
     clean_metadata_for_serialization,
 )
-from pgkit.checkpoint._rng import get_rng_state
-from pgkit.checkpoint._save import save_checkpoint
+from pgkit.checkpoint.rng import get_rng_state
+from pgkit.checkpoint.save import save_checkpoint
+from pgkit.checkpoint.storage.errors import CheckpointError, NoCheckpointError
 
 __all__ = [
     "CheckpointError",

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from pgkit._errors import PgkitError
+from pgkit.errors import PgkitError
 
 __all__ = ["main"]
 
@@ -31,10 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if words[:1] == [name]:
-            import_module(f"pgkit.cli._{name}").add_arguments(command)
+            import_module(f"pgkit.cli.{name}").add_arguments(command)
     arguments = parser.parse_args(words)
     try:
-        status: int = import_module(f"pgkit.cli._{arguments.command}").run(arguments)
+        status: int = import_module(f"pgkit.cli.{arguments.command}").run(arguments)
         sys.stdout.flush()
     except PgkitError as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)

@@ -8,18 +8,18 @@ from torch import Tensor
 from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource, layerwise_groups
 
 from pgkit import hf
-from pgkit._core.adapters import Change, Merger, adapters_of, as_base_model
-from pgkit._core.arguments import as_flag
-from pgkit._core.collective import Collective, gather
-from pgkit._core.compat.megatron.vocabulary import require_vocabulary
-from pgkit._core.families.weights import Weight
-from pgkit._core.gathering import Checksums, NamedBox, Senders, first_holders, gather_whole
-from pgkit._core.groups.collection import members_of
-from pgkit._core.groups.resolve import resolve_collection
-from pgkit._core.model import require_on_device, sync_params
-from pgkit._core.pretrained import Pretrained, names_in_source, require_same_weights
-from pgkit._core.protocols import Model
-from pgkit._errors import ConfigError
+from pgkit.arguments import as_flag
+from pgkit.collections.collection import members_of
+from pgkit.collections.collective import Collective, gather
+from pgkit.collections.resolve import resolve_collection
+from pgkit.errors import ConfigError
+from pgkit.families.weights import Weight
+from pgkit.hf.gathering import Checksums, NamedBox, Senders, first_holders, gather_whole
+from pgkit.hf.pretrained import Pretrained, names_in_source, require_same_weights
+from pgkit.models.lora import Change, Merger, adapters_of, as_base_model
+from pgkit.models.record import require_on_device, sync_params
+from pgkit.protocols import Model
+from pgkit.upstream.megatron.vocabulary import require_vocabulary
 
 __all__ = ["ModelSource"]
 

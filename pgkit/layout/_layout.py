@@ -1,4 +1,7 @@
-"""`Layout`: which ranks form each group."""
+"""`Layout`: which ranks form each group.
+
+A pickled `Layout` names this file, so the file keeps its name.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,11 +10,11 @@ from typing import Any, Self
 
 import attrs
 
-from pgkit._errors import LayoutError, did_you_mean
-from pgkit._ranks import placement, whole_number
-from pgkit._roles import DEFAULT_ORDER, ROLES, check_role, feature_roles, split_role
-from pgkit.layout import _checks, _megatron_names
-from pgkit.layout._geometry import Geometry
+from pgkit.errors import LayoutError, did_you_mean
+from pgkit.layout import checks, megatron_names
+from pgkit.layout.geometry import Geometry
+from pgkit.layout.ranks import placement, whole_number
+from pgkit.layout.roles import DEFAULT_ORDER, ROLES, check_role, feature_roles, split_role
 
 # Version 2 adds the settings after `ranks`. A layout that uses none is still written as version 1.
 _FORMAT_VERSIONS = (1, 2)
@@ -132,7 +135,7 @@ class Layout:
         if expt_optimizer_instances is not None:
             expt_instances = number("expt_optimizer_instances", expt_optimizer_instances)
         remat, expt_remat = number("gtp_remat", gtp_remat), number("expt_gtp_remat", expt_gtp_remat)
-        shards = _checks.sequence_shards(gtp_sequence_shards, cp, remat)
+        shards = checks.sequence_shards(gtp_sequence_shards, cp, remat)
         dense = {"tp": tp, "cp": cp, "pp": pp, "gtp_remat": remat // shards}
         expert = {"expt_tp": expt_tp, "ep": ep, "pp": pp, "expt_gtp_remat": expt_remat}
         replica, expt_replica = math.prod(dense.values()), math.prod(expert.values())
@@ -147,25 +150,25 @@ class Layout:
                 f"world_size={world_size}, but ranks lists {len(placed)}. world_size counts the "
                 f"layout's own ranks: leave it out, or set it to {len(placed)}."
             )
-        _checks.check_divides(world_size, dense, expert)
+        checks.check_divides(world_size, dense, expert)
         replicas = world_size // min(replica, expt_replica)
         sizes = {"tp": max(tp, expt_tp), "pp": pp, "dp": replicas, "ep": ep, "cp": cp}
-        order = _checks.full_order(order, sizes, sharded=max(remat, expt_remat) > 1)
+        order = checks.full_order(order, sizes, sharded=max(remat, expt_remat) > 1)
         self.__attrs_init__(
             *(world_size, tp, pp, cp, ep, expt_tp, vpp, order, placed or range(world_size)),
             optimizer_instances=instances,
-            hcp=_checks.levels(hcp, cp),
-            dynamic_cp=_checks.flag("dynamic_cp", dynamic_cp),
+            hcp=checks.levels(hcp, cp),
+            dynamic_cp=checks.flag("dynamic_cp", dynamic_cp),
             min_dynamic_cp=number("min_dynamic_cp", min_dynamic_cp),
-            embd_stages=_checks.stages("embd", embd_stages, pp),
-            pos_embd_stages=_checks.stages("pos_embd", pos_embd_stages, pp),
+            embd_stages=checks.stages("embd", embd_stages, pp),
+            pos_embd_stages=checks.stages("pos_embd", pos_embd_stages, pp),
             expt_optimizer_instances=expt_instances,
             gtp_remat=remat,
             expt_gtp_remat=expt_remat,
             gtp_sequence_shards=shards,
         )
-        _checks.check_features(self)
-        _checks.check_stages_agree(self, self._geometry)
+        checks.check_features(self)
+        checks.check_stages_agree(self, self._geometry)
 
     @classmethod
     def from_config(cls, config: object, world_size: int | None = None) -> Self:
@@ -179,7 +182,7 @@ class Layout:
             config: Settings that do not bear on groups are passed over.
             world_size: The default is the config's or, if it has none, the fewest that hold it.
         """
-        return cls.from_dict(_megatron_names.settings_in(config, world_size))
+        return cls.from_dict(megatron_names.settings_in(config, world_size))
 
     @property
     def dp(self) -> int:
@@ -242,14 +245,14 @@ class Layout:
                     f"{key!r} is not a layout setting.{did_you_mean(key, known)} "
                     f"The settings are {', '.join(known)}."
                 )
-        return cls(**{key: _checks.unquoted(key, value) for key, value in fields.items()})
+        return cls(**{key: checks.unquoted(key, value) for key, value in fields.items()})
 
     def __repr__(self) -> str:
         return f"Layout({', '.join(f'{k}={v!r}' for k, v in self._unusual().items())})"
 
     def _repr_svg_(self) -> str | None:
         """What a notebook shows: the picture of `pgkit layout --svg`, with 8 GPUs to a node."""
-        from pgkit._drawing.svg import for_notebook
+        from pgkit.layout.drawing.svg import for_notebook
 
         return for_notebook(self)
 

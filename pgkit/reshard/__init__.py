@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from pgkit.reshard._errors import ReshardError
-from pgkit.reshard._estimate import RankCost, ReshardPlan, plan_reshard
+from pgkit.reshard.errors import ReshardError
+from pgkit.reshard.estimate import RankCost, ReshardPlan, plan_reshard
 
 if TYPE_CHECKING:
-    from pgkit.reshard._resharder import Resharder
+    from pgkit.reshard.resharder import Resharder
 
 __all__ = ["RankCost", "ReshardError", "ReshardPlan", "Resharder", "plan_reshard"]
 
@@ -15,7 +15,7 @@ if not TYPE_CHECKING:  # an estimate should not wait for torch and Megatron to l
     def __getattr__(name: str) -> object:
         if name != "Resharder":
             raise AttributeError(f"module 'pgkit.reshard' has no attribute {name!r}")
-        from pgkit.reshard._resharder import Resharder
+        from pgkit.reshard.resharder import Resharder
 
         return Resharder
 

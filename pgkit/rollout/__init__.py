@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from pgkit.rollout._receiver import WeightReceiver
+from pgkit.rollout.receiver import WeightReceiver
 
 if TYPE_CHECKING:
-    from pgkit.rollout._sender import WeightSender
+    from pgkit.rollout.sender import WeightSender
 
 __all__ = ["WeightReceiver", "WeightSender"]
 
@@ -14,7 +14,7 @@ if not TYPE_CHECKING:  # a receiver's environment may have no Megatron
     def __getattr__(name: str) -> object:
         if name != "WeightSender":
             raise AttributeError(f"module 'pgkit.rollout' has no attribute {name!r}")
-        from pgkit.rollout._sender import WeightSender
+        from pgkit.rollout.sender import WeightSender
 
         return WeightSender
 

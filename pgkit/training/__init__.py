@@ -1,24 +1,24 @@
 """Build, step and offload Megatron models. A `model` is a list of chunks, one per virtual stage."""
 
-import pgkit._core.compat.megatron  # noqa: F401
-from pgkit.training._build import get_model, unwrap_model, wrap_model
-from pgkit.training._configs import init_megatron_optim_config, init_model_parallel_config
-from pgkit.training._convert import convert_config, gpt_model_kwargs
-from pgkit.training._hooks import HookHandle, register_pre_decoder_hook
-from pgkit.training._layer_spec import gpt_layer_spec
-from pgkit.training._log_probs import compute_log_probs
-from pgkit.training._offload import (
+import pgkit.upstream.megatron  # noqa: F401
+from pgkit.training.build import get_model, unwrap_model, wrap_model
+from pgkit.training.configs import init_megatron_optim_config, init_model_parallel_config
+from pgkit.training.convert import convert_config, gpt_model_kwargs
+from pgkit.training.hooks import HookHandle, register_pre_decoder_hook
+from pgkit.training.layer_spec import gpt_layer_spec
+from pgkit.training.log_probs import compute_log_probs
+from pgkit.training.offload import (
     load_megatron_optimizer,
     load_megatron_param_and_grad,
     offload_megatron_optimizer,
     offload_megatron_param_and_grad,
 )
-from pgkit.training._optimizer import get_optimizer
-from pgkit.training._packing import pack, unpack
-from pgkit.training._scheduler import get_scheduler
-from pgkit.training._step import StepResult, forward_backward, optimizer_step, train_step
-from pgkit.training._timers import FakeTimers
-from pgkit.training._values import TokenValues
+from pgkit.training.optimizer import get_optimizer
+from pgkit.training.packing import pack, unpack
+from pgkit.training.scheduler import get_scheduler
+from pgkit.training.step import StepResult, forward_backward, optimizer_step, train_step
+from pgkit.training.timers import FakeTimers
+from pgkit.training.values import TokenValues
 
 __all__ = [
     "FakeTimers",

@@ -5,9 +5,9 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
-from pgkit._core.compat.megatron.wrappers import inner_optimizers
-from pgkit._core.model import sync_params
-from pgkit._core.shards.model import model_shards
+from pgkit.models.record import sync_params
+from pgkit.tensors.model import model_shards
+from pgkit.upstream.megatron.wrappers import inner_optimizers
 from tests.models import full_weights, global_batch, train
 
 ROWS, COLUMNS = 12, 5

@@ -5,9 +5,9 @@ import functools
 import pytest
 
 from pgkit import Layout, ProcessGroupCollection, hf
-from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from pgkit.testing import run_ranks
+from pgkit.upstream.megatron.wrappers import unwrap
 from tests.hf import tiny
 
 

@@ -11,17 +11,17 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import unwrap
-from pgkit._core.shards.model import model_shards
-from pgkit._core.storage.directory import ROLLBACK_FILE
 from pgkit.checkpoint import (
     CheckpointError,
-    _snapshot,
     build_sharded_state_dict_metadata,
     load_checkpoint,
     save_checkpoint,
+    snapshot,
 )
+from pgkit.checkpoint.storage.directory import ROLLBACK_FILE
+from pgkit.tensors.model import model_shards
 from pgkit.training import get_model, get_optimizer
+from pgkit.upstream.megatron.wrappers import unwrap
 from tests.checkpoint.test_own_parameters import build_with, marked, own_part
 from tests.models import MOE, provider, tiny_config
 
@@ -32,7 +32,7 @@ create = ProcessGroupCollection.create
 @contextlib.contextmanager
 def as_first_release():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_snapshot, "REVISION_ITEM", _snapshot.MARK_ITEM)
+        patch.setattr(snapshot, "REVISION_ITEM", snapshot.MARK_ITEM)
         yield
 
 

@@ -10,14 +10,14 @@ import torch
 from megatron.core import dist_checkpointing
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import unwrap
-from pgkit._core.shards.aliases import canonical_keys, match_keys
 from pgkit.checkpoint import (
     CheckpointError,
     build_sharded_state_dict_metadata,
     load_checkpoint,
     save_checkpoint,
 )
+from pgkit.tensors.aliases import canonical_keys, match_keys
+from pgkit.upstream.megatron.wrappers import unwrap
 from tests.checkpoint.helpers import assert_identical, full_state, step
 from tests.models import BF16, MOE, build, full_weights
 

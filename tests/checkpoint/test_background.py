@@ -8,8 +8,8 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.groups.collection import close_collection
 from pgkit.checkpoint import CheckpointError, NoCheckpointError, load_checkpoint, save_checkpoint
+from pgkit.collections.collection import close_collection
 from tests.checkpoint.helpers import assert_identical, full_state, holds, rows_of
 from tests.models import OVERLAP, build, global_batch, train
 

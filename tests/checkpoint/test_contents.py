@@ -13,7 +13,6 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.optimizers import grad_scalers
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from pgkit.training import (
     get_model,
@@ -23,6 +22,7 @@ from pgkit.training import (
     offload_megatron_optimizer,
     offload_megatron_param_and_grad,
 )
+from pgkit.upstream.megatron.optimizers import grad_scalers
 from tests.checkpoint.helpers import assert_identical, full_state, scheduler_for, step
 from tests.models import BF16, MOE, build, full_weights, provider, tiny_config
 from tests.witness.runs import SHAPES, start

@@ -12,8 +12,8 @@ import pytest
 import torch.distributed as dist
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.groups.collection import close_collection
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from pgkit.collections.collection import close_collection
 from pgkit.testing import run_ranks
 from tests.checkpoint.helpers import holds, on_first_rank, rows_of
 

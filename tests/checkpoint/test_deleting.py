@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.storage import staging
-from pgkit._core.storage.record import Record
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from pgkit.checkpoint.storage import staging
+from pgkit.checkpoint.storage.record import Record
 
 
 def iterations(directory):

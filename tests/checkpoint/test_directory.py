@@ -6,10 +6,10 @@ import os
 import pytest
 
 from pgkit import Layout
-from pgkit._core.storage import directory, staging
-from pgkit._core.storage.directory import TRACKER_FILE
-from pgkit._core.storage.record import Record
-from pgkit._core.storage.staging import Staging
+from pgkit.checkpoint.storage import directory, staging
+from pgkit.checkpoint.storage.directory import TRACKER_FILE
+from pgkit.checkpoint.storage.record import Record
+from pgkit.checkpoint.storage.staging import Staging
 
 
 def test_of_overlapping_saves_of_one_iteration_the_last_stays(tmp_path):

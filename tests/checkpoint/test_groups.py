@@ -12,8 +12,6 @@ from megatron.core import dist_checkpointing, tensor_parallel
 from megatron.core import parallel_state as mpu
 
 from pgkit import ConfigError, GroupError, Layout, MissingGroupError, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import unwrap
-from pgkit._core.shards.model import shards_in
 from pgkit.checkpoint import (
     build_sharded_state_dict_metadata,
     clean_metadata_for_serialization,
@@ -21,7 +19,9 @@ from pgkit.checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
+from pgkit.tensors.model import shards_in
 from pgkit.training import get_optimizer, wrap_model
+from pgkit.upstream.megatron.wrappers import unwrap
 from tests.checkpoint.helpers import assert_identical, holds, rows_of
 from tests.models import (
     DROPOUT,

@@ -7,11 +7,11 @@ import warnings
 import pytest
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.storage.directory import TRACKER_FILE, locate
-from pgkit._core.storage.listing import list_checkpoints
-from pgkit._core.storage.record import Record
-from pgkit._core.storage.staging import Staging
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from pgkit.checkpoint.storage.directory import TRACKER_FILE, locate
+from pgkit.checkpoint.storage.listing import list_checkpoints
+from pgkit.checkpoint.storage.record import Record
+from pgkit.checkpoint.storage.staging import Staging
 from tests.checkpoint.helpers import holds, rows_of
 
 

@@ -10,18 +10,18 @@ from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer.utils import sharded_state_dict_default
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.optimizers import Slot, slots_by_optimizer
-from pgkit._core.compat.megatron.wrappers import unwrap
-from pgkit._core.shards.box import Box
-from pgkit._core.shards.model import model_shards
-from pgkit._core.shards.optimizer import _cut
 from pgkit.checkpoint import (
     CheckpointError,
     build_sharded_state_dict_metadata,
     load_checkpoint,
     save_checkpoint,
 )
+from pgkit.tensors.box import Box
+from pgkit.tensors.model import model_shards
+from pgkit.tensors.optimizer import _cut
 from pgkit.training import get_model, get_optimizer
+from pgkit.upstream.megatron.optimizers import Slot, slots_by_optimizer
+from pgkit.upstream.megatron.wrappers import unwrap
 from tests.models import MOE, build, provider, tiny_config
 
 WHOLE = torch.arange(8 * 24, dtype=torch.float32).view(8, 24)

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import unwrap
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from pgkit.upstream.megatron.wrappers import unwrap
 from tests.checkpoint.helpers import assert_identical, full_state, on_first_rank, rows_of, step
 from tests.models import BF16, build
 

@@ -2,10 +2,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgkit._core.shards.box import Box
-from pgkit._core.shards.coverage import tiling_fault
-from pgkit._core.shards.flat import split_box
-from pgkit.checkpoint._plan import Candidate, plan_writes
+from pgkit.checkpoint.plan import Candidate, plan_writes
+from pgkit.tensors.box import Box
+from pgkit.tensors.coverage import tiling_fault
+from pgkit.tensors.flat import split_box
 
 
 @settings(max_examples=50)

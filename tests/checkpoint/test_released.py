@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 import pgkit
 from pgkit import Layout, ProcessGroupCollection, checkpoint, recovery, reshard, training, witness
-from pgkit._core.storage import own_classes
-from pgkit._core.storage.pickles import decode, encode, encode_loadable
 from pgkit.checkpoint import CheckpointError, load_checkpoint
+from pgkit.checkpoint.storage import own_classes
+from pgkit.checkpoint.storage.pickles import decode, encode, encode_loadable
 from pgkit.testing import run_ranks
 from tests.checkpoint.released.run import LAYOUT, LLAMA, Run
 
@@ -72,8 +72,7 @@ def test_the_table_has_each_public_value_class_under_the_path_that_it_is_stored_
 
 
 def test_a_class_that_moved_is_found_through_the_table(monkeypatch):
-    row = own_classes.OwnClass("pgkit.Coords")
-    monkeypatch.setitem(own_classes.OWN_CLASSES, "pgkit.before._module.Coords", row)
+    monkeypatch.setitem(own_classes.MOVED_CLASSES, "pgkit.before._module.Coords", "pgkit.Coords")
     stored = encode(LAYOUT.coords(1)).replace(b"pgkit.layout._layout", b"pgkit.before._module")
     assert decode(stored, "extra") == LAYOUT.coords(1)
 
@@ -89,3 +88,14 @@ def test_a_layout_is_stored_and_opens_no_way_to_other_attributes():
         assert decode(encode_loadable(value, "extra"), "extra", allow) == value
     with pytest.raises(CheckpointError, match="looks up 'to_dict' with getattr"):
         decode(encode(LooksUp()), "extra")
+
+
+def test_a_layout_that_a_release_pickled_loads_without_a_checkpoint():
+    stored = (
+        b"c__builtin__\ngetattr\np0\n(cpgkit.layout._layout\nLayout\np1\nVfrom"
+        b"_dict\np2\ntp3\nRp4\n((dp5\nVversion\np6\nI1\nsVworld_size\np7\nI4\nsVtp\n"
+        b"p8\nI2\nsVpp\np9\nI1\nsVcp\np10\nI1\nsVep\np11\nI1\nsVexpt_tp\np12\nI2\nsVvp"
+        b"p\np13\nNsVorder\np14\nVtp-cp-ep-dp-pp\np15\nsVranks\np16\nNstp17\nRp18"
+        b"\n."
+    )
+    assert pickle.loads(stored) == Layout(4, tp=2)

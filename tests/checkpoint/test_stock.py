@@ -9,8 +9,6 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import unwrap
-from pgkit._core.storage.listing import list_checkpoints
 from pgkit.checkpoint import (
     CheckpointError,
     build_sharded_state_dict_metadata,
@@ -18,6 +16,8 @@ from pgkit.checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
+from pgkit.checkpoint.storage.listing import list_checkpoints
+from pgkit.upstream.megatron.wrappers import unwrap
 from tests.checkpoint.helpers import assert_identical, flip, on_first_rank, scheduler_for
 from tests.models import BF16, MOE, build, full_weights
 

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.storage.pickles import decode, encode
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
+from pgkit.checkpoint.storage.pickles import decode, encode
 from pgkit.testing import run_ranks
 from tests.checkpoint.helpers import whole
 

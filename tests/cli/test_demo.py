@@ -7,8 +7,8 @@ import pytest
 from megatron.core import parallel_state as mpu
 
 from pgkit import Layout
-from pgkit._demo import job
 from pgkit.cli import main
+from pgkit.demo import job
 from pgkit.testing import run_ranks
 
 README = Path(__file__).parents[2] / "README.md"

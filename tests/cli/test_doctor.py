@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from pgkit import GroupError, Layout
-from pgkit._doctor import probes, verdicts
-from pgkit._doctor.installation import check_installation
-from pgkit._roles import ROLES
 from pgkit.cli import main
+from pgkit.doctor import probes, verdicts
+from pgkit.doctor.installation import check_installation
+from pgkit.layout.roles import ROLES
 from pgkit.testing import run_ranks
 
 

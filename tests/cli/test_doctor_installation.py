@@ -12,9 +12,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from pgkit._doctor import installation
-from pgkit._doctor.lanes import LANES, SUPPORTED, Lane
 from pgkit.cli import main
+from pgkit.doctor import installation
+from pgkit.doctor.lanes import LANES, SUPPORTED, Lane
 from tests.cli.test_doctor import AS_A_RANK, Start, by_hand, put_on_path
 
 ROOT = Path(__file__).parents[2]

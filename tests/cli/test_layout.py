@@ -124,7 +124,7 @@ def test_bad_flags_get_a_message(flags, message, capsys, tmp_path, monkeypatch):
 
 def test_the_command_loads_neither_torch_nor_megatron():
     program = (
-        "import sys, pgkit; assert 'pgkit._drawing.svg' not in sys.modules\n"
+        "import sys, pgkit; assert 'pgkit.layout.drawing.svg' not in sys.modules\n"
         f"from pgkit.cli import main; main(['layout', *{LARGE.split()}])\n"
         "assert not {'torch', 'megatron'} & set(sys.modules)"
     )

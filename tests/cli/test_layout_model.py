@@ -9,13 +9,12 @@ from hypothesis import strategies as st
 from megatron.core.models.gpt import GPTModel
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import flat_buffers, inner_optimizers
-from pgkit._core.families.blocks import rank_blocks
-from pgkit._core.families.fields import read_architecture
-from pgkit._drawing.nodes import spread_of
-from pgkit._estimate.layouts import _crosses, possible_layouts
-from pgkit._estimate.memory import stage_memory
 from pgkit.cli import main
+from pgkit.estimate.layouts import _crosses, possible_layouts
+from pgkit.estimate.memory import stage_memory
+from pgkit.families.blocks import rank_blocks
+from pgkit.families.fields import read_architecture
+from pgkit.layout.drawing.nodes import spread_of
 from pgkit.testing import layouts, run_ranks
 from pgkit.training import (
     convert_config,
@@ -25,6 +24,7 @@ from pgkit.training import (
     gpt_model_kwargs,
     train_step,
 )
+from pgkit.upstream.megatron.wrappers import flat_buffers, inner_optimizers
 
 LLAMA = {
     "model_type": "llama",

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 
-from pgkit._core.compat.torch.internals import default_store
+from pgkit.upstream.torch.internals import default_store
 
 
 def members(group):

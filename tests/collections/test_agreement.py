@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from torch.distributed import FileStore, PrefixStore, TCPStore
 
 from pgkit import GroupError, PgkitError
-from pgkit._core.groups import agreement
-from pgkit._core.groups.agreement import agree, withdraw
-from pgkit._ranks import describe_ranks
+from pgkit.collections import agreement
+from pgkit.collections.agreement import agree, withdraw
+from pgkit.layout.ranks import describe_ranks
 
 pytestmark = pytest.mark.newest
 LONG, SHORT = timedelta(seconds=20), timedelta(seconds=0.01)

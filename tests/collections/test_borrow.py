@@ -8,10 +8,10 @@ from megatron.core.process_groups_config import ProcessGroupCollection as Native
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from pgkit import GroupError, Layout, LayoutError, MissingGroupError, ProcessGroupCollection
-from pgkit._core.compat.megatron import parallel_state
-from pgkit._core.groups.collection import members_of
-from pgkit._roles import ROLES
+from pgkit.collections.collection import members_of
+from pgkit.layout.roles import ROLES
 from pgkit.testing import layouts, run_ranks
+from pgkit.upstream.megatron import parallel_state
 from tests.collections.helpers import init_mpu, members
 
 pytestmark = pytest.mark.newest

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from megatron.core.process_groups_config import ProcessGroupCollection as NativeCollection
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection
-from pgkit._roles import ALL_ROLES, ROLES
+from pgkit.layout.roles import ALL_ROLES, ROLES
 from pgkit.testing import layouts, run_ranks
 from tests.collections.helpers import members, resources
 from tests.models import MOE, build, tiny_config, train

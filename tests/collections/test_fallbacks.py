@@ -18,8 +18,8 @@ from pgkit import (
     get_pg_size,
     resolve_group,
 )
-from pgkit._core.compat.megatron import parallel_state
 from pgkit.training import get_optimizer
+from pgkit.upstream.megatron import parallel_state
 from tests.collections.helpers import init_mpu
 from tests.models import build
 

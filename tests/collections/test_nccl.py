@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.collective import Collective
-from pgkit._core.compat.torch import aborting, internals
-from pgkit._core.groups.backends import checked_backend, device_of
-from pgkit._core.groups.collection import members_of
-from pgkit._core.groups.members import Members
-from pgkit.recovery._joining import prepare_world
+from pgkit.collections.backends import checked_backend, device_of
+from pgkit.collections.collection import members_of
+from pgkit.collections.collective import Collective
+from pgkit.collections.members import Members
+from pgkit.recovery.joining import prepare_world
 from pgkit.testing import run_ranks
+from pgkit.upstream.torch import aborting, internals
 
 pytestmark = pytest.mark.newest
 create = ProcessGroupCollection.create

@@ -10,10 +10,10 @@ from megatron.core import parallel_state as mpu
 from omegaconf import OmegaConf
 
 from pgkit import ConfigError, Layout, LayoutError, ProcessGroupCollection
-from pgkit._core.groups import tuning
-from pgkit._core.groups.options import GroupOptions, read_options
-from pgkit._core.groups.sharing import plan_communicators
-from pgkit._roles import ROLES, twin_of
+from pgkit.collections import tuning
+from pgkit.collections.options import GroupOptions, read_options
+from pgkit.collections.sharing import plan_communicators
+from pgkit.layout.roles import ROLES, twin_of
 from pgkit.testing import layouts, run_ranks
 from tests.collections.helpers import members
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection
-from pgkit._core.groups.collection import members_of
 from pgkit.checkpoint import save_checkpoint
+from pgkit.collections.collection import members_of
 from pgkit.recovery import ResilientTrainer
 from pgkit.testing import run_ranks
 from tests.collections.helpers import members

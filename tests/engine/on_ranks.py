@@ -10,15 +10,15 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.compat.bindings import Bindings
-from pgkit._core.compat.megatron import cpu, cpu_kernels
-from pgkit._core.compat.megatron.attention import TorchAttention
-from pgkit._core.compat.megatron.wrappers import inner_optimizers
-from pgkit._core.shards.box import Box
-from pgkit._core.shards.model import model_shards
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
+from pgkit.emulation import cpu, cpu_kernels
+from pgkit.models.layers.attention import TorchAttention
 from pgkit.reshard import Resharder
-from pgkit.training import _layer_spec, get_model, get_optimizer, gpt_layer_spec, unwrap_model
+from pgkit.tensors.box import Box
+from pgkit.tensors.model import model_shards
+from pgkit.training import get_model, get_optimizer, gpt_layer_spec, layer_spec, unwrap_model
+from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.megatron.wrappers import inner_optimizers
 from tests.engine.stand_ins import CUDA_ONLY
 from tests.models import BF16, MOE, VOCAB, global_batch, tiny_config, train
 
@@ -110,7 +110,7 @@ def final_norm_on_a_gpu(folder):
 
 
 def as_on_a_gpu():
-    return mock.patch.object(_layer_spec, "_why_no_engine", return_value=None)
+    return mock.patch.object(layer_spec, "_why_no_engine", return_value=None)
 
 
 def part_of(whole, shard):

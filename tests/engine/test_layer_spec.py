@@ -9,10 +9,10 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.attention import TorchAttention
-from pgkit._core.compat.megatron.engine_attention import engine_attention, why_no_backend
-from pgkit._core.compat.megatron.versions import HAS_TRANSFORMER_ENGINE
+from pgkit.models.layers.attention import TorchAttention
+from pgkit.models.layers.engine_attention import engine_attention, why_no_backend
 from pgkit.training import gpt_layer_spec, unwrap_model
+from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
 from tests.engine.on_ranks import model_of, steps, trainable
 from tests.models import BF16, MOE, tiny_config
 

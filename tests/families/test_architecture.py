@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgkit import ConfigError, Layout, LayoutError
-from pgkit._core.families.architecture import check_layout, layers_per_chunk, padded_vocab
-from pgkit._core.families.fields import MAX_JSON_BYTES, config_dict, read_architecture
-from pgkit._core.families.peft_config import read_peft_config
+from pgkit.families.architecture import check_layout, layers_per_chunk, padded_vocab
+from pgkit.families.fields import MAX_JSON_BYTES, config_dict, read_architecture
+from pgkit.families.peft_config import read_peft_config
 
 SMOL = {
     "model_type": "llama",
@@ -29,7 +29,7 @@ MOE = SMOL | {"model_type": "qwen3_moe", "num_experts": 12, "moe_intermediate_si
 
 def test_it_needs_no_torch():
     code = (
-        "import sys, pgkit._core.families.settings, pgkit._core.families.weights;"
+        "import sys, pgkit.families.settings, pgkit.families.weights;"
         "assert not {'torch', 'megatron', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -3,10 +3,10 @@
 import pytest
 
 from pgkit import ConfigError
-from pgkit._core.families.fields import family_fields
-from pgkit._core.families.registry import FAMILIES
-from pgkit._errors import did_you_mean
-from pgkit._roles import ALL_ROLES
+from pgkit.errors import did_you_mean
+from pgkit.families.fields import family_fields
+from pgkit.families.registry import FAMILIES
+from pgkit.layout.roles import ALL_ROLES
 
 SETTINGS = ["lr", "min_lr", "weight_decay", "adam_beta1", "adam_eps", "bf16", "clip_grad"]
 SETTINGS += ["overlap_grad_reduce", "tensor_model_parallel_size", "use_distributed_optimizer"]

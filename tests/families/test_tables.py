@@ -6,11 +6,11 @@ import attrs
 import pytest
 
 from pgkit import ConfigError
-from pgkit._core.families.family import REQUIRED
-from pgkit._core.families.registry import FAMILIES
-from pgkit._core.families.settings import read_settings
-from pgkit._core.families.weights import Address, address_of, weights_of
-from pgkit._core.families.writing import portable_config
+from pgkit.families.family import REQUIRED
+from pgkit.families.registry import FAMILIES
+from pgkit.families.settings import read_settings
+from pgkit.families.weights import Address, address_of, weights_of
+from pgkit.families.writing import portable_config
 from tests.hf import tiny
 
 pytestmark = pytest.mark.newest

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, hf
-from pgkit.hf._folder import ExportFolder
+from pgkit.hf.folder import ExportFolder
 from tests.hf import tiny
 
 load = functools.partial(hf.from_pretrained, progress=False, wrap_with_ddp=False)

@@ -14,7 +14,8 @@ from megatron.core.transformer import TransformerConfig
 from safetensors.torch import save_file
 
 from pgkit import ConfigError, Layout, LayoutError, PgkitError, ProcessGroupCollection
-from pgkit.hf import PretrainedError, _load, from_pretrained, iter_weights, save_pretrained
+from pgkit.hf import PretrainedError, from_pretrained, iter_weights, save_pretrained
+from pgkit.hf import load as load_module
 from pgkit.testing import run_ranks
 from pgkit.training import (
     convert_config,
@@ -317,7 +318,7 @@ def test_the_first_rank_shows_progress_with_the_name_as_text(source, tmp_path):
 
 @pytest.mark.ranks(2)
 def test_a_save_to_the_folder_in_mid_load_is_refused_on_every_rank(source, tmp_path):
-    folder, fill = variant(source, tmp_path / "shared"), _load._fill
+    folder, fill = variant(source, tmp_path / "shared"), load_module._fill
 
     def fill_then_replace(*arguments, **options):
         fill(*arguments, **options)
@@ -325,7 +326,7 @@ def test_a_save_to_the_folder_in_mid_load_is_refused_on_every_rank(source, tmp_p
             shutil.copy(source / "model.safetensors", tmp_path / "new")
             (tmp_path / "new").replace(folder / "model.safetensors")
 
-    _load._fill = fill_then_replace
+    load_module._fill = fill_then_replace
     with (
         ProcessGroupCollection.create(Layout(tp=2)) as groups,
         pytest.raises(PretrainedError, match="changed while it was being loaded"),

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, hf, training
-from pgkit._core.families.peft_config import read_peft_config
-from pgkit._core.families.settings import read_settings
+from pgkit.families.peft_config import read_peft_config
+from pgkit.families.settings import read_settings
 from tests.hf import tiny
 from tests.hf.test_files import variant
 

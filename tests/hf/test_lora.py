@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, checkpoint, hf, training
-from pgkit._core import adapters
+from pgkit.models import lora as lora_module
 from pgkit.reshard import Resharder
 from pgkit.testing import layouts, run_ranks
 from tests.hf import oracle, tiny
@@ -33,7 +33,7 @@ def with_adapter(family, kind="CausalLM", **fields):
 
 
 def train_and_hand_over(layout, folder, options):
-    adapters._MERGED_AT_ONCE = 100
+    lora_module._MERGED_AT_ONCE = 100
     source, lora = folder / "source", folder / "adapter"
     with ProcessGroupCollection.create(layout, timeout=60) as groups:
         model = load(source, groups=groups, lora=lora, **options)

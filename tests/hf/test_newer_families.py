@@ -9,8 +9,8 @@ import torch
 from hypothesis import Phase, given, seed, settings
 
 from pgkit import Layout, LayoutError, ProcessGroupCollection, checkpoint, hf, training
-from pgkit._core.families.architecture import check_layout
-from pgkit._core.families.fields import read_architecture
+from pgkit.families.architecture import check_layout
+from pgkit.families.fields import read_architecture
 from pgkit.reshard import Resharder, plan_reshard
 from pgkit.testing import layouts, run_ranks
 from tests.hf import oracle, tiny

@@ -1,9 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgkit._core.families.fields import read_architecture
-from pgkit._core.families.weights import weights_of
-from pgkit.hf._plan import batches
+from pgkit.families.fields import read_architecture
+from pgkit.families.weights import weights_of
+from pgkit.hf.plan import batches
 from tests.hf import tiny
 
 WEIGHTS = weights_of(read_architecture(tiny.config_of("qwen3_moe")))

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from pgkit import Layout, ProcessGroupCollection, hf, training
-from pgkit._core.compat.megatron import tied_prediction
 from pgkit.testing import run_ranks
+from pgkit.upstream.megatron import tied_prediction
 from tests.hf import oracle, tiny
 
 pytestmark = pytest.mark.newest

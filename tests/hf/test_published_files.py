@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, hf, training
-from pgkit._core.families.settings import read_settings
+from pgkit.families.settings import read_settings
 from pgkit.testing import RankError, run_ranks
 from tests.hf import oracle, tiny
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pgkit import Layout, ProcessGroupCollection, training
 from pgkit.hf import from_pretrained, iter_weights
 from pgkit.testing import layouts, run_ranks
-from pgkit.training import _scores
+from pgkit.training import scores as scores_module
 from tests.hf import tiny
 from tests.models import own_share
 
@@ -57,7 +57,7 @@ def policy_loss(values, microbatch):
 
 
 def on_a_rank(layout, source, reduction, recompute, ddp):
-    _scores._CPU_TILE = (5, 16)  # several in each direction, and uneven
+    scores_module._CPU_TILE = (5, 16)  # several in each direction, and uneven
     with ProcessGroupCollection.create(layout, timeout=60) as groups:
         model = from_pretrained(
             source,

@@ -27,7 +27,7 @@ ADAMW = {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-4, "weight_decay": 0.1}
 
 @pytest.fixture(scope="module", autouse=True)
 def ranks_fork_with_verl_imported():
-    forkserver.set_forkserver_preload(["pgkit.testing._preload", __name__])
+    forkserver.set_forkserver_preload(["pgkit.testing.preload", __name__])
     forkserver.ensure_running()
 
 

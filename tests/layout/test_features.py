@@ -8,8 +8,8 @@ from megatron.core import ModelParallelConfig
 from omegaconf import OmegaConf
 
 from pgkit import Layout, LayoutError
-from pgkit._roles import ROLES, feature_roles
 from pgkit.cli import main
+from pgkit.layout.roles import ROLES, feature_roles
 from pgkit.recovery import largest_layout
 from pgkit.testing import layouts
 

@@ -13,9 +13,9 @@ from megatron.core import parallel_state as mpu
 from omegaconf import OmegaConf
 
 from pgkit import Layout, LayoutError, PgkitError
-from pgkit._core.groups.inference import check_consistent, infer_layout
-from pgkit._core.groups.sharing import plan_communicators
-from pgkit._roles import ALL_ROLES, ROLES
+from pgkit.collections.inference import check_consistent, infer_layout
+from pgkit.collections.sharing import plan_communicators
+from pgkit.layout.roles import ALL_ROLES, ROLES
 from pgkit.testing import layouts
 
 pytestmark = pytest.mark.newest

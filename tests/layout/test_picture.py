@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from rich.color import Color, ColorSystem
 
 from pgkit import Layout
-from pgkit._drawing.nodes import DISTINCT_ROLES, crossing_warnings
-from pgkit._drawing.picture import MAX_DRAWN_RANKS, PALETTE, Gap, panel_of
-from pgkit._drawing.svg import draw
-from pgkit._ranks import abbreviate
+from pgkit.layout.drawing.nodes import DISTINCT_ROLES, crossing_warnings
+from pgkit.layout.drawing.picture import MAX_DRAWN_RANKS, PALETTE, Gap, panel_of
+from pgkit.layout.drawing.svg import draw
+from pgkit.layout.ranks import abbreviate
 from pgkit.testing import layouts
 
 SVG = "{http://www.w3.org/2000/svg}"

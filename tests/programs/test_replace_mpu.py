@@ -10,11 +10,11 @@ from megatron.core.parallel_state import destroy_model_parallel, initialize_mode
 from torch.distributed import init_process_group
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection, replace_mpu
-from pgkit._core.compat.torch.internals import is_alive
 from pgkit.testing import run_ranks
+from pgkit.upstream.torch.internals import is_alive
 from tests.collections.helpers import members, resources
-from tests.compat.test_cpu import namespaces
 from tests.models import MOE, build, train
+from tests.upstream.test_cpu import namespaces
 
 pytestmark = pytest.mark.newest
 

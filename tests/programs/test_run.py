@@ -10,9 +10,9 @@ import psutil
 import pytest
 import torch
 
-from pgkit._core.compat.megatron.versions import MEGATRON
-from pgkit._runner.launchers import rank_variables
 from pgkit.cli import main
+from pgkit.runner.launchers import rank_variables
+from pgkit.upstream.megatron.versions import MEGATRON
 
 PROGRAM = Path(__file__).with_name("mpu_program.py")
 RUN = (sys.executable, "-m", "pgkit", "run")

@@ -12,13 +12,14 @@ from megatron.core import parallel_state as mpu
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from pgkit import GroupError, Layout, LayoutError, ProcessGroupCollection, replace_mpu
-from pgkit._core.compat.megatron import cpu, parallel_state
-from pgkit._core.compat.megatron.versions import MEGATRON
-from pgkit._core.groups.mpu_arguments import KNOWN_ARGUMENTS
-from pgkit._ranks import divisors
-from pgkit._roles import dynamic_cp_sizes
-from pgkit._runner.explicit_forms import UNKNOWN, explicit_form
+from pgkit.collections.mpu_arguments import KNOWN_ARGUMENTS
+from pgkit.emulation import cpu
+from pgkit.layout.ranks import divisors
+from pgkit.layout.roles import dynamic_cp_sizes
+from pgkit.runner.explicit_forms import UNKNOWN, explicit_form
 from pgkit.testing import layouts, run_ranks
+from pgkit.upstream.megatron import parallel_state
+from pgkit.upstream.megatron.versions import MEGATRON
 
 pytestmark = pytest.mark.rebinding
 PARAMETERS = parallel_state.initialize_signature().parameters

@@ -16,10 +16,10 @@ import torch.distributed as dist
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import inner_optimizers
 from pgkit.recovery import EvictedError, ResilientTrainer
 from pgkit.testing import run_ranks
 from pgkit.training import get_model, get_optimizer, train_step, unwrap_model, wrap_model
+from pgkit.upstream.megatron.wrappers import inner_optimizers
 from pgkit.witness import install_witness
 from tests import models
 

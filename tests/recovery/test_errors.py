@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection
-from pgkit._core.compat.torch.aborting import abort_groups, live_groups
-from pgkit._core.failures import is_from_waiting
+from pgkit.collections.failures import is_from_waiting
 from pgkit.recovery import (
     EvictedError,
     RankLostError,
@@ -22,6 +21,7 @@ from pgkit.recovery import (
     StoreLostError,
 )
 from pgkit.testing import run_ranks
+from pgkit.upstream.torch.aborting import abort_groups, live_groups
 from tests import models
 from tests.recovery import faults
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from pgkit import Layout, LayoutError
 from pgkit.recovery import RecoveryError, largest_layout
-from pgkit.recovery._blame import MAX_ATTEMPTS, fatal_error
-from pgkit.recovery._plan import HeldState, RankReport, StateVersion, choose_source
+from pgkit.recovery.blame import MAX_ATTEMPTS, fatal_error
+from pgkit.recovery.plan import HeldState, RankReport, StateVersion, choose_source
 from pgkit.testing import layouts
 
 SIZES = ("tp", "pp", "cp", "ep", "expt_tp")

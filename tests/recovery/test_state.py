@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit import Layout, ProcessGroupCollection, training
-from pgkit._core.model import sync_params
+from pgkit.models.record import sync_params
 from pgkit.recovery import ResilientTrainer
 from tests import models
 from tests.recovery import faults

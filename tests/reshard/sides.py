@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.collective import gather
+from pgkit.collections.collective import gather
 from pgkit.reshard import Resharder
 from pgkit.training import get_model
 from tests import models

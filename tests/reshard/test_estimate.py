@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from megatron.core.models.gpt import GPTModel
 
 from pgkit import ConfigError, Layout, LayoutError, ProcessGroupCollection
-from pgkit._core.families.blocks import rank_blocks
-from pgkit._core.families.fields import read_architecture
-from pgkit._core.shards.model import model_shards
-from pgkit._core.shards.transfer.exchange import block_of
+from pgkit.families.blocks import rank_blocks
+from pgkit.families.fields import read_architecture
 from pgkit.reshard import Resharder, plan_reshard
+from pgkit.tensors.model import model_shards
+from pgkit.tensors.transfer.exchange import block_of
 from pgkit.testing import layouts, run_ranks
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs
 

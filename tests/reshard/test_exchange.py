@@ -5,13 +5,13 @@ import torch
 import torch.distributed as dist
 
 from pgkit import Layout
-from pgkit._core.collective import Collective, gather
-from pgkit._core.groups.members import Members
-from pgkit._core.shards.box import Box
-from pgkit._core.shards.model import model_shards
-from pgkit._core.shards.optimizer import optimizer_shards
-from pgkit._core.shards.shard import Shard
-from pgkit._core.shards.transfer.exchange import move_shards
+from pgkit.collections.collective import Collective, gather
+from pgkit.collections.members import Members
+from pgkit.tensors.box import Box
+from pgkit.tensors.model import model_shards
+from pgkit.tensors.optimizer import optimizer_shards
+from pgkit.tensors.shard import Shard
+from pgkit.tensors.transfer.exchange import move_shards
 from tests import models
 from tests.reshard.sides import assert_same, side
 

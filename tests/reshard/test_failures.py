@@ -11,10 +11,10 @@ import torch.distributed as dist
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from pgkit import ConfigError, GroupError, Layout, LayoutError
-from pgkit._core.compat.megatron.versions import MEGATRON
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.reshard import Resharder, ReshardError
 from pgkit.training import get_model, get_optimizer, unwrap_model
+from pgkit.upstream.megatron.versions import MEGATRON
 from tests import models
 from tests.collections.helpers import resources
 from tests.reshard.sides import Built, assert_same, bare, resharder, side, weights

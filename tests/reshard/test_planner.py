@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgkit import ConfigError
-from pgkit._core.shards.box import Box
-from pgkit._core.shards.transfer.holdings import Block, Holdings, pack_blocks, unpack_blocks
-from pgkit._core.shards.transfer.planner import plan_rank
-from pgkit._core.shards.transfer.rounds import RoundCuts, rounds_of
-from pgkit._core.shards.transfer.streams import ALIGNMENT
+from pgkit.tensors.box import Box
+from pgkit.tensors.transfer.holdings import Block, Holdings, pack_blocks, unpack_blocks
+from pgkit.tensors.transfer.planner import plan_rank
+from pgkit.tensors.transfer.rounds import RoundCuts, rounds_of
+from pgkit.tensors.transfer.streams import ALIGNMENT
 
 RANKS = range(5)
 DTYPES = st.sampled_from([("float32", 4), ("bfloat16", 2), ("int64", 8)])

@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 
 from benchmarks.reshard import peak_bytes
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.model import sync_params
+from pgkit.models.record import sync_params
 from pgkit.reshard import Resharder
 from pgkit.testing import layouts, run_ranks
 from pgkit.training import load_megatron_param_and_grad, offload_megatron_param_and_grad

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from megatron.core import tensor_parallel
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron import rng_tracker
-from pgkit._core.rng.seeds import STREAMS, stream_seeds
+from pgkit.rng.seeds import STREAMS, stream_seeds
 from pgkit.testing import layouts, run_ranks
+from pgkit.upstream.megatron import rng_tracker
 from tests.models import DROPOUT, MOE, build, full_weights, provider, tiny_config, train
 
 pytestmark = pytest.mark.newest

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 
 from pgkit import ConfigError, GroupError, Layout, training
-from pgkit._core.shards.transfer.executor import Executor
 from pgkit.rollout import WeightReceiver, WeightSender
+from pgkit.tensors.transfer.executor import Executor
 from pgkit.testing import run_ranks
 from tests.hf import tiny
 from tests.rollout.ends import run_ends, trainer

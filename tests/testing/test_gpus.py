@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.testing import run_ranks
-from pgkit.testing._gpus import sharing_variables
+from pgkit.testing.gpus import sharing_variables
 from tests.on_nccl import ONLY_ON_GLOO, runs_on_nccl
 
 TESTS = Path(__file__).parents[1]

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.shards.model import model_shards
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
+from pgkit.tensors.model import model_shards
 from pgkit.training import (
     compute_log_probs,
     get_model,

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from pgkit import GroupError, Layout, ProcessGroupCollection
-from pgkit._core import failures
-from pgkit._core.collective import Collective
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
+from pgkit.collections import failures
+from pgkit.collections.collective import Collective
 from pgkit.testing import run_ranks
 from pgkit.training import compute_log_probs, train_step, unwrap_model
 from tests.models import MOE, build, global_batch

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, checkpoint
-from pgkit._core.model import sync_params
+from pgkit.models.record import sync_params
 from pgkit.testing import run_ranks
 from pgkit.training import (
     compute_log_probs,

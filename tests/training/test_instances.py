@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 
 from pgkit import ConfigError, GroupError, Layout, ProcessGroupCollection
-from pgkit._core.groups.collection import state_of
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
+from pgkit.collections.collection import state_of
 from pgkit.reshard import Resharder
 from tests.models import BF16, MOE, OVERLAP, build, full_weights, global_batch, train
 from tests.reshard.sides import bare

@@ -12,10 +12,10 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.bindings import Bindings
-from pgkit._core.compat.megatron.stepping import token_alignment
 from pgkit.testing import run_ranks
-from pgkit.training import _batch, register_pre_decoder_hook
+from pgkit.training import batch, register_pre_decoder_hook
+from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.megatron.stepping import token_alignment
 from tests.models import BF16, build, tiny_config, train
 from tests.training import model_fields as table
 from tests.training.model_fields import AUX, NEUTRAL, SERIES
@@ -201,7 +201,7 @@ def test_rows_are_padded_for_fp8_without_changing_the_result():
         expected, lengths = result(groups, AUX), set()
         model, optimizer = build(groups, num_layers=2, **AUX)
         register_pre_decoder_hook(model, lambda _, hidden: lengths.add(len(hidden)))
-        with Bindings((_batch, {"token_alignment": lambda _: token_alignment(config)})):
+        with Bindings((batch, {"token_alignment": lambda _: token_alignment(config)})):
             found = train(model, optimizer, groups, range(2), four)
         assert lengths == {32}
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)

@@ -12,17 +12,11 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.compat.bindings import Bindings
 from pgkit.testing import run_ranks
-from pgkit.training import (
-    _build,
-    _refusals,
-    get_model,
-    get_optimizer,
-    gpt_layer_spec,
-    train_step,
-    wrap_model,
-)
+from pgkit.training import build as build_module
+from pgkit.training import get_model, get_optimizer, gpt_layer_spec, train_step, wrap_model
+from pgkit.training import refusals as refusals_module
+from pgkit.upstream.bindings import Bindings
 from tests.models import BF16, MOE, VOCAB, build, global_batch, provider, tiny_config, train
 from tests.training.model_fields import FULL
 
@@ -262,7 +256,7 @@ def test_a_refusal_on_one_stage_reaches_a_stage_that_is_tied_to_it():
             return calls.append(group)
 
         with (
-            Bindings((_build, {"stages_built_apart": Bindings})),
+            Bindings((build_module, {"stages_built_apart": Bindings})),
             Bindings((dist, {"all_reduce": noted})),
         ):
             tied = provider(tiny_config(groups.layout), tied=True)
@@ -301,7 +295,7 @@ def test_what_some_versions_get_wrong_is_refused_in_just_those():
     ]
     with ProcessGroupCollection.create(Layout()) as groups:
         for model, neutral in cases:
-            with Bindings((_refusals, {"_raise_first": lambda config, refusals: None})):
+            with Bindings((refusals_module, {"_raise_first": lambda config, refusals: None})):
                 expected, found = outcome(groups, model), outcome(groups, model | neutral)
             right = found != "failed" and found[0] == pytest.approx(expected[0], rel=1e-5)
             assert outcome(groups, model | neutral) == (found if right else "refused"), neutral

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import flat_buffers, inner_optimizers, restore_grad_hooks
-from pgkit._core.model import sync_params
+from pgkit.models.record import sync_params
 from pgkit.testing import run_ranks
 from pgkit.training import (
     compute_log_probs,
@@ -19,6 +18,7 @@ from pgkit.training import (
     offload_megatron_param_and_grad,
     wrap_model,
 )
+from pgkit.upstream.megatron.wrappers import flat_buffers, inner_optimizers, restore_grad_hooks
 from tests.models import BF16, DROPOUT, MOE, OVERLAP, global_batch, provider, tiny_config, train
 
 create = ProcessGroupCollection.create

@@ -11,10 +11,10 @@ from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig, get_megat
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron import ddp_settings
-from pgkit._core.configs import ddp_config_from
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.training import get_model, get_optimizer, train_step, wrap_model
+from pgkit.training.config_reading import ddp_config_from
+from pgkit.upstream.megatron import ddp_settings
 from tests.models import MOE, OVERLAP, build, global_batch, own_share, provider, tiny_config, train
 
 pytestmark = pytest.mark.newest

@@ -11,10 +11,10 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.timers import Timers
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.building import has_transformer_engine_adam
-from pgkit._core.compat.megatron.wrappers import flat_buffers
-from pgkit._core.model import sync_params
+from pgkit.models.record import sync_params
 from pgkit.training import get_optimizer, train_step, wrap_model
+from pgkit.training.building import has_transformer_engine_adam
+from pgkit.upstream.megatron.wrappers import flat_buffers
 from tests.models import BF16, MOE, OVERLAP, full_weights, train
 from tests.training.test_optimizer import FP16, REPLICATED, alone, batches, model_on
 

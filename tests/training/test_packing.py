@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.training import compute_log_probs, pack, train_step, unpack
-from pgkit.training._bins import plan
+from pgkit.training.bins import plan
 from tests.models import MOE, build, global_batch, own_share
 
 BUDGET = 20

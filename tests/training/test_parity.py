@@ -9,7 +9,7 @@ from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.model import sync_params
+from pgkit.models.record import sync_params
 from pgkit.testing import layouts, run_ranks
 from pgkit.training import compute_log_probs, get_optimizer, train_step
 from tests.models import (

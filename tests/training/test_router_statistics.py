@@ -9,10 +9,9 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer.moe.router import Router
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron import routers
-from pgkit._core.compat.megatron.routers import Routers
-from pgkit._core.compat.megatron.versions import MEGATRON
-from pgkit.training import compute_log_probs, train_step
+from pgkit.training import compute_log_probs, routers, train_step
+from pgkit.training.routers import Routers
+from pgkit.upstream.megatron.versions import MEGATRON
 from tests.models import BF16, MOE, build, full_weights, global_batch, train
 from tests.training.test_parity import ragged
 from tests.training.test_skipped_steps import BIAS, FP16, GLOBAL_AUX

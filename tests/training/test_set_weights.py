@@ -5,7 +5,7 @@ import torch
 from megatron.core.optimizer import OptimizerConfig
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.model import sync_params
+from pgkit.models.record import sync_params
 from pgkit.training import get_model, get_optimizer, train_step
 from tests.models import BF16, OVERLAP, full_weights, global_batch, provider, tiny_config
 

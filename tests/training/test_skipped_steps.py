@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import inner_optimizers
 from pgkit.training import (
     compute_log_probs,
     get_model,
@@ -16,6 +15,7 @@ from pgkit.training import (
     train_step,
     unwrap_model,
 )
+from pgkit.upstream.megatron.wrappers import inner_optimizers
 from tests.models import BF16, MOE, build, global_batch, provider, tiny_config
 
 pytestmark = pytest.mark.newest

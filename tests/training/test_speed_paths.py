@@ -14,10 +14,11 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pgkit import Layout, ProcessGroupCollection, checkpoint, training
-from pgkit._core import pinned
-from pgkit._core.compat.megatron import attention, main_copies, swiglu
-from pgkit._core.model import sync_params
+from pgkit.models import pinned
+from pgkit.models.layers import attention
+from pgkit.models.record import sync_params
 from pgkit.training import compute_log_probs, train_step, unwrap_model
+from pgkit.training.fast_paths import main_copies, swiglu
 from tests.models import BF16, MOE, OVERLAP, build, global_batch, train
 
 pytestmark = pytest.mark.newest

@@ -18,17 +18,17 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.training import (
-    _schedule,
     compute_log_probs,
     get_model,
     get_optimizer,
     register_pre_decoder_hook,
+    schedule,
     train_step,
     unwrap_model,
 )
-from pgkit.training._microbatch import read_microbatch
-from pgkit.training._options import StepOptions
-from pgkit.training._placement import Placement, Split
+from pgkit.training.microbatch import read_microbatch
+from pgkit.training.options import StepOptions
+from pgkit.training.placement import Placement, Split
 from tests.collections.helpers import init_mpu
 from tests.models import (
     MOE,
@@ -347,7 +347,7 @@ def test_unbatched_messages_between_two_stages_stay_in_the_collection():
     found, used = steps(**unbatched)
     assert len(used) == 2
     assert dist.group.WORLD not in used
-    with mock.patch.object(_schedule, "sends_on_the_world", return_value=False):
+    with mock.patch.object(schedule, "sends_on_the_world", return_value=False):
         expected, used = steps(**unbatched)
     assert dist.group.WORLD in used
     assert found == expected

@@ -7,7 +7,6 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.packed_seq_params import PackedSeqParams
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.compat.megatron.wrappers import inner_optimizers
 from pgkit.training import (
     compute_log_probs,
     load_megatron_optimizer,
@@ -16,6 +15,7 @@ from pgkit.training import (
     offload_megatron_param_and_grad,
     unwrap_model,
 )
+from pgkit.upstream.megatron.wrappers import inner_optimizers
 from pgkit.witness import StageAudit
 from tests import models
 from tests.witness.runs import FP16, SHAPES, WHOLE_OPTIMIZER, findings, start

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit._core.model import sync_params
-from pgkit._core.shards.model import model_shards
+from pgkit.models.record import sync_params
+from pgkit.tensors.model import model_shards
 from pgkit.testing import run_ranks
 from tests import models
 from tests.witness.runs import FP16, SHAPES, WHOLE_OPTIMIZER, start

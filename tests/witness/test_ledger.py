@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgkit.witness._ledger import Ledger, max_stages
-from pgkit.witness._probe import Probe
+from pgkit.witness.ledger import Ledger, max_stages
+from pgkit.witness.probe import Probe
 
 CAPACITY = 5
 ID_SETS = st.sets(st.integers(0, CAPACITY - 1))

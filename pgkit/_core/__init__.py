@@ -1,1 +1,0 @@
-"""What features share. It is private to pgkit, and docs/architecture.md describes it."""

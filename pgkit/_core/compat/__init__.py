@@ -1,1 +1,0 @@
-"""Every rebinding, private call and version difference of Megatron and torch."""

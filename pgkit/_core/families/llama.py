@@ -1,5 +1,0 @@
-"""Llama."""
-
-from pgkit._core.families.family import Family
-
-FAMILY = Family("llama", "LlamaForCausalLM", {"attention_bias": False, "mlp_bias": False})

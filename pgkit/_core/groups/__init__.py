@@ -1,1 +1,0 @@
-"""A collection and its inner state: creating, borrowing, finding and closing groups."""

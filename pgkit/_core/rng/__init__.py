@@ -1,1 +1,0 @@
-"""Random streams from a seed and a rank's coordinates."""

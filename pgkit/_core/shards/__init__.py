@@ -1,1 +1,0 @@
-"""Slice arithmetic over sharded tensors."""

@@ -1,0 +1,67 @@
+"""What a save would lose: replicas that differ, and parameters that nothing declares."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+
+from pgkit.checkpoint.contents import Contents
+from pgkit.checkpoint.storage.record import checksum
+from pgkit.checkpoint.storage.writer import bytes_of
+from pgkit.errors import listed
+from pgkit.tensors.box import Box
+from pgkit.tensors.shard import Shard
+
+Samples = dict[tuple[str, Box], str]
+
+_SAMPLED_ELEMENTS = 4096
+
+
+def sample_parameters(shards: Iterable[Shard]) -> Samples:
+    """A checksum of a grid of each one's elements.
+
+    Buffers, such as running means, may differ, but a whole pipeline stage's is not lost in silence.
+    """
+    return {
+        (shard.key, shard.box): checksum(bytes_of(_grid(shard.tensor).contiguous().cpu()))
+        for shard in shards
+        if shard.stage or type(shard.owner) is torch.nn.Parameter
+    }
+
+
+def _grid(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.numel() <= _SAMPLED_ELEMENTS:
+        return tensor
+    side = _SAMPLED_ELEMENTS ** (1 / sum(length > 1 for length in tensor.shape))
+    return tensor[tuple(slice(None, None, math.ceil(length / side)) for length in tensor.shape)]
+
+
+def undeclared_parameters(contents: Contents) -> list[str]:
+    """A frozen one may be left out on purpose, as when only adapters are saved."""
+    return [name for _, name, parameter in contents.undeclared() if parameter.requires_grad]
+
+
+def data_loss_warnings(
+    samples: Sequence[Mapping[tuple[str, Box], str]], undeclared: Iterable[str]
+) -> list[str]:
+    """Warnings, out of all members' findings. A refusal would lose the rest of the run too."""
+    first: Samples = {}
+    differing = {
+        part[0]
+        for own in samples
+        for part, sample in own.items()
+        if first.setdefault(part, sample) != sample
+    }
+    found = []
+    if differing:
+        found.append(
+            f"Ranks hold different values of {listed(sorted(differing))}, and only one rank's were "
+            "saved. Start replicas from the same values. Mark a parameter that is split with "
+            "tensor_model_parallel and partition_dim, and an expert's with allreduce=False."
+        )
+    if names := sorted(set(undeclared)):
+        found.append(
+            f"The model's sharded_state_dict() leaves out {listed(names)}, which was not saved. "
+            "Declare it there, or move it into a submodule of a layer."
+        )
+    return found

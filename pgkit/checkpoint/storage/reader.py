@@ -1,0 +1,227 @@
+"""A `torch.distributed.checkpoint` reader that checks what it reads, and runs no stored code."""
+
+import io
+import itertools
+import json
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint import (
+    FileSystemReader,
+    LoadPlan,
+    LoadPlanner,
+    Metadata,
+    ReadItem,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.futures import Future
+from xxhash import xxh3_64
+
+from pgkit.checkpoint.storage.directory import CONFIG_FILE, INDEX_FILE, iteration_in
+from pgkit.checkpoint.storage.errors import CheckpointError, damaged, reading
+from pgkit.checkpoint.storage.keys import MARK_ITEM
+from pgkit.checkpoint.storage.pickles import decode, decode_metadata
+from pgkit.checkpoint.storage.record import RECORD_FILE, FileBlock, Record, checksum
+from pgkit.checkpoint.storage.writer import bytes_of
+from pgkit.tensors.box import Box
+from pgkit.upstream.megatron.dist_checkpoint import COMMON_FILE, COMMON_ITEM
+
+_PIECE_BYTES = 256 << 10  # hashed while it is still in the processor's cache
+
+
+class CheckingReader(FileSystemReader):
+    """One checkpoint folder. `record` is `None` if Megatron wrote it."""
+
+    def __init__(self, folder: Path, allow: Sequence[object] = ()) -> None:
+        super().__init__(folder)
+        self.folder, self._allow = folder, allow
+        self.record = Record.read(folder) if (folder / RECORD_FILE).exists() else None
+        self._blocks: dict[tuple[str, int], FileBlock] = {}
+        for name, blocks in self.record.files.items() if self.record else ():
+            starts = itertools.accumulate((block.length for block in blocks), initial=0)
+            self._blocks.update(zip(((name, start) for start in starts), blocks, strict=False))
+        self._require_torch_dist()
+        with reading(folder / INDEX_FILE):
+            self.metadata = decode_metadata(self._whole_file(INDEX_FILE))
+            self.storage_data = dict(self.metadata.storage_data)
+            self.items = dict(self.metadata.state_dict_metadata)
+        if self.record is None and MARK_ITEM in self.items:
+            raise damaged(folder / RECORD_FILE, "is missing")
+        self.tensors = {k: v for k, v in self.items.items() if isinstance(v, TensorStorageMetadata)}
+
+    def read_metadata(self, *args: object, **kwargs: object) -> Metadata:
+        return self.metadata
+
+    def iteration(self) -> int | None:
+        return self.record.iteration if self.record else iteration_in(self.folder.name)
+
+    def read_common(self) -> dict[str, Any]:
+        """What Megatron keeps unsharded."""
+        if self.record is None and COMMON_ITEM in self.items:
+            return dict(self.read_object(COMMON_ITEM))
+        path = self.folder / COMMON_FILE
+        with reading(path):
+            return dict(decode(self._common_bytes(), str(path), self._allow))
+
+    def check_common(self) -> None:
+        if self.record or COMMON_ITEM not in self.items:
+            with reading(self.folder / COMMON_FILE):
+                self._common_bytes()
+
+    def read_object(self, key: str) -> Any:
+        index = MetadataIndex(key)
+        with reading(self.folder / INDEX_FILE):
+            path = self._path(self.storage_data[index].relative_path)
+        with reading(path), path.open("rb") as file:
+            data = self._checked_bytes(file, index)
+            return decode(data, f"{key} in {path}", self._allow)[0]
+
+    def file_sizes(self) -> dict[str, int]:
+        """The length that each file must have; for Megatron's, the least."""
+        if self.record:
+            return {
+                name: sum(b.length for b in blocks) for name, blocks in self.record.files.items()
+            }
+        sizes: dict[str, int] = {}
+        for at in self.storage_data.values():
+            sizes[at.relative_path] = max(sizes.get(at.relative_path, 0), at.offset + at.length)
+        return sizes
+
+    def check_size(self, name: str, expected: int) -> None:
+        path = self._path(name)
+        with reading(path):
+            size = path.stat().st_size
+        if size < expected or (self.record and size > expected):
+            raise damaged(path, f"has {size} bytes, not {expected}")
+
+    def check_items(self, indexes: Iterable[MetadataIndex]) -> None:
+        """Read these items, and raise unless they are as they were written."""
+        piece = bytearray(_PIECE_BYTES)
+        for file, index, _ in self._by_file((index, None) for index in set(indexes)):
+            with reading(Path(file.name)):
+                if self.record:
+                    self._check_block(file, index, memoryview(piece))
+                elif index.fqn in self.tensors:
+                    decode(self._checked_bytes(file, index), index.fqn)
+                else:
+                    self._checked_bytes(file, index)
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        """Fill tensors. Call `check_items` first: this does not check pgkit's bytes again."""
+        for file, index, item in self._by_file((item.storage_index, item) for item in plan.items):
+            target = planner.resolve_tensor(item)
+            with reading(Path(file.name)):
+                if self.record:
+                    self._read_elements(file, item, target)
+                else:
+                    chunk = self._chunk(index)
+                    stored = decode(self._checked_bytes(file, index), index.fqn).view(chunk.shape)
+                    wanted = Box(tuple(item.storage_offsets), tuple(item.lengths))
+                    target.copy_(stored[wanted.slices_in(Box.whole(chunk.shape))])
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _read_elements(self, file: io.BufferedReader, item: ReadItem, target: torch.Tensor) -> None:
+        """Read from the first element wanted to the last, straight into `target` if that fits."""
+        at, dtype = self.storage_data[item.storage_index], self._dtype(item.storage_index)
+        strides = torch.empty(self._chunk(item.storage_index).shape, device="meta").stride()
+        first = sum(a * b for a, b in zip(item.storage_offsets, strides, strict=True))
+        count = 1 + sum((a - 1) * b for a, b in zip(item.lengths, strides, strict=True))
+        direct = target.is_cpu and target.is_contiguous() and target.dtype == dtype
+        if direct and count == target.numel():
+            run = target
+        else:
+            run = torch.from_numpy(np.empty(count * dtype.itemsize, np.uint8)).view(dtype)
+        data_start = self._blocks[at.relative_path, at.offset].data_start
+        file.seek(at.offset + data_start + first * dtype.itemsize)
+        _fill(file, bytes_of(run))
+        if run is not target:
+            target.copy_(run.as_strided(item.lengths, strides))
+
+    def _check_block(
+        self, file: io.BufferedReader, index: MetadataIndex, piece: memoryview
+    ) -> None:
+        at, digest = self.storage_data[index], xxh3_64()
+        file.seek(at.offset)
+        for start in range(0, at.length, len(piece)):
+            digest.update(_fill(file, piece[: at.length - start]))
+        self._require_checksum(digest.hexdigest(), at.relative_path, at.offset, index.fqn)
+
+    def _checked_bytes(self, file: io.BufferedReader, index: MetadataIndex) -> bytes:
+        at = self.storage_data[index]
+        file.seek(at.offset)
+        data: bytes = file.read(at.length)
+        if self.record:
+            self._require_checksum(checksum(data), at.relative_path, at.offset, index.fqn)
+        else:
+            _check_crc(data, Path(file.name), index.fqn)
+        return data
+
+    def _common_bytes(self) -> bytes:
+        data = self._whole_file(COMMON_FILE)
+        if self.record is None:
+            _check_crc(data, self.folder / COMMON_FILE, "its contents")
+        return data
+
+    def _whole_file(self, name: str) -> bytes:
+        data = (self.folder / name).read_bytes()
+        if self.record:
+            self._require_checksum(checksum(data), name, 0, "its contents")
+        return data
+
+    def _require_checksum(self, found: str, name: str, offset: int, what: str) -> None:
+        if found != self._blocks[name, offset].checksum:
+            raise damaged(self.folder / name, f"is damaged: the checksum of {what} does not match")
+
+    def _require_torch_dist(self) -> None:
+        with reading(self.folder / CONFIG_FILE):
+            backend = json.loads(self._whole_file(CONFIG_FILE))["sharded_backend"]
+        if backend != "torch_dist":
+            raise CheckpointError(
+                f"{self.folder} is in Megatron's {backend!r} format. Convert it to torch_dist."
+            )
+
+    def _by_file(
+        self, wanted: Iterable[tuple[MetadataIndex, object]]
+    ) -> Iterator[tuple[io.BufferedReader, MetadataIndex, Any]]:
+        """In the order in which they lie on disk, each with its open file."""
+        with reading(self.folder / INDEX_FILE):
+            placed = [(self.storage_data[index], index, tag) for index, tag in wanted]
+        placed.sort(key=lambda entry: (entry[0].relative_path, entry[0].offset))
+        for name, entries in itertools.groupby(placed, lambda entry: entry[0].relative_path):
+            path = self._path(name)
+            with reading(path), path.open("rb") as file:
+                for _, index, tag in entries:
+                    yield file, index, tag
+
+    def _path(self, name: str) -> Path:
+        if Path(name).name != name:
+            raise damaged(self.folder / INDEX_FILE, f"points to {name!r}, outside its folder")
+        return self.folder / name
+
+    def _chunk(self, index: MetadataIndex) -> Box:
+        assert index.index is not None
+        chunk = self.tensors[index.fqn].chunks[index.index]
+        return Box(tuple(chunk.offsets), tuple(chunk.sizes))
+
+    def _dtype(self, index: MetadataIndex) -> torch.dtype:
+        return self.tensors[index.fqn].properties.dtype
+
+
+def _fill(file: io.BufferedReader, memory: memoryview) -> memoryview:
+    if file.readinto(memory) != len(memory):
+        raise damaged(Path(file.name), "ends too soon")
+    return memory
+
+
+def _check_crc(data: bytes, path: Path, what: str) -> None:
+    """`torch.save` writes CRCs, unless told not to, but `torch.load` does not look at them."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if any(member.CRC for member in archive.infolist()) and archive.testzip():
+            raise damaged(path, f"is damaged: the checksum of {what} does not match")

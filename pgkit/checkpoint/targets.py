@@ -1,0 +1,211 @@
+"""Match a rank's tensors with those in a checkpoint, and plan the reads."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, ReadItem
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner import LoadItemType
+
+from pgkit.checkpoint.storage.directory import INDEX_FILE
+from pgkit.checkpoint.storage.errors import CheckpointError, damaged
+from pgkit.checkpoint.storage.reader import CheckingReader
+from pgkit.checkpoint.vocabulary import HEAD_PREFIX, RowMatch, StoredVocabulary, weight_key
+from pgkit.tensors.aliases import match_keys
+from pgkit.tensors.box import Box
+from pgkit.tensors.coverage import tiling_fault
+from pgkit.tensors.index import BoxIndex
+from pgkit.tensors.optimizer import MASTER_PREFIX, weight_name
+from pgkit.tensors.shard import Shard
+
+
+class _Reads(NamedTuple):
+    """Where a shard is stored: each chunk of `key` that it overlaps, by number, and the overlap.
+
+    Attributes:
+        written: The part of the shard that the load writes, if any.
+        padded: Whether all that is not read of that part is padding, which becomes zero.
+    """
+
+    shard: Shard
+    key: str
+    overlaps: list[tuple[int, Box]]
+    written: Box | None
+    padded: bool
+
+
+class ShardsPlanner(DefaultLoadPlanner):
+    """Collects the shards to fill, and the stored chunks that each is read from.
+
+    Args:
+        reader: The checkpoint.
+        strict: Whether to refuse another vocabulary or head. Else what it lacks stays as it is.
+        vocab_size: The real size of the vocabulary, for a side that does not know it.
+
+    Attributes:
+        missing: What is not stored: a key, one layer or expert of a key, or some of its rows.
+        unexpected: The stored rows of a larger vocabulary.
+        without_state: The weights, by `weight_name`, whose moments are not loaded.
+    """
+
+    def __init__(
+        self, reader: CheckingReader, *, strict: bool, vocab_size: int | None = None
+    ) -> None:
+        super().__init__()
+        self._reader, self._strict = reader, strict
+        are_zero = functools.cache(functools.partial(_are_zero, reader))
+        self._vocabulary = StoredVocabulary(reader, vocab_size, are_zero, strict=strict)
+        self._sources: list[_Reads] = []
+        self._indexes: dict[str, BoxIndex] = {}
+        self.missing: set[str] = set()
+        self.unexpected: set[str] = set()
+        self.without_state: set[str] = set()
+
+    def add_weights(self, shards: Sequence[Shard], *, from_masters: bool) -> None:
+        """With `from_masters`, an fp32 model takes up a 16-bit run at its full precision."""
+        stored = match_keys((shard.key for shard in shards), self._reader.tensors)
+        for shard in shards:
+            key = stored.get(shard.key, shard.key)
+            exact = from_masters and shard.tensor.dtype == torch.float32
+            if source := self._first_of(shard, [MASTER_PREFIX + key, key] if exact else [key]):
+                self._sources.append(source)
+
+    def add_optimizer_state(self, shards: Sequence[Shard]) -> None:
+        """A weight gets all of its moments, or none."""
+        keys = {key for s in shards for key in (s.key, s.key.removeprefix(MASTER_PREFIX))}
+        stored = match_keys(keys, self._reader.tensors)
+        moments = []
+        for shard in shards:
+            if shard.key.startswith(MASTER_PREFIX):
+                # Weights that were saved in fp32, or frozen, are their own masters.
+                names = (shard.key, shard.key.removeprefix(MASTER_PREFIX))
+                if source := self._first_of(shard, [stored.get(name, name) for name in names]):
+                    self._sources.append(source)
+            elif source := self._first_of(shard, [stored.get(shard.key, shard.key)]):
+                moments.append(source)
+            else:
+                self.without_state.add(_weight_of(shard))
+        self._sources += [s for s in moments if _weight_of(s.shard) not in self.without_state]
+
+    def create_local_plan(self) -> LoadPlan:
+        items = []
+        for number, (shard, key, overlaps, *_) in enumerate(self._sources):
+            chunks = self._reader.tensors[key].chunks
+            for at, part in overlaps:
+                item = ReadItem(
+                    LoadItemType.TENSOR,
+                    dest_index=MetadataIndex(key, shard.box.offset, number),
+                    dest_offsets=torch.Size(part.within(shard.box.offset).offset),
+                    storage_index=MetadataIndex(key, chunks[at].offsets, at),
+                    storage_offsets=torch.Size(part.within(chunks[at].offsets).offset),
+                    lengths=torch.Size(part.shape),
+                )
+                items.append(item)
+        return LoadPlan(items)
+
+    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        assert read_item.dest_index.index is not None
+        shard = self._sources[read_item.dest_index.index].shard
+        part = Box(tuple(read_item.dest_offsets), tuple(read_item.lengths))
+        return shard.tensor[part.slices_in(Box.whole(shard.box.shape))]
+
+    def zero_padding(self) -> None:
+        """Call it before reading: it clears the shards that the stored rows do not fill."""
+        for source in self._sources:
+            if source.padded:
+                source.shard.tensor.zero_()
+
+    def filled(self) -> list[tuple[Shard, Box]]:
+        """Each shard that the load writes to, and the part that it writes."""
+        return [(source.shard, source.written) for source in self._sources if source.written]
+
+    def _first_of(self, shard: Shard, keys: Sequence[str]) -> _Reads | None:
+        for key in keys:
+            if key in self._reader.tensors and (source := self._source(shard, key)):
+                return source
+        index = list(shard.box.offset[: shard.stacked_axes])
+        self.missing.add(f"{key}{index}" if index and key in self._reader.tensors else key)
+        return None
+
+    def _source(self, shard: Shard, key: str) -> _Reads | None:
+        """`None` if the key is stored for other layers only or, if not strict, another head."""
+        stored = self._reader.tensors[key]
+        shape = tuple(stored.size)
+        if shard.tensor.is_meta:
+            raise CheckpointError(f"{key} is on the meta device. Give it memory before loading.")
+        rows = None
+        if self._is_vocabulary(shard, key):
+            rows = self._vocabulary.match(shard, key)
+        elif shape != shard.global_shape:
+            if not self._strict and weight_key(key).startswith(HEAD_PREFIX):
+                return None
+            raise CheckpointError(
+                f"{key} in {self._reader.folder} has shape {shape}, but here it has "
+                f"{shard.global_shape}. Build the model as it was saved."
+            )
+        saved, own = stored.properties.dtype, shard.tensor.dtype
+        if saved != own and not (saved.is_floating_point and own.is_floating_point):
+            raise CheckpointError(
+                f"{key} in {self._reader.folder} is {saved}, but here it is {own}. Make them agree."
+            )
+        wanted: Box | None = shard.box
+        if rows:
+            wanted = shard.box.intersect(_rows(shape, shard.stacked_axes, 0, min(rows)))
+            self._note_other_rows(key, rows)
+        overlaps = list(self._index(key).overlapping(wanted)) if wanted else []
+        if wanted and sum(part.numel for _, part in overlaps) < wanted.numel:
+            return None
+        padded = rows is not None and rows.saved >= rows.own
+        return _Reads(shard, key, overlaps, shard.box if padded else wanted, padded)
+
+    def _note_other_rows(self, key: str, rows: RowMatch) -> None:
+        if rows.saved != rows.own:
+            found = self.missing if rows.saved < rows.own else self.unexpected
+            found.add(f"{weight_key(key)}[{min(rows)}:{max(rows)}]")
+
+    def _index(self, key: str) -> BoxIndex:
+        if key not in self._indexes:
+            stored = self._reader.tensors[key]
+            boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in stored.chunks]
+            if self._reader.record is None and (fault := tiling_fault(tuple(stored.size), boxes)):
+                raise damaged(self._reader.folder / INDEX_FILE, f"is wrong about {key}: {fault}")
+            self._indexes[key] = BoxIndex(boxes)
+        return self._indexes[key]
+
+    def _is_vocabulary(self, shard: Shard, key: str) -> bool:
+        """Whether both sides may pad its rows, and agree on its other axes."""
+        saved, own = tuple(self._reader.tensors[key].size), shard.global_shape
+        axis = shard.stacked_axes
+        if not (shard.padded and len(saved) == len(own) > axis):
+            return False
+        others_agree = (saved[:axis], saved[axis + 1 :]) == (own[:axis], own[axis + 1 :])
+        return others_agree and self._vocabulary.may_be_padded(key)
+
+
+def _rows(shape: tuple[int, ...], axis: int, start: int, stop: int) -> Box:
+    offset = tuple(start if at == axis else 0 for at in range(len(shape)))
+    return Box(offset, (*shape[:axis], stop - start, *shape[axis + 1 :]))
+
+
+def _are_zero(reader: CheckingReader, key: str, axis: int, start: int) -> bool:
+    """Whether the stored rows from `start` on are. The last row is read first, and often tells."""
+    stored = reader.tensors[key]
+    shape = tuple(stored.size)
+    for first in (shape[axis] - 1, start):
+        box = _rows(shape, axis, first, shape[axis])
+        rows = torch.ones(box.shape, dtype=stored.properties.dtype, device="cpu")
+        planner = ShardsPlanner(reader, strict=True)
+        shard = Shard(key, shape, box, axis, rows, rows, (0,), padded=False)
+        planner.add_weights([shard], from_masters=False)
+        plan = planner.create_local_plan()
+        reader.check_items(item.storage_index for item in plan.items)
+        reader.read_data(plan, planner).wait()
+        if rows.any():
+            return False
+    return True
+
+
+def _weight_of(state: Shard) -> str:
+    return weight_key(weight_name(state))

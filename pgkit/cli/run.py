@@ -1,0 +1,47 @@
+"""`pgkit run`: run an unchanged Megatron program inside `replace_mpu()`."""
+
+import argparse
+import os
+import sys
+
+from pgkit.arguments import as_count
+from pgkit.errors import ConfigError, PgkitError
+from pgkit.layout.ranks import MAX_LOCAL_RANKS
+from pgkit.runner import launchers
+from pgkit.runner.rank import run_program
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False  # or the script's own flags might be taken for these
+    parser.add_argument(
+        "--nproc",
+        type=int,
+        metavar="N",
+        help="start this many local ranks (default: 1, or none under torchrun or srun)",
+    )
+    parser.add_argument(
+        "--audit", action="store_true", help="end with the program's uses of global parallel state"
+    )
+    parser.add_argument(
+        "-m", "--module", action="store_true", help="the script is a module, as with python -m"
+    )
+    parser.add_argument("script", nargs=argparse.PARSER, help="the script, then its arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    script, *rest = arguments.script[arguments.script[0] == "--" :]
+    if arguments.nproc is not None:
+        as_count("--nproc", arguments.nproc, most=MAX_LOCAL_RANKS)
+    if not (arguments.module or os.path.isfile(script)):
+        raise ConfigError(f"{script!r} is not a file. Give a Python script, or -m and a module.")
+    if not launchers.is_one_rank(arguments.nproc):
+        flags = ["--audit"] * arguments.audit + ["--module"] * arguments.module
+        launchers.start_ranks(arguments.nproc or 1, [*flags, script, *rest])
+        return 0
+    try:
+        run_program(script, rest, module=arguments.module, audit=arguments.audit)
+    except (PgkitError, BrokenPipeError, KeyboardInterrupt) as error:
+        # These are the program's, so they get the traceback that `main` spares a command's.
+        sys.excepthook(type(error), error, error.__traceback__)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0

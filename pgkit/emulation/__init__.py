@@ -1,0 +1,1 @@
+"""CUDA, NCCL and Megatron's GPU kernels, stood in for on a machine that has only CPUs."""

@@ -1,0 +1,81 @@
+"""What Megatron's own training programs need beside a CPU collection's rebindings."""
+
+import copy
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import megatron.core
+import torch
+from megatron.core.datasets import utils as dataset_utils
+from megatron.core.extensions import transformer_engine as engine
+from megatron.core.models.backends import WrappedTorchNorm
+from megatron.core.tensor_parallel import layers
+from megatron.core.transformer import TransformerConfig, spec_utils
+
+from pgkit.errors import ConfigError
+from pgkit.upstream.bindings import Bindings, Change, diverted, original_of
+
+
+def built_dataset_helpers() -> list[Change]:
+    """`compile_helpers` exits unless make succeeds. A wheel has them built, and no Makefile."""
+    has_makefile = Path(dataset_utils.__file__).with_name("Makefile").exists()
+    if has_makefile or not importlib.util.find_spec("megatron.core.datasets.helpers_cpp"):
+        return []
+    return [diverted(dataset_utils.compile_helpers, lambda: None)]
+
+
+def naming_missing_layers() -> list[Change]:
+    """Without Transformer Engine, Megatron's classes for it are mocks, which fail obscurely."""
+    missing = {id(value): name for name, value in vars(engine).items() if isinstance(value, Mock)}
+    stock = original_of(spec_utils.build_module)
+
+    def build_module(spec_or_module: object, *args: object, **kwargs: object) -> object:
+        is_spec = isinstance(spec_or_module, spec_utils.ModuleSpec)
+        if name := missing.get(id(vars(spec_or_module)["module"] if is_spec else spec_or_module)):
+            raise ConfigError(
+                f"{name} needs Transformer Engine, which is not installed. Use Megatron's local "
+                "layers, as with --transformer-impl local."
+            )
+        return stock(spec_or_module, *args, **kwargs)
+
+    return [diverted(spec_utils.build_module, build_module)] if missing else []
+
+
+def shadowing_megatron() -> str | None:
+    """Another `megatron.core` that `sys.path` has come to prefer since this one was imported."""
+    found = importlib.machinery.PathFinder.find_spec("megatron.core", list(megatron.__path__))
+    origin = found and found.origin
+    return origin if origin and not Path(origin).samefile(megatron.core.__file__) else None
+
+
+def _add_weight_gradient(inputs: torch.Tensor, grads: torch.Tensor, total: torch.Tensor) -> None:
+    rows = (each.reshape(-1, each.size(-1)).to(total.dtype) for each in (grads, inputs))
+    total.addmm_(next(rows).t(), next(rows))
+
+
+def kernels_that_are_on_by_default() -> Bindings:
+    """Megatron's command line asks for kernels of Apex that change only the speed.
+
+    Make these once a collection is active, when the program has imported what it uses.
+    """
+    build_norm = WrappedTorchNorm.__new__
+
+    def plain_norm(cls: type, config: TransformerConfig, *args: object, **kwargs: object) -> object:
+        config = copy.copy(config)
+        config.persist_layer_norm = config.memory_efficient_layer_norm = False
+        return build_norm(cls, config, *args, **kwargs)
+
+    kernels = SimpleNamespace(
+        wgrad_gemm_accum_fp32=_add_weight_gradient, wgrad_gemm_accum_fp16=_add_weight_gradient
+    )
+    changes: list[Change] = [
+        (WrappedTorchNorm, {"__new__": staticmethod(plain_norm)}),
+        (layers, {"_grad_accum_fusion_available": True, "fused_weight_gradient_mlp_cuda": kernels}),
+    ]
+    if compiler := sys.modules.get("megatron.legacy.fused_kernels"):  # it calls nvcc
+        changes.append((compiler, {"load": lambda args: None}))
+    return Bindings(*changes)

@@ -1,0 +1,35 @@
+"""The families that pgkit knows."""
+
+from importlib import import_module
+
+from pgkit.errors import ConfigError
+from pgkit.families.family import Family
+
+BUILT_IN = (
+    *("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "qwen2_moe", "olmoe"),
+    *("deepseek_v3", "glm4_moe", "gpt_oss", "gemma3_text", "phi3", "smollm3"),
+    *("qwen3_next", "qwen3_5_text"),
+)
+FAMILIES: dict[str, Family] = {
+    name: import_module(f"{__package__}.{name}").FAMILY for name in BUILT_IN
+}
+SAME_AS = {"kimi_k2": "deepseek_v3"}
+# Other models, whose names are one letter from a family's.
+LOOKALIKES = ("llava", "llada", "llasa", "olmo")
+
+
+def register_family(family: Family) -> None:
+    """Let pgkit load, train, reshard and export models of `family`. Call it on every rank.
+
+    A family of your own that has the same `model_type` is replaced.
+
+    Raises:
+        ConfigError: It is no `Family`, or pgkit has that `model_type` already.
+    """
+    if not isinstance(family, Family):
+        raise ConfigError(f"family is a {type(family).__name__}. Give a pgkit.hf.Family.")
+    if family.model_type in (*BUILT_IN, *SAME_AS):
+        raise ConfigError(f"model_type={family.model_type!r} is pgkit's own. Give another name.")
+    if not callable(family.window) and family.window not in ("none", "all"):
+        raise ConfigError(f"window={family.window!r} is unknown. Give 'none', 'all' or a function.")
+    FAMILIES[family.model_type] = family

@@ -1,0 +1,267 @@
+"""A Hugging Face config under Megatron's names, or the field that has no equivalent there."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from pgkit.arguments import Json, number_spelled, truth_spelled
+from pgkit.families.architecture import Architecture, LayerKind, kinds_of_layers, one_of
+from pgkit.families.family import Family, rows_of_layer
+from pgkit.families.fields import config_dict, family_fields, read_architecture
+from pgkit.families.reads import NO_EQUIVALENT, Fields
+from pgkit.families.registry import FAMILIES
+from pgkit.families.rotary import read_rotary, refuse_lost_base
+from pgkit.layout.ranks import divisors
+from pgkit.upstream.megatron.additions import Additions
+
+ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "quick_gelu", "relu")
+_DEQUANTISED = ("fp8", "mxfp4")
+# Field, the values that change nothing, and the way out.
+_REFUSED: tuple[tuple[str, tuple[object, ...], str], ...] = (
+    ("per_layer_config", ({}, []), "Use a model whose layers are alike."),
+    ("is_causal", (True,), "Use a causal model."),
+    ("configuration_files", ([],), "Pass the one of those files that you mean as the config."),
+)
+# Megatron's ways to compute something else from the same weights, and the values that leave each
+# off. An export would lose them. Not every version of Megatron has them all.
+_OFF: dict[str, tuple[object, ...]] = {
+    "softmax_scale": (None,),
+    "softmax_type": ("vanilla", "learnable"),  # the latter is refused for its weights
+    "attn_logit_softcapping": (None,),
+    "attention_output_gate": (False,),
+    "multi_latent_attention": (False,),
+    "experimental_attention_variant": (None,),
+    "qk_l2_norm": (False,),
+    "apply_residual_connection_post_layernorm": (False,),
+    "glu_linear_offset": (0.0,),
+    "activation_func_clamp_value": (None,),
+    "activation_func_tanh_clamp_scale": (None,),
+    "activation_func_tanh_clamp_scale_linear": (None,),
+    "use_mup": (False,),
+    "mup_embedding_mult": (1.0,),
+    "mup_output_mult": (1.0,),
+    "moe_router_group_topk": (None,),
+    "moe_router_topk_scaling_factor": (None, 1.0),
+    "moe_apply_probs_on_input": (False,),
+    "moe_shortcut_connection": (False,),
+    "moe_mlp_glu_interleave_size": (None,),
+}
+
+
+@attrs.frozen(eq=False)
+class Settings:
+    """What Megatron needs to compute what transformers does.
+
+    Attributes:
+        activation: One of `ACTIVATIONS`.
+        model: Fields of `TransformerConfig` that the weights depend on.
+        training: Fields of it that a user may set otherwise.
+        yarn: What `GPTModel` reads from its config, though `TransformerConfig` has no such fields.
+        gpt: Arguments of `GPTModel`, without the vocabulary.
+        absent_biases: The linears to which Megatron's one switch gives a bias that they lack.
+        float32: How the names end of the parameters that stay in fp32.
+    """
+
+    architecture: Architecture
+    activation: str
+    model: dict[str, object]
+    training: dict[str, Any]
+    yarn: dict[str, object]
+    gpt: dict[str, Any]
+    absent_biases: tuple[str, ...]
+    additions: Additions
+    float32: tuple[str, ...]
+
+    def switches(self) -> dict[str, object]:
+        """Those of Megatron's ways to compute something else that the family takes."""
+        return {name: self.model[name] for name in (*_OFF, "no_rope_freq") if name in self.model}
+
+    def departures(self, fields: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+        """Each of Megatron's `fields` that adds what the family lacks, and its value when off."""
+        shape = self.architecture
+        fields = {name: value for name, value in fields.items() if name not in self.model}
+        for name, off in _OFF.items():
+            if fields.get(name, off[0]) not in off and (shape.experts or "moe_" not in name):
+                yield name, off[0]
+        skipped = fields.get("no_rope_freq")
+        if any(skipped) if isinstance(skipped, list) else skipped:
+            yield "no_rope_freq", None
+        # It also weighs the chosen experts in its own way.
+        if shape.experts and "sinkhorn" in fields.get("moe_router_load_balancing_type", ""):
+            yield "moe_router_load_balancing_type", "aux_loss"
+        # The fused kernel is the tanh approximation.
+        if self.activation == "gelu" and fields.get("bias_activation_fusion"):
+            yield "bias_activation_fusion", False
+
+
+def read_settings(config: object) -> Settings:
+    """Raises `ConfigError`, naming the field, if one cannot be carried over."""
+    fields, shape = family_fields(config), read_architecture(config)
+    family = FAMILIES[shape.family]
+    _refuse_other_values(Fields(config_dict(config)), family)
+    _refuse_what_cannot_be_carried(fields, shape)
+    refuse_lost_base(config_dict(config))
+    model: Json = {
+        "num_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_query_groups": shape.kv_heads,
+        "kv_channels": shape.head_size,
+        "ffn_hidden_size": shape.ffn,
+        "gated_linear_unit": True,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": fields.number("rms_norm_eps", zero=True),
+        "layernorm_zero_centered_gamma": False,
+        "rotary_interleaved": False,
+        "add_bias_linear": shape.proj_bias or shape.mlp_bias,
+        "add_qkv_bias": shape.qkv_bias,
+        "qk_layernorm": shape.qk_norm,
+        "num_moe_experts": shape.experts or None,
+        **_window(fields, family, shape.layers),
+    }
+    training = {
+        "hidden_dropout": 0.0,
+        "attention_dropout": fields.number("attention_dropout", 0, zero=True),
+        "init_method_std": fields.number("initializer_range", 0.02, zero=True),
+    }
+    if shape.experts:
+        model |= _routing(fields, shape)
+        training |= _router_training(fields, shape)
+    model |= family.settings(dict(fields.values), shape)
+    rotary = read_rotary(
+        fields, shape.head_size, partial="partial_rotary_factor" in family.defaults
+    )
+    yarn, embedding = rotary.yarn, rotary.gpt
+    if yarn and model.get("window_rotary_base"):
+        raise rotary.given.refuse("rope_type", f"{NO_EQUIVALENT} It would scale every layer.")
+    if model.get("multi_latent_attention"):
+        model |= rotary.latent_fields()
+        yarn, embedding = {}, {"position_embedding_type": "rope"}
+    if yarn:
+        model["apply_rope_fusion"] = False  # on packed sequences it drops YaRN's attention scale
+    added = {name: model.pop(name) for name in attrs.fields_dict(Additions) if name in model}
+    gpt = {
+        "max_sequence_length": fields.count("max_position_embeddings"),
+        "share_embeddings_and_output_weights": shape.tied,
+        **embedding,
+    }
+    rows = rows_of_layer(family, shape, LayerKind())
+    absent = tuple(row.key.split(".")[-2] for row in rows if row.absent)
+    rows = [row for kind in {*kinds_of_layers(shape)} for row in rows_of_layer(family, shape, kind)]
+    float32 = tuple(sorted({row.key for row in rows if row.float32}))
+    additions, activation = Additions(long_rope=rotary.long_rope, **added), fields.get("hidden_act")
+    return Settings(shape, activation, model, training, yarn, gpt, absent, additions, float32)
+
+
+def _refuse_other_values(given: Fields, family: Family) -> None:
+    for name, only in family.only.items():
+        value = given.get(name)
+        spelled = truth_spelled(value) if isinstance(only, bool) else number_spelled(value)
+        said = value is not None or (only is True and name in given.values)  # null is false there
+        if said and value != only and (only is None or spelled != only):
+            raise given.refuse(name, f"{NO_EQUIVALENT} It takes only {only}.")
+
+
+def _refuse_what_cannot_be_carried(fields: Fields, shape: Architecture) -> None:
+    for name, harmless, way_out in _REFUSED:
+        if fields.get(name) not in (None, *harmless):
+            raise fields.refuse(name, f"{NO_EQUIVALENT} {way_out}")
+    quantised = fields.get("quantization_config")
+    if quantised and not (
+        isinstance(quantised, dict) and quantised.get("quant_method") in _DEQUANTISED
+    ):
+        raise fields.refuse(
+            "quantization_config",
+            "is neither block-scaled FP8 nor MXFP4, which pgkit reads. Use the unquantized model.",
+        )
+    if fields.get("hidden_act") not in ACTIVATIONS:
+        raise fields.refuse("hidden_act", f"is not supported. Give {', '.join(ACTIVATIONS)}.")
+    if shape.experts and shape.proj_bias and not shape.mlp_bias:
+        raise fields.refuse(
+            "attention_bias",
+            f"{NO_EQUIVALENT} It would give the router and the experts biases too. "
+            "Use a model without it.",
+        )
+    if shape.linear_layers and shape.proj_bias:
+        raise fields.refuse("attention_bias", f"{NO_EQUIVALENT} Use a model without it.")
+    if fields.number("router_jitter_noise", 0, zero=True):
+        raise fields.refuse(
+            "router_jitter_noise",
+            f"{NO_EQUIVALENT} Its moe_input_jitter_eps leaves the experts' input alone. "
+            "Set it to 0, which changes only training.",
+        )
+
+
+def _window(fields: Fields, family: Family, layers: int) -> dict[str, object]:
+    rule, config = family.window, dict(fields.values)
+    if "full_attention_interval" in family.defaults:  # its layer_types tell of linear attention
+        return {"window_size": None}
+    on = rule != "none" and fields.flag("use_sliding_window")
+    on = on and fields.get("sliding_window") is not None
+    slides = [on and (not callable(rule) or rule(config, layer)) for layer in range(layers)]
+    if kinds := fields.items("layer_types"):
+        listed = [kind == "sliding_attention" for kind in kinds]
+        known = all(kind in ("full_attention", "sliding_attention") for kind in kinds)
+        free = on and callable(rule) and len(kinds) == layers
+        if not (known and (free or listed == slides)):
+            raise fields.refuse(
+                "layer_types",
+                f"does not fit a {fields.get('model_type')} model with {layers} layers and "
+                f"{'a' if on else 'no'} sliding window. Leave it out.",
+            )
+        slides = listed
+    if not any(slides):
+        return {"window_size": None}
+    return {
+        # transformers counts the token itself, and Megatron only those before it.
+        "window_size": (fields.count("sliding_window") - 1, 0),
+        "window_attn_skip_freq": None if all(slides) else list(map(int, slides)),
+    }
+
+
+def _routing(fields: Fields, shape: Architecture) -> Json:
+    pattern = [int(layer in shape.moe_layers) for layer in range(shape.layers)]
+    routing = {
+        "moe_ffn_hidden_size": shape.expert_ffn,
+        "moe_layer_freq": 1 if all(pattern) else pattern,
+        "moe_router_topk": shape.experts_per_token,
+        "moe_router_score_function": "softmax",
+        # A softmax over the chosen experts is a softmax over all of them, normalised again.
+        "moe_router_pre_softmax": not fields.flag("norm_topk_prob"),
+    }
+    if shape.shared_ffn:
+        routing["moe_shared_expert_intermediate_size"] = shape.shared_ffn
+        routing["moe_shared_expert_gate"] = shape.shared_gate
+    return routing | (_sigmoid_routing(fields, shape) if shape.expert_bias else {})
+
+
+def _sigmoid_routing(fields: Fields, shape: Architecture) -> Json:
+    groups, topk = fields.count("n_group", 1), shape.experts_per_token
+    chosen, normalizes = fields.count("topk_group", 1, most=groups), fields.flag("norm_topk_prob")
+    grouped = chosen < groups
+    if shape.experts % groups or (grouped and shape.experts // groups < max(2, topk / chosen)):
+        fits = one_of(divisors(shape.experts)[:-1] or [1])
+        raise fields.refuse("n_group", f"does not fit {shape.experts} experts. Give {fits}.")
+    # Megatron scores a group by its best topk // chosen, and normalises unless topk is 1.
+    alike = normalizes == (topk > 1) and (not grouped or topk // chosen == 2)
+    return {
+        "moe_router_score_function": "sigmoid",
+        "moe_router_pre_softmax": False,
+        "moe_router_enable_expert_bias": True,
+        "moe_router_num_groups": groups if grouped else None,
+        "moe_router_group_topk": chosen if grouped else None,
+        "moe_router_topk_scaling_factor": fields.number("routed_scaling_factor", 1),
+        "router_normalizes": None if alike else normalizes,
+    }
+
+
+def _router_training(fields: Fields, shape: Architecture) -> dict[str, Any]:
+    weight = fields.number("router_aux_loss_coef", 0, zero=True)
+    # transformers takes a mean over layers of a sum over a token's choices; Megatron the reverse.
+    weight *= shape.experts_per_token / len(shape.moe_layers)
+    return {
+        "moe_aux_loss_coeff": weight if fields.flag("output_router_logits") else 0.0,
+        "moe_token_dispatcher_type": "alltoall",
+        "moe_router_dtype": "fp32",
+    } | ({"moe_router_bias_update_rate": 0.0} if shape.expert_bias else {})

@@ -1,0 +1,207 @@
+"""Put a sharded model's weights together under their Hugging Face names."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pgkit.arguments import as_count
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections.collective import gather
+from pgkit.collections.resolve import collection_to_tell, resolve_collection
+from pgkit.families.weights import Weight
+from pgkit.hf.built import refuse_further_tokens
+from pgkit.hf.errors import collective_of
+from pgkit.hf.gathering import Checksums, NamedBox, gather_whole
+from pgkit.hf.lazy import OnePass
+from pgkit.hf.plan import batches, senders
+from pgkit.hf.pretrained import Pretrained, require_same_weights
+from pgkit.models.lora import Change, Merger, changes_of
+from pgkit.models.record import require_on_device, sync_params
+from pgkit.protocols import Model
+from pgkit.tensors.box import Box
+
+BUCKET_BYTES = 256 * 2**20
+STEP = "export a model"
+
+
+def iter_weights(
+    model: Model,
+    *,
+    groups: ProcessGroupCollection | None = None,
+    dtype: torch.dtype | str | None = None,
+    bucket_bytes: int = BUCKET_BYTES,
+    hf_config: object = None,
+    ignore: str | Iterable[str] = (),
+    merge_lora: bool = True,
+) -> Iterator[tuple[str, Tensor]]:
+    """Each weight, whole, under its Hugging Face name. All members call it and iterate to the end.
+
+    This is the form that rollout engines take. Every rank gets every tensor, as a copy on its own
+    device. Experts come one by one, the vocabulary has no padding, and a tied model has no
+    `lm_head.weight`. The result is for one pass. It gives the weights as they are at the call,
+    with the adapters that are enabled then.
+
+    Args:
+        model: From `from_pretrained`, or built on a config from `convert_config`.
+        groups: The model's collection.
+        dtype: What to cast to. The default is the model's own.
+        bucket_bytes: How much is gathered at a time; a larger tensor goes alone. The extra memory
+            is two buckets, and whatever the caller keeps.
+        hf_config: The Hugging Face config, for a model that was built in another way.
+        ignore: Patterns of Megatron keys to leave out, such as `"value_head.*"`.
+        merge_lora: For a LoRA model, whether to give its weights with the adapter merged in, or
+            the adapter's own tensors under PEFT's names. The model is not changed.
+
+    Raises:
+        ConfigError: On every member, if the model is offloaded or does not match its config. The
+            iteration raises it if a weight that is still to come has changed since the call.
+    """
+    asked = functools.partial(as_asked, model, dtype, hf_config, ignore, merge_lora)
+    export = Export.of("iterate over weights", model, groups, asked, bucket_bytes=bucket_bytes)
+    buckets = export.batches(export.source.weights, export.limits["bucket_bytes"])
+    merger = Merger(changes=export.changes)
+    at_call = [Checksums.of(export.inputs(bucket, merger)) for bucket in buckets]
+
+    def require_as_at_call(checksums: Checksums) -> None:
+        require_on_device(model)
+        checksums.require_same()
+
+    def weights() -> Iterator[tuple[str, Tensor]]:
+        for bucket, checksums in zip(buckets, at_call, strict=True):
+            check = functools.partial(require_as_at_call, checksums)
+            collective_of(export.groups).begin("gather weights", check)
+            yield from export.gather(bucket, export.limits["bucket_bytes"])
+
+    return OnePass(weights())
+
+
+def as_asked(
+    model: Model, dtype: object, hf_config: object, ignore: object, merge_lora: object
+) -> Pretrained:
+    """What an export with these arguments gives."""
+    source = Pretrained.of(model, dtype, hf_config, ignore, merge_lora)
+    if hf_config is None:
+        refuse_further_tokens(model, source.architecture.vocab)
+    return source
+
+
+@attrs.frozen
+class WeightMetadata:
+    """One of the tensors that `iter_weights` gives."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def weight_metadata(
+    model: Model,
+    *,
+    dtype: torch.dtype | str | None = None,
+    hf_config: object = None,
+    merge_lora: bool = True,
+) -> list[WeightMetadata]:
+    """The `name`, `shape` and `dtype` of what `iter_weights` gives, in its order.
+
+    It moves no weight and does not communicate. The arguments are those of `iter_weights`.
+    """
+    source = Pretrained.of(model, dtype, hf_config, merge_lora=merge_lora)
+    return [WeightMetadata(w.name, w.shape, source.dtype_of(w)) for w in source.weights]
+
+
+@attrs.define(eq=False)
+class Export:
+    """A model that is ready to be gathered. Each replica gathers within itself.
+
+    Attributes:
+        limits: The caller's sizes, in bytes.
+        own: This rank's parts, as views of the model.
+        owners: For each weight, the memory of the parameters that its parts in `own` lie in.
+        changes: The adapters that were enabled at the call, which are merged in.
+        senders: For each weight and box, the sender's rank in the weight's group.
+    """
+
+    model: Model
+    groups: ProcessGroupCollection
+    source: Pretrained
+    limits: dict[str, int]
+    own: dict[NamedBox, Tensor] = attrs.Factory(dict)
+    owners: dict[str, list[Tensor]] = attrs.Factory(dict)
+    changes: list[Change] = attrs.Factory(list)
+    senders: dict[str, dict[Box, int]] = attrs.Factory(dict)
+
+    @classmethod
+    def of(
+        cls,
+        call: str,
+        model: Model,
+        given: ProcessGroupCollection | None,
+        asked: Callable[[], Pretrained],
+        **sizes: object,
+    ) -> "Export":
+        """All members make it, as the first step of `call`."""
+        groups = collection_to_tell(given, model)
+        collective = collective_of(groups)
+        collective.begin(call, lambda: resolve_collection(given, model) and None)
+
+        def prepare() -> "Export":
+            require_on_device(model)
+            return cls(model, groups, asked(), {k: as_count(k, size) for k, size in sizes.items()})
+
+        export = collective.run(STEP, prepare)
+        source = export.source
+        shared = {"the model's config": source.config, "dtype": source.dtype}
+        collective.agree_on(STEP, shared | export.limits | {"merge_lora": not source.lora})
+        views = collective.run(STEP, lambda: source.views(model, groups))
+        export.own = {(view.weight.name, view.box): view.tensor for view in views}
+        memory = {view.owner: view.owner.detach() for view in views}
+        for name, owner in dict.fromkeys((view.weight.name, view.owner) for view in views):
+            export.owners.setdefault(name, []).append(memory[owner])
+        export.changes = [] if source.lora else changes_of(model)
+        for role, weights in _by_role(source.weights).items():
+            names = {weight.name for weight in weights}
+            held = gather([part for part in export.own if part[0] in names], getattr(groups, role))
+            choose = functools.partial(senders, weights, list(held.values()))
+            export.senders |= collective.run(STEP, choose)
+        collective.run(STEP, lambda: require_same_weights(model, source.config))
+        with groups.activate():
+            sync_params(model)
+        return export
+
+    def nbytes(self, weight: Weight) -> int:
+        return weight.numel * self.source.dtype_of(weight).itemsize
+
+    def batches(self, weights: Iterable[Weight], most_bytes: int) -> list[list[Weight]]:
+        return batches(weights, most_bytes, self.nbytes)
+
+    def inputs(self, weights: Iterable[Weight], merger: Merger) -> list[Tensor]:
+        """The tensors from which this rank's parts of `weights` are made."""
+        owners = [owner for weight in weights for owner in self.owners.get(weight.name, ())]
+        matrices = [matrix for owner in owners for matrix in merger.matrices(owner)]
+        return list(dict.fromkeys([*owners, *matrices]))
+
+    def gather(
+        self, weights: Sequence[Weight], most_bytes: int, *, to: int | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Given `to`, only that rank's replica takes part."""
+        merger = Merger(changes=self.changes)
+        for bucket in self.batches(weights, most_bytes):
+            whole: dict[str, Tensor] = {}
+            for role, members in _by_role(bucket).items():
+                group = getattr(self.groups, role)
+                if to is None or to in dist.get_process_group_ranks(group):
+                    held = (self.own, self.senders, group, merger, self.groups.device)
+                    whole |= gather_whole(self.source, members, *held)
+            yield from ((w.name, whole.pop(w.name)) for w in bucket if w.name in whole)
+
+
+def _by_role(weights: Iterable[Weight]) -> dict[str, list[Weight]]:
+    """The weights by the group that holds one whole copy of them."""
+    roles: dict[str, list[Weight]] = {}
+    for weight in weights:
+        roles.setdefault("tp_ep_pp" if weight.of_experts else "mp", []).append(weight)
+    return roles

@@ -1,0 +1,205 @@
+"""A Megatron model seen as a Hugging Face one: its weights, and which parts a rank holds."""
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+import torch
+
+from pgkit.arguments import Json, as_flag
+from pgkit.collections.collection import ProcessGroupCollection
+from pgkit.errors import ConfigError, listed
+from pgkit.families.architecture import Architecture
+from pgkit.families.fields import config_dict, read_architecture
+from pgkit.families.peft_multimodal import in_multimodal
+from pgkit.families.peft_targets import adapter_weights
+from pgkit.families.registry import FAMILIES
+from pgkit.families.weights import Address, RowRun, Weight, address_of, weights_of
+from pgkit.models.lora import adapter_parameters, lora_of
+from pgkit.models.record import record_of
+from pgkit.protocols import Model
+from pgkit.tensors.box import Box
+from pgkit.tensors.model import weight_shards
+from pgkit.tensors.shard import Shard
+from pgkit.training.config_reading import as_dtype
+from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
+
+# A setting's name, the model's value, and the value that the Hugging Face config implies.
+Comparison = tuple[str, object, object]
+
+
+@attrs.frozen(eq=False)
+class WeightView:
+    """The part `box` of the grid of `weight`. `tensor` is a view of the model's `owner`."""
+
+    weight: Weight
+    box: Box
+    tensor: torch.Tensor
+    owner: torch.Tensor
+
+
+@attrs.frozen(eq=False)
+class Pretrained:
+    """What an export gives. Making one does not communicate.
+
+    Attributes:
+        lora: PEFT's config, if `weights` are the adapter's and not the model's.
+        ignored: Patterns of Megatron's keys that are left out.
+    """
+
+    config: Json
+    architecture: Architecture
+    weights: list[Weight]
+    dtype: torch.dtype
+    narrowed: frozenset[str]
+    lora: Json | None
+    ignored: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        dtype: object = None,
+        hf_config: object = None,
+        ignore: object = (),
+        merge_lora: object = True,
+    ) -> Self:
+        chunk, ignored = unwrap(chunks_of(model)[0]), _patterns(ignore)
+        origin = record_of(chunk).origin
+        if hf_config is None and origin is None:
+            raise ConfigError(
+                "The model's config did not come from convert_config, so its Hugging Face config "
+                "is not known. Pass it as hf_config=."
+            )
+        config = config_dict(origin.config if origin and hf_config is None else hf_config)
+        shape = read_architecture(config)
+        if not (origin and origin.has_head):
+            shape = attrs.evolve(shape, labels=0)
+        if FAMILIES[shape.family].prediction_names and not _matches("mtp.layers.0.", ignored):
+            shape = attrs.evolve(shape, predictions=chunk.config.mtp_num_layers or 0)
+        cast = chunk.config.params_dtype if dtype in (None, "auto") else as_dtype("dtype", dtype)
+        if not cast.is_floating_point or cast.itemsize < 2:
+            raise ConfigError(f"{dtype=} cannot hold weights. Give 'bf16', 'fp16' or 'fp32'.")
+        lora = None if as_flag("merge_lora", merge_lora) else lora_of(model)
+        weights = adapter_weights(shape, lora.config) if lora else weights_of(shape)
+        narrowed = origin.narrowed if origin else frozenset[str]()
+        if lora and dtype not in (None, "auto"):
+            narrowed = frozenset(weight.name for weight in weights)
+        return cls(config, shape, weights, cast, narrowed, lora.config if lora else None, ignored)
+
+    def dtype_of(self, weight: Weight) -> torch.dtype:
+        return torch.float32 if weight.float32 and weight.name not in self.narrowed else self.dtype
+
+    def ignores(self, key: str) -> bool:
+        return _matches(key, self.ignored)
+
+    def views(self, model: Model, groups: ProcessGroupCollection) -> list[WeightView]:
+        """This rank's. It refuses a parameter that would be lost."""
+        views, others = cut(weight_shards(model, groups), self.weights)
+        adapters = adapter_parameters(model)
+        unknown = {
+            shard.key
+            for shard in others
+            if not (self.ignores(shard.key) or shard.owner in adapters)
+            and (shard.owner.requires_grad or not self.lora)
+            and not (shard.key.endswith(".bias") and not shard.tensor.any())  # as good as none
+        }
+        if unknown:
+            raise ConfigError(
+                f"The {'adapter' if self.lora else 'Hugging Face model'} has no place for "
+                f"{listed(sorted(unknown), 4)}. To export without it, pass a pattern, as in "
+                f"ignore=[{min(unknown)!r}]."
+            )
+        return views
+
+
+def require_same_weights(model: Model, described: dict[str, object]) -> None:
+    """Refuse a model whose weights have the shapes that `described` gives, but another meaning."""
+    shape = read_architecture(described)
+    expected = {
+        "num_attention_heads": shape.heads,
+        "num_query_groups": shape.kv_heads,
+        "kv_channels": shape.head_size,
+        "layernorm_zero_centered_gamma": False,
+        "rotary_interleaved": False,
+    }
+    for chunk in map(unwrap, chunks_of(model)):
+        refuse_differences(compare(chunk.config, expected))
+
+
+def refuse_differences(comparisons: Iterable[Comparison]) -> None:
+    differing = {name: (own, implied) for name, own, implied in comparisons if own != implied}
+    if differing:
+        found = ", ".join(f"{name}={own!r}" for name, (own, _) in differing.items())
+        wanted = ", ".join(f"{name}={implied!r}" for name, (_, implied) in differing.items())
+        raise ConfigError(
+            f"The model was built with {found}, and its Hugging Face config means {wanted}, so the "
+            "export would be another model. Pass hf_config= with a config that describes the "
+            "model, or build it with convert_config and gpt_model_kwargs as they are."
+        )
+
+
+def compare(holder: object, expected: Mapping[str, object]) -> Iterator[Comparison]:
+    return ((name, getattr(holder, name, value), value) for name, value in expected.items())
+
+
+def _matches(key: str, patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _patterns(ignore: Any) -> list[str]:
+    several = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+    patterns: list[Any] = list(ignore) if several else [ignore]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ConfigError(f"ignore={ignore!r} is not valid. Give patterns, such as 'value_head.*'.")
+    return patterns
+
+
+def address_of_shard(shard: Shard) -> Address:
+    return address_of(shard.key, shard.box.offset[: shard.stacked_axes])
+
+
+def cut(shards: Iterable[Shard], weights: Sequence[Weight]) -> tuple[list[WeightView], list[Shard]]:
+    """The views, without vocabulary padding, and the shards that are part of no weight."""
+    at: dict[Address, list[tuple[Weight, RowRun]]] = defaultdict(list)
+    for weight in weights:
+        for run in weight.runs:
+            at[run.address].append((weight, run))
+    views: list[WeightView] = []
+    others = []
+    for shard in shards:
+        if runs := at.get(address_of_shard(shard)):
+            views += _views(shard, runs)
+        else:
+            others.append(shard)
+    return views, others
+
+
+def _views(shard: Shard, runs: list[tuple[Weight, RowRun]]) -> Iterator[WeightView]:
+    found, held, tensor = shard.unstacked()
+    (rows, *columns), expected = found, runs[0][1].whole
+    if (min(rows, expected[0]) if shard.padded else rows, *columns) != expected:
+        raise ConfigError(
+            f"{shard.key} is {list(found)}, and the Hugging Face config makes it {list(expected)}. "
+            "Pass the config that the model was built from."
+        )
+    for weight, run in runs:
+        block = Box((run.start, *(0 for _ in columns)), (run.length, *columns))
+        if part := held.intersect(block):
+            offset, shape = list(run.offset), [1] * len(run.offset)
+            starts = part.within(block.offset).offset
+            for axis, start, length in zip(run.axes, starts, part.shape, strict=True):
+                offset[axis], shape[axis] = offset[axis] + start, length
+            view = tensor[part.slices_in(held)]
+            spare = [axis for axis in range(len(shape)) if axis not in run.axes]
+            view = view[(..., *(None for _ in spare))]
+            view = view.movedim(tuple(range(len(shape))), (*run.axes, *spare))
+            yield WeightView(weight, Box(tuple(offset), tuple(shape)), view, shard.owner)
+
+
+def names_in_source(model: Model) -> Callable[[str], str]:
+    """Renames weights for the model that this one came from, where a text part lies deeper."""
+    origin = record_of(chunks_of(model)[0]).origin
+    return in_multimodal if origin and origin.multimodal else str

@@ -1,0 +1,188 @@
+"""verl's configs as pgkit's. A setting that would change the result is honoured or refused."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from megatron.core.transformer.enums import AttnBackend
+from verl.workers.config import McoreEngineConfig
+
+from pgkit.arguments import Json, as_weight_dtype, dtype_spelled
+from pgkit.errors import ConfigError
+from pgkit.families.fields import config_dict, read_architecture
+from pgkit.layout import Layout
+
+_OFF: dict[str, dict[str, object]] = {
+    "engine": {
+        **dict.fromkeys(("dynamic_context_parallel", "use_megatron_fsdp", "full_determinism")),
+        **dict.fromkeys(("override_mcore_model_config", "dist_checkpointing_prefix", "qat.enable")),
+        **dict.fromkeys(("router_replay.record_file", "router_replay.replay_file")),
+    },
+    "model": dict.fromkeys(("enable_activation_offload", "tiled_mlp.enabled", "mtp.enable")),
+    "optim": {
+        **dict.fromkeys(("use_precision_aware_optimizer", "use_layer_wise_distributed_optimizer")),
+        "optimizer_impl": "torch.optim",
+        "num_cycles": 0.5,
+        "zero_indexed_step": True,
+        **dict.fromkeys(("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), "float32"),
+    },
+    "checkpoint": dict.fromkeys(("async_save", "mbridge_config")),
+}
+_BRIDGE_LORA: Json = {
+    **{"rank": 0, "adapter_path": None, "type": "lora", "alpha": 32, "dropout": 0.0, "dtype": None},
+    **{"exclude_modules": [], "lora_A_init_method": "xavier", "lora_B_init_method": "zero"},
+    "target_modules": ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"],
+}
+_CONTENTS = {"model", "optimizer", "extra", "hf_model"}
+_BIAS_UPDATE_RATES = {"deepseek_v3": 1e-3, "kimi_k2": 1e-3}
+_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
+
+
+@dataclasses.dataclass
+class EngineConfig(McoreEngineConfig):  # type: ignore[misc]
+    """The settings of verl's Megatron engine, under the same names. `dtype` may also be fp32.
+
+    Attributes:
+        default_hdfs_dir: The PPO trainer's, which Hydra copies here so that a start can refuse it.
+        checkpoint_engine_backend: The rollout's, likewise.
+    """
+
+    strategy: str = "pgkit"
+    default_hdfs_dir: str | None = None
+    checkpoint_engine_backend: str = "naive"
+
+    def __post_init__(self) -> None:
+        as_weight_dtype(self.dtype)
+
+
+def _read(config: Any, path: str, absent: object = None) -> Any:
+    for name in path.split("."):
+        config = absent if config is None else config.get(name, absent)
+    return config
+
+
+def refuse_unhonoured(**configs: object) -> None:
+    for part, config in configs.items():
+        for name, only in _OFF[part].items() if config is not None else ():
+            value = _read(config, name, only)
+            if value if only is None else dtype_spelled(value) != dtype_spelled(only):
+                raise ConfigError(
+                    f"pgkit's engine cannot honour {part}.{name}={value!r}. Leave it out."
+                )
+    _refuse_what_a_start_cannot_honour(configs["model"], configs["engine"])
+    refuse_hdfs("trainer.default_hdfs_dir", _read(configs["engine"], "default_hdfs_dir"))
+    for name in ("save_contents", "load_contents"):
+        listed = set(_read(configs["checkpoint"], name) or ())
+        if listed - _CONTENTS or ("optimizer" in listed and not listed & {"model", "hf_model"}):
+            raise ConfigError(
+                f"checkpoint.{name}={sorted(listed)} cannot be used. Choose from "
+                f"{sorted(_CONTENTS)}, and give 'model' with 'optimizer'."
+            )
+
+
+def refuse_hdfs(name: str, path: str | None) -> None:
+    if path:
+        raise ConfigError(
+            f"pgkit's engine cannot honour {name}={path!r}. Use a shared file system."
+        )
+
+
+def _refuse_what_a_start_cannot_honour(model: Any, engine: Any) -> None:
+    adapts = bool(model.lora_rank or model.lora_adapter_path)
+    for name, usual in (_BRIDGE_LORA if adapts else {"rank": 0, "adapter_path": None}).items():
+        if (value := _read(model, f"lora.{name}", usual)) != usual:
+            raise ConfigError(
+                f"model.lora.{name}={value!r} is for Megatron-Bridge's adapters. pgkit's are "
+                "PEFT's, so give model.lora_rank, lora_alpha and target_modules, or "
+                "model.lora_adapter_path."
+            )
+    backend = _read(engine, "checkpoint_engine_backend", "naive")
+    if adapts and backend != "naive" and not _read(model, "lora.merge"):
+        raise ConfigError(
+            f"With rollout.checkpoint_engine.backend={backend!r}, verl asks only for the base "
+            "model, so the rollout would never get the adapter. Set model.lora.merge=True."
+        )
+    from_shards = engine.use_dist_checkpointing and engine.dist_checkpointing_path
+    if from_shards and (adapts or model.model_type == "value_model"):
+        raise ConfigError(
+            "pgkit's engine cannot honour use_dist_checkpointing for a critic or with LoRA. Leave "
+            "it out: each rank reads only its own slices of model.path."
+        )
+
+
+def layout_of(engine: EngineConfig, world_size: int) -> Layout:
+    return Layout(
+        world_size,
+        tp=engine.tensor_model_parallel_size,
+        pp=engine.pipeline_model_parallel_size,
+        vpp=engine.virtual_pipeline_model_parallel_size,
+        cp=engine.context_parallel_size,
+        ep=engine.expert_model_parallel_size,
+        expt_tp=engine.expert_tensor_parallel_size,
+    )
+
+
+def megatron_fields(engine: EngineConfig, model: Any) -> Json:
+    fields = {k: v for k, v in engine.override_transformer_config.items() if v is not None}
+    if isinstance(backend := fields.get("attention_backend"), str):
+        if backend not in AttnBackend.__members__:
+            raise ConfigError(f"attention_backend={backend!r} is unknown. Give 'flash' or 'auto'.")
+        fields["attention_backend"] = AttnBackend[backend]
+    if model.enable_gradient_checkpointing and "recompute_granularity" not in fields:
+        fields = _RECOMPUTE | {"recompute_num_layers": 1} | fields
+    return {"sequence_parallel": engine.sequence_parallel} | _with_routing(fields, model)
+
+
+def _with_routing(fields: Json, model: Any) -> Json:
+    """As verl's Megatron engine trains routers, whatever `output_router_logits` says."""
+    described, fields = config_dict(model.hf_config), dict(fields)
+    shape = read_architecture(described)
+    if not shape.experts:
+        return fields
+    balancing = fields.setdefault("moe_router_load_balancing_type", "none")
+    if balancing == "none":  # verl's default, under which the coefficient has no effect
+        del fields["moe_router_load_balancing_type"]
+        fields["moe_aux_loss_coeff"] = 0.0
+    weight = described.get("router_aux_loss_coef") or described.get("aux_loss_alpha") or 0.0
+    fields.setdefault("moe_aux_loss_coeff", weight if "aux_loss" in balancing else 0.0)
+    if shape.family in _BIAS_UPDATE_RATES and not (model.lora_rank or model.lora_adapter_path):
+        fields.setdefault("moe_router_bias_update_rate", _BIAS_UPDATE_RATES[shape.family])
+    return fields
+
+
+def lora_fields(model: Any) -> Json | None:
+    if not model.lora_rank:
+        return None
+    names = ("lora_alpha", "target_modules", "target_parameters", "exclude_modules")
+    return {"r": model.lora_rank} | {name: model.get(name) for name in names}
+
+
+def optimizer_fields(optim: Any, dtype: object) -> Json:
+    if str(optim.optimizer).lower() != ("adamw" if hasattr(optim, "optimizer_impl") else "adam"):
+        raise ConfigError(
+            f"pgkit's engine cannot honour optim.optimizer={optim.optimizer!r}. Leave it out."
+        )
+    fields = {name: optim.get(name) for name in ("lr", "weight_decay", "betas", "clip_grad")}
+    lowest = optim.get("min_lr") or (optim.get("min_lr_ratio") or 0) * optim.lr
+    overrides: Mapping[str, object] = optim.override_optimizer_config or {}
+    if dtype_spelled(dtype) == "float16":  # as verl's Megatron engine starts it
+        fields |= {"initial_loss_scale": 2**15, "min_loss_scale": 1}
+    return fields | {"min_lr": lowest, **overrides}
+
+
+def scheduler_fields(optim: Any) -> Json:
+    """From the config of verl's Megatron optimizer, or from that of its FSDP one."""
+    steps = optim.get("lr_decay_steps") or optim.total_training_steps
+    warmup = max(optim.lr_warmup_steps or 0, 0) or int((optim.lr_warmup_steps_ratio or 0) * steps)
+    style = (
+        optim.get("lr_decay_style") or optim.get("warmup_style") or optim.get("lr_scheduler_type")
+    )
+    fields = {
+        "init_lr": optim.get("lr_warmup_init"),
+        "lr_warmup_steps": max(warmup, 0),
+        "lr_decay_style": style,
+        "lr_decay_steps": None if style == "constant" else steps,
+        "override_opt_param_scheduler": not optim.get("use_checkpoint_opt_param_scheduler"),
+    }
+    wsd = {"wsd_decay_steps": "lr_wsd_decay_steps", "lr_wsd_decay_style": "lr_wsd_decay_style"}
+    return fields | {name: optim.get(theirs) for name, theirs in wsd.items() if style == "WSD"}

@@ -1,0 +1,1 @@
+"""What pgkit knows about a model, and what it adds to one: layers, heads and LoRA."""

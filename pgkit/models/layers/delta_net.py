@@ -1,0 +1,109 @@
+"""Megatron's gated delta net, without `fla`, for packed sequences and context parallelism."""
+
+import copy
+import itertools
+import sys
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.ssm import gated_delta_net as stock
+from torch import Tensor
+from torch.nn.functional import softplus
+from torch.utils.checkpoint import checkpoint
+
+from pgkit.errors import ConfigError
+from pgkit.models.layers.attention import context_positions, packed_bounds
+from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.megatron.norms import NormOfOwnHeads
+from pgkit.upstream.megatron.versions import MEGATRON
+
+_CHUNK, _SEGMENT, _EPSILON = 64, 512, 1e-6
+
+
+class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
+    """Under context parallelism, each rank gathers the whole row and keeps its own outputs."""
+
+    def __init__(self, config: Any, *args: object, **kwargs: object) -> None:
+        built_with = copy.copy(config)
+        built_with.gdn_kernel_backend = "torch"
+        built_with.deterministic_mode |= MEGATRON == (0, 19)  # its name for that backend
+        kwargs.pop("cp_comm_type", None)
+        with Bindings((sys.modules[super().__init__.__module__], {"HAVE_FLA": True})):
+            super().__init__(built_with, *args, **kwargs)
+        self.config, tp = config, self.pg_collection.tp
+        self.out_norm = NormOfOwnHeads(self.value_head_dim, config.layernorm_epsilon, tp)
+
+    def _validate_runtime_cp_size(self, cp_size: int) -> None:
+        """Newer Megatron would split the heads over CP."""
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        packed_seq_params: PackedSeqParams | None = None,
+        inference_context: object = None,
+        **unused: object,
+    ) -> object:
+        if inference_context is not None:
+            raise ConfigError("A gated delta net keeps no cache. Call it on the whole sequence.")
+        projected, cp = self.in_proj(hidden_states)[0], self.pg_collection.cp
+        lengths = [len(projected) * cp.size()]
+        if packed_seq_params is not None:
+            lengths = packed_bounds(packed_seq_params).diff().tolist()
+        if cp.size() == 1:
+            return self.out_proj(torch.cat(list(map(self._mix, projected.split(lengths)))))
+        pieces = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
+        held = torch.cat([start + context_positions(n, cp.size()) for start, n in pieces], dim=1)
+        whole = tensor_parallel.gather_from_sequence_parallel_region(
+            projected, tensor_parallel_output_grad=True, group=cp
+        )[held.flatten().argsort()]
+        return self.out_proj(torch.cat(list(map(self._mix, whole.split(lengths))))[held[cp.rank()]])
+
+    def _mix(self, projected: Tensor) -> Tensor:
+        """One sequence in each row, as [sequence, batch, features]."""
+        keys, values, heads = (
+            size // self.tp_size for size in (self.qk_dim, self.v_dim, self.num_value_heads)
+        )
+        sections = [2 * keys + values, values, heads, heads]
+        mixed, gate, beta, alpha = projected.transpose(0, 1).split(sections, dim=-1)
+        mixed = self.act_fn(self.conv1d(mixed.mT)[..., : len(projected)]).mT
+        query, key, value = mixed.split([keys, keys, values], dim=-1)
+
+        def unit(vectors: Tensor) -> Tensor:
+            each = vectors.unflatten(-1, (-1, self.key_head_dim)).float()
+            each = each * (each.square().sum(-1, keepdim=True) + _EPSILON).rsqrt()
+            return torch.repeat_interleave(each.type_as(vectors), heads // each.size(2), dim=2)
+
+        inputs = (unit(query), unit(key), value.unflatten(-1, (heads, -1)).contiguous())
+        decay = -self.A_log.float().exp() * softplus(alpha.float() + self.dt_bias)
+        if stock.HAVE_FLA and projected.is_cuda and projected.itemsize == 2:
+            output = stock.chunk_gated_delta_rule(*inputs, g=decay, beta=beta.sigmoid())[0]
+        else:
+            output = _in_segments(*inputs, decay, beta.sigmoid())
+        gated: Tensor = self.out_norm(output).flatten(-2) * self.act_fn(gate.float())
+        return gated.type_as(projected).transpose(0, 1)
+
+
+def _in_segments(*inputs: Tensor) -> Tensor:
+    """Megatron's rule keeps kilobytes for each token and head, so long sequences recompute it."""
+    if inputs[0].size(1) <= _SEGMENT:
+        return _delta_rule(None, *inputs)[0]
+    state, outputs = None, []
+    for segment in zip(*(each.split(_SEGMENT, dim=1) for each in inputs), strict=True):
+        output, state = checkpoint(
+            _delta_rule, state, *segment, use_reentrant=False, preserve_rng_state=False
+        )
+        outputs.append(output)
+    return torch.cat(outputs, dim=1)
+
+
+def _delta_rule(state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """From queries, keys, values, decays and write strengths, the output and the next state."""
+    size = min(_CHUNK, inputs[0].size(1))
+    output, state_after = stock.torch_chunk_gated_delta_rule(
+        *inputs, chunk_size=size, initial_state=state, output_final_state=True
+    )
+    return output, state_after

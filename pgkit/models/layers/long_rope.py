@@ -1,0 +1,35 @@
+"""LongRoPE, whose frequencies depend on the length of each sequence."""
+
+from typing import Any
+
+import torch
+from megatron.core.models.common.embeddings import rope_utils
+from torch import Tensor
+
+from pgkit.models.layers.attention import TorchAttention, packed_bounds, packed_positions
+from pgkit.upstream.megatron.converted import additions_of
+
+
+class LongRopeAttention(TorchAttention):
+    """It turns queries and keys itself, in a model that has no rotary embedding."""
+
+    def forward(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        rope, cp = additions_of(self.config).long_rope, self.pg_collection.cp
+        assert rope is not None
+        if (packed := kwargs.get("packed_seq_params")) is None:
+            bounds = torch.tensor([0, len(key) * cp.size()], device=key.device)
+        else:
+            bounds = packed_bounds(packed)
+        lengths = torch.as_tensor(getattr(packed, "real_lengths", bounds.diff()), device=key.device)
+        sequence, positions = packed_positions(bounds, len(key), cp)
+        size = 2 * len(rope.short)
+        periods = rope.base ** (torch.arange(0, size, 2, device=key.device) / size)
+        frequencies = 1 / (torch.tensor([rope.short, rope.long], device=key.device) * periods)
+        angles = positions[:, None] * frequencies[(lengths > rope.context).long()[sequence]]
+        angles = angles.repeat(1, 2).view(len(key), *(1,) * (key.dim() - 2), size)
+        # With a key-value cache there are fewer queries than keys: the last ones.
+        query, key = (
+            rope_utils._apply_rotary_pos_emb_bshd(each, angles[-len(each) :], mscale=rope.scale)
+            for each in (query, key)
+        )
+        return super().forward(query, key, *args, **kwargs)

@@ -1,0 +1,58 @@
+"""Learn at once that a process has ended: the kernel closes its sockets, and a slow one's not."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from pgkit.collections.communicators import Communicators
+from pgkit.recovery.joining import START_TIMEOUT
+from pgkit.upstream.torch import aborting
+
+_FOR_EVER = timedelta(days=3650)
+
+
+class LivenessRing:
+    """A gloo group on which nothing is sent. Each rank listens to the next, in a ring."""
+
+    def __init__(
+        self, ranks: Sequence[int], terms: Mapping[str, object], on_death: Callable[[int], None]
+    ) -> None:
+        self._ranks, self._on_death = list(ranks), on_death
+        self._owner = Communicators(ranks, terms, backend="gloo", timeout=START_TIMEOUT)
+        self._groups = [self._owner.open("liveness", ranks)]
+        self._alive = set(ranks)
+        self._listeners: dict[int, threading.Thread] = {}
+        self._lock = threading.Lock()
+        self.narrow(ranks)
+
+    def narrow(self, alive: Sequence[int]) -> None:
+        """Close the ring over those who are not in `alive`."""
+        with self._lock:
+            self._alive.intersection_update(alive)
+            after = self._ranks.index(dist.get_rank())
+            ring = self._ranks[after + 1 :] + self._ranks[:after]
+            peer = next((rank for rank in ring if rank in self._alive), None)
+            if peer is not None and peer not in self._listeners:
+                listener = threading.Thread(target=self._listen, args=[peer], daemon=True)
+                self._listeners[peer] = listener
+                listener.start()
+
+    def close(self) -> None:
+        """To the others, this rank is then dead."""
+        self.narrow([])
+        aborting.abort_groups(self._groups)
+        for listener in self._listeners.values():
+            listener.join()
+        self._groups.clear()
+        self._owner.close(abort=True)
+
+    def _listen(self, peer: int) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._groups[0].recv([torch.zeros(1)], self._ranks.index(peer), 0).wait(_FOR_EVER)
+        if peer in self._alive:
+            self._on_death(peer)
+            self.narrow([rank for rank in self._ranks if rank != peer])

@@ -1,0 +1,189 @@
+"""One rank's model and optimizer on one collection, and a copy that outlives them."""
+
+import contextlib
+import copy
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch.distributed import ProcessGroup
+
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections.collective import Collective, gather
+from pgkit.collections.communicators import Communicators
+from pgkit.collections.members import Members
+from pgkit.collections.resolve import resolve_collection
+from pgkit.errors import ConfigError
+from pgkit.models.record import require_trainable, weights_changed
+from pgkit.recovery.plan import HeldState, StateVersion
+from pgkit.reshard import ReshardError
+from pgkit.tensors.model import model_shards
+from pgkit.tensors.optimizer import (
+    load_optimizer_settings,
+    merge_settings,
+    optimizer_settings,
+    optimizer_shards,
+)
+from pgkit.tensors.shard import Shard
+from pgkit.tensors.transfer.exchange import move_shards
+from pgkit.training import StepResult, forward_backward, optimizer_step, train_step
+from pgkit.upstream.megatron.optimizers import grad_scalers, slots_by_optimizer
+from pgkit.upstream.megatron.schedulers import load_scheduler_state
+
+Build = Callable[[ProcessGroupCollection], tuple[Any, ...]]
+Batches = Callable[[int], Sequence[Mapping[str, Any] | Sequence[Mapping[str, Any]]]]
+
+
+@attrs.frozen(eq=False)
+class HostState:
+    """A rank's state in host memory, so that the next model has the GPU to itself."""
+
+    holding: HeldState
+    shards: list[Shard]
+    settings: dict[str, Any]
+
+
+class Replica:
+    """Knows at every moment whether its state is that of a whole number of steps.
+
+    Attributes:
+        intact: False until the state is restored, and while the optimizer changes it.
+        result: Of the last step.
+        settled: Whether that step's `after_step` and save have finished.
+        unexplained_rows: Those of its vocabulary, unless the model knows how many are padding.
+    """
+
+    def __init__(self, groups: ProcessGroupCollection, build: Build, generation: int) -> None:
+        self.groups, self._generation = groups, generation
+        self.iteration, self.intact, self.settled = 0, False, True
+        self.result: StepResult | None = None
+        with groups.activate():
+            built = build(groups)
+        if not isinstance(built, tuple) or len(built) not in (2, 3):
+            raise ConfigError(
+                f"build returned a {type(built).__name__}. "
+                "Return (model, optimizer) or (model, optimizer, scheduler)."
+            )
+        self.model, self.optimizer = built[:2]
+        self.scheduler = built[2] if len(built) == 3 else None
+        self._ddp_config = require_trainable(self.model)[0].ddp_config
+        resolve_collection(groups, self.model)
+        weights = model_shards(self.model, groups)
+        optimizer_shards(self.optimizer, weights)  # refuses now what could not be recovered later
+        unexplained = (s for s in weights if s.padded and s.vocabulary is None)
+        self.unexplained_rows = min((s.unstacked()[0][0] for s in unexplained), default=math.inf)
+        self._buffers = [s.tensor for s in weights if not isinstance(s.owner, torch.nn.Parameter)]
+        self._before_step: tuple[list[torch.Tensor], list[Any]] | None = None
+        for inner, _ in slots_by_optimizer(self.optimizer):
+            inner.register_step_pre_hook(lambda *_: setattr(self, "intact", False))
+
+    def step(
+        self, batches: Batches, options: Mapping[str, object], require_sound: Callable[[], None]
+    ) -> None:
+        # A step changes these before the weights: a router's bias, a witness's ids, the loss scale.
+        self._before_step = (
+            [buffer.clone() for buffer in self._buffers],
+            [copy.deepcopy(scaler.state_dict()) for scaler in grad_scalers(self.optimizer)],
+        )
+        batch = batches(self.iteration)
+        if isinstance(batch, Mapping) or not isinstance(batch, Sequence):
+            raise ConfigError(
+                f"batches({self.iteration}) returned a {type(batch).__name__}. Return a list of "
+                "the microbatches of all replicas, each a dict."
+            )
+        result = self._train(batch, options)
+        require_sound()
+        if self.scheduler is not None and not result.skipped:
+            self.scheduler.step(increment=1)
+        self.iteration += 1
+        self.result, self._before_step = result, None
+        self.intact, self.settled = True, False
+
+    def _train(self, batch: Sequence[Any], options: Mapping[str, Any]) -> StepResult:
+        groups, trained = self.groups, (self.model, self.optimizer)
+        own = slice(groups.dp.rank(), None, groups.dp.size())
+        if not batch or not all(isinstance(part, list | tuple) for part in batch):
+            return train_step(*trained, batch[own], groups=groups, **options)
+        self.optimizer.zero_grad()  # an interrupted step may have left gradients pending
+        parts = [forward_backward(*trained, part[own], groups=groups, **options) for part in batch]
+        update = optimizer_step(*trained, groups=groups)
+        loss, tokens = sum(part.loss for part in parts), sum(part.tokens for part in parts)
+        metrics = {
+            name: statistics.fmean(part.metrics[name] for part in parts if name in part.metrics)
+            for name in dict.fromkeys(name for part in parts for name in part.metrics)
+        }
+        return StepResult(loss, update.grad_norm, tokens, update.skipped, metrics)
+
+    def holding(self) -> HeldState | None:
+        # With overlap_param_gather, a rank's weights lag until it has heard from all its replicas.
+        if not self.intact or self._ddp_config.overlap_param_gather:
+            return None
+        return HeldState(
+            StateVersion(self.iteration, self._generation),
+            replicated=not self._ddp_config.use_distributed_optimizer,
+            result=attrs.asdict(self.result) if self.result else None,
+            settled=self.settled,
+        )
+
+    @torch.no_grad()
+    def snapshot(self, holding: HeldState) -> HostState:
+        """It does not communicate. The replica is not used afterwards."""
+        if self._before_step:
+            buffers, scales = self._before_step
+            for buffer, before in zip(self._buffers, buffers, strict=True):
+                buffer.copy_(before)
+            with self.groups.activate():
+                for scaler, before in zip(grad_scalers(self.optimizer), scales, strict=True):
+                    scaler.load_state_dict(before)
+        weights = model_shards(self.model, self.groups)
+        shards = [
+            attrs.evolve(shard, tensor=tensor, owner=tensor)
+            for shard in (*weights, *optimizer_shards(self.optimizer, weights))
+            for tensor in [shard.tensor.cpu()]
+        ]
+        streams = self.groups.rng.state_dict()
+        settings = {
+            "optimizer": optimizer_settings(self.optimizer, weights),
+            "scheduler": self.scheduler and self.scheduler.state_dict(),
+            "streams": {name: streams[name] for name in ("seed", "vary_across_replicas")},
+        }
+        return HostState(holding, shards, settings)
+
+
+def transfer(
+    source: HostState | None,
+    target: Replica | None,
+    ranks: Sequence[int],
+    iteration: int,
+    timeout: float,
+) -> ProcessGroup:
+    """Fill the new replicas from the survivors' snapshots. All `ranks` have one or both.
+
+    Returns:
+        The closed group that carried them, which is slow to drop.
+    """
+    weights = model_shards(target.model, target.groups) if target else []
+    needed = [*weights, *optimizer_shards(target.optimizer, weights)] if target else []
+    owner = Communicators(ranks, {"iteration": iteration}, backend="gloo", timeout=timeout)
+    with contextlib.ExitStack() as opened:
+        opened.push(lambda failed, *_: owner.close(abort=bool(failed)))
+        members = Members.of(group := owner.open("recovery", ranks), owner.timeout)
+        members.one_call = True
+        views = list(filter(None, gather(source.settings if source else None, group).values()))
+        move_shards(
+            source.shards if source else [], needed, Collective(members, ReshardError, ReshardError)
+        )
+    if target is None:
+        return group
+    settings = merge_settings(view["optimizer"] for view in views)
+    with target.groups.activate():
+        if target.scheduler is not None:
+            load_scheduler_state(target.scheduler, views[0]["scheduler"], "saved")
+        load_optimizer_settings(target.optimizer, weights, settings)
+        weights_changed(target.model)
+    target.groups.rng.seed(iteration=iteration, **views[0]["streams"])
+    target.iteration = iteration
+    return group

@@ -1,7 +1,0 @@
-"""What goes wrong with resharding."""
-
-from pgkit._errors import PgkitError
-
-
-class ReshardError(PgkitError, ValueError):
-    """The source cannot fill the target. Every rank raises it, before any weight is written."""

@@ -1,0 +1,169 @@
+"""`WeightSender`."""
+
+from datetime import timedelta
+from typing import Self
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module
+
+from pgkit.arguments import as_count
+from pgkit.collections.collection import state_of
+from pgkit.collections.resolve import resolve_collection
+from pgkit.errors import ConfigError
+from pgkit.hf.pretrained import Pretrained, WeightView, require_same_weights
+from pgkit.models.lora import Merger
+from pgkit.models.record import sync_params
+from pgkit.protocols import Model
+from pgkit.rollout.meeting import Meeting
+from pgkit.rollout.targets import catalogue_of
+from pgkit.rollout.transfer import PLAN, Transfer, block_of, seconds_of, terms_of
+from pgkit.tensors.transfer.holdings import Block
+from pgkit.tensors.transfer.rounds import DEFAULT_BUCKET_BYTES
+from pgkit.upstream.megatron.vocabulary import require_vocabulary
+from pgkit.upstream.megatron.wrappers import chunks_of
+
+
+@attrs.frozen(eq=False)
+class _Place:
+    """Where a view lies in a parameter. The view itself would keep offloaded memory alive."""
+
+    owner: Tensor
+    form: tuple[object, ...]
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, view: WeightView) -> Self:
+        owner, tensor = view.owner, view.tensor
+        offset = int(tensor.storage_offset() - owner.storage_offset())
+        return cls(owner, (owner.dtype, owner.shape), tensor.shape, tensor.stride(), offset)
+
+    def view(self) -> Tensor:
+        start = int(self.owner.storage_offset()) + self.offset
+        return self.owner.detach().as_strided(self.shape, self.stride, start)
+
+
+class WeightSender:
+    """Sends a model's weights to `WeightReceiver`s. All members make it, and call `send`.
+
+    No rank gathers a weight, and replicas share the sending. A LoRA model's adapter is merged on
+    the way. The model may be offloaded.
+
+    ```python
+    with WeightSender(model, store, receivers=2) as sender:
+        version = sender.send()
+    ```
+
+    Args:
+        model: From `from_pretrained`, or built on a config from `convert_config`.
+        store: Any of torch's stores that all senders and receivers reach. One store serves one
+            sender at a time, so give each further one a `PrefixStore`.
+        receivers: How many there are.
+        bucket_bytes: A hand-over takes at most two of these in extra memory.
+        backend: `"gloo"` or `"nccl"`. The default is NCCL if the model and every receiver's
+            targets are on GPUs. NCCL needs a GPU of its own for each process.
+        timeout: Seconds or a `timedelta`, for the others to come to each call.
+
+    Attributes:
+        version: That of the latest hand-over, or 0.
+        sent_bytes: What this rank sends in each.
+
+    Raises:
+        ConfigError: On both sides, if a receiver asks for a wrong name or shape, or if the model
+            has another vocabulary or output layer than its config.
+        GroupError: Another process did not come. The message names it.
+    """
+
+    version: int
+    sent_bytes: int
+
+    def __init__(
+        self,
+        model: Model,
+        store: dist.Store,
+        *,
+        receivers: int,
+        bucket_bytes: int = DEFAULT_BUCKET_BYTES,
+        backend: str | None = None,
+        timeout: timedelta | float | None = None,
+    ) -> None:
+        seconds, receivers = seconds_of(store, timeout), as_count("receivers", receivers)
+        self._model, self._groups = model, (groups := resolve_collection(None, model))
+        if index := groups.layout.ranks.index(dist.get_rank()):
+            meeting = Meeting.join(store, "sender", index, seconds)
+        else:
+            meeting = Meeting.lead(store, groups.layout.world_size, receivers, seconds)
+        self._places: dict[Block, _Place] = {}
+
+        def own_terms() -> dict[str, object]:
+            # The model may hold more than its family has, since receivers say what they want.
+            source = attrs.evolve(Pretrained.of(model), ignored=["*"])
+            require_same_weights(model, source.config)
+            shape = source.architecture
+            require_vocabulary(model, shape.vocab, tied=shape.tied and not shape.labels)
+            for view in source.views(model, groups):
+                block = block_of(view.weight.name, view.weight.grid, view.box, view.tensor)
+                self._places[block] = _Place.of(view)
+            catalogue = None if index else meeting.publish(catalogue_of(source.weights))
+            about = {"catalogue": catalogue, "on_gpu": groups.device.type == "cuda"}
+            return terms_of(backend, bucket_bytes, receivers) | about
+
+        self._transfer = Transfer(
+            meeting, meeting.exchange(PLAN, own_terms), lambda: [*self._places]
+        )
+        self.version, self.sent_bytes = 0, self._transfer.plan.sent_bytes
+
+    def send(self, version: int | None = None) -> int:
+        """Hand over the weights of the latest optimizer step, once every receiver is in `receive`.
+
+        Args:
+            version: Their number, such as the step of a resumed run. The default is one more than
+                the last.
+
+        Returns:
+            The version, which every receiver now has whole.
+
+        Raises:
+            ConfigError: On both sides, if the model has changed its form. Nothing has been sent.
+            GroupError: A process was lost, came too late or has closed. The message names it. Make
+                new ends on both sides.
+        """
+
+        def check() -> int:
+            state_of(self._groups)
+            modules = (module for chunk in chunks_of(self._model) for module in chunk.modules())
+            present = {
+                t for m in modules for t in (*m.parameters(False), *Module.buffers(m, False))
+            }
+            for block, place in self._places.items():
+                if place.owner not in present or place.form != (
+                    place.owner.dtype,
+                    place.owner.shape,
+                ):
+                    raise ConfigError(f"{block.key} has been replaced. Make a new WeightSender.")
+            return self.version + 1 if version is None else as_count("version", version, 0)
+
+        def latest() -> dict[Block, Tensor]:
+            with torch.inference_mode(False), self._groups.activate():
+                sync_params(self._model)
+            return {block: place.view() for block, place in self._places.items()}
+
+        number = as_count("version", self._transfer.agree(check)[0], 0)
+        self._transfer.run(latest, {}, Merger(self._model))
+        self.version = number
+        return number
+
+    def close(self) -> None:
+        """The receivers' next call raises at once. A second call does nothing."""
+        self._transfer.close()
+        self._places.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

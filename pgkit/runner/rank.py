@@ -1,0 +1,32 @@
+"""Run a program as one rank, as `python` would."""
+
+import contextlib
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+# Never closed: the program's threads and exit handlers run after its last line.
+_for_the_process = contextlib.ExitStack()
+
+
+def run_program(target: str, arguments: Sequence[str], *, module: bool, audit: bool) -> None:
+    sys.argv = [target, *arguments]
+    # Before Megatron is imported, since a checkout of Megatron-LM has its own beside its scripts.
+    sys.path[0] = os.getcwd() if module else str(Path(target).resolve().parent)
+    from pgkit.collections import replace_mpu
+    from pgkit.runner.reads import reported_at_the_end
+
+    _for_the_process.enter_context(replace_mpu())
+    with reported_at_the_end() if audit else contextlib.nullcontext():
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        if module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            # runpy would put the old __main__ back, which the program's helper processes import.
+            main.__file__ = os.path.abspath(target)
+            main.__loader__ = loader = SourceFileLoader("__main__", main.__file__)
+            exec(loader.source_to_code(Path(target).read_bytes(), main.__file__), vars(main))

@@ -1,0 +1,17 @@
+"""Imported once by the forkserver, so that no rank pays for these imports."""
+
+import atexit
+import gc
+import os
+import warnings
+from importlib import import_module
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA does not survive a fork
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # Megatron warns at length that Transformer Engine is absent
+    for module in ("pgkit.training", "pgkit.checkpoint", "pgkit.testing.rank"):
+        import_module(module)
+
+gc.freeze()  # or each rank's collector would touch, and so copy, every page
+atexit.register(gc.unfreeze)  # or triton reports its frozen objects as leaks

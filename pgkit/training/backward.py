@@ -1,0 +1,120 @@
+"""Run a batch forward and backward, and leave its gradients in DDP's buffers."""
+
+import contextlib
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections.collection import members_of
+from pgkit.collections.collective import Collective, gather
+from pgkit.errors import ConfigError
+from pgkit.protocols import Chunk, Optimizer
+from pgkit.training.batch import Batch, ForwardPass
+from pgkit.training.hooks import register_pre_decoder_hook
+from pgkit.training.loss import Metrics, loss_sum, means
+from pgkit.training.microbatch import Microbatch
+from pgkit.training.prediction import prediction_weight, with_predictions
+from pgkit.training.routers import Routers
+from pgkit.training.routes import Routes, routed_here
+from pgkit.training.schedule import in_mode, run_schedule
+from pgkit.upstream.megatron import stepping
+
+
+@attrs.frozen
+class BatchResult:
+    """What `forward_backward` gives on every rank. The fields are those of `StepResult`."""
+
+    loss: float
+    tokens: float
+    metrics: dict[str, float] = attrs.field(hash=False)
+
+
+class _Losses:
+    """Weighs each of this rank's losses so that the sum of all ranks' gradients is right."""
+
+    def __init__(
+        self, batch: Batch, optimizer: Optimizer, groups: ProcessGroupCollection, routers: Routers
+    ) -> None:
+        self._batch, self._optimizer, self._groups, self._routers = (
+            batch,
+            optimizer,
+            groups,
+            routers,
+        )
+        self._config = batch.chunks[0].config
+        # DDP averages over replicas unless told that the loss is per token. Here they must add up.
+        self._summed = 1 if self._config.calculate_per_token_loss else groups.dp_cp.size()
+        self.total = torch.zeros((), dtype=torch.float64, device=groups.device)
+        self.metrics, self.predicted = Metrics(), Metrics()
+
+    def finish(self, microbatch: Microbatch, values: Tensor) -> Tensor:
+        share = (
+            loss_sum(microbatch, values, self._batch.options, self.metrics) / self._batch.divisor
+        )
+        self.total.add_(share.detach() / self._groups.tp_cp.size())
+        return share * self._summed
+
+    def weigh_prediction(self, loss: Tensor) -> Tensor:
+        self.predicted.add("mtp_loss", "step", loss / self._groups.tp.size(), 0.0)
+        return loss * (prediction_weight(self._config) * self._summed)
+
+    def before_pass(self, item: ForwardPass) -> None:
+        share = item.tokens / (self._batch.tokens or 1)
+        scale = self._optimizer.get_loss_scale() * share * self._summed
+        routed = int((~routed_here(item.placement.is_padding, self._config, self._groups)).sum())
+        self._routers.begin_pass(scale, routed, item.tokens / self._groups.tp_cp.size())
+
+
+def run_backward(
+    call: str,
+    batch: Batch,
+    optimizer: Optimizer,
+    groups: ProcessGroupCollection,
+    routers: Routers,
+    *,
+    reduce: bool,
+) -> BatchResult:
+    """Without `reduce`, each rank keeps its own gradients, so that more can be added to them."""
+    batch, chunks = with_predictions(batch, groups), batch.chunks
+    losses = _Losses(batch, optimizer, groups, routers)
+    with (
+        in_mode(chunks, training=True),
+        stepping.training_settings(chunks, optimizer, reduce=reduce),
+        routers.bindings(),
+        _recompute_reaches_every_layer(chunks),
+    ):
+        met = run_schedule(batch, groups, losses.finish, Routes(batch, groups), losses)
+    # A replica's TP and CP ranks all call loss_fn, on the same values.
+    sums = losses.predicted.sums() | ({} if groups.tp_cp.rank() else losses.metrics.sums())
+    counts = [0, met.failure is not None, met.attached, met.detached, len(sums)]
+    totals, members = losses.total.new_tensor(counts), members_of(groups).group()
+    totals[0] = losses.total
+    if members.size() > 1:
+        dist.all_reduce(totals, group=members)
+    loss, failed, attached, detached, reported = totals.tolist()
+    if failed:
+        with Collective.of(groups).checking(call):
+            if met.failure:
+                raise met.failure
+    if detached and not attached:
+        raise ConfigError(
+            "No microbatch's loss depends on a trainable parameter, so only weight decay and "
+            "momentum would move the weights. Look in loss_fn and output_fn for .detach(), .item() "
+            "or torch.no_grad(). To count no token, pass a loss_mask of zeros."
+        )
+    everyone = gather(sums, members).values() if reported and members.size() > 1 else [sums]
+    return BatchResult(float(loss), batch.loss_tokens, means(everyone))
+
+
+def _recompute_reaches_every_layer(
+    chunks: list[Chunk],
+) -> contextlib.AbstractContextManager[object]:
+    """Recomputed layers get no gradient if their input needs none, as a frozen embedding's."""
+    if not getattr(chunks[0].config, "recompute_granularity", None):
+        return contextlib.nullcontext()
+    return register_pre_decoder_hook(
+        chunks, lambda _, hidden: None if hidden.requires_grad else hidden.detach().requires_grad_()
+    )

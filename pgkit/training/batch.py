@@ -1,0 +1,224 @@
+"""Members check their microbatches together, and agree on the size of a step."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections.collective import Collective
+from pgkit.errors import ConfigError
+from pgkit.models.record import record_of
+from pgkit.protocols import Chunk, Config
+from pgkit.training.microbatch import Microbatch, read_microbatch
+from pgkit.training.model_inputs import check_model_inputs
+from pgkit.training.options import StepOptions
+from pgkit.training.placement import Placement, Split
+from pgkit.upstream.megatron.converted import additions_of
+from pgkit.upstream.megatron.stepping import token_alignment
+from pgkit.upstream.megatron.wrappers import unwrap
+
+# What each replica reports. Ranks give a fingerprint and its negative, so that the maxima over the
+# replica tell whether they all had the same.
+_FINGERPRINTS = {
+    "shapes": "shapes or routed_experts",
+    "inputs": "input_ids",
+    "targets": "labels, loss_mask, temperature or output_fn",
+}
+_COLUMNS = (
+    *("count", "idle", "tokens", "loss_tokens", "loss_sequences", "sizes"),
+    *("options", "-options"),
+    *_FINGERPRINTS,
+    *(f"-{name}" for name in _FINGERPRINTS),
+)
+
+
+@attrs.frozen(eq=False)
+class ForwardPass:
+    """One pass through the model. Without a microbatch it is a filler that counts for nothing.
+
+    Attributes:
+        predictions: For each layer of multi-token prediction, this rank's labels and weights.
+    """
+
+    microbatch: Microbatch | None
+    placement: Placement
+    predictions: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+
+    def own(self, field: str) -> torch.Tensor:
+        """This rank's [rows, slots] of one of the microbatch's tensors, on the host."""
+        if self.microbatch is None:
+            return torch.zeros_like(self.placement.index)
+        return self.placement.pick(getattr(self.microbatch, field))
+
+    @property
+    def tokens(self) -> int:
+        """Of the whole microbatch, without padding."""
+        return 0 if self.microbatch is None else len(self.microbatch.kept)
+
+
+@attrs.frozen
+class Batch:
+    """This rank's chunks and passes, and the whole step's tokens: all, and those in the loss.
+
+    Attributes:
+        has_fillers: Whether any rank runs a pass for which it has no microbatch.
+        has_empty: Whether any rank has a microbatch that is all padding.
+        divisor: What the sum over all microbatches is divided by, to give the loss.
+    """
+
+    chunks: list[Chunk]
+    items: list[ForwardPass]
+    tokens: float
+    loss_tokens: float
+    has_fillers: bool
+    has_empty: bool
+    options: StepOptions
+    divisor: float
+
+
+def _passes_of(
+    microbatches: Iterable[Mapping[str, object]], chunk: Chunk, options: StepOptions, split: Split
+) -> list[ForwardPass]:
+    """Check and place this rank's microbatches. It does not communicate."""
+    if isinstance(microbatches, Mapping):
+        raise ConfigError("microbatches is a dict. Give a list of dicts.")
+    own: list[ForwardPass] = []
+    try:
+        for given in microbatches:
+            microbatch = read_microbatch(given, chunk, options)
+            for extension in record_of(chunk).extensions:
+                extension.check_microbatch(chunk, given, microbatch.kept)
+            placement = Placement.of(microbatch, split)
+            check_model_inputs(microbatch, placement, chunk)
+            own.append(ForwardPass(microbatch, placement))
+    except Exception as error:
+        cause = None if isinstance(error, ConfigError) else error
+        raise ConfigError(f"Microbatch {len(own)} cannot be used: {error}") from cause
+    return own
+
+
+def agree_on_batch(
+    step: str,
+    check: Callable[[], list[Chunk]],
+    microbatches: Iterable[Mapping[str, object]],
+    options: StepOptions,
+    groups: ProcessGroupCollection,
+) -> Batch:
+    """One all-reduce. `check` gives this rank's chunks, or makes all raise."""
+    chunks: list[Chunk] = []
+    items: list[ForwardPass] = []
+
+    def own_row() -> list[float]:
+        nonlocal options
+        options, chunks[:] = options.checked(), check()
+        if (origin := record_of(chunks[0]).origin) and origin.has_head:
+            options = options.for_a_head()
+        config = unwrap(chunks[0]).config
+        items[:] = _passes_of(microbatches, unwrap(chunks[0]), options, _split(config, groups))
+        pending = record_of(chunks[0]).pending is not None
+        row = _row(items, config, groups, options, _fingerprint((options.shared, pending)))
+        return [row.get(name, -math.inf) for name in _COLUMNS]
+
+    # For each column, the maximum over the ranks of each replica in which some rank gave it.
+    columns = zip(_COLUMNS, Collective.of(groups).maxima(step, own_row), strict=True)
+    replicas = {name: [value for value in column if value > -math.inf] for name, column in columns}
+    config = unwrap(chunks[0]).config
+    if max(replicas["options"]) != -max(replicas["-options"]):
+        raise ConfigError(
+            "Ranks passed different entropy, routing or reduction, or only some of them have "
+            "dropped their pending gradients. Make the same calls on every rank."
+        )
+    for name, what in _FINGERPRINTS.items():
+        if replicas[name] != [-least for least in replicas[f"-{name}"]]:
+            raise ConfigError(
+                f"Ranks of one data-parallel replica passed microbatches of different {what}. "
+                "Choose them by groups.dp.rank(), and pass the same on its TP, CP and PP ranks."
+            )
+    if len(set(replicas["sizes"]) - {0}) > 1:
+        raise ConfigError(
+            "Data-parallel ranks that share experts passed microbatches of different sizes, which "
+            f"moe_token_dispatcher_type={config.moe_token_dispatcher_type!r} cannot take here. "
+            "Use 'alltoall', without moe_pad_expert_input_to_capacity."
+        )
+    count = _schedulable(int(max(replicas["count"])), config)
+    filler = ForwardPass(
+        None, Placement.empty(items[0].placement if items else None, _split(config, groups))
+    )
+    items += [filler] * (count - len(items))
+    has_fillers = min(replicas["count"]) < count
+    tokens, loss_tokens = (sum(replicas[name], 0.0) for name in ("tokens", "loss_tokens"))
+    counted = {"token_mean": loss_tokens, "sequence_mean": sum(replicas["loss_sequences"])}
+    divisor = counted.get(options.reduction) or 1
+    has_empty = any(replicas["idle"])
+    return Batch(chunks, items, tokens, loss_tokens, has_fillers, has_empty, options, divisor)
+
+
+def _split(config: Config, groups: ProcessGroupCollection) -> Split:
+    sp_size = groups.tp.size() if config.sequence_parallel else 1
+    by_length = additions_of(config).long_rope is not None
+    return Split(groups.cp.size(), groups.cp.rank(), sp_size, token_alignment(config), by_length)
+
+
+def _row(
+    items: list[ForwardPass],
+    config: Config,
+    groups: ProcessGroupCollection,
+    options: StepOptions,
+    shared: int,
+) -> dict[str, float]:
+    own, placements = (
+        [item.microbatch for item in items if item.microbatch],
+        [item.placement for item in items],
+    )
+    sizes = [placement.index.numel() for placement in placements]
+    sizes = sizes[:1] if len(set(sizes)) == 1 else sizes
+    row: dict[str, float] = {
+        "count": len(own),
+        "idle": any(len(m.kept) == 0 for m in own),
+        "tokens": sum(len(m.kept) for m in own),
+        "sizes": _fingerprint(sizes) if _experts_need_equal_sizes(config, groups) else 0,
+        "shapes": _fingerprint(
+            [(m.input_ids.shape, m.lengths) for m in own], (m.routed_experts for m in own)
+        ),
+        "options": shared,
+        "-options": -shared,
+    }
+    # Only the first stage reads the tokens, and only the last the labels.
+    if groups.pp.rank() == 0:
+        row["inputs"] = _fingerprint(None, (m.input_ids.flatten()[m.kept] for m in own))
+    if groups.pp.rank() == groups.pp.size() - 1:
+        targets = (tensor for m in own for tensor in (m.labels, m.weights, m.temperature))
+        row["targets"] = _fingerprint(options.output_fn is None, targets)
+        row["loss_tokens"] = sum(float(m.weights.sum(dtype=torch.float64)) for m in own)
+        row["loss_sequences"] = sum(len(m.sequence[m.weights > 0].unique()) for m in own)
+    return row | {f"-{name}": -row[name] for name in _FINGERPRINTS if name in row}
+
+
+def _fingerprint(value: object, tensors: Iterable[torch.Tensor | None] = ()) -> int:
+    checksum = zlib.crc32(repr(value).encode())
+    for tensor in tensors:
+        checksum = zlib.crc32(b"-" if tensor is None else tensor.numpy().tobytes(), checksum)
+    return checksum + 1
+
+
+def _experts_need_equal_sizes(config: Config, groups: ProcessGroupCollection) -> bool:
+    if not getattr(config, "num_moe_experts", None):
+        return False
+    fixed = (
+        config.moe_token_dispatcher_type == "allgather" or config.moe_pad_expert_input_to_capacity
+    )
+    peers = dist.get_process_group_ranks(groups.tp_ep)
+    return bool(fixed) and len({groups.layout.coords(peer).dp for peer in peers}) > 1
+
+
+def _schedulable(count: int, config: Config) -> int:
+    """The interleaved schedule runs whole rounds of microbatches, then none or at least PP more."""
+    if count and config.virtual_pipeline_model_parallel_size:
+        round_size = config.microbatch_group_size_per_vp_stage
+        while count < round_size or 0 < count % round_size < config.pipeline_model_parallel_size:
+            count += 1
+    return count

@@ -1,0 +1,98 @@
+"""Make the parts of Megatron's chained optimizer, on all ranks, take a step or skip it together.
+
+The chain has a part for dense weights and one for experts. tests/training/test_optimizer.py shows
+each of the faults below on the stock class.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+import torch.distributed as dist
+from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
+
+from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.megatron.set_weights import adopt_set_weights
+
+_log = logging.getLogger("pgkit.training")
+
+
+class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
+    """Megatron's chain, with one loss scale and one verdict on each step.
+
+    Args:
+        parts: The optimizers of a chain that has not stepped.
+        members: All ranks that train the model.
+        check_for_nan: Skip a step whose gradients are not finite, even with no loss scale.
+        activate: Makes the model's collection the active one.
+    """
+
+    def __init__(
+        self,
+        parts: list[MegatronOptimizer],
+        members: dist.ProcessGroup,
+        check_for_nan: bool,
+        activate: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        super().__init__(parts)
+        self._members, self._check_for_nan, self._activate = members, check_for_nan, activate
+        self._grad_norm: float | None = None
+        # Each part would move a scale of its own, though the loss is scaled by the first one's.
+        self._scaler = getattr(parts[0], "grad_scaler", None)
+        if self._scaler is not None:
+            for part in parts:
+                part.grad_scaler = self._scaler
+
+    def step(self, *args: object, **kwargs: object) -> object:
+        with self._activate():
+            return super().step(*args, **kwargs)
+
+    def state_dict(self) -> object:
+        with self._activate():
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: object) -> None:
+        with self._activate():
+            super().load_state_dict(state_dict)
+
+    def sharded_state_dict(self, *args: object, **kwargs: object) -> object:
+        with self._activate():
+            return super().sharded_state_dict(*args, **kwargs)
+
+    def prepare_grads(self) -> bool:
+        adopt_set_weights(self)
+        self._grad_norm = None
+        if self._scaler is None:
+            return bool(super().prepare_grads())
+        # The scale must hold still until the last part has divided its gradients by it.
+        with Bindings((self._scaler, {"update": lambda found_inf: None})):
+            found = torch.full_like(self._scaler.scale, float(super().prepare_grads()))
+        dist.all_reduce(found, dist.ReduceOp.MAX, self._members)
+        overflowed = bool(found)
+        self._scaler.update(overflowed)
+        return overflowed
+
+    def get_grad_norm(self) -> float:
+        norm: float = super().get_grad_norm()
+        self._grad_norm = norm
+        return norm
+
+    def step_with_ready_grads(self) -> bool:
+        # Megatron applies the threshold only on ranks that hold some of the optimizer's state.
+        threshold = getattr(self.config, "grad_norm_skip_threshold", math.inf)
+        if self._check_for_nan or threshold < math.inf:
+            norm = float(self.get_grad_norm() if self._grad_norm is None else self._grad_norm)
+            if self._check_for_nan and not math.isfinite(norm):
+                _log.warning("The gradient norm is %s, so the step is skipped.", norm)
+                return False
+            if norm > threshold:
+                return False
+        return bool(super().step_with_ready_grads())
+
+    def count_zeros(self) -> object:
+        if hasattr(self.chained_optimizers[0], "expert_tp_group"):
+            return super().count_zeros()
+        # Without that group the chain takes experts for copies of those on TP rank 0.
+        return sum(part.count_zeros() for part in self.chained_optimizers)

@@ -1,0 +1,168 @@
+"""Keep the statistics of MoE routers exact, and the same under every layout.
+
+tests/training/test_router_statistics.py fails when upstream no longer needs one of these.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed.finalize_model_grads import reset_model_temporary_tensors
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe import router as router_module
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from megatron.core.transformer.moe.router import Router, TopKRouter
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor
+
+from pgkit.models.layers.attention import packed_bounds, packed_positions
+from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.megatron.corrections import z_loss_weighed_by_caller
+
+
+class Routers:
+    """The routers of this rank's chunks, as a step or a cast needs them."""
+
+    def __init__(self, chunks: list[MegatronModule]) -> None:
+        self._chunks = chunks
+        self._routers = [m for chunk in chunks for m in chunk.modules() if isinstance(m, Router)]
+        self._counting = [r for r in self._routers if getattr(r, "enable_expert_bias", False)]
+        self._z_loss_weight = 1.0
+
+    def keep_in_float32(self) -> None:
+        """For a model that the user has cast: bf16 cannot count past 256."""
+        for router in self._routers:
+            for buffer in router.buffers(recurse=False):
+                if buffer.dtype in (torch.float16, torch.bfloat16):
+                    buffer.data = buffer.data.float()
+
+    @contextlib.contextmanager
+    def spared_by_casts(self) -> Iterator[None]:
+        """Give the routers' buffers back their values and dtypes at the end of the block."""
+        held = [(r, dict(r.named_buffers(recurse=False))) for r in self._routers]
+        yield
+        for router, buffers in held:
+            for name, buffer in buffers.items():
+                setattr(router, name, buffer)
+
+    def reset_counts(self) -> None:
+        """Megatron resets them only as a step ends, so a forward pass between steps would count."""
+        if self._routers:
+            reset_model_temporary_tensors(self._chunks[0].config, self._chunks)
+
+    @contextlib.contextmanager
+    def bindings(self) -> Iterator[None]:
+        """The caller weighs auxiliary losses itself, and calls `begin_pass` within these."""
+        stock = router_module.z_loss_func
+
+        def z_loss_func(*args: object, **kwargs: object) -> object:
+            return stock(*args, **kwargs) * self._z_loss_weight
+
+        weighing = Bindings(
+            (router_module, {"z_loss_func": z_loss_func}),
+            *map(z_loss_weighed_by_caller, self._routers),
+            *((router, {"calculate_per_token_loss": False}) for router in self._routers),
+            *((router, {"enable_expert_bias": True}) for router in self._counting),
+        )
+        with weighing, contextlib.ExitStack() as balancing:
+            for chunk in self._chunks if any(map(_balances_sequences, self._routers)) else ():
+                for layer in chunk.modules():
+                    router = getattr(getattr(layer, "mlp", None), "router", None)
+                    if isinstance(layer, TransformerLayer) and _balances_sequences(router):
+                        balancing.enter_context(_PackedBalance(router).on(layer))
+            yield
+
+    def begin_pass(self, loss_scale: Tensor, own_tokens: int, mean_tokens: float) -> None:
+        """Call before a forward pass, and before a backward pass, which may recompute it.
+
+        Megatron averages the z-loss over each rank's tokens and then over the TP and CP ranks,
+        though padding leaves them different numbers. And a microbatch of padding alone cannot be
+        given its mask, as the auxiliary losses would divide by zero, so it would be counted.
+
+        Args:
+            loss_scale: What the gradients of the auxiliary losses are multiplied by.
+            own_tokens: The microbatch's tokens that this rank routes, without padding.
+            mean_tokens: The mean of that over the TP and CP ranks.
+        """
+        MoEAuxLossAutoScaler.set_loss_scale(loss_scale)
+        self._z_loss_weight = own_tokens / mean_tokens if mean_tokens else 0.0
+        for router in self._counting:
+            router.enable_expert_bias = mean_tokens > 0
+
+
+def _balances_sequences(router: object) -> bool:
+    return isinstance(router, TopKRouter) and router.get_aux_loss_coeff("seq_aux_loss") != 0
+
+
+class _PackedBalance:
+    """One router's `seq_aux_loss` over each sequence of a packed row, which Megatron takes for one.
+
+    A sequence counts by its tokens, as it would in a microbatch of its own.
+    """
+
+    def __init__(self, router: TopKRouter) -> None:
+        self._router, self._stock = router, router._apply_seq_aux_loss
+        self._bounds: Tensor | None = None
+
+    @contextlib.contextmanager
+    def on(self, layer: TransformerLayer) -> Iterator[None]:
+        with (
+            layer.register_forward_pre_hook(self._note_bounds, with_kwargs=True),
+            layer.register_forward_hook(self._keep_bounds_for_backward),
+            Bindings((self._router, {"_apply_seq_aux_loss": self._apply})),
+        ):
+            yield
+
+    def _note_bounds(self, _layer: object, _args: object, kwargs: dict[str, Any]) -> None:
+        packed = kwargs.get("packed_seq_params")
+        self._bounds = None if packed is None else packed_bounds(packed)
+
+    def _keep_bounds_for_backward(self, _layer: object, _args: object, outputs: Any) -> None:
+        """The experts alone may be recomputed, after other microbatches have passed."""
+        if outputs[0].requires_grad:
+            outputs[0].register_hook(functools.partial(self._restore_bounds, self._bounds))
+
+    def _restore_bounds(self, bounds: Tensor | None, _grad: Tensor) -> None:
+        self._bounds = bounds
+
+    def _apply(
+        self, probs: Tensor, scores: Tensor, chosen: Tensor, *args: object, **kwargs: object
+    ) -> object:
+        if self._bounds is not None and len(self._bounds) > 2:
+            scores = scores * self._weights(self._bounds, chosen)
+        return self._stock(probs, scores, chosen, *args, **kwargs)
+
+    def _weights(self, bounds: Tensor, chosen: Tensor) -> Tensor:
+        """Megatron multiplies each score by the expert's share of the row's tokens. These
+        [tokens, experts] turn that into its share of the tokens of the score's own sequence."""
+        router, tp = self._router, self._router.tp_group
+        parts = tp.size() if router.config.sequence_parallel else 1
+        sequence, _ = packed_positions(bounds, len(chosen) * parts, router.cp_group)
+        sequence = sequence.chunk(parts)[tp.rank() % parts]
+        counts = chosen.new_zeros(len(bounds) - 1, chosen.size(1), dtype=torch.float32)
+        counts.index_add_(0, sequence, chosen.float())  # padding has chosen nothing
+        if router.tp_cp_group.size() > 1:
+            dist.all_reduce(counts, group=router.tp_cp_group)
+        in_sequence = counts / counts.sum(1, keepdim=True).clamp(min=1)
+        return (in_sequence * counts.sum() / counts.sum(0).clamp(min=1))[sequence]
+
+
+def giving_routers(chunk: MegatronModule, padding_mask: Tensor) -> contextlib.ExitStack:
+    """Hand the mask straight to the decoder and its layers.
+
+    `GPTModel` splits it on the first stage only, and block recompute forgets it for the layers that
+    it does not recompute.
+    """
+
+    def add_mask(module: object, args: object, kwargs: dict[str, object]) -> object:
+        return args, kwargs | {"padding_mask": padding_mask}
+
+    hooks = contextlib.ExitStack()
+    predicting = chunk.mtp.modules() if getattr(chunk, "mtp_process", False) else ()
+    further = [module for module in predicting if isinstance(module, TransformerLayer)]
+    for module in (chunk.decoder, *chunk.decoder.layers, *further):
+        hooks.enter_context(module.register_forward_pre_hook(add_mask, with_kwargs=True))
+    return hooks

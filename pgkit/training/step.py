@@ -1,0 +1,234 @@
+"""One optimizer step, whole or in its two halves."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import attrs
+import torch
+
+from pgkit.collections import ProcessGroupCollection
+from pgkit.collections.collection import members_of
+from pgkit.collections.collective import Collective
+from pgkit.collections.failures import failing_together
+from pgkit.collections.resolve import activate_for, collection_to_tell, resolve_collection
+from pgkit.errors import ConfigError
+from pgkit.models.record import extensions_of, record_of, require_trainable
+from pgkit.protocols import Chunk, LossFn, Model, Optimizer, OutputFn
+from pgkit.training.arguments import check_optimizer, runnable_chunks
+from pgkit.training.backward import BatchResult
+from pgkit.training.batch import Batch, agree_on_batch
+from pgkit.training.fast_paths.reductions import in_place_reductions
+from pgkit.training.gradients import Gradients, UpdateResult, pending_in
+from pgkit.training.options import Reduction, StepOptions
+from pgkit.training.refusals import check_steppable
+
+
+@attrs.frozen
+class StepResult:
+    """What a step did. It is the same on every rank.
+
+    Attributes:
+        loss: Reduced over all replicas, without auxiliary losses.
+        grad_norm: Before clipping. Not finite if the gradients overflowed or held a NaN.
+        tokens: How many tokens were counted: the sum of their weights.
+        skipped: Whether the step changed no weight, buffer or optimizer state, apart from the loss
+            scale. That is so if the gradients were not finite or their norm passed
+            `grad_norm_skip_threshold`, or if no token was counted.
+        metrics: The means of what `loss_fn` returned beside its loss.
+    """
+
+    loss: float
+    grad_norm: float
+    tokens: float
+    skipped: bool
+    metrics: dict[str, float] = attrs.field(factory=dict, hash=False)
+
+
+def train_step(
+    model: Model,
+    optimizer: Optimizer,
+    microbatches: Iterable[Mapping[str, object]],
+    *,
+    loss_fn: LossFn | None = None,
+    output_fn: OutputFn | None = None,
+    groups: ProcessGroupCollection | None = None,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    reduction: Reduction = "token_mean",
+) -> StepResult:
+    """Run forward, backward and the optimizer on one global batch. All members call it.
+
+    The loss does not depend on the layout or on how the batch was cut.
+
+    Args:
+        model: Chunks in DDP.
+        optimizer: From `get_optimizer`.
+        microbatches: This data-parallel replica's, the same on its TP, CP and PP ranks. Their
+            shapes may differ, and replicas may bring different numbers. Each is a dict of
+            [batch, sequence] tensors: `input_ids` and `labels` (already shifted; -100 is not
+            counted), and optionally `loss_mask`, `attention_mask` (0 on padding, which is
+            removed) and `position_ids`. `cu_seqlens`, or positions that restart at 0, mark packed
+            sequences. `temperature` takes the place of the keyword's, and `routed_experts` forces
+            the routers' choices. A key that the model's own `forward` names is passed to it.
+            Other keys are for `loss_fn`.
+        loss_fn: `loss_fn(values, microbatch)` gets each label's log-probability, whole and in the
+            microbatch's shape, with 0 on padding and where the label is -100. It returns a loss per
+            token, one per sequence, or the microbatch's mean; or `(loss, metrics)`. The default is
+            the language-model loss, `-values`.
+        output_fn: `output_fn(output, labels)` turns the model's output for this rank's tokens into
+            other per-token `values`, such as a value head's. Logits are split over TP.
+        groups: The model's collection.
+        temperature: What the logits are divided by.
+        entropy: Give `loss_fn` a `TokenValues`, which also has each token's entropy.
+        reduction: The mean over counted tokens; the mean over sequences of each one's mean; or the
+            sum, for a `loss_fn` that normalises by itself.
+
+    Raises:
+        ConfigError: On every member, if any has a bad argument, an optimizer that is not this
+            model's, something offloaded, gradients turned off or pending, or if no loss depends on
+            the model. The model is untouched, as it is when `loss_fn` raises: then its own ranks
+            get that error, and the rest this.
+        GroupError: If the model or the optimizer raised on another rank, or a rank is lost. The
+            message names the rank, and quotes its error.
+    """
+    options = StepOptions(loss_fn, output_fn, temperature, entropy, reduction=reduction)
+    with (
+        _agreed("train_step", model, optimizer, microbatches, options, groups) as (batch, groups),
+        failing_together(groups, "run train_step") as work,
+    ):
+        gradients = Gradients(batch.chunks, optimizer)
+        done = gradients.add("run train_step", batch, groups, reduce=True)
+        work.changes_weights = True
+        update = gradients.apply()
+    return StepResult(done.loss, update.grad_norm, done.tokens, update.skipped, done.metrics)
+
+
+def forward_backward(
+    model: Model,
+    optimizer: Optimizer,
+    microbatches: Iterable[Mapping[str, object]],
+    *,
+    loss_fn: LossFn | None = None,
+    output_fn: OutputFn | None = None,
+    groups: ProcessGroupCollection | None = None,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    reduction: Reduction = "token_mean",
+) -> BatchResult:
+    """The first half of `train_step`, with the same arguments. All members call it.
+
+    Each call normalises its own loss, and its gradients are added to those of earlier calls until
+    `optimizer_step` applies them. `optimizer.zero_grad()` drops them, as does loading weights.
+
+    Returns:
+        This call's `loss`, `tokens` and `metrics`, as in `StepResult`.
+
+    Raises:
+        ConfigError: As `train_step` does. After a bad argument, the earlier calls' gradients are
+            intact. After an error in `loss_fn` they are not, and the step is refused until
+            `optimizer.zero_grad()`.
+    """
+    options = StepOptions(loss_fn, output_fn, temperature, entropy, reduction=reduction)
+    name = "forward_backward"
+    with (
+        _agreed(name, model, optimizer, microbatches, options, groups) as (batch, groups),
+        failing_together(groups, f"run {name}"),
+    ):
+        gradients = pending_in(batch.chunks, optimizer) or Gradients(batch.chunks, optimizer)
+        return gradients.add(f"run {name}", batch, groups, reduce=False)
+
+
+def optimizer_step(
+    model: Model, optimizer: Optimizer, *, groups: ProcessGroupCollection | None = None
+) -> UpdateResult:
+    """Sum the gradients of `forward_backward` over ranks, and apply them. All members call it.
+
+    Returns:
+        `grad_norm` and `skipped`, as in `StepResult`.
+
+    Raises:
+        ConfigError: On every member, if any has no pending gradients, another optimizer, or
+            something offloaded. The gradients stay pending.
+    """
+    given, groups = groups, collection_to_tell(groups, model)
+    with _stepping(groups, model):
+        with Collective.of(groups).checking("run optimizer_step"):
+            resolve_collection(given, model)
+            chunks = require_trainable(model)
+            check_optimizer(optimizer, chunks)
+            if (gradients := pending_in(chunks, optimizer)) is None:
+                raise ConfigError("No gradients are pending. Call forward_backward first.")
+        with failing_together(groups, "run optimizer_step") as work:
+            work.changes_weights = True
+            gradients.reduce(groups)
+            return gradients.apply()
+
+
+@contextlib.contextmanager
+def _stepping(groups: ProcessGroupCollection, model: Model) -> Iterator[None]:
+    members_of(groups).require_not_aborted()
+    # In inference mode, gloo could not tell the others of an error.
+    with torch.inference_mode(False), activate_for(groups, model), in_place_reductions():
+        yield
+
+
+@contextlib.contextmanager
+def _agreed(
+    name: str,
+    model: Model,
+    optimizer: Optimizer,
+    microbatches: Iterable[Mapping[str, object]],
+    options: StepOptions,
+    given: ProcessGroupCollection | None,
+) -> Iterator[tuple[Batch, ProcessGroupCollection]]:
+    """The block runs, on the model's collection, only if every member's arguments are good."""
+    has_grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    groups = collection_to_tell(given, model)
+
+    def check() -> list[Chunk]:
+        if not has_grad:
+            raise ConfigError(
+                f"{name} was called under torch.no_grad() or torch.inference_mode(), "
+                "so there would be no gradients. Call it outside, or use compute_log_probs."
+            )
+        chunks = require_trainable(runnable_chunks(model, given, options.output_fn))
+        check_steppable(chunks[0])
+        check_optimizer(optimizer, chunks)
+        origin = record_of(chunks[0]).origin
+        if origin and origin.has_head and not (options.loss_fn or options.output_fn):
+            raise ConfigError("A model with a head has no loss of its own. Pass loss_fn.")
+        if pending_in(chunks, optimizer) and name == "train_step":
+            raise ConfigError(
+                "train_step would discard the pending gradients of forward_backward. Call "
+                "optimizer_step to apply them, or optimizer.zero_grad() to drop them."
+            )
+        for extension in extensions_of(chunks):
+            extension.watch(optimizer)
+        return chunks
+
+    with _stepping(groups, model):
+        batch = agree_on_batch(f"run {name}", check, microbatches, options, groups)
+        _check_trainable(batch)
+        yield batch, groups
+
+
+def _check_trainable(batch: Batch) -> None:
+    config = batch.chunks[0].config
+    if not batch.items:
+        raise ConfigError("No rank passed a microbatch. Pass at least one.")
+    if not getattr(config, "num_moe_experts", None):
+        return
+    if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
+        raise ConfigError("Training MoE layers under TP needs sequence_parallel=True. Set it.")
+    counts_tokens = "global_aux_loss" in config.moe_router_load_balancing_type
+    moves_bias = config.moe_router_enable_expert_bias and config.moe_router_bias_update_rate
+    if batch.has_fillers and (counts_tokens or moves_bias):
+        raise ConfigError(
+            "With an expert bias or global_aux_loss, routers count every token, so no rank can "
+            f"idle through a microbatch. Pass {len(batch.items)} microbatches on every rank."
+        )
+    if batch.has_empty and counts_tokens:
+        raise ConfigError(
+            "A microbatch's attention_mask is all zeros, and global_aux_loss would count its "
+            "padding as tokens. Give every microbatch a token."
+        )

@@ -1,0 +1,175 @@
+"""The settings of Megatron's DDP that it does not honour unaided, or not for every model."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    param_and_grad_buffer,
+)
+from megatron.core.transformer import TransformerConfig
+
+from pgkit.errors import ConfigError
+from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.megatron.parallel_state import NativeCollection
+
+_FSDP = "pgkit wraps models in Megatron's DDP, never in FSDP"
+QUANTIZED = "pgkit does not train weights that are kept in fp8 or fp4"
+_REFUSED_FOR_DDP = {
+    "use_megatron_fsdp": _FSDP,
+    "use_custom_fsdp": _FSDP,
+    "reuse_grad_buf_for_mxfp8_param_ag": QUANTIZED,
+    "fp8_param_gather": QUANTIZED,
+    "fp4_param_gather": QUANTIZED,
+}
+
+
+_REDUCE_SCATTER = "dist_reduce_scatter_func"
+
+
+def optimizer_instances(groups: NativeCollection) -> int:
+    instances = int(groups.dp_cp.size() // groups.intra_dp_cp.size())
+    for role in ("inter_dist_opt", "intra_expt_dp") if instances > 1 else ():
+        getattr(groups, role)  # this names a missing one, where Megatron would only assert
+    return instances
+
+
+def _check_instances_line_up(groups: NativeCollection) -> None:
+    """DDP joins the instances of dense weights and of experts over one group, the experts'."""
+    instances = optimizer_instances(groups)
+    experts = getattr(groups, "intra_expt_dp", None)
+    if experts and (for_experts := groups.expt_dp.size() // experts.size()) != instances:
+        raise ConfigError(
+            f"Megatron's DDP cannot have {instances} optimizer instances for dense weights and "
+            f"{for_experts} for experts. Leave expt_optimizer_instances out."
+        )
+    if instances == 1:
+        return
+    layout = groups.layout
+    wanted = {
+        replicas[first :: len(replicas) // instances]
+        for replicas in layout.groups("dp_cp")
+        for first in range(len(replicas) // instances)
+    }
+    if layout.optimizer_instances > 1 and wanted != set(layout.groups("inter_dist_opt")):
+        raise ConfigError(
+            f"With order={layout.order!r} and optimizer_instances={instances}, Megatron would add "
+            "up gradients of different weights. Use the default order, or one instance."
+        )
+
+
+def check_ddp_fits(
+    ddp_config: DistributedDataParallelConfig, config: TransformerConfig, groups: NativeCollection
+) -> None:
+    """Refuse what this model or these groups cannot run. The answer is the same on every rank."""
+    asked, held = ddp_config.num_distributed_optimizer_instances, optimizer_instances(groups)
+    if asked != held and (asked > 1 or ddp_config.use_distributed_optimizer):
+        raise ConfigError(
+            f"ddp_config has num_distributed_optimizer_instances={asked}, but the collection's "
+            f"groups were made for {held}. Set it to {held}, or create them with "
+            f"Layout(optimizer_instances={asked})."
+        )
+    if ddp_config.use_distributed_optimizer:
+        _check_instances_line_up(groups)
+    if ddp_config.average_in_collective and config.calculate_per_token_loss:
+        raise ConfigError(
+            "average_in_collective=True cannot be used with the model's "
+            "calculate_per_token_loss=True, which sums gradients. Turn one of them off."
+        )
+    if ddp_config.nccl_ub and groups.device.type != "cuda":
+        raise ConfigError("nccl_ub=True needs GPUs, and this collection is on CPUs. Turn it off.")
+    if ddp_config.nccl_ub and groups.layout.world_size < dist.get_world_size():
+        raise ConfigError(
+            "With nccl_ub=True Megatron waits for the whole world, and this collection holds only "
+            "part of it. Turn it off."
+        )
+
+
+def resolve_num_buckets(
+    ddp_config: DistributedDataParallelConfig, chunk: DistributedDataParallel
+) -> None:
+    """DDP never reads `num_buckets`. Megatron's training script turns it into a size."""
+    if count := getattr(ddp_config, "num_buckets", None):
+        elements = sum(p.numel() for p in chunk.parameters() if p.requires_grad)
+        ddp_config.bucket_size, ddp_config.num_buckets = max(elements // count, 1), None
+
+
+@contextlib.contextmanager
+def restoring_reduce_scatter() -> Iterator[None]:
+    """With `reduce_scatter_with_fp32_accumulation`, DDP replaces a function for the whole process.
+
+    So does the distributed optimizer. Any other model that overlaps its reductions would then never
+    wait for them.
+    """
+    stock = getattr(param_and_grad_buffer, _REDUCE_SCATTER)
+    with Bindings((param_and_grad_buffer, {_REDUCE_SCATTER: stock})):
+        yield
+
+
+def accumulate_in_fp32(chunk: DistributedDataParallel) -> None:
+    """Replace that function only while this chunk starts a reduction."""
+    reduce_scatter = param_and_grad_buffer.reduce_scatter_with_fp32_accumulation
+    for group in _bucket_groups(chunk):
+
+        def start_grad_sync(
+            *args: object, stock: Callable[..., None] = group.start_grad_sync, **kwargs: object
+        ) -> None:
+            with Bindings((param_and_grad_buffer, {_REDUCE_SCATTER: reduce_scatter})):
+                stock(*args, **kwargs)
+
+        group.start_grad_sync = start_grad_sync
+
+
+def leave_nan_check_to_the_optimizer(chunk: DistributedDataParallel) -> None:
+    """DDP raises in mid-backward on the one rank that has a NaN, and its peers wait for it."""
+    for group in _bucket_groups(chunk):
+
+        def check_grads(
+            check_for_nan_or_inf: bool,
+            check_for_large: bool,
+            stock: Callable[..., None] = group.check_grads,
+        ) -> None:
+            if check_for_large:
+                stock(check_for_nan_or_inf=False, check_for_large=True)
+
+        group.check_grads = check_grads
+
+
+def _bucket_groups(chunk: DistributedDataParallel) -> list[Any]:
+    return [*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups]
+
+
+def check_ddp_settings(settings: dict[str, Any]) -> None:
+    """What no model can run. `settings` has a value for each field."""
+    refuse_flags(settings, _REFUSED_FOR_DDP)
+    instances = settings["num_distributed_optimizer_instances"]
+    if instances < 1:
+        raise ConfigError(f"num_distributed_optimizer_instances={instances} is below 1. Give 1.")
+    accumulates = settings["reduce_scatter_with_fp32_accumulation"]
+    for name, on in (
+        ("overlap_param_gather", settings["overlap_param_gather"]),
+        ("reduce_scatter_with_fp32_accumulation", accumulates),
+        ("num_distributed_optimizer_instances", instances > 1),
+    ):
+        if on and not settings["use_distributed_optimizer"]:
+            raise ConfigError(
+                f"{name}={settings[name]} needs use_distributed_optimizer=True. Change one of them."
+            )
+    for name, on in (
+        ("average_in_collective", settings["average_in_collective"]),
+        ("num_distributed_optimizer_instances", instances > 1),
+    ):
+        if on and accumulates:
+            raise ConfigError(
+                f"Megatron cannot use reduce_scatter_with_fp32_accumulation=True with "
+                f"{name}={settings[name]}. Change one of them."
+            )
+
+
+def refuse_flags(settings: dict[str, object], reasons: dict[str, str]) -> None:
+    for name, reason in reasons.items():
+        if settings.get(name):
+            raise ConfigError(f"{name}=True is not supported: {reason}. Turn it off.")

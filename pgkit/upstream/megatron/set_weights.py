@@ -1,0 +1,86 @@
+"""Make an optimizer go on from weights that the user has set since its last step.
+
+A step copies the optimizer's fp32 master weights over a 16-bit model. Writes through `.data` leave
+no trace on a parameter, so the two are compared.
+"""
+
+import torch
+from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
+from torch import Tensor
+
+from pgkit.errors import ConfigError
+from pgkit.upstream.megatron.optimizers import opaque_setting, slots_by_optimizer
+from pgkit.upstream.megatron.wrappers import inner_optimizers
+
+_ELEMENTS_AT_ONCE = 2**24
+
+
+@torch.no_grad()
+def adopt_set_weights(optimizer: MegatronOptimizer) -> None:
+    """Only the elements that were changed lose their fp32 precision. It does not communicate."""
+    pairs: list[tuple[Tensor, Tensor]] = []
+    for inner in inner_optimizers(optimizer):
+        _return_to_buffers(inner)
+        if opaque_setting(inner):
+            continue
+        for _, slots in slots_by_optimizer(inner):
+            for slot in slots:
+                if slot.is_master and slot.stepped.numel():
+                    pairs.append(
+                        (_own_part(slot.parameter, slot.start, slot.stepped), slot.stepped)
+                    )
+    for (weight, master), differs in zip(pairs, _differing(pairs), strict=True):
+        if differs:
+            master.copy_(master.where(master.to(weight.dtype) == weight, weight))
+
+
+def _own_part(parameter: Tensor, start: int, master: Tensor) -> Tensor:
+    if master.numel() == parameter.numel():
+        return parameter.view_as(master)
+    return parameter.view(-1)[start : start + master.numel()]
+
+
+def _differing(pairs: list[tuple[Tensor, Tensor]]) -> list[bool]:
+    """A few calls for many tensors, and one wait for a GPU."""
+    batches: list[list[tuple[Tensor, Tensor]]] = []
+    room = 0
+    for weight, master in pairs:
+        if (room := room - weight.numel()) < 0:
+            batches.append([])
+            room = _ELEMENTS_AT_ONCE - weight.numel()
+        batches[-1].append((weight, master))
+    gaps: list[Tensor] = []
+    for batch in batches:
+        weights, masters = zip(*batch, strict=True)
+        rounded = torch._foreach_mul(weights, 0)
+        torch._foreach_copy_(rounded, masters)
+        torch._foreach_sub_(rounded, weights)
+        torch._foreach_abs_(rounded)
+        gaps += torch._foreach_max(rounded)
+    return (torch.stack(gaps) != 0).tolist() if gaps else []
+
+
+def _return_to_buffers(inner: MegatronOptimizer) -> None:
+    """After `parameter.data = ...`, the distributed optimizer would update memory that it left."""
+    for buffer in inner.buffers if isinstance(inner, DistributedOptimizer) else ():
+        if (flat := buffer.param_data) is None:
+            continue
+        for parameter in buffer.params:
+            if parameter.dtype != flat.dtype or type(parameter) is not torch.nn.Parameter:
+                continue
+            start, end, _ = buffer.param_index_map[parameter]
+            if parameter.data_ptr() != flat.data_ptr() + start * flat.itemsize:
+                parameter.data = flat[start:end].view_as(parameter).copy_(parameter)
+
+
+def require_unconverted(optimizer: MegatronOptimizer) -> None:
+    """A parameter of another dtype cannot be put back in the distributed optimizer's buffers."""
+    for inner in inner_optimizers(optimizer):
+        for buffer in inner.buffers if isinstance(inner, DistributedOptimizer) else ():
+            held = buffer.param_dtype
+            for dtype in {p.dtype for p in buffer.params} - {held} if held != torch.uint8 else ():
+                raise ConfigError(
+                    f"Parameters were converted from {held} to {dtype} after DDP wrapped the "
+                    "model, so the optimizer would not update them. Give the dtype in the model's "
+                    "config, or convert them before wrap_model."
+                )

@@ -1,0 +1,84 @@
+"""Enter each optimizer step in the ledger."""
+
+import torch
+from torch import Tensor
+
+from pgkit.collections import ProcessGroupCollection
+from pgkit.models.record import optimizer_record
+from pgkit.protocols import Optimizer
+from pgkit.upstream.megatron.optimizers import around_update, reduced_part
+from pgkit.witness.flags import by_place, on_any_rank
+from pgkit.witness.ledger import Ledger
+from pgkit.witness.probe import Probe, ids_with_gradient
+
+
+class Recorder(torch.nn.Module):
+    """Takes the rows' gradients as the optimizer gets them, and records them once it has stepped.
+
+    The optimizer itself then sees zeros. So clipping, weight decay, Adam's eps and its momentum
+    cannot change what is recorded, and a row never has optimizer state to clear.
+
+    A sample may count in the loss and yet send no gradient into the layers, as behind a head of
+    zeros or with an advantage of 0. They then have nothing to lose, so the last probe decides.
+
+    Members talk before the weights change, never after. Whenever a rank is lost, each survivor's
+    ledger therefore tells of just the steps that its own weights have had.
+    """
+
+    def __init__(self, ledger: Ledger, probes: list[Probe], groups: ProcessGroupCollection) -> None:
+        super().__init__()
+        self.ledger, self.probes, self.groups = ledger, probes, groups
+        self._taken: tuple[Tensor, Tensor | None] | None = None
+        # Which ids' gradients entered the layers on this rank. A spare entry takes -1.
+        self._entered = torch.zeros(len(ledger.steps) + 1, dtype=torch.bool, device=groups.device)
+
+    def watch(self, optimizer: Optimizer) -> None:
+        if self not in (watchers := optimizer_record(optimizer).watchers):
+            parts = [reduced_part(optimizer, probe.rows) for probe in self.probes]
+            around_update(optimizer, lambda: self._take(parts), self._record)
+            watchers.append(self)
+
+    def begin_pass(self) -> None:
+        """New gradients are on their way, so any that were taken and not applied never will be."""
+        self._taken = None
+
+    def watch_entry(self, hidden: Tensor, ids: Tensor) -> None:
+        """`hidden` is the last layer's output. Its gradient reaches all layers, as a residual."""
+
+        def note(grad: Tensor) -> None:
+            self._entered[ids_with_gradient(grad, ids)] = True
+
+        if hidden.requires_grad:
+            hidden.register_hook(note)
+
+    def sharded_state_dict(
+        self, prefix: str = "", *args: object, **kwargs: object
+    ) -> dict[str, object]:
+        return self.ledger.sharded_state_dict(f"{prefix}ledger.")
+
+    def _take(self, parts: list[slice]) -> None:
+        if self._taken is not None:
+            return
+        capacity, device = len(self.ledger.steps), self.groups.device
+        seen = torch.zeros(capacity, dtype=torch.bool, device=device)
+        missed = torch.zeros(len(self.probes), capacity, dtype=torch.bool, device=device)
+        for probe, part, missed_here in zip(self.probes, parts, missed, strict=True):
+            grad = vars(probe.rows)["main_grad"]
+            arrived = grad[part].bool()
+            seen[part] |= arrived
+            missed_here[part] = ~arrived
+            grad.zero_()
+        seen, missed_somewhere = on_any_rank(torch.stack([seen, missed.amax(0)]), self.groups)
+        ids, where = seen.nonzero().flatten(), None
+        if missed_somewhere[ids].any():
+            own = {p.place: here[ids] for p, here in zip(self.probes, missed, strict=True)}
+            where = by_place(own, len(self.ledger.masks), self.groups)
+            idle = ~(on_any_rank(self._entered[ids], self.groups) | where[-1])
+            where &= ~idle
+        self._entered.zero_()
+        self._taken = ids, where
+
+    def _record(self) -> None:
+        if self._taken is not None:
+            self.ledger.record(*self._taken)
+        self._taken = None

@@ -1,0 +1,76 @@
+"""The short cut for each megatron-core minor: with all fixes on, ranks give one rank's answer."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from pgkit import Layout, ProcessGroupCollection
+from pgkit.collections import activation
+from pgkit.testing import run_ranks
+from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.megatron import fixes
+from tests.models import OVERLAP, build, train
+from tests.training.test_parity import MODELS, even, ragged
+
+pytestmark = pytest.mark.rebinding
+
+CASES = [
+    (Layout(pp=2, vpp=2), "dense", {"tied": True}, even),
+    (Layout(pp=2, vpp=2), "dense", {"tied": True}, ragged),
+    (Layout(cp=2), "gpt2", {}, ragged),
+    (Layout(2), "moe with biases", {"ddp": OVERLAP}, ragged),
+    (Layout(tp=2, expt_tp=1), "moe", {}, ragged),
+    (Layout(tp=2, ep=2, expt_tp=1), "moe with biases", {}, ragged),
+    (Layout(tp=2), "moe with expert bias", {}, ragged),
+]
+
+
+def watch_the_fixes():
+    """The names of the rebound functions that have yet to be called."""
+    unused = set()
+
+    def watched(name, value):
+        function = getattr(value, "__func__", value)
+        if not callable(function):
+            return value
+        unused.add(name)
+
+        def call(*args, **kwargs):
+            unused.discard(name)
+            return function(*args, **kwargs)
+
+        return call if function is value else staticmethod(call)
+
+    fixes.all_corrections = fixes.resumable_optimizer = list  # they have test files of their own
+    fixes.Bindings = lambda *changes: Bindings(
+        *(
+            (owner, {name: watched((owner, name, id(v)), v) for name, v in values.items()})
+            for owner, values in changes
+        )
+    )
+    activation._FIXES = fixes.all_fixes(activation._active_members)
+    return unused
+
+
+def two_steps(layout, model, options, batches):
+    with ProcessGroupCollection.create(layout, timeout=60) as groups:
+        with groups.activate():
+            assert copy.deepcopy(groups.tp) is groups.tp
+        return train(*build(groups, **MODELS[model] | options), groups, range(2), batches)
+
+
+def all_cases():
+    unused = watch_the_fixes()
+    alone = Layout(ranks=[dist.get_rank()])
+    pairs = [(two_steps(*case), two_steps(alone, *case[1:])) for case in CASES]
+    return pairs, {name for _, name, _ in unused}
+
+
+def test_every_fix_runs_and_gives_the_single_rank_answer():
+    for pairs, unused in run_ranks(all_cases, 2, timeout=400):
+        for case, (got, expected) in zip(CASES, pairs, strict=True):
+            torch.testing.assert_close(got, expected, rtol=1e-5, atol=0, msg=f"{case}: {got}")
+        # test_fixes.py runs these by themselves. train_step exchanges no shapes.
+        assert unused <= {"_communicate_shapes", "is_inference_column_parallel_linear"}
