@@ -30,12 +30,12 @@ test-all:
 	$(MAKE) ALL=1 test test-newest test-verl test-vllm test-minors
 
 test-newest: .venv-newest/.ready
-	.venv-newest/bin/python -m pytest $(call on_lane,newest) -m "newest or rebinding"
+	.venv-newest/bin/python -m pytest $(call on_lane,newest) -m "newest or patches"
 
 # Of those, the ones that depend on the version of torch or transformers.
 test-verl: .venv-verl/.ready
-	.venv-verl/bin/python -m pytest $(call on_lane,verl) -m "newest or rebinding" \
-		-k "rebinding or collections or testing or recovery or hf or families or training_loop"
+	.venv-verl/bin/python -m pytest $(call on_lane,verl) -m "newest or patches" \
+		-k "patches or collections or testing or recovery or hf or families or training_loop"
 	.venv-verl/bin/python -m pytest tests/integrations/test_verl.py
 
 # vLLM has no wheel for a CPU, so the test reads the classes that it needs from this one.
@@ -46,7 +46,7 @@ test-minors: $(MINORS:%=test-megatron-%)
 
 test-megatron-%: .venv-megatron-%/.installed
 	PYTHONPATH=$(abspath $(<D)) .venv-verl/bin/python -m pytest $(call on_lane,minors) \
-		-m "rebinding$(if $(ALL), or newest)" -k "rebinding or hard_layouts or prediction"
+		-m "patches$(if $(ALL), or newest)" -k "patches or hard_layouts or prediction"
 
 # One GPU is enough, since ranks share it.
 test-gpu: $(VENV)/.ready

@@ -179,7 +179,7 @@ class Doubling(MegatronModule, ModelExtension):
         self.by_extension = 2 * self.weight.item()
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(1)
 def test_whoever_writes_weights_has_caches_refreshed(tmp_path):
     def model(value):

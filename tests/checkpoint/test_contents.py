@@ -92,7 +92,7 @@ def build_with_annex(groups, value):
 
 
 @pytest.mark.newest
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(2)
 def test_frozen_parameters_buffers_and_extra_state(tmp_path):
     with ProcessGroupCollection.create(Layout(2, tp=2)) as groups:

@@ -197,7 +197,7 @@ def test_a_users_own_declaration_outranks_the_marks():
 
 
 @pytest.mark.newest
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(2)
 def test_megatron_still_mishandles_what_is_added_to_an_mlp():
     with ProcessGroupCollection.create(Layout(2, tp=2)) as groups, groups.activate():

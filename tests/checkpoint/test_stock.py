@@ -24,7 +24,7 @@ from tests.models import BF16, MOE, build, full_weights
 pytestmark = pytest.mark.newest
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(2)
 def test_megatron_reads_pgkits_weights(tmp_path):
     with ProcessGroupCollection.create(Layout(2, ep=2)) as groups:

@@ -90,7 +90,7 @@ def test_without_ranks_it_still_lists_the_versions(capsys, monkeypatch):
 
 
 @pytest.mark.newest
-@pytest.mark.rebinding
+@pytest.mark.patches
 def test_a_working_installation_is_not_called_broken():
     assert installation.check_installation().broken == []
 

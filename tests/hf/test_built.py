@@ -236,7 +236,7 @@ def run_and_step(source):
     return outcomes
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 def test_padded_vocabulary_absent_biases_yarn_and_pad_token_match_transformers(tmp_path):
     pad = int(tiny.BATCH["input_ids"][0, 3])
     reference = tiny.reference(

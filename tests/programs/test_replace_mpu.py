@@ -19,7 +19,7 @@ from tests.upstream.test_cpu import namespaces
 pytestmark = pytest.mark.newest
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(2)
 def test_names_that_were_imported_before_make_and_close_a_collection():
     with replace_mpu():
@@ -176,7 +176,7 @@ def test_pytests_flag_holds_in_conftest_in_tests_and_in_their_ranks(pytester):
     pytester.runpytest_subprocess("--replace-mpu").assert_outcomes(passed=2)
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_offloading_optimizer_steps_what_it_keeps_on_either_side(dtype):

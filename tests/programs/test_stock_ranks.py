@@ -21,7 +21,7 @@ from pgkit.testing import layouts, run_ranks
 from pgkit.upstream.megatron import parallel_state
 from pgkit.upstream.megatron.versions import MEGATRON
 
-pytestmark = pytest.mark.rebinding
+pytestmark = pytest.mark.patches
 PARAMETERS = parallel_state.initialize_signature().parameters
 
 

@@ -79,7 +79,7 @@ def single_rank():
 
 
 @pytest.mark.newest
-@pytest.mark.rebinding
+@pytest.mark.patches
 def test_every_field_is_classified():
     tried = [
         *itertools.chain(*SERIES.values()),

@@ -238,7 +238,7 @@ def stage_that_cannot_be_built(groups):
 
 
 @pytest.mark.newest
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(2)
 def test_a_refusal_on_one_stage_reaches_a_stage_that_is_tied_to_it():
     with ProcessGroupCollection.create(Layout(pp=2), timeout=60) as groups:
@@ -283,7 +283,7 @@ def outcome(groups, settings):
 
 
 @pytest.mark.newest
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(1)
 def test_what_some_versions_get_wrong_is_refused_in_just_those():
     clamp = SHARED | {"activation_func_clamp_value": 0.2}

@@ -66,7 +66,7 @@ def flat(model):
     return torch.cat([parameter.detach().flatten() for parameter in model[0].parameters()])
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(4)
 def test_one_overflow_anywhere_moves_the_one_scale_once(tmp_path):
     # The scale halves from the second overflow on, and doubles after two clean steps in a row.
@@ -102,7 +102,7 @@ def test_one_overflow_anywhere_moves_the_one_scale_once(tmp_path):
         assert [part.get_loss_scale().item() for part in stock.chained_optimizers] == [64, 32]
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.skipif(
     not hasattr(OptimizerConfig, "grad_norm_skip_threshold"), reason="this Megatron has none"
 )
@@ -120,7 +120,7 @@ def test_a_stage_with_nothing_to_train_skips_a_large_step_too():
         assert step_by_hand(model, get_optimizer(model, settings), groups)[0]
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(2)
 def test_a_nan_on_one_rank_is_a_skipped_step_on_all():
     def loss_fn(values, _):
@@ -142,7 +142,7 @@ def test_a_nan_on_one_rank_is_a_skipped_step_on_all():
             assert not train_step(model, optimizer, batches(0)).skipped
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(2)
 def test_zeros_are_counted_once_in_every_expert():
     with create(Layout(tp=2, ep=2, expt_tp=1)) as groups, alone() as single:
@@ -156,7 +156,7 @@ def test_zeros_are_counted_once_in_every_expert():
             assert (ChainedOptimizer.count_zeros(optimizer) == total) == knows_experts
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(2)
 def test_fp32_accumulation_stays_with_the_model_that_asked_for_it():
     accumulating = OVERLAP | {"reduce_scatter_with_fp32_accumulation": True}
@@ -182,7 +182,7 @@ def test_fp32_accumulation_stays_with_the_model_that_asked_for_it():
             assert param_and_grad_buffer.dist_reduce_scatter_func is counted
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(1)
 def test_groups_start_as_under_a_constant_scheduler_and_follow_a_later_one(tmp_path):
     def settings_of(optimizer):

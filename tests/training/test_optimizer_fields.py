@@ -137,7 +137,7 @@ def known(cases):
     return [case for case in cases if case[0].keys() <= OPTIMIZER and case[1].keys() <= DDP]
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 def test_every_field_is_classified():
     cases = [*CHANGE_THE_RESULT, *KEEP_THE_RESULT, *ON_GPUS, *REFUSED]
     others = FOLLOW_THE_MODEL | HAVE_TESTS_OF_THEIR_OWN
@@ -258,7 +258,7 @@ def as_object(kind, settings):
     return config
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(2)
 def test_what_cannot_be_honoured_is_refused_by_name():
     with alone() as groups:
@@ -280,7 +280,7 @@ def test_what_cannot_be_honoured_is_refused_by_name():
                     get_optimizer(wrap_model(model, ddp_config=given_ddp), given)
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(1)
 def test_coupled_decay_in_the_distributed_optimizer_is_right_or_refused():
     """Older Megatron takes torch's AdamW there, but not its Adam."""

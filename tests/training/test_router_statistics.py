@@ -16,7 +16,7 @@ from tests.models import BF16, MOE, build, full_weights, global_batch, train
 from tests.training.test_parity import ragged
 from tests.training.test_skipped_steps import BIAS, FP16, GLOBAL_AUX
 
-pytestmark = [pytest.mark.newest, pytest.mark.rebinding]
+pytestmark = [pytest.mark.newest, pytest.mark.patches]
 create = ProcessGroupCollection.create
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 RECOMPUTE["recompute_num_layers"] = 1

@@ -48,7 +48,7 @@ def by_stock_megatron(groups, **options):
     return [p.main_grad for p in model.parameters()]
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize(
     ("options", "products"),
@@ -78,7 +78,7 @@ def test_grouped_experts_give_the_gradients_of_the_loop(options, products):
         assert calls.names["addcdiv_"] == calls.names["_foreach_addcdiv_"] == 0
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize(
     ("options", "lean"),
@@ -115,7 +115,7 @@ def test_swiglu_keeps_less_and_gives_megatrons_gradients(options, lean):
     assert (kept < stock_kept) == lean
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("precision", [{}, BF16], ids=["fp32", "bf16"])
 def test_copies_by_bucket_give_the_bits_of_megatrons_own(precision):

@@ -329,7 +329,7 @@ def test_every_token_is_placed_on_exactly_one_rank(lengths, cp_size, sp_size, pa
 
 
 @pytest.mark.newest
-@pytest.mark.rebinding
+@pytest.mark.patches
 @pytest.mark.ranks(2)
 def test_unbatched_messages_between_two_stages_stay_in_the_collection():
     def steps(**options):

@@ -156,7 +156,7 @@ def test_backward_drops_what_forward_dropped_and_a_cache_has_the_last_queries():
 
 
 @pytest.mark.newest
-@pytest.mark.rebinding
+@pytest.mark.patches
 def test_a_delta_net_in_segments_equals_the_recurrence():
     from pgkit.models.layers import delta_net
 

@@ -34,7 +34,7 @@ from pgkit.upstream.megatron.padding import PADDING_LOGIT
 from pgkit.upstream.megatron.versions import MEGATRON
 from tests.models import MOE, VOCAB, full_weights, global_batch, provider, tiny_config
 
-pytestmark = [pytest.mark.newest, pytest.mark.rebinding]
+pytestmark = [pytest.mark.newest, pytest.mark.patches]
 create = ProcessGroupCollection.create
 LENGTH = 8
 PADDING = torch.arange(LENGTH) >= torch.tensor([[7], [2]])

@@ -14,7 +14,7 @@ from pgkit.upstream.megatron import fixes
 from tests.models import OVERLAP, build, train
 from tests.training.test_parity import MODELS, even, ragged
 
-pytestmark = pytest.mark.rebinding
+pytestmark = pytest.mark.patches
 
 CASES = [
     (Layout(pp=2, vpp=2), "dense", {"tied": True}, even),

@@ -27,7 +27,7 @@ from tests.models import MOE, build, full_weights, global_batch, provider, tiny_
 from tests.training import test_prediction
 from tests.training.test_parity import AUX, MODELS, ragged
 
-pytestmark = [pytest.mark.newest, pytest.mark.rebinding]
+pytestmark = [pytest.mark.newest, pytest.mark.patches]
 create = ProcessGroupCollection.create
 
 

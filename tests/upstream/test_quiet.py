@@ -33,7 +33,7 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.rebinding
+@pytest.mark.patches
 def test_a_plain_training_script_prints_only_its_own_warning(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     commands = ([sys.executable, "-c", SCRIPT, tmp_path, rank] for rank in "01")

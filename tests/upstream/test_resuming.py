@@ -28,7 +28,7 @@ from pgkit.upstream.megatron import fixes, resuming
 from pgkit.upstream.megatron.versions import MEGATRON
 from tests.models import VOCAB, global_batch
 
-pytestmark = [pytest.mark.newest, pytest.mark.rebinding]
+pytestmark = [pytest.mark.newest, pytest.mark.patches]
 BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
 PLAIN_OFFLOAD = {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5}
 OFFLOAD = PLAIN_OFFLOAD | {"use_precision_aware_optimizer": True}  # 0.21 has no other

@@ -16,7 +16,7 @@ from pgkit.upstream.megatron import ddp_settings
 from pgkit.upstream.megatron.versions import MEGATRON
 from tests.models import BF16, build, global_batch, provider, tiny_config
 
-pytestmark = [pytest.mark.newest, pytest.mark.rebinding]
+pytestmark = [pytest.mark.newest, pytest.mark.patches]
 create = ProcessGroupCollection.create
 
 
