@@ -10,33 +10,38 @@ COMMA := ,
 BIN := .venv/bin
 UV_INSTALL := $(BIN)/uv pip install --quiet --system-certs
 VENV := .venv$(if $(filter-out default,$(LANE)),-$(LANE))
-# tests/on_lanes.py runs the slowest tests on one lane or on none. ALL=1 lifts that.
-on_lane = $(if $(ALL),,--lane $(1))
+# How many tests run at once: one for each core, or one at a time with WORKERS=0.
+WORKERS ?= logical
+PYTEST := -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal --durations 15
 
 # uv compiles nothing as it installs, so without a cache every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-verl test-vllm test-minors test-installs test-gpu
-.PHONY: test-all lint docs bench bench-gpu
+# The tests' tensors are tiny, and the workers and their ranks fill the cores already.
+test test-slow test-newest test-verl test-minors: export OMP_NUM_THREADS = 1
+
+.PHONY: demo test test-slow test-newest test-verl test-vllm test-minors test-installs test-gpu
+.PHONY: lint docs bench bench-gpu
 .SECONDARY:
 
 demo: $(VENV)/.ready
 	$(VENV)/bin/python -m pgkit demo
 
 test: $(VENV)/.ready
-	$(VENV)/bin/python -m pytest $(call on_lane,default)
+	$(VENV)/bin/python $(PYTEST) -m "not slow"
 
-test-all:
-	$(MAKE) ALL=1 test test-newest test-verl test-vllm test-minors
+test-slow: $(VENV)/.ready
+	$(VENV)/bin/python $(PYTEST) -m slow
 
 test-newest: .venv-newest/.ready
-	.venv-newest/bin/python -m pytest $(call on_lane,newest) -m "newest or patches"
+	.venv-newest/bin/python $(PYTEST) -m "newest or patches"
 
-# Of those, the ones that depend on the version of torch or transformers.
+# This lane has the newest one's Megatron, so it runs what depends on transformers or on verl.
+# Megatron's own training loop runs on no other lane.
 test-verl: .venv-verl/.ready
-	.venv-verl/bin/python -m pytest $(call on_lane,verl) -m "newest or patches" \
-		-k "patches or collections or testing or recovery or hf or families or training_loop"
-	.venv-verl/bin/python -m pytest tests/integrations/test_verl.py
+	.venv-verl/bin/python $(PYTEST) -m newest \
+		-k "training_loop or ((hf or families) and not slow)"
+	.venv-verl/bin/python $(PYTEST) tests/integrations/test_verl.py
 
 # vLLM has no wheel for a CPU, so the test reads the classes that it needs from this one.
 test-vllm: .venv-vllm/.fetched
@@ -45,8 +50,7 @@ test-vllm: .venv-vllm/.fetched
 test-minors: $(MINORS:%=test-megatron-%)
 
 test-megatron-%: .venv-megatron-%/.installed
-	PYTHONPATH=$(abspath $(<D)) .venv-verl/bin/python -m pytest $(call on_lane,minors) \
-		-m "patches$(if $(ALL), or newest)" -k "patches or hard_layouts or prediction"
+	PYTHONPATH=$(abspath $(<D)) .venv-verl/bin/python $(PYTEST) -m patches
 
 # One GPU is enough, since ranks share it.
 test-gpu: $(VENV)/.ready
@@ -72,12 +76,16 @@ bench-gpu: $(VENV)/.ready
 	$(UV_INSTALL) --python $(VENV) -c requirements/$(LANE).txt liger-kernel
 	$(VENV)/bin/python -m benchmarks.gpu
 
-.venv/.ready: pyproject.toml requirements/default.txt
+# uv comes first, so that the other lanes can be installed beside the default one.
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c requirements/default.txt uv
+
+.venv/.ready: pyproject.toml requirements/default.txt | $(BIN)/uv
 	$(BIN)/python -m pip install --quiet -r requirements/default.txt -e '.[hf,test]'
 	touch $@
 
-.venv-%/.ready: pyproject.toml requirements/%.txt | .venv/.ready
+.venv-%/.ready: pyproject.toml requirements/%.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(NEWEST_PYTHON) $(@D)
 	$(UV_INSTALL) --python $(@D) -r requirements/$*.txt -e '.[hf,test$(if $(filter verl,$*),$(COMMA)verl)]'
 	touch $@

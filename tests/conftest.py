@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.on_lanes import LANES, runs_on_lane
 from tests.on_nccl import runs_on_nccl
 
 pytest_plugins = ["pytester"]
@@ -15,17 +14,10 @@ settings.register_profile(
 settings.load_profile("pgkit")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--lane", choices=LANES, help="leave out what tests/on_lanes.py says")
-
-
 def pytest_collection_modifyitems(config, items):
-    lane, on_nccl = config.getoption("lane"), config.getoption("rank_backend") == "nccl"
-    runs = {
-        item: (not lane or runs_on_lane(item, lane))
-        and (not on_nccl or runs_on_nccl(item, Path(__file__).parent))
-        for item in items
-    }
+    if config.getoption("rank_backend") != "nccl":
+        return
+    runs = {item: runs_on_nccl(item, Path(__file__).parent) for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not runs[item]])
     items[:] = filter(runs.get, items)
 

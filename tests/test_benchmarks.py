@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.table import Row
 
 
@@ -17,6 +19,7 @@ def test_a_verdict_follows_the_ratio_to_the_peer():
     assert verdicts == ["met", "MISSED", ""]
 
 
+@pytest.mark.slow
 def test_a_benchmark_runs_and_prints_its_rows():
     done = run("calls")
     assert done.returncode == 0, done.stderr
@@ -29,6 +32,7 @@ def test_an_unknown_name_is_refused_with_the_choices():
     assert "Choose from calls, checkpoint, create" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_small():
     done = run("--small", module="benchmarks.gpu")
     assert done.returncode == 0, done.stderr

@@ -1,4 +1,4 @@
-"""The public names and signatures are a promise. `python -m tests.test_public_api` records them."""
+"""A snapshot of the public names and signatures. `python -m tests.test_public_api` updates it."""
 
 import argparse
 import inspect

@@ -83,6 +83,7 @@ def two_saved(tmp_path_factory):
     return directory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("iteration", [3, 2], ids=["new", "replacing"])
 def test_the_leader_dies_at_every_stage_and_nothing_is_lost(two_saved, tmp_path, iteration):
     directories = []

@@ -14,6 +14,7 @@ from pgkit.testing import run_ranks
 README = Path(__file__).parents[2] / "README.md"
 
 
+@pytest.mark.slow
 def test_the_demo_runs_under_torchrun(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     launcher += ["--local-addr", "127.0.0.1", "--nproc-per-node", "4"]

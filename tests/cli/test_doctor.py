@@ -179,6 +179,7 @@ def freeze_once_connected():
     threading.Thread(target=watch, daemon=True).start()
 
 
+@pytest.mark.slow
 def test_a_rank_that_freezes_midway_is_named_and_its_peers_are_not():
     flags = "--timeout 4 --json"
     starts = Start(flags), Start(flags, before=freeze_once_connected), Start(flags)

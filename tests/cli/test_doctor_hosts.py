@@ -58,6 +58,7 @@ def two_on_each(hosts, flags, interface=LINK):
     return by_hand(*starts, MASTER_ADDR=ADDRESSES[0], GLOO_SOCKET_IFNAME=interface)
 
 
+@pytest.mark.slow
 def test_under_torchrun(hosts):
     with contextlib.ExitStack() as cleanup:
         agents = []
@@ -84,6 +85,7 @@ def test_under_torchrun(hosts):
     assert report["roles"]["pp"]["bytes_per_second"] > 0
 
 
+@pytest.mark.slow
 def test_tp_across_the_hosts_is_warned_of(hosts):
     first, *_ = two_on_each(hosts, "--tp 4 --expt-tp 2 --json")
     assert first.status == 0
@@ -92,6 +94,7 @@ def test_tp_across_the_hosts_is_warned_of(hosts):
     assert [warning.split()[0] for warning in first.report["warnings"]] == ["tp"]
 
 
+@pytest.mark.slow
 def test_with_the_link_down_each_host_names_the_other(hosts):
     ip(f"-n {hosts[1]} link set {LINK} down")
     first, _, third, _ = two_on_each(hosts, "--timeout 4 --json")
@@ -99,6 +102,7 @@ def test_with_the_link_down_each_host_names_the_other(hosts):
     assert third.problems == [("unreachable", [0])]
 
 
+@pytest.mark.slow
 def test_gloo_on_the_wrong_interface_fails_with_a_report(hosts):
     outcomes = two_on_each(hosts, "--timeout 4 --json", interface="lo")
     assert [outcome.status for outcome in outcomes] == [1] * 4

@@ -44,6 +44,7 @@ def doctor_with(folder, flags, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 def test_an_engine_that_raises_on_import_is_named_once(tmp_path):
     install(tmp_path, "transformer-engine", "2.21.0", "transformer_engine.py", EMPTY_ENGINE)

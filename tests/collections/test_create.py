@@ -128,6 +128,7 @@ def test_create_needs_torch_distributed():
         create(Layout())
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_creating_and_closing_200_times_leaks_nothing():
     before = resources()

@@ -103,6 +103,7 @@ def steps_in_each_world(folder):
     return steps
 
 
+@pytest.mark.slow
 def test_every_store_gives_the_single_rank_answer(tmp_path_factory):
     one, two = (
         run_ranks(steps_in_each_world, n, tmp_path_factory.mktemp("s"), backend=None, timeout=300)

@@ -44,6 +44,7 @@ def with_neither(tmp_path_factory):
     return json.loads(json.dumps(run_ranks(on_ranks.training, 2, folder, backend="gloo")[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.patches
 def test_a_cpu_collection_trains_as_if_neither_were_installed(with_both, with_neither):
     assert with_both["training"] == with_neither
@@ -51,14 +52,17 @@ def test_a_cpu_collection_trains_as_if_neither_were_installed(with_both, with_ne
     assert all(norm > 0.1 for _, norm in with_neither["MoE"]), "nothing was clipped"
 
 
+@pytest.mark.slow
 def test_so_it_does_beside_apex_alone(with_apex, with_neither):
     assert with_apex["training"] == with_neither
 
 
+@pytest.mark.slow
 def test_beside_apex_an_rms_model_ends_in_torchs_norm_on_a_gpu_too(with_apex):
     assert with_apex["final_norm_on_a_gpu"] == "RMSNorm"
 
 
+@pytest.mark.slow
 @pytest.mark.patches
 def test_megatron_still_needs_each_rebinding(with_both):
     assert with_both["rebindings_needed"] == [
@@ -67,6 +71,7 @@ def test_megatron_still_needs_each_rebinding(with_both):
     ]
 
 
+@pytest.mark.slow
 def test_the_layers_follow_the_device_unless_they_are_chosen(with_both):
     assert with_both["choice_of_layers"] == {
         "CPU": "RowParallelLinear",
@@ -76,6 +81,7 @@ def test_the_layers_follow_the_device_unless_they_are_chosen(with_both):
     }
 
 
+@pytest.mark.slow
 def test_attention_under_cp_is_completed_or_refused(with_both):
     found = dict(with_both["attention_under_cp"])
     assert "no attention for context_parallel_size=2 and fp32" in found.pop("fp32, asked for")
@@ -89,6 +95,7 @@ def test_attention_under_cp_is_completed_or_refused(with_both):
     }
 
 
+@pytest.mark.slow
 def test_weights_and_optimizer_state_cross_between_the_layers(with_both):
     """The ranks hold the assertions."""
     assert with_both["crossing"] == list(on_ranks.MODELS)

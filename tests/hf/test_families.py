@@ -39,6 +39,7 @@ def check(reference, layout, folder, backend="gloo", **save_options):
     assert tiny.expected_logits(tiny.reload(target)).equal(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logits_and_round_trip_under_drawn_layouts(family, tmp_path_factory):
     reference = tiny.reference(family)

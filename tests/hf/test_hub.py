@@ -38,6 +38,7 @@ def logits_under(layout, batch):
         return tiny.logits_of(model, groups, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [Layout(pp=2), Layout(tp=3)], ids=str)
 def test_real_model_gives_its_logits(layout, batch_and_logits):
     batch, expected = batch_and_logits
@@ -81,6 +82,7 @@ def test_a_name_that_cannot_be_fetched_raises_on_every_rank(tmp_path):
         from_pretrained("runs/tuned", groups=groups)
 
 
+@pytest.mark.slow
 def test_example_learns_rolls_out_and_exports(tmp_path):
     import transformers
 

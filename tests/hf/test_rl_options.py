@@ -183,6 +183,7 @@ def test_chosen_layouts(case):
     assert_equal_to_transformers(*case)
 
 
+@pytest.mark.slow
 @settings(max_examples=5, phases=[Phase.generate])
 @given(
     st.sampled_from(["qwen3_moe", "qwen3"]),

@@ -158,6 +158,7 @@ def test_one_virtual_stage_is_reported_as_megatron_does():
     assert found == reported() == (1, 0)
 
 
+@pytest.mark.slow
 def test_pytests_flag_holds_in_conftest_in_tests_and_in_their_ranks(pytester):
     pytester.makeconftest("import torch; assert torch.cuda.is_available()")
     pytester.makepyfile("""

@@ -42,6 +42,7 @@ def line_of(words):
     return next(n for n, line in enumerate(PROGRAM.read_text().splitlines(), 1) if words in line)
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 def test_an_unchanged_program_gives_one_ranks_loss_and_its_to_do_list(tmp_path):
     out, err = finish(start(*RUN, "--nproc", "4", "--audit", PROGRAM, "2", "2", "save", tmp_path))
@@ -61,6 +62,7 @@ def test_an_unchanged_program_gives_one_ranks_loss_and_its_to_do_list(tmp_path):
     assert "create" in forms[line_of("initialize_model_parallel"), "initialize_model_parallel"]
 
 
+@pytest.mark.slow
 def test_it_is_one_rank_under_srun(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import sys, torch, beside\n"
@@ -113,12 +115,14 @@ def test_slurms_variables_become_torchruns():
     assert rank_variables({"SLURM_JOB_ID": "12", "SLURM_PROCID": "0"}) is None
 
 
+@pytest.mark.slow
 def test_a_failing_rank_gives_its_traceback_and_torchruns_status(tmp_path):
     (tmp_path / "failing.py").write_text("import pgkit; pgkit.Layout(tp=0)")
     _, err = finish(start(*RUN, "-m", "failing", PYTHONPATH=str(tmp_path)), status=1)
     assert re.search(r'failing.py", line 1.*LayoutError: tp=0.*exitcode *: 1', err, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_every_rank(tmp_path):
     (script := tmp_path / "script.py").write_text("import time; print(flush=True); time.sleep(300)")
     process = start(*RUN, "--nproc", "2", script)
@@ -147,6 +151,7 @@ PRETRAINING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.skipif(MEGATRON < (0, 21), reason="older wheels lack this megatron.training")
 @pytest.mark.skipif(torch.__version__ >= (2, 16), reason="it cannot unpickle a tensor there")

@@ -38,6 +38,7 @@ def scenarios(draw):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=7, phases=[Phase.explicit, Phase.generate])
 @given(scenarios())
 @example(Scenario(Layout(4, pp=2), (Fault(0, 3, "save", delay=3),), distributed_optimizer=True))
@@ -122,6 +123,7 @@ def wake(directory):
         os.kill(pid, signal.SIGCONT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["backward", "save"])
 def test_a_frozen_rank_that_wakes_is_told_and_does_no_harm(moment, tmp_path):
     scenario = Scenario(Layout(2), (Fault(0, 1, moment, "freeze", delay=2),), timeout=SHORT)
@@ -130,6 +132,7 @@ def test_a_frozen_rank_that_wakes_is_told_and_does_no_harm(moment, tmp_path):
     faults.check(outcomes)
 
 
+@pytest.mark.slow
 def test_the_same_loop_resumes_under_torchrun(tmp_path):
     outcomes = faults.run_under_torchrun(Scenario(Layout(2), (Fault(1, 2, "backward"),)), tmp_path)
     faults.check(outcomes)

@@ -79,6 +79,7 @@ def check_against_real_models(config, source_layout, target_layout):
             assert resharder.received_bytes == cost.received_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", CONFIGS)
 @settings(max_examples=3, phases=[Phase.generate])  # shrinking would start ranks for minutes
 @given(data=st.data())
@@ -89,6 +90,7 @@ def test_the_plan_is_that_of_real_models(family, data):
     run_ranks(check_against_real_models, 4, tiny(family), data.draw(drawn), data.draw(drawn))
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 def test_the_plan_is_that_of_real_models_with_everything_on():
     sides = Layout(4, pp=2, vpp=2, ep=2), Layout(4, tp=4, ep=2, expt_tp=2)

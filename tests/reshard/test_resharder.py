@@ -51,6 +51,7 @@ def placed(draw, experts):
     return Layout.from_dict(layout.to_dict() | {"ranks": ranks})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=4, phases=[Phase.generate])  # shrinking would start ranks for minutes
 @given(data=st.data())

@@ -4,11 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.words import save_with_tokenizer
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo.py"
 
 
+@pytest.mark.slow
 def test_grpo_raises_the_reward_and_resumes_on_more_ranks(tmp_path):
     save_with_tokenizer(tmp_path / "model", "llama", num_hidden_layers=2)
 

@@ -62,6 +62,7 @@ def test_a_rank_that_joins_by_itself():
 """
 
 
+@pytest.mark.slow
 def test_the_option_moves_ranks_to_nccl(pytester):
     pytester.makepyfile(sitecustomize=ONE_PRETENDED_GPU, test_suite=WRITTEN_FOR_GLOO)
     pytester.runpytest_subprocess("--rank-backend", "nccl").assert_outcomes(passed=2)

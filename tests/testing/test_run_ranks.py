@@ -110,6 +110,7 @@ def assert_all_ended(folder):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "timeout", "error", "message"),
     [
@@ -144,6 +145,7 @@ def test_a_death_is_told_though_a_peers_error_comes_first(tmp_path):
         run_ranks(die_after_a_peer_has_noticed, 2, tmp_path)
 
 
+@pytest.mark.slow
 def test_ranks_end_when_their_caller_is_killed(tmp_path):
     code = (
         "import pathlib, sys; from pgkit.testing import run_ranks;"

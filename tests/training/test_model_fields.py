@@ -94,6 +94,7 @@ def test_every_field_is_classified():
     assert sorted(fields.difference(*tried)) == [], "read where Megatron uses these, and add them"
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize("name", SERIES)
 def test_no_setting_is_ignored(name):
@@ -119,6 +120,7 @@ def on_a_layout(layout):
         return results, {name: result(groups, a | b) for name, (a, b) in NEUTRAL.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize("layout", [Layout(tp=2, cp=2, ep=2), Layout(4, pp=2, ep=2)], ids=str)
 def test_every_layout_gives_one_ranks_result(layout):
@@ -212,6 +214,7 @@ def one_model(layout, settings):
         return result(groups, settings)
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 def test_fused_cross_entropy_differs_by_rounding_only():
     """Before 0.20 it rounds the gradients of the logits to bf16, whatever the model's dtype."""

@@ -205,6 +205,7 @@ def test_each_setting_gives_what_torch_gives_on_one_rank():
             assert max((expected[1][key] - plain[1][key]).abs().max() for key in plain[1]) > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_settings_of_communication_and_logging_leave_the_result(tmp_path):
     logged = {"config_logger_dir": str(tmp_path), "barrier_with_L1_time": True}

@@ -130,6 +130,7 @@ def test_each_kind_of_parallelism(layout, model, options):
     assert_parity(layout, model, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["dense", "moe"])
 @settings(max_examples=6, phases=[Phase.generate])  # shrinking would take minutes
 @given(
@@ -173,6 +174,7 @@ def scaled_steps(layout, ddp, precision):
         return steps, scales
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.ranks(4)
 def test_fp16_with_loss_scaling_gives_the_single_rank_answer():
@@ -197,6 +199,7 @@ def pipeline_sweep(layout, round_size):
         return train(*built, groups, [1, 2, 4, 7], lambda n: global_batch(n, LENGTHS[:n]))
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 def test_interleaved_pipelines_take_any_number_of_microbatches_of_any_length():
     (expected,) = run_ranks(pipeline_sweep, 1, Layout(), None)

@@ -33,6 +33,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.patches
 def test_a_plain_training_script_prints_only_its_own_warning(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -48,6 +49,7 @@ def test_a_plain_training_script_prints_only_its_own_warning(tmp_path, monkeypat
         assert text.endswith("UserWarning: the user's own\n"), text
 
 
+@pytest.mark.slow
 def test_importing_leaves_no_filter_behind():
     check = """
 import warnings, torch, pgkit.training
