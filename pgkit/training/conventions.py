@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pgkit.errors import ConfigError, did_you_mean
 
+IGNORED_LABEL = -100
 _SAME_MEANING = {
     "shift_labels": "labels",
     "cu_seq_lens_q": "cu_seqlens",
@@ -50,23 +51,36 @@ def check_attention_mask(mask: Tensor) -> None:
         )
 
 
-def check_shifted(input_ids: Tensor, labels: Tensor, has_label: Tensor, sequence: Tensor) -> None:
-    """The arguments are flat, and without padding."""
+def shifted_labels(
+    input_ids: Tensor, labels: Tensor, sequence: Tensor, *, may_shift: bool
+) -> Tensor:
+    """Each position's next token, also from labels that equal the inputs, as transformers' do.
+
+    The tensors are flat, and without padding.
+    """
+    has_label, continues = labels != IGNORED_LABEL, sequence[:-1] == sequence[1:]
     if not labels[has_label].equal(input_ids[has_label]):
-        return
-    has_next = has_label[:-1] & (sequence[:-1] == sequence[1:])
-    if (labels[:-1] != input_ids[1:])[has_next].any():
+        return labels
+    has_next = has_label[:-1] & continues
+    are_unshifted = bool((labels[:-1] != input_ids[1:])[has_next].any())
+    if are_unshifted and may_shift:
+        following = labels[1:].where(continues, IGNORED_LABEL)
+        return torch.nn.functional.pad(following, (0, 1), value=IGNORED_LABEL)
+    only_on_last_tokens = not has_next.any() and (has_label[1:] & continues).any()
+    if are_unshifted or only_on_last_tokens:
         raise ConfigError(
-            "labels equal input_ids, as transformers' do, and the model would learn to copy its "
-            "input. Shift them, and any loss_mask, so that each position has the next token: "
-            "labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=-100)."
+            "labels equal input_ids, as transformers' do, and here it is unclear which position "
+            "each value is for. Give shift_labels, in which each position has the next token, "
+            "such as torch.nn.functional.pad(labels[..., 1:], (0, 1), value=-100). Line up any "
+            "loss_mask with those."
         )
+    return labels
 
 
 def check_unread_keys(
-    given: Mapping[str, object], counted: Tensor, *, is_cut: bool, has_default_loss: bool
+    given: Mapping[str, object], counted: Tensor, sequence: Tensor, *, has_default_loss: bool
 ) -> None:
-    """`counted` marks the tokens in the loss, and `is_cut` says whether rows have boundaries."""
+    """`counted` marks the tokens in the loss. `sequence` numbers them, with -1 on padding."""
     known = _FOR_THE_MODEL + (_FOR_THE_LOSS if has_default_loss else ())
     absent = [key for key in known if given.get(key) is None]
     for key, value in given.items():
@@ -74,7 +88,7 @@ def check_unread_keys(
             continue
         if hint := did_you_mean(key, absent) or did_you_mean(f"{key}s", absent):
             raise ConfigError(f"it has the key {key!r}, which would be passed over.{hint}")
-        if not is_cut and _cuts_rows(key, value, len(counted)):
+        if _cuts_further(key, value, sequence):
             raise ConfigError(
                 f"its sequences are marked by {key!r}, which would be passed over, so they would "
                 "attend to each other. Give cu_seqlens, or position_ids that restart at 0."
@@ -86,12 +100,16 @@ def check_unread_keys(
             )
 
 
-def _cuts_rows(key: str, value: object, rows: int) -> bool:
-    if key == "seq_idx":
-        return isinstance(value, Tensor) and bool(value.diff().any())
+def _cuts_further(key: str, value: object, sequence: Tensor) -> bool:
+    """Whether it marks boundaries that pgkit's own keys do not."""
+    if isinstance(value, Tensor) and value.shape == sequence.shape:
+        within = (sequence.diff() == 0) & (sequence[:, 1:] >= 0)
+        return key == "seq_idx" and bool(value.cpu().diff()[within].any())
     if key in ("seq_lengths", "seq_lens"):
-        return _count(value) > rows
-    return key in ("packed_seq_params", "cu_seqlens_padded", "cu_seq_lens")
+        return _count(value) > max(len(sequence), len(sequence[sequence >= 0].unique()))
+    if key in ("packed_seq_params", "cu_seqlens_padded", "cu_seq_lens"):
+        return len(sequence[sequence >= 0].unique()) <= len(sequence)
+    return False
 
 
 def _count(value: object) -> int:
@@ -104,11 +122,12 @@ def _changes_weights(key: str, value: object, counted: Tensor) -> bool:
     """A mask that holds all counted tokens, shifted or not, only repeats the labels' -100."""
     if key in _NOT_WEIGHTS or not _WEIGHTS.fullmatch(str(key)):
         return False
-    if not isinstance(value, Tensor):
+    try:
+        ones = torch.as_tensor(value).cpu() == 1
+    except (TypeError, ValueError, RuntimeError):  # text, or lists of several lengths
         return isinstance(value, list)
-    ones = value.cpu() == 1
-    if ones.shape != counted.shape:
-        return not ones.all()
+    if ones.shape != counted.shape:  # a mask of some of the tokens leaves out the rest
+        return ones.numel() > len(counted) or not ones.all()
     if "pad" in key:  # true on the padding
         return bool(ones[counted].any() and not ones[counted].all())
     shifted = torch.nn.functional.pad(ones[:, 1:], (0, 1), value=True)

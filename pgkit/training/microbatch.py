@@ -10,10 +10,9 @@ from pgkit.arguments import number_spelled
 from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk
 from pgkit.training import conventions
+from pgkit.training.conventions import IGNORED_LABEL
 from pgkit.training.options import StepOptions
 from pgkit.training.routing import read_routed_experts
-
-IGNORED_LABEL = -100
 
 
 @attrs.frozen(eq=False)
@@ -95,17 +94,6 @@ def read_microbatch(given: object, chunk: Chunk, options: StepOptions) -> Microb
     if given.get("attention_mask") is not None:
         conventions.check_attention_mask(mask := _per_token(given, "attention_mask", input_ids))
         keep = mask != 0
-    has_label = keep & (labels != IGNORED_LABEL)
-    weights = has_label.float()
-    if given.get("loss_mask") is not None:
-        weights *= _per_token(given, "loss_mask", input_ids)
-        if not (weights.isfinite() & (weights >= 0)).all():
-            raise ConfigError("loss_mask holds a negative or non-finite weight. Give 0 or more.")
-    vocabulary = getattr(chunk, "vocab_size", None)
-    vocabulary = getattr(vocabulary, "unpadded", vocabulary)
-    _check_range("input_ids", input_ids[keep], vocabulary, "the model's vocab_size")
-    _check_range("labels", labels[has_label], vocabulary, "the model's vocab_size")
-
     kept = keep.flatten().nonzero().flatten()
     starts = keep & (keep.cumsum(1) == 1)
     given_positions = None
@@ -121,15 +109,26 @@ def read_microbatch(given: object, chunk: Chunk, options: StepOptions) -> Microb
     lengths = sequence[kept].unique_consecutive(return_counts=True)[1]
     if len(numbers[kept].unique_consecutive()) != len(lengths):  # they are cut further
         numbers[kept], count = torch.arange(len(lengths)).repeat_interleave(lengths), len(lengths)
-    if options.output_fn is None:
-        flat = (each.flatten()[kept] for each in (input_ids, labels, has_label, sequence))
-        conventions.check_shifted(*flat)
+
+    has_default_loss = options.trains and options.loss_fn is None
+    if options.output_fn is None and given.get("shift_labels") is None:
+        flat = (each.flatten()[kept] for each in (input_ids, labels, sequence))
+        may_shift = has_default_loss and given.get("loss_mask") is None
+        labels = labels.masked_scatter(keep, conventions.shifted_labels(*flat, may_shift=may_shift))
+    has_label = keep & (labels != IGNORED_LABEL)
+    weights = has_label.float()
+    if given.get("loss_mask") is not None:
+        weights *= _per_token(given, "loss_mask", input_ids)
+        if not (weights.isfinite() & (weights >= 0)).all():
+            raise ConfigError("loss_mask holds a negative or non-finite weight. Give 0 or more.")
+    vocabulary = getattr(chunk, "vocab_size", None)
+    vocabulary = getattr(vocabulary, "unpadded", vocabulary)
+    _check_range("input_ids", input_ids[keep], vocabulary, "the model's vocab_size")
+    _check_range("labels", labels[has_label], vocabulary, "the model's vocab_size")
     conventions.check_unread_keys(
-        given,
-        has_label,
-        is_cut=given_positions is not None or given.get("cu_seqlens") is not None,
-        has_default_loss=options.trains and options.loss_fn is None,
+        given, has_label, sequence.view_as(keep).where(keep, -1), has_default_loss=has_default_loss
     )
+
     offsets = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
     positions = torch.arange(len(kept)) - offsets
 

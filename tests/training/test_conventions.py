@@ -13,18 +13,31 @@ TOKENS = torch.arange(1, 30, 3)[None]
 PLAIN = {"input_ids": TOKENS[:, :-1], "labels": TOKENS[:, 1:]}
 IDS, LATE, BOUNDS = PLAIN["input_ids"], (torch.arange(9) >= 5)[None], torch.tensor([0, 4, 9])
 
+SHIFTED = torch.nn.functional.pad(IDS[:, 1:], (0, 1), value=-100)
+LAST = (torch.arange(9) == 8)[None]
+
 SAME = [
+    ({"labels": IDS}, {"labels": SHIFTED}),
+    ({"labels": IDS.where(LATE, -100)}, {"labels": SHIFTED, "loss_mask": LATE.roll(-1)}),
+    (
+        {"labels": IDS, "cu_seqlens": BOUNDS},
+        {"labels": SHIFTED.where(torch.arange(9) != 3, -100), "cu_seqlens": BOUNDS},
+    ),
     ({"labels": IDS, "shift_labels": PLAIN["labels"]}, {}),
     ({"cu_seq_lens_q": BOUNDS, "cu_seq_lens_k": BOUNDS}, {"cu_seqlens": BOUNDS}),
-    ({"cu_seqlens": BOUNDS, "seq_idx": LATE.int()}, {"cu_seqlens": BOUNDS}),
+    ({"cu_seqlens": BOUNDS, "seq_idx": LATE.roll(-1).int() + LAST}, {"cu_seqlens": BOUNDS}),
     ({"completion_mask": ~LATE, "loss_mask": LATE}, {"loss_mask": LATE}),
     ({"labels": PLAIN["labels"].where(LATE, -100), "response_mask": LATE}, {"loss_mask": LATE}),
     ({"advantages": LATE.float(), "special_tokens_mask": LATE, "seq_lengths": [9]}, {}),
     ({"pixel_values": None, "multi_modal_inputs": [{}], "num_items_in_batch": 9}, {}),
 ]
 REFUSED = [
-    ({"labels": IDS}, "labels equal input_ids"),
-    ({"labels": IDS.where(LATE, -100)}, "labels equal input_ids"),
+    ({"labels": IDS, "loss_mask": LATE}, "labels equal input_ids"),
+    ({"labels": IDS.where(LAST, -100)}, "labels equal input_ids"),
+    ({"completion_mask": LATE.numpy()}, "'completion_mask'"),
+    ({"completion_mask": torch.ones(1, 4)}, "'completion_mask'"),
+    ({"sample_weight": 0.0}, "'sample_weight'"),
+    ({"seq_lengths": [[4, 5]], "cu_seqlens": [0, 9]}, "marked by 'seq_lengths'"),
     ({"completion_mask": LATE}, "'completion_mask'.*Give it as loss_mask"),
     ({"assistant_masks": LATE.int()}, "'assistant_masks'"),
     ({"loss_scale": LATE * 2.0}, "'loss_scale'"),
