@@ -334,7 +334,7 @@ class Collective:
             raise
 
 
-def is_verdict_of(members: Members, error: Exception) -> bool:
+def is_verdict_of(members: Members, error: BaseException) -> bool:
     """Whether all of `members` are known to raise with this one."""
     return vars(error).get(_VERDICT_OF) == id(members)
 

@@ -49,22 +49,22 @@ def is_from_waiting(error: BaseException | None) -> bool:
     return is_from_waiting(error.__cause__)
 
 
-def describe(error: Exception | None) -> str | None:
+def describe(error: BaseException | None) -> str | None:
     return None if error is None else f"{type(error).__name__}: {error}"[:_MAX_ERROR_LENGTH]
 
 
 @attrs.define
 class Work:
-    """The block sets `changes_weights` once a failure could leave members with different steps."""
+    """The block sets `is_torn` while a failure would leave members' weights at different steps."""
 
-    changes_weights: bool = False
+    is_torn: bool = False
 
     @property
     def advice(self) -> str:
-        if self.changes_weights:
+        if self.is_torn:
             return (
-                "Some ranks may have changed their weights. Close the collection, create another, "
-                "and load the last checkpoint."
+                "The ranks' weights may be of different steps. Close the collection, create "
+                "another, and load the last checkpoint."
             )
         return (
             "The collection can run no further step. If all members live, they can still save a "
@@ -91,19 +91,19 @@ def failing_together(groups: ProcessGroupCollection, name: str) -> Iterator[Work
             ended = torch.zeros(1, device=members.device)
             dist.all_reduce(ended, group=whole)
             ended.item()
-    except Exception as error:
+    except BaseException as error:  # a rank may also catch SystemExit or Ctrl-C, and live on
         if is_verdict_of(members, error):
             raise
         members.failures += 1
         if is_from_waiting(error):
             _abort(groups)
             cause = board.cause() or _who_is_lost(members, name, error, started)
-            members.give_up(f"{cause} {work.advice}", is_torn=work.changes_weights)
+            members.give_up(f"{cause} {work.advice}", is_torn=work.is_torn)
             raise absence_error(f"{cause} {work.advice}") from error
         own = f"Rank {dist.get_rank()} failed to {name} ({describe(error)})."
         if (cause := board.post(own, _place_of(error))) != _ALL_FAILED_ALIKE:
             _abort(groups)
-            members.give_up(f"{cause} {work.advice}", is_torn=work.changes_weights)
+            members.give_up(f"{cause} {work.advice}", is_torn=work.is_torn)
             error.add_note(f"The other ranks have been told. {work.advice}")
         raise
 
@@ -163,7 +163,7 @@ def _watching(board: _Board, groups: ProcessGroupCollection) -> Iterator[None]:
         raise absence_error("The groups were aborted.")
 
 
-def _place_of(error: Exception) -> int:
+def _place_of(error: BaseException) -> int:
     lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     return zlib.crc32(repr((type(error).__name__, lines)).encode())
 
@@ -173,7 +173,7 @@ def _abort(groups: ProcessGroupCollection) -> None:
     abort_groups({group for group in held if isinstance(group, ProcessGroup) and group.size() > 1})
 
 
-def _who_is_lost(members: Members, name: str, error: Exception, started: float) -> str:
+def _who_is_lost(members: Members, name: str, error: BaseException, started: float) -> str:
     try:
         Collective(members).roll_call(name, since=started)
     except Exception as lost:

@@ -19,6 +19,7 @@ from pgkit.upstream.megatron import stepping
 from pgkit.upstream.megatron.buffers import SavedBuffers
 from pgkit.upstream.megatron.parallel_state import clear_aux_loss_log
 from pgkit.upstream.megatron.set_weights import adopt_set_weights
+from pgkit.upstream.megatron.wrappers import finish_reductions
 
 
 @attrs.frozen
@@ -45,6 +46,7 @@ class Gradients:
         self._buffers = SavedBuffers(chunks, apart=state_modules(chunks))
         self._routers.reset_counts()
         for chunk in chunks:
+            finish_reductions(chunk)
             chunk.zero_grad_buffer()
         optimizer.zero_grad()
         clear_aux_loss_log()

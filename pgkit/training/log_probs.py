@@ -23,7 +23,7 @@ from pgkit.training.schedule import in_mode, run_schedule
 from pgkit.training.values import TokenValues
 from pgkit.upstream.megatron.buffers import keeping_largest_logits
 from pgkit.upstream.megatron.replay import require_replayable
-from pgkit.upstream.megatron.wrappers import unwrap
+from pgkit.upstream.megatron.wrappers import gathers_late, unwrap
 
 _RUN = "run compute_log_probs"
 
@@ -73,7 +73,8 @@ def compute_log_probs(
         batch = agree_on_batch(_RUN, check, microbatches, options, groups)
         if not batch.items:
             return []
-        with failing_together(groups, _RUN):
+        with failing_together(groups, _RUN) as work:
+            work.is_torn = gathers_late(batch.chunks)
             return _values_of(batch, groups)
 
 

@@ -21,6 +21,7 @@ from pgkit.training.fast_paths.reductions import in_place_reductions
 from pgkit.training.gradients import Gradients, UpdateResult, pending_in
 from pgkit.training.options import Reduction, StepOptions
 from pgkit.training.refusals import check_steppable
+from pgkit.upstream.megatron.wrappers import gathers_late
 
 
 @attrs.frozen
@@ -96,9 +97,10 @@ def train_step(
         _agreed("train_step", model, optimizer, microbatches, options, groups) as (batch, groups),
         failing_together(groups, "run train_step") as work,
     ):
+        work.is_torn = gathers_late(batch.chunks)
         gradients = Gradients(batch.chunks, optimizer)
         done = gradients.add("run train_step", batch, groups, reduce=True)
-        work.changes_weights = True
+        work.is_torn = True
         update = gradients.apply()
     return StepResult(done.loss, update.grad_norm, done.tokens, update.skipped, done.metrics)
 
@@ -132,8 +134,9 @@ def forward_backward(
     name = "forward_backward"
     with (
         _agreed(name, model, optimizer, microbatches, options, groups) as (batch, groups),
-        failing_together(groups, f"run {name}"),
+        failing_together(groups, f"run {name}") as work,
     ):
+        work.is_torn = gathers_late(batch.chunks)
         gradients = pending_in(batch.chunks, optimizer) or Gradients(batch.chunks, optimizer)
         return gradients.add(f"run {name}", batch, groups, reduce=False)
 
@@ -159,7 +162,7 @@ def optimizer_step(
             if (gradients := pending_in(chunks, optimizer)) is None:
                 raise ConfigError("No gradients are pending. Call forward_backward first.")
         with failing_together(groups, "run optimizer_step") as work:
-            work.changes_weights = True
+            work.is_torn = True
             gradients.reduce(groups)
             return gradients.apply()
 

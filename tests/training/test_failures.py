@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from unittest import mock
 
@@ -15,7 +16,7 @@ from pgkit.collections import failures
 from pgkit.collections.collective import Collective
 from pgkit.testing import run_ranks
 from pgkit.training import compute_log_probs, train_step, unwrap_model
-from tests.models import MOE, build, global_batch
+from tests.models import MOE, OVERLAP, build, global_batch
 
 pytestmark = pytest.mark.newest
 BATCH = global_batch(0, ((1, 8),) * 2)
@@ -69,18 +70,18 @@ def test_after_an_error_in_the_optimizer_nothing_is_saved(tmp_path):
         optimizer.chained_optimizers[0].optimizer.register_step_pre_hook(out_of_memory)
     with told(1, "train_step"):
         train_step(model, optimizer, BATCH)
-    with pytest.raises(GroupError, match="may have changed their weights"):
+    with pytest.raises(GroupError, match="weights may be of different steps"):
         save_checkpoint(tmp_path, 1, model, optimizer)
     groups.close()
 
 
 @pytest.mark.ranks(2, timeout=200)
 def test_an_error_that_all_meet_leaves_the_collection_usable():
-    groups, model, optimizer = started(Layout(tp=2))
-    for _ in range(2):
-        hook = last_layer(model).register_forward_hook(out_of_memory)
-        with hook, pytest.raises(torch.OutOfMemoryError):
-            train_step(model, optimizer, BATCH)
+    groups, model, optimizer = started(Layout(2), ddp=OVERLAP)
+    embedding = unwrap_model(model)[0].embedding.word_embeddings.weight
+    for register in (last_layer(model).register_forward_hook, embedding.register_hook):
+        with register(out_of_memory), pytest.raises(torch.OutOfMemoryError):
+            train_step(model, optimizer, BATCH[:1])
         assert not train_step(model, optimizer, BATCH).skipped
     groups.close()
 
@@ -96,6 +97,17 @@ def test_on_nccl_a_rank_looks_for_the_error_by_itself():
     with told(0, "compute_log_probs"):
         compute_log_probs(model, BATCH)
     dist.barrier()
+
+
+@pytest.mark.ranks(2, timeout=200)
+def test_an_exit_is_told_too_and_weights_that_lag_are_not_saved(tmp_path):
+    _, model, optimizer = started(Layout(2), ddp=OVERLAP)
+    if dist.get_rank() == 1:
+        last_layer(model).register_forward_hook(lambda *_: sys.exit(3))
+    with pytest.raises((SystemExit, GroupError), match="3"):
+        train_step(model, optimizer, BATCH)
+    with pytest.raises(GroupError, match=r"SystemExit.*weights may be of different steps"):
+        save_checkpoint(tmp_path, 1, model, optimizer)
 
 
 def die(*_):

@@ -56,6 +56,19 @@ def gather_parameters(chunk: torch.nn.Module) -> None:
         ddp.start_param_sync(force_sync=True)
 
 
+def gathers_late(chunks: list[Chunk]) -> bool:
+    """Whether a rank's weights lag behind the optimizer until a pass has gathered them."""
+    return any(is_ddp(chunk) and chunk.ddp_config.overlap_param_gather for chunk in chunks)
+
+
+def finish_reductions(chunk: DistributedDataParallel) -> None:
+    """A backward pass that raised may have left some under way, and DDP then refuses the next."""
+    for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups):
+        if group.grad_reduce_handle is not None:
+            group.grad_reduce_handle.wait()
+            group.grad_reduce_handle = None
+
+
 def refresh_caches(chunk: torch.nn.Module) -> None:
     """From 0.20, a module may cache values made from its weights until it is told to refresh."""
     for module in chunk.modules() if hasattr(MegatronModule, "refresh_cache") else ():
