@@ -53,7 +53,8 @@ def own_extra(reader: CheckingReader, layout: Layout, *, resumes: bool) -> Any:
     raise CheckpointError(
         f"The members that saved {reader.folder} gave different values as extra, and this layout "
         f"does not say whose is this rank's: {' and '.join(sizes)} here. Pass all_extras=True to "
-        "get each of them by its coordinates, and share them out yourself."
+        "get each of them by its coordinates, and share them out yourself, or weights_only=True "
+        "to do without them."
     )
 
 

@@ -40,9 +40,13 @@ def changed_groups(
         if "wd_mult" in own:
             apart.clear()
         elif "initial_lr" in own:
-            apart.discard("lr")
+            apart -= {"lr", "betas", "momentum"} if "base_momentum" in own else {"lr"}
         for saved in {id(match): match for match in match_of.values() if match}.values():
             unexplained = apart if "defaults" in saved else apart | (_MOVING - {"lr"})
+            if "wd_mult" in own and _never_moved(saved["settings"]):
+                unexplained = unexplained | {"lr"}
+            if not own.get("lr"):  # a warm-up by hand begins there
+                unexplained = unexplained - {"lr"}
             if was_scheduled and scheduler is None:  # nothing would move the saved values again
                 unexplained = _MOVING
             yield from _changes(saved.get("defaults", {}), defaults, _MOVING)
@@ -59,6 +63,10 @@ def require_unchanged(folder: Path, changes: Iterable[Change]) -> None:
             f"{folder} was saved with {saved}, and this optimizer and scheduler have {own}. Pass "
             "hyperparameters='own' to go on with these, or 'saved' for the checkpoint's."
         )
+
+
+def _never_moved(group: Mapping[str, object]) -> bool:
+    return _are_equal(group["lr"], group.get("max_lr"))
 
 
 def _moved_by(scheduler: object, group: Mapping[str, object]) -> set[str]:

@@ -18,6 +18,7 @@ from pgkit.checkpoint.replicas import Samples, sample_parameters, undeclared_par
 from pgkit.checkpoint.rng import rng_item, rng_object
 from pgkit.checkpoint.storage.keys import (
     ADAPTER_ITEM,
+    EXTRA_PREFIX,
     LORA_ITEM,
     MARK_ITEM,
     REVISION_ITEM,
@@ -137,7 +138,7 @@ def take_snapshot(
         snapshot.add_object(SCHEDULER_ITEM, data)
     if extra is not None:
         data = encode_loadable([cleaned(extra, "extra")], "extra")
-        snapshot.extra_key = item_key(f"pgkit.extra.{checksum(data)}")
+        snapshot.extra_key = item_key(f"{EXTRA_PREFIX}{checksum(data)}")
         snapshot.add_object(snapshot.extra_key, data)
     rng = rng_object(groups)
     snapshot.rng_origin = {name: rng.data["streams"][name] for name in _ORIGIN}

@@ -169,11 +169,16 @@ class ExportFolder:
 
     def _ends_generation_config(self, written: Mapping[str, int], has_model: bool) -> bool:
         """Whether the folder's own goes. One that the user put there for this model stays."""
-        if GENERATION_CONFIG in self.documents:
+        file = self.path / GENERATION_CONFIG
+        if written.get(GENERATION_CONFIG) == zlib.crc32(file.read_bytes()):
             return True
-        if written.get(GENERATION_CONFIG) == zlib.crc32(
-            (self.path / GENERATION_CONFIG).read_bytes()
-        ):
+        if GENERATION_CONFIG in self.documents:
+            was_edited = GENERATION_CONFIG in written and not self.is_source
+            if was_edited and read_json(file) != json.loads(self._text(GENERATION_CONFIG)):
+                raise ConfigError(
+                    f"{file} was edited after it was exported, and this save would undo that. "
+                    "Pass its content as generation_config=, remove it, or give another folder."
+                )
             return True
         if has_model and written.get(self.config) != zlib.crc32(self._text(self.config)):
             raise ConfigError(

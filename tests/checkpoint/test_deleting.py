@@ -38,7 +38,12 @@ def test_other_files_outlive_replacing_and_pruning(tmp_path):
             save_checkpoint(run, number, model, keep=1)
         assert iterations(run) == [2, 3, 5, 9]
         assert sorted(os.listdir(first)) == ["export", "link"]
+        save_checkpoint(run, 1, model, extra={"position": 8})
         assert (first / "export" / "notes.txt").read_text() == "mine"
+        with pytest.raises(CheckpointError, match="holds data given as extra"):
+            save_checkpoint(run, 1, model)
+        save_checkpoint(run, 6, model, keep=1)
+        assert 1 in iterations(run)
 
 
 @pytest.mark.parametrize("crashes", [False, True])

@@ -44,13 +44,16 @@ def test_a_changed_schedule_rate_or_decay_is_refused_until_a_side_is_chosen(tmp_
         save_checkpoint(tmp_path, 2, *finished)
         save_checkpoint(tmp_path, 3, *start(groups))
         longer = {"lr_decay_steps": 8}
-        by_hand = start(groups)
+        by_hand, lowered = start(groups), start(groups)
+        for group in lowered[1].param_groups:
+            group["lr"] = 0.25
         for iteration, state, message in [
             (2, start(groups, longer), "with lr_decay_steps=2, .* have lr_decay_steps=8"),
             (2, (*by_hand, scheduler_for(by_hand[1])), "lr_decay_style='linear'"),
             (2, start(groups, {"lr_decay_steps": 2}, adam_beta2=0.5), r"betas=\(0.9, 0.5\)"),
             (2, start(groups), "with lr=0.0, .* have lr=0.5"),
             (3, start(groups, lr=0.125), "lr=0.5.* have .*lr=0.125"),
+            (3, lowered, "lr=0.5.* have lr=0.25"),
             (3, start(groups, weight_decay=0.5), "with weight_decay=0.25, .* weight_decay=0.5"),
         ]:
             before = rate_and_decay(state[1])
@@ -80,6 +83,30 @@ def torch_run(make_scheduler=None, *, steps=0, lr=0.5, decay=0.25):
         optimizer.step()
         scheduler.step()
     return model, optimizer, scheduler
+
+
+class OwnDecay(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, total):
+        self.total = total
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [rate * (1 - self.last_epoch / self.total) for rate in self.base_lrs]
+
+
+@pytest.mark.ranks(1)
+def test_a_scheduler_class_of_the_users_and_a_warm_up_from_zero(tmp_path):
+    short, long = (functools.partial(OwnDecay, total=total) for total in (3, 9))
+    with create(Layout(1)) as groups, groups.activate():
+        save_checkpoint(tmp_path, 1, *torch_run(short, steps=3))
+        load_checkpoint(tmp_path, *torch_run(short))
+        with pytest.raises(CheckpointError, match=r"with total=3, .* have total=9"):
+            load_checkpoint(tmp_path, *torch_run(long))
+        save_checkpoint(tmp_path, 2, *torch_run())
+        model, optimizer, _ = torch_run()
+        optimizer.param_groups[0]["lr"] = 0
+        load_checkpoint(tmp_path, model, optimizer)
+        assert optimizer.param_groups[0]["lr"] == 0.5
 
 
 @pytest.mark.newest

@@ -65,6 +65,9 @@ def test_what_the_model_cannot_replace_is_refused_and_stays(models, tmp_path):
             refused(bare, copy("bare", {name: "{}"}), name)
         save(bare, own := tmp_path / "own")
         refused(load(own, head="value"), own, r"lm_head\.weight, which this model cannot replace")
+        save(deep := load(models / "deep"), edited := tmp_path / "edited")
+        (edited / GENERATION).write_text('{"eos_token_id": [2, 7]}')
+        refused(deep, edited, "was edited after it was exported")
 
 
 @pytest.mark.ranks(1)

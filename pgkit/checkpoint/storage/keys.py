@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container
 
+EXTRA_PREFIX = "pgkit.extra."
 OWN_PREFIX = "pgkit."
 WITNESS_KEYS = {
     name: f"witness.v1.{name}" for name in ("head", "tail", "steps", "reached", "allocated")

@@ -1,12 +1,13 @@
 """Which checkpoints a new one makes needless. It can stand in only for what it holds itself."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from pathlib import Path
 
 from pgkit.checkpoint.storage.directory import checkpoints_in, own_files
 from pgkit.checkpoint.storage.errors import CheckpointError
 from pgkit.checkpoint.storage.keys import (
     ADAPTER_ITEM,
+    EXTRA_PREFIX,
     OPTIMIZER_ITEM,
     SCHEDULER_ITEM,
     is_optimizer_key,
@@ -40,7 +41,7 @@ def superseded(directory: Path, latest: int, keep: int) -> list[Path]:
     return [folder for folder in candidates if folder not in staying]
 
 
-def require_no_loss(folder: Path, new_keys: Container[str]) -> None:
+def require_no_loss(folder: Path, new_keys: Collection[str]) -> None:
     """Refuse to replace a checkpoint by one from which less of the run can be resumed."""
     reader = _if_whole(folder) if own_files(folder) else None
     if reader and (lost := _parts(reader.items) - _parts(new_keys)):
@@ -50,10 +51,11 @@ def require_no_loss(folder: Path, new_keys: Container[str]) -> None:
         )
 
 
-def _parts(keys: Container[str]) -> set[str]:
+def _parts(keys: Collection[str]) -> set[str]:
     holds = {
         "the optimizer's state": OPTIMIZER_ITEM in keys,
         "the scheduler's state": SCHEDULER_ITEM in keys,
+        "data given as extra": any(key.startswith(EXTRA_PREFIX) for key in keys),
         "the frozen weights": ADAPTER_ITEM not in keys,
     }
     return {part for part, held in holds.items() if held}

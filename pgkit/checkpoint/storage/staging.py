@@ -71,8 +71,7 @@ class Staging:
             write_synced(self.path / ROLLBACK_FILE, json.dumps(rollback).encode())
         sync(self.path)
         with _exclusive(directory):
-            if is_checkpoint(target) or not target.is_dir():  # it may have come during the save
-                _require_replaceable(target)
+            _require_replaceable(target)  # it may have come during the save
             write_synced(tracker, str(self._latest()).encode())
             if os.path.lexists(target):
                 if os.path.lexists(replaced):  # by a save of this iteration that began meanwhile
@@ -123,8 +122,9 @@ def _require_own_directory(directory: Path) -> None:
 
 def _require_replaceable(target: Path) -> None:
     """Megatron's own checkpoint is not, as it holds state that pgkit neither reads nor writes."""
-    is_empty = target.is_dir() and not target.is_symlink() and not os.listdir(target)
-    if os.path.lexists(target) and not is_empty and not own_files(target):
+    is_folder = target.is_dir() and not target.is_symlink()
+    holds_none = is_folder and not is_checkpoint(target) and not any(target.glob("mp_rank_*"))
+    if os.path.lexists(target) and not holds_none and not own_files(target):
         raise CheckpointError(f"{target} exists, and pgkit did not write it. Move it away first.")
 
 

@@ -1,5 +1,6 @@
 """Megatron's and torch's schedulers store their settings together with how far they have come."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ Side = Literal["saved", "own"]  # whose settings a resumed run goes on with
 _ASKED_FOR_SAVED = "_pgkit_asked_for_saved"
 _TORCH_PROGRESS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i")
 _TORCH_NO_SETTINGS = (*_TORCH_PROGRESS, "verbose")
+_PROGRESS_ARGUMENTS = {*_TORCH_NO_SETTINGS, "lr", "step", "iteration"}
 
 
 def ask_for_saved(scheduler: OptimizerParamScheduler) -> None:
@@ -40,7 +42,14 @@ def changed_schedule(scheduler: Any, saved: Mapping[str, Any]) -> Iterator[tuple
         for name, value in saved.items():
             if name not in without_effect and own.get(name) != value:
                 yield name, value, own.get(name)
-    elif type(scheduler).__module__ == LRScheduler.__module__:  # a subclass may keep anything
+    elif type(scheduler).__module__ != LRScheduler.__module__:
+        # A class of the user's may keep anything, so only its constructor's arguments count.
+        own = scheduler.state_dict()
+        arguments = inspect.signature(type(scheduler)).parameters.keys() - _PROGRESS_ARGUMENTS
+        for name in sorted(arguments & own.keys() & saved.keys()):
+            if isinstance(own[name], int | float | str) and own[name] != saved[name]:
+                yield name, saved[name], own[name]
+    else:
         own = scheduler.state_dict()
         for name in sorted(own.keys() & saved.keys()):
             is_private = name.startswith("_") and name not in ("_milestones", "_schedule_phases")
