@@ -33,7 +33,7 @@ class Architecture:
         shared_ffn: The width of the expert that every token passes through, or 0.
         shared_gate: Whether that expert has a gate of its own.
         expert_bias: Whether the routers add a bias to their scores when they choose.
-        linear_layers: The layers that have a gated delta net in place of attention.
+        linear_layers: The layers that have the family's linear attention, such as a delta net.
         labels: The outputs of a head that stands in place of the language model's, or 0.
         predictions: The layers of multi-token prediction that have been asked for.
         own_sizes: The fields that the family names in `sizes`. Read them with `size`.

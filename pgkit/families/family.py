@@ -1,4 +1,4 @@
-"""What describes a model family. Each family has a module of its own, listed in registry.py."""
+"""What describes a model family. Each has its own module or folder, listed in registry.py."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
@@ -7,7 +7,7 @@ import attrs
 
 from pgkit.arguments import Json
 from pgkit.families.architecture import Architecture, LayerKind
-from pgkit.families.table import WeightRow, layer_rows
+from pgkit.families.table import WeightRow, attention_rows, layer_rows
 
 REQUIRED = (
     "vocab_size",
@@ -22,7 +22,6 @@ UNREAD = {
     "qkv_bias": False,
     "mlp_bias": False,
     "qk_norm": False,
-    "long_rope": False,
     "use_sliding_window": True,
     "num_local_experts": 0,
     "moe_intermediate_size": None,
@@ -75,6 +74,15 @@ class Family:
         weights: Takes the `Architecture` and a layer's usual `WeightRow`s, and gives its own.
         settings: Takes the config and the `Architecture`, and gives further fields of Megatron's
             `TransformerConfig`.
+        layers: Puts in modules of its own, or is that function's `"module:name"`. It takes a
+            chunk's `TransformerBlockSubmodules`, the `TransformerConfig`, the number of the chunk's
+            first layer, from 0, and the `layer_options`. It changes the specs in place.
+        layer_options: Takes the config and the `Architecture`, and gives keyword arguments for
+            `layers`; or `None` if this model needs only Megatron's own modules.
+        linear_attention: Gives the `WeightRow`s that replace those of attention and of its input
+            norm, in the layers that `layer_types` or `full_attention_interval` makes linear.
+        linear_heads: Those of `sizes` that count the heads of such a layer. TP must divide them.
+        own_rotary: The values of `rope_type` that its layers apply themselves.
         experts_field: The name under which transformers 4 reads the number of experts.
         prediction_names: Where files hold multi-token prediction, by Megatron's name for each part.
     """
@@ -95,9 +103,20 @@ class Family:
     settings: Callable[[Json, Architecture], Mapping[str, object]] = attrs.field(
         default=lambda config, model: {}, kw_only=True
     )
+    layers: Callable[..., None] | str | None = attrs.field(default=None, kw_only=True)
+    layer_options: Callable[[Json, Architecture], Json | None] = attrs.field(
+        default=lambda config, model: {}, kw_only=True
+    )
+    linear_attention: Callable[[Architecture], Iterable[WeightRow]] | None = attrs.field(
+        default=None, kw_only=True
+    )
+    linear_heads: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    own_rotary: tuple[str, ...] = attrs.field(default=(), kw_only=True)
     experts_field: str | None = attrs.field(default=None, kw_only=True)
     prediction_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
 
 
 def rows_of_layer(family: Family, model: Architecture, kind: LayerKind) -> list[WeightRow]:
-    return list(family.weights(model, layer_rows(model, kind)))
+    linear = family.linear_attention if kind.linear else None
+    attention = linear(model) if linear else attention_rows(model)
+    return list(family.weights(model, layer_rows(model, attention, kind.sparse)))

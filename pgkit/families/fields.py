@@ -144,7 +144,7 @@ def read_architecture(config: object) -> Architecture:
         proj_bias=fields.flag("attention_bias"),
         mlp_bias=fields.flag("mlp_bias"),
         qk_norm=fields.flag("qk_norm"),
-        linear_layers=_linear_layers(fields, layers),
+        linear_layers=_linear_layers(fields, layers) if family.linear_attention else (),
         own_sizes=tuple(
             (name, fields.count(name, 0, zero=True, most=MAX_SIZE)) for name in family.sizes
         ),
@@ -162,13 +162,11 @@ def read_architecture(config: object) -> Architecture:
         if row.split is not None and not row.per_expert
     }
     if model.linear_layers:
-        cuts = {"linear_num_key_heads": model.size("linear_num_key_heads")} | cuts
+        cuts = {name: model.size(name) for name in family.linear_heads} | cuts
     return attrs.evolve(model, cuts=tuple(cuts.items()))
 
 
 def _linear_layers(fields: Fields, layers: int) -> tuple[int, ...]:
-    if "full_attention_interval" not in FAMILIES[fields.get("model_type")].defaults:
-        return ()
     if not (kinds := fields.items("layer_types")):
         return tuple(n for n in range(layers) if (n + 1) % fields.count("full_attention_interval"))
     if len(kinds) != layers or any(k not in ("linear_attention", "full_attention") for k in kinds):

@@ -6,8 +6,9 @@ import attrs
 
 from pgkit.families.architecture import Architecture
 from pgkit.families.family import ROUTER
+from pgkit.families.qwen3_5_text import DELTA_INPUTS
 from pgkit.families.qwen3_5_text import FAMILY as _DENSE
-from pgkit.families.table import DELTA_INPUTS, WeightRow
+from pgkit.families.table import WeightRow
 
 _FUSED = {"in_proj_qkvz": ("query", "key", "value", "z"), "in_proj_ba": ("beta", "alpha")}
 

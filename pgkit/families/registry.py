@@ -6,9 +6,22 @@ from pgkit.errors import ConfigError
 from pgkit.families.family import Family
 
 BUILT_IN = (
-    *("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "qwen2_moe", "olmoe"),
-    *("deepseek_v3", "glm4_moe", "gpt_oss", "gemma3_text", "phi3", "smollm3"),
-    *("qwen3_next", "qwen3_5_text"),
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "mixtral",
+    "qwen3_moe",
+    "qwen2_moe",
+    "olmoe",
+    "deepseek_v3",
+    "glm4_moe",
+    "gpt_oss",
+    "gemma3_text",
+    "phi3",
+    "smollm3",
+    "qwen3_next",
+    "qwen3_5_text",
 )
 FAMILIES: dict[str, Family] = {
     name: import_module(f"{__package__}.{name}").FAMILY for name in BUILT_IN
@@ -32,4 +45,6 @@ def register_family(family: Family) -> None:
         raise ConfigError(f"model_type={family.model_type!r} is pgkit's own. Give another name.")
     if not callable(family.window) and family.window not in ("none", "all"):
         raise ConfigError(f"window={family.window!r} is unknown. Give 'none', 'all' or a function.")
+    if not (family.layers is None or isinstance(family.layers, str) or callable(family.layers)):
+        raise ConfigError(f"layers={family.layers!r} is not a function. Give one, or its path.")
     FAMILIES[family.model_type] = family

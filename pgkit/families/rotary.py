@@ -8,9 +8,8 @@ import attrs
 
 from pgkit.arguments import Json, number_spelled
 from pgkit.errors import ConfigError
-from pgkit.families.fields import CONFIG
+from pgkit.families.family import Family
 from pgkit.families.reads import NO_EQUIVALENT, Fields
-from pgkit.upstream.megatron.additions import LongRope
 
 _TYPE_KEYS = {"type", "rope_type"}
 # Megatron builds these three into its llama3 scaling.
@@ -28,7 +27,6 @@ class Rotary:
     given: Fields
     gpt: dict[str, Any]
     yarn: Json = attrs.Factory(dict)
-    long_rope: LongRope | None = None
 
     def latent_fields(self) -> Json:
         """Latent attention makes its own embedding, from these fields of its config."""
@@ -65,7 +63,7 @@ def refuse_default_base(given: Json, defaults: Mapping[str, object], original: J
     for name, base in _bases(original).items():
         if name not in _bases(given) and number_spelled(base) != defaults.get(name, base):
             raise ConfigError(
-                f"hf_config lacks {name}, which is {base} in the model's {CONFIG}. Give it. "
+                f"hf_config lacks {name}, which is {base} in the model's config.json. Give it. "
                 f"{_KEEP_THE_BASE}"
             )
 
@@ -86,8 +84,8 @@ def _bases(config: Json) -> Json:
     return {name: base for name, base in stated if base is not None}
 
 
-def read_rotary(fields: Fields, head_size: int, *, partial: bool) -> Rotary:
-    """`partial` says whether the family can turn only a part of each head."""
+def rope_fields(fields: Fields) -> Fields:
+    """A config's rotary settings, wherever it keeps them."""
     name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
     given = fields.get(name) or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
@@ -105,9 +103,13 @@ def read_rotary(fields: Fields, head_size: int, *, partial: bool) -> Rotary:
         "rope_type": given.get("type", "default"),
     }
     overriding = {context: fields.get(context)} if fields.get(context) else {}
-    rope = Fields(inherited | given | overriding, prefix=f"{name}.")
+    return Fields(inherited | given | overriding, prefix=f"{name}.")
+
+
+def read_rotary(fields: Fields, family: Family) -> Rotary:
+    rope = rope_fields(fields)
     share = rope.number("partial_rotary_factor", 1)
-    if share > 1 or (share < 1 and not partial):
+    if share > 1 or (share < 1 and "partial_rotary_factor" not in family.defaults):
         raise rope.refuse("partial_rotary_factor", "is not part of this family. Leave it out.")
 
     gpt = {"position_embedding_type": "rope", "rotary_base": rope.number("rope_theta")}
@@ -137,9 +139,8 @@ def read_rotary(fields: Fields, head_size: int, *, partial: bool) -> Rotary:
             raise rope.refuse("rope_type", f"{NO_EQUIVALENT} Its YaRN turns whole heads only.")
         case "yarn":
             return Rotary(rope, gpt | {"position_embedding_type": "yarn"}, _yarn(rope, longest))
-        case "longrope" if fields.flag("long_rope"):
-            long_rope = _long_rope(rope, int(head_size * share), longest)
-            return Rotary(rope, {"position_embedding_type": "none"}, long_rope=long_rope)
+        case kind if kind in family.own_rotary:
+            return Rotary(rope, {"position_embedding_type": "none"})
     raise rope.refuse("rope_type", f"{NO_EQUIVALENT} It takes default, linear, llama3 and yarn.")
 
 
@@ -164,17 +165,3 @@ def _yarn(rope: Fields, longest: int) -> dict[str, object]:
         "yarn_mscale_all_dim": scales[1],
         "yarn_correction_range_round_to_int": rope.flag("truncate", "truncate" not in rope.values),
     }
-
-
-def _long_rope(rope: Fields, size: int, longest: int) -> LongRope:
-    def divisors(name: str) -> tuple[float, ...]:
-        numbers = tuple(map(number_spelled, rope.items(name)))
-        if len(numbers) != size // 2 or not all(0 < number < math.inf for number in numbers):
-            raise rope.refuse(name, f"is not valid. Give {size // 2} numbers above 0.")
-        return numbers
-
-    context = rope.count("original_max_position_embeddings")
-    stretch = math.log(max(rope.number("factor", longest / context), 1))
-    scale = rope.number("attention_factor", math.sqrt(1 + stretch / math.log(max(context, 2))))
-    short, long = divisors("short_factor"), divisors("long_factor")
-    return LongRope(rope.number("rope_theta"), short, long, context, scale)

@@ -1,6 +1,6 @@
 """A Hugging Face config under Megatron's names, or the field that has no equivalent there."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -13,7 +13,6 @@ from pgkit.families.reads import NO_EQUIVALENT, Fields
 from pgkit.families.registry import FAMILIES
 from pgkit.families.rotary import read_rotary, refuse_lost_base
 from pgkit.layout.ranks import divisors
-from pgkit.upstream.megatron.additions import Additions
 
 ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "quick_gelu", "relu")
 _DEQUANTISED = ("fp8", "mxfp4")
@@ -50,6 +49,30 @@ _OFF: dict[str, tuple[object, ...]] = {
 
 
 @attrs.frozen(eq=False)
+class OwnLayers:
+    """What a model needs beyond Megatron's own layers. It is false if that is nothing.
+
+    Attributes:
+        adapt: The family's `layers`, if this model needs them.
+        options: The keyword arguments of `adapt`.
+        own_rotary: Whether they apply the rotary embedding themselves.
+        router_normalizes: Whether a sigmoid router's weights add up to 1. It is set only where
+            Megatron would weigh the experts, or choose their groups, in another way.
+    """
+
+    adapt: Callable[..., None] | str | None = None
+    options: Json = attrs.Factory(dict)
+    own_rotary: bool = False
+    router_normalizes: bool | None = None
+
+    def __bool__(self) -> bool:
+        return self.adapt is not None or self.router_normalizes is not None
+
+    def by_name(self) -> Json:
+        return {"layers": self.adapt, "router_normalizes": self.router_normalizes} | self.options
+
+
+@attrs.frozen(eq=False)
 class Settings:
     """What Megatron needs to compute what transformers does.
 
@@ -70,7 +93,7 @@ class Settings:
     yarn: dict[str, object]
     gpt: dict[str, Any]
     absent_biases: tuple[str, ...]
-    additions: Additions
+    own_layers: OwnLayers
     float32: tuple[str, ...]
 
     def switches(self) -> dict[str, object]:
@@ -129,18 +152,20 @@ def read_settings(config: object) -> Settings:
         model |= _routing(fields, shape)
         training |= _router_training(fields, shape)
     model |= family.settings(dict(fields.values), shape)
-    rotary = read_rotary(
-        fields, shape.head_size, partial="partial_rotary_factor" in family.defaults
-    )
+    rotary = read_rotary(fields, family)
     yarn, embedding = rotary.yarn, rotary.gpt
-    if yarn and model.get("window_rotary_base"):
-        raise rotary.given.refuse("rope_type", f"{NO_EQUIVALENT} It would scale every layer.")
     if model.get("multi_latent_attention"):
         model |= rotary.latent_fields()
         yarn, embedding = {}, {"position_embedding_type": "rope"}
     if yarn:
         model["apply_rope_fusion"] = False  # on packed sequences it drops YaRN's attention scale
-    added = {name: model.pop(name) for name in attrs.fields_dict(Additions) if name in model}
+    options = family.layer_options(dict(fields.values), shape)
+    own_layers = OwnLayers(
+        adapt=None if options is None else family.layers,
+        options=options or {},
+        own_rotary=rotary.given.get("rope_type") in family.own_rotary,
+        router_normalizes=model.pop("router_normalizes", None),
+    )
     gpt = {
         "max_sequence_length": fields.count("max_position_embeddings"),
         "share_embeddings_and_output_weights": shape.tied,
@@ -150,8 +175,8 @@ def read_settings(config: object) -> Settings:
     absent = tuple(row.key.split(".")[-2] for row in rows if row.absent)
     rows = [row for kind in {*kinds_of_layers(shape)} for row in rows_of_layer(family, shape, kind)]
     float32 = tuple(sorted({row.key for row in rows if row.float32}))
-    additions, activation = Additions(long_rope=rotary.long_rope, **added), fields.get("hidden_act")
-    return Settings(shape, activation, model, training, yarn, gpt, absent, additions, float32)
+    activation = fields.get("hidden_act")
+    return Settings(shape, activation, model, training, yarn, gpt, absent, own_layers, float32)
 
 
 def _refuse_other_values(given: Fields, family: Family) -> None:
@@ -195,7 +220,7 @@ def _refuse_what_cannot_be_carried(fields: Fields, shape: Architecture) -> None:
 
 def _window(fields: Fields, family: Family, layers: int) -> dict[str, object]:
     rule, config = family.window, dict(fields.values)
-    if "full_attention_interval" in family.defaults:  # its layer_types tell of linear attention
+    if family.linear_attention:  # its layer_types tell of linear attention
         return {"window_size": None}
     on = rule != "none" and fields.flag("use_sliding_window")
     on = on and fields.get("sliding_window") is not None

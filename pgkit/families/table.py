@@ -5,12 +5,12 @@ from typing import NamedTuple, Self
 
 import attrs
 
-from pgkit.families.architecture import Architecture, LayerKind
+from pgkit.families.architecture import Architecture
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 LM_HEAD = "lm_head.weight"
 ROUTER, EXPERT = "mlp.router", "mlp.experts.experts"
-QKV, DELTA_INPUTS = "self_attention.linear_qkv", "self_attention.in_proj"
+QKV = "self_attention.linear_qkv"
 
 
 class Part(NamedTuple):
@@ -96,22 +96,20 @@ def last_rows(model: Architecture) -> list[WeightRow]:
     return [norm, *(first_rows(model) if model.tied else [output])]
 
 
-def layer_rows(model: Architecture, kind: LayerKind) -> list[WeightRow]:
-    """As Llama and Qwen name them."""
+def layer_rows(
+    model: Architecture, attention: Iterable[WeightRow], sparse: bool
+) -> list[WeightRow]:
+    """The rows of `attention`, and then the MLP's, as Llama and Qwen name them."""
     norm = {"post_attention_layernorm.weight": model.hidden}
-    first = WeightRow(
-        f"{DELTA_INPUTS if kind.linear else QKV}.layer_norm_weight",
-        {"input_layernorm.weight": model.hidden},
-    )
     return [
-        first,
-        *(_delta_net(model) if kind.linear else _attention(model)),
+        *attention,
         WeightRow("mlp.linear_fc1.layer_norm_weight", norm),
-        *(_experts(model) if kind.sparse else _mlp(model, "mlp", "mlp", model.ffn)),
+        *(_experts(model) if sparse else _mlp(model, "mlp", "mlp", model.ffn)),
     ]
 
 
-def _attention(model: Architecture) -> Iterator[WeightRow]:
+def attention_rows(model: Architecture) -> Iterator[WeightRow]:
+    yield WeightRow(f"{QKV}.layer_norm_weight", {"input_layernorm.weight": model.hidden})
     size, queries = model.head_size, model.heads * model.head_size
     sizes = {"q": queries // model.kv_heads, "k": size, "v": size}
     # Each key-value head lies with its queries.
@@ -128,34 +126,6 @@ def _attention(model: Architecture) -> Iterator[WeightRow]:
     output = {"self_attn.o_proj": model.hidden}
     proj = WeightRow("self_attention.linear_proj", output, (queries,), 1)
     yield from _linear(model, proj, model.proj_bias)
-
-
-def _delta_net(model: Architecture) -> Iterator[WeightRow]:
-    heads, size = model.size("linear_num_value_heads"), model.size("linear_value_head_dim")
-    keys = model.size("linear_num_key_heads") * model.size("linear_key_head_dim")
-    values, inputs = heads * size, (model.hidden,)
-    mixed = {"query": (keys, 0), "key": (keys, keys), "value": (values, 2 * keys)}
-    for section, rows in mixed.items():
-        projected = [("linear_attn.in_proj_qkv.weight", *rows)]
-        yield WeightRow(f"{DELTA_INPUTS}.weight.{section}", projected, inputs, 0)
-    for section, name, length in (("z", "z", values), ("beta", "b", heads), ("alpha", "a", heads)):
-        whole = {f"linear_attn.in_proj_{name}.weight": length}
-        yield WeightRow(f"{DELTA_INPUTS}.weight.{section}", whole, inputs, 0)
-    for section, rows in mixed.items():
-        kernel, part = (
-            (1, model.size("linear_conv_kernel_dim")),
-            ("linear_attn.conv1d.weight", *rows),
-        )
-        yield WeightRow(f"self_attention.conv1d.weight.{section}", [part], kernel, 0)
-    for name in ("dt_bias", "A_log"):
-        yield WeightRow(
-            f"self_attention.{name}", {f"linear_attn.{name}": heads}, (), 0, float32=True
-        )
-    yield WeightRow(
-        "self_attention.out_norm.weight", {"linear_attn.norm.weight": size}, float32=True
-    )
-    output = {"linear_attn.out_proj.weight": model.hidden}
-    yield WeightRow("self_attention.out_proj.weight", output, (values,), 1)
 
 
 def _experts(model: Architecture) -> Iterator[WeightRow]:

@@ -20,7 +20,8 @@ from pgkit.families.settings import Settings, read_settings
 from pgkit.hf.errors import extra
 from pgkit.hf.pretrained import Comparison, compare, refuse_differences
 from pgkit.protocols import Model
-from pgkit.upstream.megatron.converted import ACTIVATIONS, additions_of
+from pgkit.training.block_spec import own_layers_of
+from pgkit.upstream.megatron.converted import ACTIVATIONS
 from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
 
 _PLAIN = ("normalization", "layernorm_epsilon")
@@ -75,7 +76,9 @@ def _transformer(config: TransformerConfig, settings: Settings) -> Iterator[Comp
     if math.isclose(config.softmax_scale or 0, settings.architecture.head_size**-0.5):
         departures.pop("softmax_scale", None)  # the usual one, written out
     yield from compare(config, departures | settings.switches())
-    yield from compare(additions_of(config), attrs.asdict(settings.additions, recurse=False))
+    own = own_layers_of(config).by_name()
+    for name, value in settings.own_layers.by_name().items():
+        yield name, own.get(name), value
     if config.multi_latent_attention:
         yield from compare(config, {n: v for n, v in settings.model.items() if n in _LATENT_ROTARY})
     if settings.architecture.experts:
@@ -116,13 +119,10 @@ def _gpt(chunk: GPTModel, settings: Settings, with_head: bool) -> Iterator[Compa
         yield tying, bool(getattr(chunk, tying)), gpt[tying]
     # A norm keeps the value that the config had when it was built.
     epsilon = settings.model["layernorm_epsilon"]
+    # A family's own modules may have norms with another epsilon.
+    holders = "input_layernorm" if settings.own_layers.adapt else _NORM_HOLDERS
     for name, module in chunk.decoder.named_modules():
-        inner = settings.additions.latent_epsilon and ".self_attention." in name
-        if (
-            name.endswith(_NORM_HOLDERS)
-            and not inner
-            and getattr(module, "eps", epsilon) != epsilon
-        ):
+        if name.endswith(holders) and getattr(module, "eps", epsilon) != epsilon:
             yield "layernorm_epsilon", module.eps, epsilon
     yield "position_embedding_type", chunk.position_embedding_type, gpt["position_embedding_type"]
     same = chunk.position_embedding_type == gpt["position_embedding_type"]

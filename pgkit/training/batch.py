@@ -13,11 +13,11 @@ from pgkit.collections.collective import Collective
 from pgkit.errors import ConfigError
 from pgkit.models.record import record_of
 from pgkit.protocols import Chunk, Config
+from pgkit.training.block_spec import own_layers_of
 from pgkit.training.microbatch import Microbatch, read_microbatch
 from pgkit.training.model_inputs import check_model_inputs
 from pgkit.training.options import StepOptions
 from pgkit.training.placement import Placement, Split
-from pgkit.upstream.megatron.converted import additions_of
 from pgkit.upstream.megatron.stepping import token_alignment
 from pgkit.upstream.megatron.wrappers import unwrap
 
@@ -159,7 +159,7 @@ def agree_on_batch(
 
 def _split(config: Config, groups: ProcessGroupCollection) -> Split:
     sp_size = groups.tp.size() if config.sequence_parallel else 1
-    by_length = additions_of(config).long_rope is not None
+    by_length = own_layers_of(config).own_rotary
     return Split(groups.cp.size(), groups.cp.rank(), sp_size, token_alignment(config), by_length)
 
 

@@ -1,6 +1,8 @@
 """The specs of a chunk's layers, and of the prediction layers that follow them."""
 
 import copy
+import functools
+import pkgutil
 
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import (
@@ -12,11 +14,22 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from pgkit.errors import ConfigError
-from pgkit.models.layers.adapted import adapted_spec
+from pgkit.families.settings import OwnLayers, read_settings
+from pgkit.models.layers.adapted import adapted_class, adapted_spec
 from pgkit.models.layers.attention import TorchAttention
-from pgkit.upstream.megatron.converted import additions_of
-from pgkit.upstream.megatron.norms import ZeroCenteredNorm
+from pgkit.upstream.megatron.converted import ConvertedConfig, Origin
 from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
+
+
+def own_layers_of(config: object) -> OwnLayers:
+    """A config holds no code: its family reads this from the Hugging Face config inside it."""
+    origin = vars(config).get("origin") if isinstance(config, ConvertedConfig) else None
+    return _own_layers(origin) if origin else OwnLayers()
+
+
+@functools.lru_cache(maxsize=32)  # each step asks
+def _own_layers(origin: Origin) -> OwnLayers:
+    return read_settings(origin.config).own_layers
 
 
 def block_spec(
@@ -45,29 +58,31 @@ def block_spec(
     if not (own_attention or (config.use_kitchen and config.use_kitchen_attention)):
         for layer in block.layer_specs:
             layer.submodules.self_attention.submodules.core_attention = attention
-    added = additions_of(config)
-    if not use_engine and (added or config.multi_latent_attention):
-        first = get_transformer_layer_offset(config, vp_stage, stage)
-        block.layer_specs = [
-            adapted_spec(layer, config, linear=added.delta_net and config.linear_attention_freq[n])
-            for n, layer in enumerate(block.layer_specs, first)
-        ]
-        block.layer_norm = ZeroCenteredNorm if added.zero_centered_norms else block.layer_norm
+    own = own_layers_of(config)
+    if use_engine or not (own or config.multi_latent_attention):
+        return block
+    block.layer_specs = [adapted_spec(s, config, own.router_normalizes) for s in block.layer_specs]
+    if own.adapt:
+        adapt = pkgutil.resolve_name(own.adapt) if isinstance(own.adapt, str) else own.adapt
+        adapt(block, config, get_transformer_layer_offset(config, vp_stage, stage), **own.options)
+    for spec in block.layer_specs:
+        spec.module = adapted_class(spec.module)
     return block
 
 
 def prediction_spec(
     config: TransformerConfig, block: TransformerBlockSubmodules, vp_stage: int | None, stage: int
 ) -> object:
-    """Multi-token prediction after `block`, with attention even where that ends in a delta net."""
+    """Multi-token prediction after `block`, with full attention even if that ends in linear."""
     last = block.layer_specs[-1]
     use_engine = HAS_TRANSFORMER_ENGINE and "Torch" not in str(block.layer_norm)
-    if (added := additions_of(config)).delta_net:
+    own = own_layers_of(config)
+    if own and config.linear_attention_freq:
         plain = copy.copy(config)
         plain.linear_attention_freq = [0] * config.num_layers
         last = block_spec(plain, TorchAttention, vp_stage, stage, use_engine=False).layer_specs[-1]
     layers = TransformerBlockSubmodules([last])
-    spec = get_gpt_mtp_block_spec(config, layers, use_engine and not added, vp_stage, stage)
+    spec = get_gpt_mtp_block_spec(config, layers, use_engine and not own, vp_stage, stage)
     for parts in (layer.submodules for layer in spec.layer_specs) if spec else ():
         parts.enorm = parts.hnorm = parts.layer_norm = block.layer_norm
     return spec

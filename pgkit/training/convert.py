@@ -106,7 +106,9 @@ def convert_config(
     if not any(given.get(name) for name in _OWN_SPLIT):
         fields["pipeline_model_parallel_layout"] = _uneven_split(model, layout, predictions)
     fields["origin"] = Origin(
-        *(source, generation_config_of(hf_config), settings.yarn, settings.additions),
+        config=source,
+        generation_config=generation_config_of(hf_config),
+        yarn=settings.yarn,
         float32=settings.float32,
         pad_token=FAMILIES[model.family].defaults.get("pad_token_id"),
     )

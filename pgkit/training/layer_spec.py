@@ -14,8 +14,7 @@ from pgkit.collections.resolve import find_collection, get_pg_size
 from pgkit.errors import ConfigError, MissingGroupError, did_you_mean
 from pgkit.models.layers.attention import TorchAttention, require_torch_attention
 from pgkit.models.layers.engine_attention import engine_attention, why_no_backend
-from pgkit.training.block_spec import block_spec
-from pgkit.upstream.megatron.converted import additions_of
+from pgkit.training.block_spec import block_spec, own_layers_of
 from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
 
 _LAYERS = ("torch", "transformer_engine")
@@ -103,7 +102,7 @@ def _uses_engine(layers: object, config: TransformerConfig, device: torch.device
 
 
 def _why_no_engine(config: TransformerConfig, device: torch.device) -> str | None:
-    if additions_of(config):
+    if own_layers_of(config):
         return "lacks what this model's family adds to a layer. Leave it out"
     if not HAS_TRANSFORMER_ENGINE:
         return "needs Transformer Engine, which is not installed. Install it"

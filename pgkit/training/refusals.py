@@ -10,7 +10,7 @@ from pgkit.collections.collective import Collective, gather
 from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk, Config
 from pgkit.training import model_settings
-from pgkit.upstream.megatron.converted import additions_of
+from pgkit.training.block_spec import own_layers_of
 from pgkit.upstream.megatron.wrappers import unwrap
 
 
@@ -31,7 +31,7 @@ def check_model(chunks: list[Chunk], groups: ProcessGroupCollection, *, training
             config = getattr(chunk, "config", None)
             if isinstance(config, TransformerConfig):
                 check_config(config, groups)
-                if additions_of(config) and "AdaptedLayer" not in parts:
+                if own_layers_of(config) and "AdaptedLayer" not in parts:
                     raise ConfigError(
                         "The model's family computes what Megatron's own layers cannot. Build it "
                         "with the spec that gpt_layer_spec gives."

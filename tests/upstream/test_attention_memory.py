@@ -158,7 +158,7 @@ def test_backward_drops_what_forward_dropped_and_a_cache_has_the_last_queries():
 @pytest.mark.newest
 @pytest.mark.patches
 def test_a_delta_net_in_segments_equals_the_recurrence():
-    from pgkit.models.layers import delta_net
+    from pgkit.families.qwen3_5_text import delta_net
 
     draw, tokens = torch.Generator().manual_seed(0), delta_net._SEGMENT + 7
     query, key, value = (torch.randn(1, tokens, 1, 4, generator=draw) / 3 for _ in range(3))

@@ -31,13 +31,21 @@ MOVED_CLASSES = {
     "pgkit.recovery._run.Recovery": "pgkit.recovery.run.Recovery",
     "pgkit.reshard._paper.RankCost": "pgkit.reshard.estimate.RankCost",
     "pgkit.reshard._paper.ReshardPlan": "pgkit.reshard.estimate.ReshardPlan",
-    "pgkit._core.additions.Additions": "pgkit.upstream.megatron.additions.Additions",
+    "pgkit._core.additions.Additions": f"{__name__}.Dropped",
+    "pgkit._core.additions.LongRope": f"{__name__}.Dropped",
     **{f"{_CONVERTED_IN_0_2}.{name}": f"{_CONVERTED}.{name}" for name in _CONFIGS},
 }
 # By a class's path today: the fields that it has gained, and what older objects get for them.
 _ADDED_FIELDS: dict[str, dict[str, Callable[[], object]]] = {
     "pgkit.training.step.StepResult": {"metrics": dict},
 }
+
+
+class Dropped:
+    """Reads an object that only repeated what its holder's other fields say.
+
+    The holder has no field for it today, and so drops it.
+    """
 
 
 def own_classes_in(data: bytes) -> dict[str, Any]:

@@ -1,10 +1,9 @@
-"""Megatron's layer, with what a model family adds to it."""
+"""Megatron's plain layer, with the corrections that latent attention, gates and routers need."""
 
 import copy
-from typing import Any
+import functools
 
 import torch
-from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe import moe_utils, router
@@ -12,50 +11,40 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from pgkit.models.layers.long_rope import LongRopeAttention
 from pgkit.protocols import Config
 from pgkit.upstream.bindings import Bindings
-from pgkit.upstream.megatron.converted import additions_of
 from pgkit.upstream.megatron.corrections import share_rotary_key
-from pgkit.upstream.megatron.norms import NormOverHeads, ZeroCenteredNorm
 from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
 
 # The keys that Transformer Engine's layers have, where a norm is part of the linear after it.
+MLP_NORM_KEYS = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
 _LATENT_KEYS = {
     f"self_attention.{x}_layernorm.": f"self_attention.linear_{x}_up_proj.layer_norm_"
     for x in ("q", "kv")
 }
-_DELTA_KEYS = {"input_layernorm.": "self_attention.in_proj.layer_norm_"}
 
 
-def adapted_spec(spec: ModuleSpec, config: Config, *, linear: bool = False) -> ModuleSpec:
-    """A copy of the spec of one of torch's layers. A `linear` one has a gated delta net."""
-    added, spec = additions_of(config), copy.copy(spec)
-    spec.module, spec.submodules = AdaptedLayer, (layer := copy.copy(spec.submodules))
-    layer.self_attention = attention = copy.copy(layer.self_attention)
-    attention.submodules = parts = copy.copy(attention.submodules)
-    keys = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
+def adapted_spec(spec: ModuleSpec, config: Config, router_normalizes: bool | None) -> ModuleSpec:
+    """A deep copy of the spec of one of torch's layers, which a family is free to change."""
+    spec = copy.deepcopy(spec)
+    spec.params["router_normalizes"] = router_normalizes
+    layer, attention = spec.submodules, spec.submodules.self_attention
     if config.multi_latent_attention:
-        layer.sharded_state_dict_keys_map = keys | _LATENT_KEYS
+        layer.sharded_state_dict_keys_map = MLP_NORM_KEYS | _LATENT_KEYS
         has_rank = getattr(config, "q_lora_rank", 0) is not None
         attention.module = LatentAttention if has_rank else LatentAttentionWithoutQueryRank
-    if added.zero_centered_norms:
-        layer.input_layernorm = layer.pre_mlp_layernorm = ZeroCenteredNorm
-        parts.q_layernorm = parts.k_layernorm = ZeroCenteredNorm
-    if added.long_rope:
-        parts.core_attention = LongRopeAttention
     if config.attention_output_gate:
         attention.module = GatedAttention
-    if linear:
-        from megatron.core.ssm import gated_delta_net as stock  # it may import fla
-
-        from pgkit.models.layers.delta_net import DeltaNet
-
-        linears = {"in_proj": parts.linear_qkv, "out_proj": parts.linear_proj}
-        inside = stock.GatedDeltaNetSubmodules(out_norm=ZeroCenteredNorm, **linears)
-        layer.self_attention = ModuleSpec(module=DeltaNet, submodules=inside)
-        layer.sharded_state_dict_keys_map = keys | _DELTA_KEYS
     return spec
+
+
+@functools.cache
+def adapted_class(layer_class: type) -> type:
+    """`AdaptedLayer`, mixed into a family's subclass of `TransformerLayer` if it has one."""
+    if layer_class is TransformerLayer:
+        return AdaptedLayer
+    bases = (layer_class, AdaptedLayer)
+    return type(layer_class.__name__, bases, {"__module__": layer_class.__module__})
 
 
 class LatentAttention(multi_latent_attention.MLASelfAttention):  # type: ignore[misc]
@@ -76,61 +65,19 @@ class LatentAttentionWithoutQueryRank(LatentAttention):
 
 
 class AdaptedLayer(TransformerLayer):  # type: ignore[misc]
-    def __init__(self, *args: object, **kwargs: object) -> None:
+    """With `router_normalizes`, a `SigmoidRouter` takes the place of Megatron's router."""
+
+    def __init__(self, *args: object, router_normalizes: bool | None, **kwargs: object) -> None:
         # Older Megatron says that it has Transformer Engine here, and asks for its classes.
         with Bindings(
             (multi_latent_attention, {} if HAS_TRANSFORMER_ENGINE else {"HAVE_TE": False})
         ):
             super().__init__(*args, **kwargs)
-        config, attention = self.config, self.self_attention
-        added, epsilon, groups = (
-            additions_of(config),
-            config.layernorm_epsilon,
-            attention.pg_collection,
-        )
-        if added.embedding_scale != 1 and self.layer_number == 1:
-            self.register_forward_pre_hook(self._scale_input, with_kwargs=True)
-        if added.post_norms:
-            self.post_attention_layernorm = ZeroCenteredNorm(config, config.hidden_size, epsilon)
-            self.post_mlp_layernorm = ZeroCenteredNorm(config, config.hidden_size, epsilon)
-            for part in (attention, self.mlp):
-                part.register_forward_hook(self._normalise_output)
-        if added.window_rotary_base and attention.core_attention.scale_mask_softmax.window_size:
-            self.window_rotary = RotaryEmbedding(
-                config.kv_channels, 1.0, rotary_base=added.window_rotary_base, cp_group=groups.cp
-            )
-            attention.register_forward_pre_hook(self._turn_by_own_base, with_kwargs=True)
-        wide = {"q_layernorm": config.num_attention_heads, "k_layernorm": config.num_query_groups}
-        for name, heads in wide.items() if added.wide_qk_norm else ():
-            norm = NormOverHeads(heads, config.kv_channels, epsilon, groups.tp)
-            vars(norm.weight).update(vars(getattr(attention, name).weight))
-            setattr(attention, name, norm)
-        for name in ("q_layernorm", "kv_layernorm") if added.latent_epsilon else ():
-            if hasattr(attention, name):
-                getattr(attention, name).eps = added.latent_epsilon
-        if config.multi_latent_attention:
-            share_rotary_key(attention)  # for good, as the model may be run outside activate()
-        if added.router_normalizes is not None and hasattr(self.mlp, "router"):
+        if self.config.multi_latent_attention:
+            share_rotary_key(self.self_attention)  # for good: the model may run outside activate()
+        if router_normalizes is not None and hasattr(self.mlp, "router"):
             self.mlp.router.__class__ = SigmoidRouter
-
-    def _scale_input(self, _layer: object, args: Any, kwargs: dict[str, Any]) -> Any:
-        hidden = args[0] if args else kwargs["hidden_states"]
-        scaled = hidden * torch.tensor(
-            additions_of(self.config).embedding_scale, dtype=hidden.dtype
-        )
-        return ((scaled, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": scaled})
-
-    def _normalise_output(self, part: object, _inputs: object, outputs: Any) -> object:
-        norm = self.post_mlp_layernorm if part is self.mlp else self.post_attention_layernorm
-        output, bias = outputs
-        return norm(output if bias is None else output + bias), None
-
-    def _turn_by_own_base(self, attention: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        packed = kwargs.get("packed_seq_params") is not None
-        length = len(kwargs["rotary_pos_emb"]) * (
-            1 if packed else attention.pg_collection.cp.size()
-        )
-        return args, kwargs | {"rotary_pos_emb": self.window_rotary(length, packed_seq=packed)}
+            self.mlp.router.normalizes = router_normalizes
 
 
 class GatedAttention(SelfAttention):  # type: ignore[misc]
@@ -145,13 +92,15 @@ class GatedAttention(SelfAttention):  # type: ignore[misc]
 class SigmoidRouter(router.TopKRouter):  # type: ignore[misc]
     """DeepSeek's rule, for the sizes at which Megatron's is another."""
 
+    normalizes: bool  # whether the chosen experts' weights add up to 1
+
     def routing(self, *args: object, **kwargs: object) -> object:
         stock, config = router.topk_routing_with_score_function, self.config
 
         def route(logits: Tensor, *args: object, **kwargs: object) -> object:
             probs, chosen = stock(logits, *args, **kwargs)
             weights = logits.float().sigmoid() * chosen
-            if additions_of(config).router_normalizes:
+            if self.normalizes:
                 weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
             return (weights * config.moe_router_topk_scaling_factor).type_as(probs), chosen
 

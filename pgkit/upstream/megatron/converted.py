@@ -11,7 +11,6 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from torch.nn import functional
 
 from pgkit.upstream.bindings import Bindings
-from pgkit.upstream.megatron.additions import Additions
 
 _TANH_GELU = functools.partial(functional.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
@@ -41,7 +40,6 @@ class Origin:
     config: dict[str, object]
     generation_config: dict[str, object] | None = None
     yarn: Mapping[str, object] = attrs.Factory(dict)
-    additions: Additions = attrs.Factory(Additions)
     float32: tuple[str, ...] = ()
     pad_token: object = None
     narrowed: frozenset[str] = frozenset()
@@ -75,10 +73,6 @@ class ConfigWithAbsentBiases(ConvertedConfig):
 @dataclasses.dataclass
 class ConvertedLatentConfig(ConvertedConfig, MLATransformerConfig):  # type: ignore[misc]
     pass
-
-
-def additions_of(config: object) -> Additions:
-    return origin.additions if (origin := origin_of(config)) else Additions()
 
 
 def widen_float32(chunk: torch.nn.Module) -> None:

@@ -26,7 +26,6 @@ from torch import Tensor
 
 from pgkit.protocols import Chunk
 from pgkit.upstream.bindings import Bindings, Change
-from pgkit.upstream.megatron.norms import NormOfOwnHeads
 from pgkit.upstream.megatron.padding import PADDING_LOGIT
 from pgkit.upstream.megatron.versions import MEGATRON
 
@@ -243,7 +242,7 @@ def _in(module: torch.nn.Module, *names: str) -> list[Tensor]:
 
 def _sums_nothing_itself(module: torch.nn.Module) -> bool:
     is_delta_net = not _DELTA_NETS.isdisjoint(kind.__name__ for kind in type(module).__mro__)
-    return is_delta_net and not isinstance(module.out_norm, NormOfOwnHeads)
+    return is_delta_net and not hasattr(module.out_norm, "sums_its_gradient")
 
 
 def z_loss_over_real_tokens() -> list[Change]:

@@ -1,23 +1,32 @@
-"""Norms that Megatron lacks, or has only with Transformer Engine."""
+"""OLMoE's layer."""
 
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.nn.functional import rms_norm
 
 from pgkit.protocols import Config
 
 
-class ZeroCenteredNorm(torch.nn.Module):
-    def __init__(self, config: Config, hidden_size: int, eps: float, **unused: object) -> None:
-        super().__init__()
-        self.eps, self.weight = eps, torch.nn.Parameter(torch.zeros(hidden_size))
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+def adapt(block: TransformerBlockSubmodules, config: Config, first: int) -> None:
+    for spec in block.layer_specs:
+        spec.module = OlmoeLayer
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        scale = 1 + self.weight.float()
-        return rms_norm(hidden.float(), scale.shape, scale, self.eps).type_as(hidden)
+
+class OlmoeLayer(TransformerLayer):  # type: ignore[misc]
+    """It normalises all query heads together, and all key heads."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        config, attention = self.config, self.self_attention
+        tp = attention.pg_collection.tp
+        counts = {"q_layernorm": config.num_attention_heads, "k_layernorm": config.num_query_groups}
+        for name, heads in counts.items():
+            norm = NormOverHeads(heads, config.kv_channels, config.layernorm_epsilon, tp)
+            vars(norm.weight).update(vars(getattr(attention, name).weight))
+            setattr(attention, name, norm)
 
 
 class NormOverHeads(torch.nn.Module):
@@ -36,15 +45,3 @@ class NormOverHeads(torch.nn.Module):
         own = self.weight.view(-1, heads.size(-1)).narrow(0, self._first, heads.size(-2))
         normalised: Tensor = own * (heads * (mean + self.eps).rsqrt()).type_as(heads)
         return normalised
-
-
-class NormOfOwnHeads(torch.nn.Module):
-    """One weight for all heads, of which each TP rank has its own. It gives fp32."""
-
-    def __init__(self, size: int, eps: float, tp: ProcessGroup) -> None:
-        super().__init__()
-        self.eps, self.weight, self.tp_group = eps, torch.nn.Parameter(torch.ones(size)), tp
-
-    def forward(self, heads: Tensor) -> Tensor:
-        weight = tensor_parallel.copy_to_tensor_model_parallel_region(self.weight, self.tp_group)
-        return rms_norm(heads.float(), weight.shape, weight.float(), self.eps)

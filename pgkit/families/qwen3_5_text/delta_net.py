@@ -10,13 +10,13 @@ from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm import gated_delta_net as stock
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.distributed import ProcessGroup
+from torch.nn.functional import rms_norm, softplus
 from torch.utils.checkpoint import checkpoint
 
 from pgkit.errors import ConfigError
 from pgkit.models.layers.attention import context_positions, packed_bounds
 from pgkit.upstream.bindings import Bindings
-from pgkit.upstream.megatron.norms import NormOfOwnHeads
 from pgkit.upstream.megatron.versions import MEGATRON
 
 _CHUNK, _SEGMENT, _EPSILON = 64, 512, 1e-6
@@ -85,6 +85,20 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
             output = _in_segments(*inputs, decay, beta.sigmoid())
         gated: Tensor = self.out_norm(output).flatten(-2) * self.act_fn(gate.float())
         return gated.type_as(projected).transpose(0, 1)
+
+
+class NormOfOwnHeads(torch.nn.Module):
+    """One weight for all heads, of which each TP rank has its own. It gives fp32."""
+
+    sums_its_gradient = True  # so the patch that sums it for Megatron's own norm leaves it alone
+
+    def __init__(self, size: int, eps: float, tp: ProcessGroup) -> None:
+        super().__init__()
+        self.eps, self.weight, self.tp_group = eps, torch.nn.Parameter(torch.ones(size)), tp
+
+    def forward(self, heads: Tensor) -> Tensor:
+        weight = tensor_parallel.copy_to_tensor_model_parallel_region(self.weight, self.tp_group)
+        return rms_norm(heads.float(), weight.shape, weight.float(), self.eps)
 
 
 def _in_segments(*inputs: Tensor) -> Tensor:

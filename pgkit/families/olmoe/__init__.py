@@ -23,6 +23,6 @@ FAMILY = Family(
     fixed={"qk_norm": True},
     only={"clip_qkv": None},
     weights=_weights,
-    settings=lambda config, model: {"wide_qk_norm": True},
+    layers=f"{__name__}.layers:adapt",
     experts_field="num_experts",
 )

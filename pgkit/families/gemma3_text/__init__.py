@@ -6,6 +6,7 @@ from pgkit.arguments import Json
 from pgkit.families.architecture import Architecture
 from pgkit.families.family import Family
 from pgkit.families.reads import NO_EQUIVALENT, Fields
+from pgkit.families.rotary import rope_fields
 from pgkit.families.table import WeightRow
 
 _POST_NORMS = {"attention": "post_attention_layernorm", "mlp": "post_feedforward_layernorm"}
@@ -38,14 +39,14 @@ def _weights(model: Architecture, rows: list[WeightRow]) -> Iterator[WeightRow]:
 
 
 def _settings(config: Json, model: Architecture) -> Json:
+    return {"softmax_scale": Fields(config).number("query_pre_attn_scalar") ** -0.5}
+
+
+def _layer_options(config: Json, model: Architecture) -> Json:
     fields = Fields(config)
-    return {
-        "softmax_scale": fields.number("query_pre_attn_scalar") ** -0.5,
-        "zero_centered_norms": True,
-        "post_norms": True,
-        "embedding_scale": model.hidden**0.5,
-        "window_rotary_base": fields.number("rope_local_base_freq"),
-    }
+    if (rope := rope_fields(fields)).get("rope_type") == "yarn":
+        raise rope.refuse("rope_type", f"{NO_EQUIVALENT} It would scale every layer.")
+    return {"window_rotary_base": fields.number("rope_local_base_freq")}
 
 
 FAMILY = Family(
@@ -65,4 +66,6 @@ FAMILY = Family(
     window=_slides,
     weights=_weights,
     settings=_settings,
+    layers=f"{__name__}.layers:adapt",
+    layer_options=_layer_options,
 )

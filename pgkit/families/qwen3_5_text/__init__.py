@@ -10,8 +10,38 @@ from pgkit.families.family import Family
 from pgkit.families.reads import Fields
 from pgkit.families.table import Part, WeightRow
 
+DELTA_INPUTS = "self_attention.in_proj"
 _SIZES = {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_conv_kernel_dim": 4}
 _SIZES |= {"linear_num_value_heads": 32, "linear_value_head_dim": 128}
+
+
+def _delta_net(model: Architecture) -> Iterator[WeightRow]:
+    yield WeightRow(f"{DELTA_INPUTS}.layer_norm_weight", {"input_layernorm.weight": model.hidden})
+    heads, size = model.size("linear_num_value_heads"), model.size("linear_value_head_dim")
+    keys = model.size("linear_num_key_heads") * model.size("linear_key_head_dim")
+    values, inputs = heads * size, (model.hidden,)
+    mixed = {"query": (keys, 0), "key": (keys, keys), "value": (values, 2 * keys)}
+    for section, rows in mixed.items():
+        projected = [("linear_attn.in_proj_qkv.weight", *rows)]
+        yield WeightRow(f"{DELTA_INPUTS}.weight.{section}", projected, inputs, 0)
+    for section, name, length in (("z", "z", values), ("beta", "b", heads), ("alpha", "a", heads)):
+        whole = {f"linear_attn.in_proj_{name}.weight": length}
+        yield WeightRow(f"{DELTA_INPUTS}.weight.{section}", whole, inputs, 0)
+    for section, rows in mixed.items():
+        kernel, part = (
+            (1, model.size("linear_conv_kernel_dim")),
+            ("linear_attn.conv1d.weight", *rows),
+        )
+        yield WeightRow(f"self_attention.conv1d.weight.{section}", [part], kernel, 0)
+    for name in ("dt_bias", "A_log"):
+        yield WeightRow(
+            f"self_attention.{name}", {f"linear_attn.{name}": heads}, (), 0, float32=True
+        )
+    yield WeightRow(
+        "self_attention.out_norm.weight", {"linear_attn.norm.weight": size}, float32=True
+    )
+    output = {"linear_attn.out_proj.weight": model.hidden}
+    yield WeightRow("self_attention.out_proj.weight", output, (values,), 1)
 
 
 def _weights(model: Architecture, rows: list[WeightRow]) -> Iterator[WeightRow]:
@@ -37,8 +67,6 @@ def _settings(config: Json, model: Architecture) -> Json:
     return sizes | {
         "attention_output_gate": True,
         "linear_attention_freq": linear if any(linear) else None,
-        "zero_centered_norms": True,
-        "delta_net": any(linear),
     }
 
 
@@ -53,6 +81,9 @@ FAMILY = Family(
     sizes=tuple(_SIZES),
     weights=_weights,
     settings=_settings,
+    layers=f"{__name__}.layers:adapt",
+    linear_attention=_delta_net,
+    linear_heads=("linear_num_key_heads",),
     prediction_names={"transformer_layer": "mtp.layers.{number}", "eh_proj": "mtp.fc"}
     | {"enorm": "mtp.pre_fc_norm_embedding", "hnorm": "mtp.pre_fc_norm_hidden"}
     | {"final_layernorm": "mtp.norm"},

@@ -52,7 +52,6 @@ def _weights(model: Architecture, rows: list[WeightRow]) -> list[WeightRow]:
 
 def _settings(config: Json, model: Architecture) -> Json:
     fields = Fields(config)
-    own_epsilon = fields.number("rms_norm_eps", zero=True) != _LATENT_EPSILON
     return {
         "multi_latent_attention": True,
         "qk_layernorm": True,
@@ -61,8 +60,12 @@ def _settings(config: Json, model: Architecture) -> Json:
         "qk_head_dim": fields.count("qk_nope_head_dim"),
         "qk_pos_emb_head_dim": fields.count("qk_rope_head_dim"),
         "v_head_dim": fields.count("v_head_dim"),
-        "latent_epsilon": _LATENT_EPSILON if own_epsilon else None,
     }
+
+
+def _layer_options(config: Json, model: Architecture) -> Json | None:
+    same = Fields(config).number("rms_norm_eps", zero=True) == _LATENT_EPSILON
+    return None if same else {"latent_epsilon": _LATENT_EPSILON}
 
 
 FAMILY = Family(
@@ -78,6 +81,8 @@ FAMILY = Family(
     sizes=tuple(_SIZES),
     weights=_weights,
     settings=_settings,
+    layers=f"{__name__}.layers:adapt",
+    layer_options=_layer_options,
     experts_field="n_routed_experts",
     prediction_names=PREDICTION_NAMES,
 )

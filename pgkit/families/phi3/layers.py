@@ -1,21 +1,33 @@
 """LongRoPE, whose frequencies depend on the length of each sequence."""
 
+import functools
 from typing import Any
 
 import torch
 from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
+from pgkit.families.phi3 import LongRope
 from pgkit.models.layers.attention import TorchAttention, packed_bounds, packed_positions
-from pgkit.upstream.megatron.converted import additions_of
+from pgkit.protocols import Config
+
+
+def adapt(block: TransformerBlockSubmodules, config: Config, first: int, **options: object) -> None:
+    for spec in block.layer_specs:
+        attention = spec.submodules.self_attention.submodules
+        attention.core_attention = functools.partial(LongRopeAttention, **options)
 
 
 class LongRopeAttention(TorchAttention):
     """It turns queries and keys itself, in a model that has no rotary embedding."""
 
+    def __init__(self, *args: Any, long_rope: LongRope, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.long_rope = long_rope
+
     def forward(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        rope, cp = additions_of(self.config).long_rope, self.pg_collection.cp
-        assert rope is not None
+        rope, cp = self.long_rope, self.pg_collection.cp
         if (packed := kwargs.get("packed_seq_params")) is None:
             bounds = torch.tensor([0, len(key) * cp.size()], device=key.device)
         else:
