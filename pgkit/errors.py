@@ -1,13 +1,14 @@
 """The errors that more than one package raises, and what their messages share."""
 
+import difflib
 import math
 import re
 from collections.abc import Collection, Iterable
 
+_ABSENCE_ATTRIBUTE = "_pgkit_absence"
 _MAX_LENGTH = 200
-_ENDING = re.compile(r"(?<=\w{4})(tion|ing|ed|es|e|s)$")
-# Megatron writes these in some names and not in others.
-_SAME_WORD = {"model": "", "expert": "expt"}
+# Words that Megatron leaves out of some names, or writes in two ways.
+_SAME_WORD = {"model": "", "expert": "expt", "reduction": "reduce"}
 
 
 class PgkitError(Exception):
@@ -39,6 +40,17 @@ class GlobalReadError(PgkitError, RuntimeError):
 
 class MissingExtraError(PgkitError, ImportError):
     """A package of the `hf` or `test` extra is not installed."""
+
+
+def absence_error(message: str, kind: type[PgkitError] = GroupError) -> PgkitError:
+    """For ranks that did not come, or went away. Other `GroupError`s are the caller's mistakes."""
+    error = kind(message)
+    setattr(error, _ABSENCE_ATTRIBUTE, True)
+    return error
+
+
+def is_absence(error: BaseException) -> bool:
+    return hasattr(error, _ABSENCE_ATTRIBUTE)
 
 
 def listed(names: Collection[object], most: int = 8) -> str:
@@ -79,28 +91,22 @@ def _slips(first: list[str], second: list[str]) -> float:
 
 
 def _is_slip(first: str, second: str) -> bool:
+    """Whether two words are equal, or one is the other with a typing mistake."""
     if first == second or first.isdigit() or second.isdigit():
         return first == second
-    if _stem(first) == _stem(second):
-        return True
-    if sorted(first) == sorted(second) and _within(1, first, second):
-        return True
-    shorter, longer = sorted(map(len, (first, second)))
-    return longer > 3 and first[0] == second[0] and _within(1 + (shorter > 7), first, second)
+    shorter, longer = sorted((len(first), len(second)))
+    if sorted(first) == sorted(second):  # letters may be swapped
+        return _edits(first, second) <= 2
+    if first[0] != second[0]:
+        return False
+    if set(first) == set(second) or shorter > 7:  # letters may be doubled, or the word is long
+        return _edits(first, second) <= 2
+    return longer > 3 and _edits(first, second) == 1
 
 
-def _stem(word: str) -> str:
-    """Without its ending and its doubled letters."""
-    return re.sub(r"(.)\1+", r"\1", _ENDING.sub("", word))
-
-
-def _within(edits: int, first: str, second: str) -> bool:
-    """An edit adds, drops or changes a letter, or swaps two neighbours."""
-    while first and second and first[0] == second[0]:
-        first, second = first[1:], second[1:]
-    if first == second or not edits:
-        return first == second
-    rests = [(first[1:], second), (first, second[1:]), (first[1:], second[1:])]
-    if first[:2] == second[1::-1]:
-        rests.append((first[2:], second[2:]))
-    return any(_within(edits - 1, *rest) for rest in rests)
+def _edits(first: str, second: str) -> int:
+    """How many letters must be added, dropped or changed."""
+    if len(first) == len(second) and sum(map(str.__ne__, first, second)) == 1:
+        return 1  # difflib may match a changed letter with its neighbour, and count two
+    changes = difflib.SequenceMatcher(None, first, second).get_opcodes()
+    return sum(max(b - a, d - c) for kind, a, b, c, d in changes if kind != "equal")

@@ -24,11 +24,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from pgkit.collections.agreement import absence_error
 from pgkit.collections.backends import backend_of
 from pgkit.collections.collection import ProcessGroupCollection, members_of
 from pgkit.collections.members import Members
-from pgkit.errors import ConfigError, GroupError, PgkitError
+from pgkit.errors import ConfigError, GroupError, PgkitError, absence_error
 from pgkit.layout.ranks import name_ranks
 from pgkit.upstream.torch.aborting import abort_groups
 from pgkit.upstream.torch.pickling import dumps

@@ -10,7 +10,6 @@ from torch.distributed import PrefixStore, ProcessGroup
 
 from pgkit.arguments import as_timeout
 from pgkit.collections import tuning
-from pgkit.collections.agreement import agree
 from pgkit.collections.backends import (
     backend_of,
     checked_backend,
@@ -19,10 +18,9 @@ from pgkit.collections.backends import (
     runs_on_nccl,
 )
 from pgkit.collections.options import GroupOptions
-from pgkit.collections.plain_store import agree_plainly, is_plain, leave_plainly
 from pgkit.errors import ConfigError, GroupError, LayoutError
 from pgkit.layout.ranks import describe_ranks
-from pgkit.polling import polls
+from pgkit.meeting.agreement import agree, leave
 from pgkit.upstream.torch import internals
 
 _CLOSE_WAIT_SECONDS = 2.0
@@ -77,8 +75,7 @@ class Communicators:
         if self._peers == 1:
             token = uuid.uuid4().hex
         else:
-            meet = agree_plainly if is_plain(store) else agree
-            token = meet(store, rank, present, {**terms, "backend": self.backend}, self.timeout)
+            token = agree(store, rank, present, {**terms, "backend": self.backend}, self.timeout)
         if highest >= world_size:  # only now, so that members with a smaller layout hear of it
             raise LayoutError(
                 f"The layout uses rank {highest}, but the world has {world_size} ranks. "
@@ -113,24 +110,8 @@ class Communicators:
         store, self._store = self._store, None
         if store is None:
             return
+        # Closing a gloo socket resets it, which would fail a peer that is still reading.
         with contextlib.suppress(dist.DistError):  # the store's host may have left already
-            self._leave(store, 0 if abort else _CLOSE_WAIT_SECONDS)
+            leave(store, self._peers, 0 if abort else _CLOSE_WAIT_SECONDS)
         while self._groups:
             internals.destroy_group(self._groups.pop(), abort=abort)
-
-    def _leave(self, store: PrefixStore, patience: float) -> None:
-        """The last member out deletes the keys. Others wait a moment for it.
-
-        Closing a gloo socket resets it, which would fail a peer that is still reading.
-        """
-        if is_plain(store):
-            if self._peers > 1:  # a rank that is alone may have a store that does nothing
-                leave_plainly(store, self._peers, patience)
-            return
-        if store.add("closed", 1) == self._peers:
-            for key in sorted(store.list_keys(), key=lambda key: key == "closed"):
-                store.delete_key(key)
-            return
-        for _ in polls(patience):
-            if not store.check(["closed"]):
-                return

@@ -17,12 +17,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
-from pgkit.collections.agreement import absence_error, is_absence
 from pgkit.collections.backends import backend_of, is_fake, is_nccl
 from pgkit.collections.borrowing import groups_by_name
 from pgkit.collections.collection import ProcessGroupCollection, members_of, state_of
 from pgkit.collections.collective import Collective, is_verdict_of
 from pgkit.collections.members import Members
+from pgkit.errors import absence_error, is_absence
 from pgkit.polling import polls
 from pgkit.upstream.torch.aborting import abort_groups
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from pgkit.collections.agreement import absence_error
 from pgkit.collections.backends import device_of, side_backend
 from pgkit.collections.communicators import Communicators
+from pgkit.errors import absence_error
 
 _IN_A_STEP = ("members", "votes", "pipeline")
 

@@ -1,7 +1,6 @@
 """What is installed, and whether it works together. It runs where Megatron cannot be imported."""
 
 import platform
-import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from importlib import import_module, metadata
 from importlib.util import find_spec
 
 import attrs
+from packaging.version import InvalidVersion, parse
 
 from pgkit.arguments import Json
 from pgkit.doctor.lanes import LANES, SUPPORTED, Version
@@ -179,8 +179,10 @@ def _upgrade(versions: Mapping[str, str | None], name: str) -> str:
 
 def _numbers(version: str | None) -> Version:
     """Without a suffix such as NVIDIA's "a0+gitabc". Empty if the version is not known."""
-    release = re.match(r"\d+(\.\d+)*", version or "")
-    return tuple(map(int, release[0].split("."))) if release else ()
+    try:
+        return parse(version or "").release
+    except InvalidVersion:
+        return ()
 
 
 def _spelled(version: Version) -> str:

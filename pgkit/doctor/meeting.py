@@ -1,8 +1,7 @@
-"""Ranks compare notes through torch's store, which works when collectives do not."""
+"""How the doctor's ranks reach torch's store and meet there, with a limit on every wait."""
 
 import atexit
 import contextlib
-import json
 import os
 import sys
 import threading
@@ -17,7 +16,7 @@ import torch.distributed as dist
 
 from pgkit.arguments import Json
 from pgkit.errors import ConfigError
-from pgkit.polling import polls
+from pgkit.meeting.board import Board, Generation, wait_for_count
 
 T = TypeVar("T")
 
@@ -94,25 +93,21 @@ def _exit_at_once() -> None:
 
 
 class Meetings:
-    """Every rank posts a note; one judges them all; every rank gets that one verdict.
-
-    The judge is whoever comes last or gives up first, so no particular rank has to be there.
-    A lost or frozen store raises `DistError` or `TimeoutError`.
-    """
+    """One meeting for each step. A lost or frozen store raises `DistError` or `TimeoutError`."""
 
     def __init__(self, env: RankEnvironment, timeout: float) -> None:
         self._env, self._timeout = env, timeout
-        self._runs = dist.PrefixStore(f"pgkit/doctor/{env.attempt}", within(timeout, self._connect))
+        store = within(timeout, self._connect)
         # An agent's store outlives a run, and the job may check another layout next.
-        self._run = str(within(timeout, lambda: self._runs.add("finished", 0)))
-        self._store = dist.PrefixStore(self._run, self._runs)
+        self._run = within(timeout, lambda: Generation(store, f"pgkit/doctor/{env.attempt}"))
+        self._store = self._run.store
 
     def _connect(self) -> dist.Store:
         return dist.TCPStore(
             self._env.address,
             self._env.port,
             is_master=self._env.hosts_store,
-            timeout=timedelta(seconds=3 * self._timeout),  # at its own, torch logs a C++ stack
+            timeout=timedelta(seconds=3 * self._timeout),  # on timing out, torch logs a C++ stack
             wait_for_workers=False,
         )
 
@@ -126,38 +121,31 @@ class Meetings:
         """The verdict, or `None` if it was given before this rank came. `deadline` is monotonic."""
         seconds = max(deadline - time.monotonic(), 0)
         note = {**note, "rank": self._env.rank, "world_size": self._env.world_size}
-        return within(seconds + self._timeout, lambda: self._meet(topic, note, judge, seconds))
+        board = Board(self._store, topic)
 
-    def _meet(
-        self, topic: str, note: Json, judge: Callable[[list[Json]], Json], seconds: float
-    ) -> Json | None:
-        store = dist.PrefixStore(topic, self._store)
+        def meet() -> Json | None:
+            if board.verdict() is not None:
+                return None
+            return board.meet(
+                note,
+                lambda notes: judge(sorted(notes, key=lambda each: each["rank"])),
+                size=self._env.world_size,
+                seconds=seconds,
+                is_complete=lambda notes: not absent_ranks(notes),
+            )
 
-        def notes() -> list[Json]:
-            return sorted(map(json.loads, store.get("notes").splitlines()), key=lambda n: n["rank"])
-
-        if store.check(["verdict"]):
-            return None
-        store.append("notes", json.dumps(note) + "\n")  # type: ignore[attr-defined]
-        last = store.add("count", 1) >= self._env.world_size and not absent_ranks(notes())
-        if last or not any(store.check(["verdict"]) for _ in polls(seconds)):
-            store.compare_set("verdict", "", json.dumps(judge(notes())))
-        verdict: Json = json.loads(store.get("verdict"))
-        return verdict
+        return within(seconds + self._timeout, meet)
 
     def part(self, present: int) -> None:
         """Wait for the others: torchrun ends them when one fails, and rank 0 may hold the store."""
 
-        def wait_for(step: str) -> None:
-            any(self._store.add(step, 0) >= present for _ in polls(_FAREWELL_SECONDS))
-
         def leave() -> None:
             self._store.add("printed", 1)
-            wait_for("printed")
-            self._runs.compare_set("finished", self._run, str(int(self._run) + 1))
+            wait_for_count(self._store, "printed", present, _FAREWELL_SECONDS)
+            self._run.end()
             self._store.add("left", 1)
             if self._env.hosts_store:
-                wait_for("left")
+                wait_for_count(self._store, "left", present, _FAREWELL_SECONDS)
 
         with contextlib.suppress(dist.DistError, TimeoutError):
             within(3 * _FAREWELL_SECONDS, leave)

@@ -1,7 +1,6 @@
 """Start on a store that may hold the keys of processes that have ended."""
 
 import logging
-import uuid
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -9,12 +8,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store
 
-from pgkit.collections.agreement import absence_error
 from pgkit.collections.backends import backend_of, is_fake, is_nccl
-from pgkit.collections.plain_store import is_plain
-from pgkit.errors import ConfigError
+from pgkit.errors import ConfigError, absence_error
 from pgkit.layout.ranks import describe_ranks
-from pgkit.polling import polls
+from pgkit.meeting.board import is_plain
+from pgkit.meeting.lobby import invitations, invite
 from pgkit.upstream.torch import aborting, internals
 
 # Starting takes as long as torch allows, however short the timeout of a step is.
@@ -22,7 +20,7 @@ START_TIMEOUT: timedelta = dist.default_pg_timeout
 
 
 def prepare_world(backend: str | None) -> None:
-    """Have a default group, and one that lets this process outlive its peers."""
+    """Make the default group if there is none, and let this process survive NCCL's errors."""
     if not dist.is_initialized():
         backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
         if is_nccl(backend):
@@ -56,7 +54,7 @@ def _join_world(backend: str | None) -> None:
     """`init_process_group` from the environment, under a prefix that no earlier attempt used.
 
     `torchrun` keeps its store across restarts, where gloo would find the addresses of dead ranks.
-    Its restart count is no prefix, because nodes count separately.
+    Its restart count cannot be the prefix, because each node counts for itself.
     """
     store, rank, world_size = next(dist.rendezvous("env://", timeout=START_TIMEOUT))
     store = PrefixStore(fresh_name(store, rank, range(world_size)), store)
@@ -64,26 +62,21 @@ def _join_world(backend: str | None) -> None:
 
 
 def fresh_name(store: Store, rank: int, ranks: Sequence[int]) -> str:
-    """Wait for all `ranks`, and return a new name that they share, whatever is in `store`.
-
-    Each leaves a random word, and believes only an answer to that word.
-    """
-    word = uuid.uuid4().hex
-    store.set(_key("hello", rank), word)
-    for _ in polls(START_TIMEOUT.total_seconds()):
-        if rank == min(ranks) and store.check(hellos := [_key("hello", each) for each in ranks]):
-            for heard in store.multi_get(hellos):
-                store.set(_key("answer", heard.decode()), word)
-        if store.check([_key("answer", word)]):
-            name = store.get(_key("answer", word)).decode()
-            store.set(_key("knows", name, rank), "")
-            if store.check([_key("knows", name, each) for each in ranks]):
-                return f"pgkit.recovery.{name}"
+    """Wait for all `ranks`, and return a new name that they share, whatever is in `store`."""
+    lobby, seconds = PrefixStore("pgkit/recovery", store), START_TIMEOUT.total_seconds()
+    if rank == min(ranks):
+        name, absent = invite(lobby, (str(each) for each in ranks if each != rank), seconds)
+        if not absent:
+            lobby.set(f"{name}/complete", "")
+            return f"pgkit.recovery.{name}"
+    else:
+        names = set()  # the leader of an attempt that is being ended may answer too
+        for (latest,) in invitations(lobby, str(rank), seconds):
+            names.add(latest)
+            for name in names:
+                if lobby.check([f"{name}/complete"]):
+                    return f"pgkit.recovery.{name}"
     raise absence_error(
         f"Not all of ranks {describe_ranks(ranks)} came within {START_TIMEOUT}. "
         "Each of the layout's ranks and each spare must make the trainer."
     )
-
-
-def _key(*parts: object) -> str:
-    return "/".join(["pgkit/recovery", *map(str, parts)])

@@ -7,6 +7,7 @@ writes down who is present, and that list binds all, also a rank that reads it a
 
 import contextlib
 import json
+import math
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,9 +15,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup
 
-from pgkit.collections.agreement import absence_error, withdraw
+from pgkit.errors import absence_error
 from pgkit.layout.ranks import describe_ranks
-from pgkit.polling import polls
+from pgkit.meeting.agreement import withdraw
+from pgkit.meeting.board import Board, wait_for_count
 from pgkit.recovery.errors import EvictedError, StoreLostError
 from pgkit.recovery.joining import fresh_name
 from pgkit.recovery.liveness import LivenessRing
@@ -41,7 +43,7 @@ class Membership:
         self.interrupted = False
         # A connection of its own, because a client serves one call at a time.
         self._shared = internals.default_store().clone()  # type: ignore[attr-defined]
-        withdraw(self._shared, self.rank)  # this rank's namesake may have died in mid-request
+        withdraw(self._shared, self.rank)  # any request that an earlier process of this rank left
         self._store = PrefixStore(fresh_name(self._shared, self.rank, ranks), self._shared)
         self._round = 0
         self._dead: set[int] = set()
@@ -51,7 +53,9 @@ class Membership:
         self._working: int | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._answered = threading.Event()
-        self._threads = [threading.Thread(target=t, daemon=True) for t in (self._watch, self._time)]
+        self._threads = [
+            threading.Thread(target=t, daemon=True) for t in (self._watch, self._guard)
+        ]
         for thread in self._threads:
             thread.start()
 
@@ -111,20 +115,21 @@ class Membership:
         Raises:
             EvictedError: This rank is not one of them.
         """
-        store, verdict = self._store, self._key("verdict")
+        store, board = self._store, Board(self._store, self._key("roll call"))
+        excuses = _Silence(store, self._key("connecting"))
+
+        def is_due() -> bool:
+            is_late = excuses.seconds() > self.patience
+            return is_late or self._known_dead().union(board.notes()).issuperset(self.alive)
+
+        def judge(answered: list[int]) -> list[int]:
+            living = set(answered) - self._known_dead()
+            return [rank for rank in self.alive if rank in living]
+
         with _store_errors():
             store.set(self._key(f"report/{self.rank}"), json.dumps(report))
-            store.append(self._key("here"), f"{self.rank} ")  # type: ignore[attr-defined]
-            excuses = _Silence(store, self._key("connecting"))
-            for _ in polls(float("inf")):
-                if store.check([verdict]):
-                    break
-                late = excuses.seconds() > self.patience
-                here, dead = self._ranks_in(self._key("here")), self._ranks_in("dead")
-                if late or (here | dead).issuperset(self.alive):
-                    present = [rank for rank in self.alive if rank in here - dead]
-                    store.compare_set(verdict, "", json.dumps(present))
-            present = json.loads(store.get(verdict))
+            board.post(self.rank)
+            present = board.await_verdict(judge, is_due, math.inf)
             if self.rank not in present:
                 raise EvictedError(
                     f"Rank {self.rank} did not answer within {self.patience:g} s, and ranks "
@@ -141,10 +146,10 @@ class Membership:
         """Leave the run."""
         self._liveness.close()
         # Rank 0 may be the store's host, and the others have yet to read how the last round ended.
-        with contextlib.suppress(dist.DistError):
-            for _ in polls(_LINGER_SECONDS if self.rank == 0 and self._round else 0):
-                if self._store.add(f"{self._round - 1}/read", 0) >= len(self.alive):
-                    break
+        if self.rank == 0 and self._round:
+            readers = f"{self._round - 1}/read"
+            with contextlib.suppress(dist.DistError):
+                wait_for_count(self._store, readers, len(self.alive), _LINGER_SECONDS)
         self._closed.set()
         for thread in self._threads:
             thread.join()
@@ -159,8 +164,9 @@ class Membership:
         self._store.add(self._key("read"), 1)
         self._round += 1
 
-    def _ranks_in(self, key: str) -> set[int]:
-        return set(map(int, self._store.get(key).split())) if self._store.check([key]) else set()
+    def _known_dead(self) -> set[int]:
+        store = self._store
+        return set(map(int, store.get("dead").split())) if store.check(["dead"]) else set()
 
     def _note_death(self, rank: int) -> None:
         with contextlib.suppress(dist.DistError):
@@ -196,8 +202,9 @@ class Membership:
             store.add(self._key("connecting"), 1)  # nothing can break that wait, so ask for time
         return True
 
-    def _time(self) -> None:
-        # Count naps, not seconds: a process that was frozen must not blame the store.
+    def _guard(self) -> None:
+        """Hang up on a store that has stopped answering, so that calls to it raise."""
+        # Count waits, not seconds: a process that was frozen must not blame the store.
         silent = 0
         while silent < 8 and not self._closed.wait(max(self.patience / 4, self._tick)):
             silent = 0 if self._answered.is_set() else silent + 1

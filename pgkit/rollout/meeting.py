@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import uuid
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ import attrs
 import torch.distributed as dist
 
 from pgkit.errors import ConfigError, GroupError, PgkitError, listed
+from pgkit.meeting.lobby import invitations, invite
 from pgkit.polling import polls
 
 _PREFIX, _CLOSED = "pgkit.rollout.v1", "closed"
@@ -45,35 +45,29 @@ class Meeting:
     @classmethod
     @_needing_the_store()
     def lead(cls, store: dist.Store, senders: int, receivers: int, seconds: float) -> Self:
-        """The first sender answers each greeting, so what an earlier run left misleads nobody."""
-        lobby, name = dist.PrefixStore(_PREFIX, store), uuid.uuid4().hex
+        """As the first sender, wait for all the others."""
+        lobby = dist.PrefixStore(_PREFIX, store)
+        guests = [f"sender {index}" for index in range(1, senders)]
+        guests += [f"receiver {index}" for index in range(receivers)]
+        name, absent = invite(lobby, guests, seconds, senders, receivers)
         meeting = cls(dist.PrefixStore(name, lobby), 0, senders, receivers, seconds)
-        absent = [meeting.name_of(place) for place in range(1, senders + receivers)]
-        for _ in polls(seconds):
-            absent = [who for who in absent if not meeting.store.check([who])]
-            if not absent:
-                return meeting
-            for who in (who for who in absent if lobby.check([who])):
-                lobby.set(lobby.get(who).decode(), json.dumps([name, senders, receivers]))
-        failure = f"{listed(absent).capitalize()} did not come in {seconds:g} s"
-        meeting.store.set(_CLOSED, failure)
-        raise GroupError(f"{failure}. Start {receivers} receivers on the same store.")
+        if absent:
+            failure = f"{listed(absent).capitalize()} did not come in {seconds:g} s"
+            meeting.store.set(_CLOSED, failure)
+            raise GroupError(f"{failure}. Start {receivers} receivers on the same store.")
+        return meeting
 
     @classmethod
     @_needing_the_store()
     def join(cls, store: dist.Store, side: str, index: int, seconds: float) -> Self:
-        lobby, who, greeting = dist.PrefixStore(_PREFIX, store), f"{side} {index}", uuid.uuid4().hex
-        lobby.set(who, greeting)
-        if not any(lobby.check([greeting]) for _ in polls(seconds)):
-            raise GroupError(
-                f"Sender 0 did not answer {who} in {seconds:g} s. Make a WeightSender on the same "
-                f"store, with receivers above {index}."
-            )
-        name, senders, receivers = json.loads(lobby.get(greeting))
-        place = index + senders * (side == "receiver")
-        meeting = cls(dist.PrefixStore(name, lobby), place, senders, receivers, seconds)
-        meeting.store.set(who, "")
-        return meeting
+        lobby, who = dist.PrefixStore(_PREFIX, store), f"{side} {index}"
+        for name, senders, receivers in invitations(lobby, who, seconds):
+            place = index if side == "sender" else senders + index
+            return cls(dist.PrefixStore(name, lobby), place, senders, receivers, seconds)
+        raise GroupError(
+            f"Sender 0 did not answer {who} in {seconds:g} s. Make a WeightSender on the same "
+            f"store, with receivers above {index}."
+        )
 
     def name_of(self, place: int) -> str:
         return f"sender {place}" if place < self.senders else f"receiver {place - self.senders}"
@@ -107,27 +101,22 @@ class Meeting:
         self._own_keys.append(keys[self.place])
         if len(self._own_keys) > 1:  # all have come to this turn, so all have read the last
             self.store.delete_key(self._own_keys.popleft())
-        for place, (well, said) in enumerate(reports):
-            if not well:
-                raise error(
-                    f"{self.name_of(place).capitalize()} failed to {step}: {said}"
-                ) from cause
-        return [said for _, said in reports]
+        for place, (succeeded, result) in enumerate(reports):
+            if not succeeded:
+                who = self.name_of(place).capitalize()
+                raise error(f"{who} failed to {step}: {result}") from cause
+        return [result for _, result in reports]
 
     def _wait_for(
         self, keys: list[str], step: str, seconds: float, cause: Exception | None
     ) -> None:
-        left = False
         for _ in polls(seconds, len(keys)):
-            left = self.store.check([_CLOSED])
+            is_closed = self.store.check([_CLOSED])  # first: a process may report, and then close
             if self.store.check(keys):
                 return
-            if left:
-                break
-        if left:
-            raise GroupError(
-                f"{self.store.get(_CLOSED).decode()}, while all were to {step}."
-            ) from cause
+            if is_closed:
+                reason = self.store.get(_CLOSED).decode()
+                raise GroupError(f"{reason}, while all were to {step}.") from cause
         absent = [self.name_of(at) for at, key in enumerate(keys) if not self.store.check([key])]
         if absent:
             failure = f"{listed(absent).capitalize()} died or timed out"
@@ -141,8 +130,9 @@ class Meeting:
         """A name under which all can `read` it. What several publish is stored once."""
         packed = zlib.compress(data, 1)
         name = f"{hashlib.sha256(packed).hexdigest()}/{len(packed)}"
-        for start in _starts(name) if self.store.add(name, 1) == 1 else ():
-            self.store.set(f"{name}/{start}", packed[start : start + _PIECE])  # type: ignore[arg-type]
+        if self.store.add(name, 1) == 1:
+            for start in _starts(name):
+                self.store.set(f"{name}/{start}", packed[start : start + _PIECE])  # type: ignore[arg-type]
         return name
 
     def read(self, name: str) -> bytes:

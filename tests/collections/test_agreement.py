@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from torch.distributed import FileStore, PrefixStore, TCPStore
 
 from pgkit import GroupError, PgkitError
-from pgkit.collections import agreement
-from pgkit.collections.agreement import agree, withdraw
 from pgkit.layout.ranks import describe_ranks
+from pgkit.meeting import agreement, board
+from pgkit.meeting.agreement import agree, withdraw
 
 pytestmark = pytest.mark.newest
 LONG, SHORT = timedelta(seconds=20), timedelta(seconds=0.01)
@@ -35,6 +35,11 @@ def tcp_store():
 
 def new_store():
     return PrefixStore(uuid.uuid4().hex, tcp_store())
+
+
+@pytest.fixture(autouse=True)
+def clients_count_as_torchs_stores(monkeypatch):
+    monkeypatch.setattr(agreement, "is_plain", lambda _: False)
 
 
 class Client:
@@ -142,7 +147,7 @@ def test_a_file_store_serves_too(tmp_path):
 
 @pytest.mark.parametrize("withdrawn", [False, True])
 def test_nobody_waits_for_ever_for_a_member_that_froze_while_answering(monkeypatch, withdrawn):
-    monkeypatch.setattr(agreement, "_REPLY_SECONDS", 0.05)
+    monkeypatch.setattr(board, "_REPLY_SECONDS", 0.05)
     store, frozen, thawed = new_store(), threading.Event(), threading.Event()
 
     def freeze(call):

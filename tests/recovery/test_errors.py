@@ -257,9 +257,10 @@ def test_nccl_is_told_to_spare_the_process_before_its_first_group_is_made():
 def test_keys_that_an_earlier_attempt_left_do_no_harm():
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
     store.set(f"pgkit/request/{rank}", '{"id": "old", "members": [[0, 1]], "terms": {}}')
-    store.set(f"pgkit/recovery/hello/{rank}", f"word{rank}")
-    store.set(f"pgkit/recovery/answer/word{rank}", "word0")
-    store.set(f"pgkit/recovery/knows/word0/{rank}", "")
+    store.set("pgkit/recovery/1", "greeting")
+    store.set("pgkit/recovery/greeting", '["old"]')
+    store.set("pgkit/recovery/old/1", "")
+    store.set("pgkit/recovery/old/complete", "")
     dist.barrier()
     time.sleep(0.3 * rank)  # so that rank 0 meets the old keys first
     with ResilientTrainer(Layout(2), build) as trainer:

@@ -1,43 +1,33 @@
-"""Members meet in torch's store, check that they want the same thing, and get a fresh name.
+"""`agree`: members check that they want the same thing, and get a new name. `leave` ends its use.
 
-Each posts a request under its own rank, and deletes it on leaving. The lowest member answers once
-all have come; if time runs out first, one of those waiting does. A request is answered by whoever
-takes it, with `compare_set`, so it gets one reply. All are taken before any reply is written, so a
-member that has left is not mistaken for one that did not come. Nothing is counted and no key stays,
-so a rank's earlier groups and failures do not matter.
+Members may have different histories, or even different ideas of who the members are, so on torch's
+own stores they share no `Board`. Each posts a request under its own rank, and deletes it when it
+goes. The lowest member answers once all have come; if time runs out first, one of those waiting
+does. A request is answered by whoever takes it with `compare_set`, so it gets one reply. All
+requests are taken before any reply is written, so a member that has gone with its reply is not
+mistaken for an absent one.
 """
 
+import hashlib
 import itertools
 import json
 import time
 import uuid
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 
-from torch.distributed import Store
+from torch.distributed import PrefixStore, Store
 
 from pgkit.arguments import Json
-from pgkit.errors import GroupError, LayoutError, PgkitError
+from pgkit.errors import LayoutError, PgkitError, absence_error
 from pgkit.layout.ranks import describe_ranks, spans
+from pgkit.meeting.board import Board, Generation, is_plain, reply_seconds, wait_for_count
 from pgkit.polling import polls
 
 _Answer = dict[str, str]
 _STRAGGLER_SECONDS = 5.0
-_REPLY_SECONDS = 10.0
-_ABSENCE_MARK = "_pgkit_absence"
-
-
-def absence_error(message: str, kind: type[PgkitError] = GroupError) -> PgkitError:
-    """For ranks that did not come, or went away. Other `GroupError`s are the caller's mistakes."""
-    error = kind(message)
-    setattr(error, _ABSENCE_MARK, True)
-    return error
-
-
-def is_absence(error: BaseException) -> bool:
-    return hasattr(error, _ABSENCE_MARK)
 
 
 def agree(
@@ -51,29 +41,8 @@ def agree(
     """
     members, seconds = sorted(members), timeout.total_seconds()
     own = {"id": uuid.uuid4().hex, "members": spans(members), "terms": terms}
-    reply_key = _reply_key(own)
-    deadline = time.monotonic() + seconds
-    store.set(_request_key(rank), json.dumps(own))
-    try:
-        for _ in reply_polls(seconds, members):
-            if time.monotonic() >= deadline:
-                _give_up(store, rank, members, own, seconds)
-            elif rank == members[0]:
-                _answer_all(store, members, own)
-            if store.check([reply_key]):
-                break
-        else:
-            store.delete_key(_speaker_key(own))  # so that it does not hold up a second try
-            raise fell_silent(rank, members)
-        reply = json.loads(store.get(reply_key))
-    finally:
-        store.delete_key(_request_key(rank))
-        store.delete_key(reply_key)
-    return name_in(reply)
-
-
-def name_in(reply: _Answer) -> str:
-    """The name that `reply` gives, unless it is a refusal, which is raised."""
+    ask = _ask_on_a_board if is_plain(store) else _ask
+    reply = ask(store, rank, members, own, seconds)
     if "difference" in reply:
         raise LayoutError(reply["difference"])
     if "absence" in reply:
@@ -81,25 +50,19 @@ def name_in(reply: _Answer) -> str:
     return reply["name"]
 
 
-def absence(members: Sequence[int], here: Collection[int], seconds: float) -> _Answer:
-    absent = [member for member in members if member not in here]
-    return {
-        "absence": f"Ranks {describe_ranks(absent)} did not join ranks {describe_ranks(here)} "
-        f"within {seconds:g} s. Every member must make this call with the same layout, "
-        "and ranks that belong to several collections must create them in the same order."
-    }
-
-
-def fell_silent(rank: int, members: Sequence[int]) -> PgkitError:
-    return absence_error(
-        f"One of ranks {describe_ranks(members)} began to answer rank {rank}, then fell "
-        "silent. Look for a process that died or is frozen."
-    )
-
-
-def reply_polls(seconds: float, members: Sequence[int]) -> Iterator[None]:
-    """Poll for `seconds`, and then for the answer, which takes a few store calls a member."""
-    return polls(seconds + _REPLY_SECONDS + len(members) / 100, crowd=len(members))
+def leave(store: PrefixStore, size: int, seconds: float) -> None:
+    """Wait up to `seconds` for all `size` members to leave. The last one empties `store`."""
+    if is_plain(store):  # it cannot delete keys
+        if size > 1:  # a rank that is alone may have a store that does nothing
+            store.add("closed", 1)
+            wait_for_count(store, "closed", size, seconds)
+    elif store.add("closed", 1) == size:
+        for key in sorted(store.list_keys(), key=lambda key: key == "closed"):
+            store.delete_key(key)
+    else:
+        for _ in polls(seconds):
+            if not store.check(["closed"]):
+                return
 
 
 def withdraw(store: Store, rank: int) -> None:
@@ -110,6 +73,61 @@ def withdraw(store: Store, rank: int) -> None:
         store.compare_set(_reply_key(request), "", json.dumps(reply))
         if (_posted(store, rank) or {}).get("id") != request["id"]:  # it has left meanwhile
             store.delete_key(_reply_key(request))
+
+
+def _ask_on_a_board(
+    store: Store, rank: int, members: Sequence[int], own: Json, seconds: float
+) -> _Answer:
+    """For a plain store. Ranks that differ in `members` only find each other absent."""
+    series = hashlib.sha256(json.dumps(own["members"]).encode()).hexdigest()
+    generation, size = Generation(store, f"pgkit/meetings/{series}"), len(members)
+
+    def judge(notes: list[tuple[int, Json]]) -> _Answer:
+        generation.end()  # before the verdict, so that no member's next meeting is this one
+        here = dict(sorted(notes, key=lambda note: note[0]))
+        return _absence(members, here, seconds) if len(here) < size else _verdict(here)
+
+    board = Board(generation.store, "requests")
+    try:
+        return board.meet((rank, own), judge, size=size, seconds=seconds, crowd=size)
+    except TimeoutError:
+        raise _fell_silent(rank, members) from None
+
+
+def _ask(store: Store, rank: int, members: Sequence[int], own: Json, seconds: float) -> _Answer:
+    reply_key = _reply_key(own)
+    deadline = time.monotonic() + seconds
+    store.set(_request_key(rank), json.dumps(own))
+    try:
+        for _ in polls(seconds + reply_seconds(len(members)), crowd=len(members)):
+            if time.monotonic() >= deadline:
+                _give_up(store, rank, members, own, seconds)
+            elif rank == members[0]:
+                _answer_all(store, members, own)
+            if store.check([reply_key]):
+                reply: _Answer = json.loads(store.get(reply_key))
+                return reply
+        store.delete_key(_speaker_key(own))  # so that it does not hold up a second try
+        raise _fell_silent(rank, members)
+    finally:
+        store.delete_key(_request_key(rank))
+        store.delete_key(reply_key)
+
+
+def _absence(members: Sequence[int], here: Collection[int], seconds: float) -> _Answer:
+    absent = [member for member in members if member not in here]
+    return {
+        "absence": f"Ranks {describe_ranks(absent)} did not join ranks {describe_ranks(here)} "
+        f"within {seconds:g} s. Every member must make this call with the same layout, "
+        "and ranks that belong to several collections must create them in the same order."
+    }
+
+
+def _fell_silent(rank: int, members: Sequence[int]) -> PgkitError:
+    return absence_error(
+        f"One of ranks {describe_ranks(members)} began to answer rank {rank}, then fell "
+        "silent. Look for a process that died or is frozen."
+    )
 
 
 def _request_key(rank: int) -> str:
@@ -165,7 +183,7 @@ def _answer(store: Store, rank: int, requests: Mapping[int, Json], reply: _Answe
     store.multi_set(keys, [json.dumps(reply)] * len(keys))  # type: ignore[attr-defined]
 
 
-def verdict(requests: Mapping[int, Json]) -> _Answer:
+def _verdict(requests: Mapping[int, Json]) -> _Answer:
     difference = _difference(requests)
     return {"difference": difference} if difference else {"name": requests[min(requests)]["id"]}
 
@@ -185,7 +203,7 @@ def _answer_all(store: Store, members: Sequence[int], own: Json) -> None:
             if all_came or store.check([_reply_key(own)]):
                 break
         requests = dict(sorted((_open_requests(store, concerned) | requests).items()))
-    _answer(store, members[0], requests, verdict(requests))
+    _answer(store, members[0], requests, _verdict(requests))
 
 
 def _deadlocked(store: Store, requests: Mapping[int, Json], own: Json) -> list[int]:
@@ -200,7 +218,7 @@ def _deadlocked(store: Store, requests: Mapping[int, Json], own: Json) -> list[i
 
 
 def _give_up(store: Store, rank: int, members: Sequence[int], own: Json, seconds: float) -> None:
-    """Members time out together. One at a time may tell the others who did not come."""
+    """Tell the members who did not come. They time out together, so only one speaks at a time."""
     speaker = _speaker_key(own)
     if store.compare_set(speaker, "", own["id"]).decode() != own["id"]:
         return
@@ -225,9 +243,9 @@ def _name_the_absent(
     if rank not in here:
         return
     if len(here) < len(members):
-        _answer(store, rank, here, absence(members, here, seconds))
+        _answer(store, rank, here, _absence(members, here, seconds))
     elif all(map(_is_open, here.values())):  # otherwise the lowest member is answering
-        _answer(store, rank, here, verdict(here))
+        _answer(store, rank, here, _verdict(here))
 
 
 def _difference(requests: Mapping[int, Json]) -> str | None:

@@ -1,0 +1,1 @@
+"""Processes meet in torch's store, which works when collectives do not. It needs no Megatron."""
