@@ -17,22 +17,17 @@ from pgkit.checkpoint.metadata import MAX_DEPTH, metadata_with
 from pgkit.checkpoint.storage.keys import OWN_PREFIX, item_key
 from pgkit.collections import ProcessGroupCollection
 from pgkit.errors import ConfigError
-from pgkit.models.heads import adopt_head
 from pgkit.models.host import storage_address
 from pgkit.models.lora import adapter_parameters, lora_of
-from pgkit.models.record import is_offloaded, state_tensors, sync_params, weights_changed
+from pgkit.models.record import state_tensors
 from pgkit.tensors.marks import as_marked
-from pgkit.tensors.model import shards_in
+from pgkit.tensors.model import declared_by, shards_in
 from pgkit.tensors.shard import Shard
+from pgkit.tensors.view import ModelView
 from pgkit.tensors.vocabulary import Vocabularies
-from pgkit.upstream.megatron.declarations import (
-    Declared,
-    declared_state,
-    home_in_dict,
-    homes_of_marked,
-)
+from pgkit.upstream.megatron.declarations import Declared, home_in_dict, homes_of_marked
 from pgkit.upstream.megatron.dist_checkpoint import ignores_extra_state, is_engine_module
-from pgkit.upstream.megatron.wrappers import chunks_of, is_model, unwrap
+from pgkit.upstream.megatron.wrappers import chunks_of, is_model
 
 
 @attrs.frozen(eq=False)
@@ -57,15 +52,13 @@ class Entry:
 class Contents:
     """`modules` has each chunk with its sharded state dict. It is empty for a user's own dict.
 
-    `device` is where new optimizer state belongs, if the model is away from there. `added` has
-    the keys that Megatron's own sharded state dict leaves out. `base` has the frozen shards that
-    `without_base` took out.
+    `added` has the keys that Megatron's own sharded state dict leaves out. `base` has the frozen
+    shards that `without_base` took out.
     """
 
     shards: list[Shard]
     entries: list[Entry]
     modules: list[tuple[torch.nn.Module, dict[str, object]]]
-    device: torch.device | None
     split_by_marks: set[str]
     added: set[str]
     base: list[Shard] = attrs.Factory(list)
@@ -109,14 +102,11 @@ class Contents:
             }
             if any(value is not None for value in rest.values()):
                 module.load_state_dict(rest, strict=False)
-            weights_changed(module)
 
 
-def bring_up_to_date(model: Any, groups: ProcessGroupCollection) -> None:
-    """This is collective, so it comes before anything that one rank alone might refuse."""
-    if is_model(model):
-        with groups.activate():
-            sync_params(model)
+def view_of(model: Any, groups: ProcessGroupCollection) -> ModelView:
+    """It has no chunks for a user's own dict, or for what `contents_of` will refuse."""
+    return ModelView(chunks_of(model) if is_model(model) else [], groups)
 
 
 def contents_of(
@@ -128,15 +118,11 @@ def contents_of(
     """`stored_unsplit` picks the shards to leave as declared, whatever their marks say."""
     modules: list[tuple[torch.nn.Module, dict[str, Any]]] = []
     declared = Declared()
-    if not isinstance(model, Mapping):
-        with groups.activate():
-            for chunk in chunks_of(model):
-                adopt_head(chunk)
-                module = unwrap(chunk)
-                own = declared_state(module, metadata_with(groups.dp_cp, metadata), groups.tp)
-                modules.append((module, own.state))
-                declared.added.update(own.added)
-                declared.stages.update(own.stages)
+    for chunk in () if isinstance(model, Mapping) else chunks_of(model):
+        module, own = declared_by(chunk, groups, metadata_with(groups.dp_cp, metadata))
+        modules.append((module, own.state))
+        declared.added.update(own.added)
+        declared.stages.update(own.stages)
     shards: list[Shard] = []
     entries: list[Entry] = []
     split: set[str] = set()
@@ -167,9 +153,8 @@ def contents_of(
                 entries.append(Entry(key, value, True, path, _putter(holder, path[-1])))
     if taken := next((shard.key for shard in shards if shard.key.startswith(OWN_PREFIX)), None):
         raise ConfigError(f"The key {taken} starts with 'pgkit.', which is reserved. Rename it.")
-    away = any(is_offloaded(module) for module, _ in modules)
     added = {entry.key for entry in declared.added.values()}
-    return Contents(shards, entries, modules, groups.device if away else None, split, added)
+    return Contents(shards, entries, modules, split, added)
 
 
 def is_main(sharded: ShardedBase | Shard) -> bool:

@@ -11,7 +11,6 @@ from torch.distributed import ProcessGroup
 
 from pgkit.arguments import as_count, as_directory, as_flag
 from pgkit.checkpoint.background import finish_earlier_saves
-from pgkit.checkpoint.contents import bring_up_to_date
 from pgkit.checkpoint.groups import resolve_call_groups
 from pgkit.checkpoint.loading import Loading, LoadOptions
 from pgkit.checkpoint.storage.directory import TRACKER_FILE, locate, passed_over
@@ -120,7 +119,6 @@ def load_checkpoint(
         folder, others = collective.begin("load a checkpoint", read_arguments, find)
         iteration = own["iteration"]
         options = LoadOptions(**{name: own[name] for name in LoadOptions._fields})
-        bring_up_to_date(model, call.groups)
         with collective.before("match a checkpoint"):
             reader = CheckingReader(folder, _as_allowed(allow))
             job = Loading(reader, call, model, optimizer, opt_param_scheduler, options)

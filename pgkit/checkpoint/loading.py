@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
-from pgkit.checkpoint.contents import Entry, contents_of
+from pgkit.checkpoint.contents import Entry, contents_of, view_of
 from pgkit.checkpoint.extra import all_extras, own_extra
 from pgkit.checkpoint.groups import CallGroups
 from pgkit.checkpoint.hyperparameters import Change, changed_groups, require_unchanged
 from pgkit.checkpoint.keys import Keys, unexpected_keys
 from pgkit.checkpoint.left_out import Parts, differing, sketch_left_out, whole_sketches
-from pgkit.checkpoint.partial import refresh_loaded_masters, with_new_groups
+from pgkit.checkpoint.partial import with_new_groups
 from pgkit.checkpoint.replicas import undeclared_parameters
 from pgkit.checkpoint.rng import (
     ProcessSeed,
@@ -43,18 +43,12 @@ from pgkit.checkpoint.storage.reader import CheckingReader
 from pgkit.checkpoint.targets import ShardsPlanner
 from pgkit.errors import listed
 from pgkit.models.lora import lora_of
-from pgkit.models.record import reachable_masters, state_tensors
+from pgkit.models.record import state_tensors
 from pgkit.protocols import Model
 from pgkit.tensors.aliases import match_keys
-from pgkit.tensors.optimizer import (
-    groups_in_settings,
-    load_optimizer_settings,
-    optimizer_shards,
-    scale_by_group,
-)
+from pgkit.tensors.optimizer import groups_in_settings, load_optimizer_settings, scale_by_group
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.megatron import schedulers
-from pgkit.upstream.megatron.optimizers import Slot, slots_by_optimizer
 
 _ABSENT = object()
 _OPTIMIZER, _SCHEDULER = "optimizer", "opt_param_scheduler"  # among the missing keys
@@ -118,7 +112,6 @@ class Loading:
         self.rng_state: Any = None
         self._scheduler_state: Any = None
         self._values: list[tuple[Entry, object]] = []
-        self._stale_masters: list[Slot] = []
 
         shards, is_model = self._contents.shards, bool(self._contents.modules)
         self._planner = ShardsPlanner(reader, strict=strict, vocab_size=options.vocab_size)
@@ -127,13 +120,10 @@ class Loading:
         apart = state_tensors(model) if self._weights_alone else set()
         weights = [shard for shard in shards if shard.owner not in apart]
         self._planner.add_weights(weights, from_masters=self.settings is not None)
+        view = view_of(model, groups)
         if self.settings is not None:
-            state = optimizer_shards(optimizer, shards, self._contents.device)
-            self._planner.add_optimizer_state(state)
-        elif optimizer is not None:
-            self._stale_masters = [s for _, slots in slots_by_optimizer(optimizer) for s in slots]
-        elif is_model:
-            self._stale_masters = reachable_masters(model)
+            self._planner.add_optimizer_state(view.optimizer_state(optimizer, shards))
+        self._write = view.write(optimizer, sets_masters=self.settings is not None)
         self._plan = self._planner.create_local_plan()
 
     def report(self) -> LoadReport:
@@ -225,15 +215,16 @@ class Loading:
 
     def apply(self, verdict: Verdict) -> None:
         reader, groups = self._reader, self._call.groups
-        self._planner.zero_padding()
-        reader.read_data(self._plan, self._planner).wait()
-        for entry, value in self._values:
-            entry.put(value)
-        with groups.activate():
-            self._contents.hand_to_modules()
         shards, without_state = self._contents.shards, self._planner.without_state
-        if self._stale_masters:
-            refresh_loaded_masters(self._stale_masters, shards, self._planner.filled())
+        with self._write as write:
+            self._planner.zero_padding()
+            reader.read_data(self._plan, self._planner).wait()
+            for entry, value in self._values:
+                entry.put(value)
+            with groups.activate():
+                self._contents.hand_to_modules()
+            filled = dict(self._planner.filled())
+            write.written = {shard: filled.get(shard) for shard in shards}
         if self.settings is not None:
             load_optimizer_settings(
                 self._optimizer, shards, self.settings, without_state, keep_own=self._side == "own"

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from pgkit.arguments import as_count, as_directory, as_flag, truth_spelled
 from pgkit.checkpoint.background import BackgroundSave, SaveHandle, finish_earlier_saves
-from pgkit.checkpoint.contents import bring_up_to_date
+from pgkit.checkpoint.contents import view_of
 from pgkit.checkpoint.groups import resolve_call_groups
 from pgkit.checkpoint.left_out import Parts, whole_sketches
 from pgkit.checkpoint.plan import Candidate, plan_writes
@@ -106,7 +106,8 @@ def save_checkpoint(
         else:
             call.collective().begin(_SAVE, tuple)
             collective.connect()
-        bring_up_to_date(model, groups)
+        # It communicates, so it comes before anything that one rank alone might refuse.
+        view_of(model, groups).read(changes=())
         with collective.before(_PLAN_STEP):
             if failure:
                 raise failure

@@ -9,7 +9,7 @@ from typing import Any, cast
 import attrs
 import torch
 
-from pgkit.checkpoint.contents import Entry, contents_of, is_main
+from pgkit.checkpoint.contents import Entry, contents_of, is_main, view_of
 from pgkit.checkpoint.fingerprint import fingerprint
 from pgkit.checkpoint.left_out import Parts, sketch_left_out
 from pgkit.checkpoint.metadata import cleaned
@@ -37,7 +37,7 @@ from pgkit.models.lora import lora_of
 from pgkit.models.pinned import host_bytes
 from pgkit.protocols import Model
 from pgkit.tensors.box import Box
-from pgkit.tensors.optimizer import optimizer_settings, optimizer_shards
+from pgkit.tensors.optimizer import optimizer_settings
 from pgkit.tensors.shard import Shard
 
 _ALIGNMENT = 64
@@ -130,7 +130,7 @@ def take_snapshot(
     for entry in contents.entries:
         _add_entry(snapshot, entry)
     if optimizer is not None:
-        for shard in optimizer_shards(optimizer, contents.shards, contents.device):
+        for shard in view_of(model, groups).read_optimizer(optimizer, contents.shards):
             snapshot.add_shard(shard, exclusive=False)
         snapshot.settings = copy.deepcopy(optimizer_settings(optimizer, contents.shards))
     if scheduler is not None:

@@ -10,19 +10,17 @@ from torch import Tensor
 
 from pgkit.arguments import as_count
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections.collective import gather
 from pgkit.collections.resolve import collection_to_tell, resolve_collection
 from pgkit.families.weights import Weight
 from pgkit.hf.built import refuse_further_tokens
 from pgkit.hf.errors import collective_of
-from pgkit.hf.gathering import Checksums, NamedBox, gather_whole
+from pgkit.hf.gathering import Checksums, Reading, Senders, parts_by_rank
 from pgkit.hf.lazy import OnePass
 from pgkit.hf.plan import batches, senders
 from pgkit.hf.pretrained import Pretrained, require_same_weights
-from pgkit.models.lora import Change, Merger, changes_of
-from pgkit.models.record import require_on_device, sync_params
+from pgkit.models.record import require_on_device
 from pgkit.protocols import Model
-from pgkit.tensors.box import Box
+from pgkit.tensors.view import ModelView
 
 BUCKET_BYTES = 256 * 2**20
 STEP = "export a model"
@@ -63,8 +61,7 @@ def iter_weights(
     asked = functools.partial(as_asked, model, dtype, hf_config, ignore, merge_lora)
     export = Export.of("iterate over weights", model, groups, asked, bucket_bytes=bucket_bytes)
     buckets = export.batches(export.source.weights, export.limits["bucket_bytes"])
-    merger = Merger(changes=export.changes)
-    at_call = [Checksums.of(export.inputs(bucket, merger)) for bucket in buckets]
+    at_call = [export.reading.checksums(bucket) for bucket in buckets]
 
     def require_as_at_call(checksums: Checksums) -> None:
         require_on_device(model)
@@ -113,15 +110,12 @@ def weight_metadata(
     return [WeightMetadata(w.name, w.shape, source.dtype_of(w)) for w in source.weights]
 
 
-@attrs.define(eq=False)
+@attrs.frozen(eq=False)
 class Export:
     """A model that is ready to be gathered. Each replica gathers within itself.
 
     Attributes:
         limits: The caller's sizes, in bytes.
-        own: This rank's parts, as views of the model.
-        owners: For each weight, the memory of the parameters that its parts in `own` lie in.
-        changes: The adapters that were enabled at the call, which are merged in.
         senders: For each weight and box, the sender's rank in the weight's group.
     """
 
@@ -129,10 +123,8 @@ class Export:
     groups: ProcessGroupCollection
     source: Pretrained
     limits: dict[str, int]
-    own: dict[NamedBox, Tensor] = attrs.Factory(dict)
-    owners: dict[str, list[Tensor]] = attrs.Factory(dict)
-    changes: list[Change] = attrs.Factory(list)
-    senders: dict[str, dict[Box, int]] = attrs.Factory(dict)
+    reading: Reading
+    senders: Senders
 
     @classmethod
     def of(
@@ -148,29 +140,22 @@ class Export:
         collective = collective_of(groups)
         collective.begin(call, lambda: resolve_collection(given, model) and None)
 
-        def prepare() -> "Export":
+        def prepare() -> tuple[Pretrained, dict[str, int]]:
             require_on_device(model)
-            return cls(model, groups, asked(), {k: as_count(k, size) for k, size in sizes.items()})
+            return asked(), {name: as_count(name, size) for name, size in sizes.items()}
 
-        export = collective.run(STEP, prepare)
-        source = export.source
+        source, limits = collective.run(STEP, prepare)
         shared = {"the model's config": source.config, "dtype": source.dtype}
-        collective.agree_on(STEP, shared | export.limits | {"merge_lora": not source.lora})
-        views = collective.run(STEP, lambda: source.views(model, groups))
-        export.own = {(view.weight.name, view.box): view.tensor for view in views}
-        memory = {view.owner: view.owner.detach() for view in views}
-        for name, owner in dict.fromkeys((view.weight.name, view.owner) for view in views):
-            export.owners.setdefault(name, []).append(memory[owner])
-        export.changes = [] if source.lora else changes_of(model)
+        collective.agree_on(STEP, shared | limits | {"merge_lora": not source.lora})
+        view = ModelView.of(model, groups)
+        shards = collective.run(STEP, lambda: source.shards(view))
+        chosen: Senders = {}
         for role, weights in _by_role(source.weights).items():
-            names = {weight.name for weight in weights}
-            held = gather([part for part in export.own if part[0] in names], getattr(groups, role))
-            choose = functools.partial(senders, weights, list(held.values()))
-            export.senders |= collective.run(STEP, choose)
+            held = parts_by_rank(weights, shards, getattr(groups, role))
+            chosen |= collective.run(STEP, functools.partial(senders, weights, held))
         collective.run(STEP, lambda: require_same_weights(model, source.config))
-        with groups.activate():
-            sync_params(model)
-        return export
+        reading = Reading(view, source, shards, () if source.lora else None)
+        return cls(model, groups, source, limits, reading, chosen)
 
     def nbytes(self, weight: Weight) -> int:
         return weight.numel * self.source.dtype_of(weight).itemsize
@@ -178,24 +163,16 @@ class Export:
     def batches(self, weights: Iterable[Weight], most_bytes: int) -> list[list[Weight]]:
         return batches(weights, most_bytes, self.nbytes)
 
-    def inputs(self, weights: Iterable[Weight], merger: Merger) -> list[Tensor]:
-        """The tensors from which this rank's parts of `weights` are made."""
-        owners = [owner for weight in weights for owner in self.owners.get(weight.name, ())]
-        matrices = [matrix for owner in owners for matrix in merger.matrices(owner)]
-        return list(dict.fromkeys([*owners, *matrices]))
-
     def gather(
         self, weights: Sequence[Weight], most_bytes: int, *, to: int | None = None
     ) -> Iterator[tuple[str, Tensor]]:
         """Given `to`, only that rank's replica takes part."""
-        merger = Merger(changes=self.changes)
         for bucket in self.batches(weights, most_bytes):
             whole: dict[str, Tensor] = {}
             for role, members in _by_role(bucket).items():
                 group = getattr(self.groups, role)
                 if to is None or to in dist.get_process_group_ranks(group):
-                    held = (self.own, self.senders, group, merger, self.groups.device)
-                    whole |= gather_whole(self.source, members, *held)
+                    whole |= self.reading.gather(members, self.senders, group)
             yield from ((w.name, whole.pop(w.name)) for w in bucket if w.name in whole)
 
 

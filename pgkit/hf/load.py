@@ -30,7 +30,7 @@ from pgkit.hf.errors import PretrainedError, collective_of, extra
 from pgkit.hf.files import Files, read_headers
 from pgkit.hf.head import install_head, with_head
 from pgkit.hf.lora import LoraRequest, add_adapters
-from pgkit.hf.pretrained import WeightView, cut
+from pgkit.hf.pretrained import cut
 from pgkit.hf.progress import progress_bar
 from pgkit.hf.source import (
     ADAPTER_CONFIG,
@@ -41,9 +41,8 @@ from pgkit.hf.source import (
     require_unchanged,
 )
 from pgkit.models.lora import Lora
-from pgkit.models.record import weights_changed
-from pgkit.tensors.model import model_shards
 from pgkit.tensors.shard import Shard
+from pgkit.tensors.view import ModelView
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs, wrap_model
 from pgkit.training.block_spec import prediction_spec
 from pgkit.training.config_reading import as_dtype, ddp_config_from, declared_dtype, user_fields
@@ -179,15 +178,13 @@ def from_pretrained(
     initializes, config.perform_initialization = config.perform_initialization, False
     model = get_model(provide, wrap_with_ddp=False, groups=groups)
     config.perform_initialization = initializes
-    shards, label = (
-        collective.run(STEP, lambda: model_shards(model, groups)),
-        f"Loading {source.name}",
-    )
-    collective.run(STEP, lambda: _fill_base(shards, asked, files, label, progress and first))
-    source.require_unchanged()
-    if asked.lora:
-        _adapt(model, shards, asked, asked.lora, groups, collective)
-    weights_changed(model)
+    view, label = ModelView.of(model, groups), f"Loading {source.name}"
+    shards = collective.run(STEP, view.shards)
+    with view.filling():
+        collective.run(STEP, lambda: _fill_base(shards, asked, files, label, progress and first))
+        source.require_unchanged()
+        if asked.lora:
+            _adapt(view, shards, asked, asked.lora, collective)
     return wrap_model(model, ddp_config=ddp_config, groups=groups) if wrap_with_ddp else model
 
 
@@ -297,20 +294,16 @@ def _note_rounding(weights: list[Weight], files: Files, dtype: torch.dtype) -> N
 
 
 def _adapt(
-    model: list[Any],
-    shards: list[Shard],
-    asked: _Request,
-    lora: LoraRequest,
-    groups: ProcessGroupCollection,
-    collective: Collective,
+    view: ModelView, shards: list[Shard], asked: _Request, lora: LoraRequest, collective: Collective
 ) -> None:
+    model, groups = view.chunks, view.groups
     seed: int = collective.step(STEP, lambda: groups.rng.initial_seed, lambda seeds: seeds[0])
 
     def add_and_fill() -> None:
         add_adapters(model, shards, asked.shape, Lora(lora.config, lora.nested), groups, seed)
         if files := asked.adapter_files:
             saved = [w for w in adapter_weights(asked.shape, lora.config) if w.name in files.places]
-            _fill(cut(model_shards(model, groups), saved)[0], files, "", show=False)
+            _fill(cut(view.shards(), saved)[0], saved, files, "", show=False)
         if lora.folder:
             require_unchanged(lora.folder, lora.stamps)
 
@@ -330,7 +323,7 @@ def _megatron_fields(megatron_config: object, dtype: object) -> dict[str, object
 
 
 def _fill_base(shards: list[Shard], asked: _Request, files: Files, label: str, show: bool) -> None:
-    views, others = cut(shards, asked.weights)
+    parts, others = cut(shards, asked.weights)
     new = "output_layer." if asked.shape.labels else ()
     # Frozen at zero are the biases that Megatron has and the model lacks.
     if unknown := {s.key for s in others if s.owner.requires_grad and not s.key.startswith(new)}:
@@ -341,16 +334,19 @@ def _fill_base(shards: list[Shard], asked: _Request, files: Files, label: str, s
     for shard in shards:
         if shard.padded:
             shard.tensor.zero_()
-    _fill(views, files, label, show=show)
+    _fill(parts, asked.weights, files, label, show=show)
 
 
-def _fill(views: Sequence[WeightView], files: Files, label: str, *, show: bool) -> None:
-    by_file: dict[Path, list[WeightView]] = {}
-    for view in views:
-        by_file.setdefault(files.entry(view.weight).path, []).append(view)
-    with progress_bar(label, sum(view.tensor.nbytes for view in views), show=show) as advance:
+def _fill(
+    parts: Sequence[Shard], weights: list[Weight], files: Files, label: str, *, show: bool
+) -> None:
+    named = {weight.name: weight for weight in weights}
+    by_file: dict[Path, list[Shard]] = {}
+    for part in parts:
+        by_file.setdefault(files.entry(named[part.key]).path, []).append(part)
+    with progress_bar(label, sum(part.tensor.nbytes for part in parts), show=show) as advance:
         for in_file in by_file.values():
             with files.reading() as read:
-                for view in in_file:
-                    view.tensor.copy_(read(view.weight, view.box))
-                    advance(view.tensor.nbytes)
+                for part in in_file:
+                    part.tensor.copy_(read(named[part.key], part.box))
+                    advance(part.tensor.nbytes)

@@ -9,7 +9,6 @@ import attrs
 import torch
 
 from pgkit.arguments import Json, as_flag
-from pgkit.collections.collection import ProcessGroupCollection
 from pgkit.errors import ConfigError, listed
 from pgkit.families.architecture import Architecture
 from pgkit.families.fields import config_dict, read_architecture
@@ -21,23 +20,13 @@ from pgkit.models.lora import adapter_parameters, lora_of
 from pgkit.models.record import record_of
 from pgkit.protocols import Model
 from pgkit.tensors.box import Box
-from pgkit.tensors.model import weight_shards
 from pgkit.tensors.shard import Shard
+from pgkit.tensors.view import ModelView
 from pgkit.training.config_reading import as_dtype
 from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
 
 # A setting's name, the model's value, and the value that the Hugging Face config implies.
 Comparison = tuple[str, object, object]
-
-
-@attrs.frozen(eq=False)
-class WeightView:
-    """The part `box` of the grid of `weight`. `tensor` is a view of the model's `owner`."""
-
-    weight: Weight
-    box: Box
-    tensor: torch.Tensor
-    owner: torch.Tensor
 
 
 @attrs.frozen(eq=False)
@@ -95,10 +84,10 @@ class Pretrained:
     def ignores(self, key: str) -> bool:
         return _matches(key, self.ignored)
 
-    def views(self, model: Model, groups: ProcessGroupCollection) -> list[WeightView]:
-        """This rank's. It refuses a parameter that would be lost."""
-        views, others = cut(weight_shards(model, groups), self.weights)
-        adapters = adapter_parameters(model)
+    def shards(self, view: ModelView) -> list[Shard]:
+        """This rank's, under Hugging Face's names. It refuses a parameter that would be lost."""
+        renamed, others = cut(view.weights(), self.weights)
+        adapters = adapter_parameters(view.chunks)
         unknown = {
             shard.key
             for shard in others
@@ -112,7 +101,7 @@ class Pretrained:
                 f"{listed(sorted(unknown), 4)}. To export without it, pass a pattern, as in "
                 f"ignore=[{min(unknown)!r}]."
             )
-        return views
+        return renamed
 
 
 def require_same_weights(model: Model, described: dict[str, object]) -> None:
@@ -161,23 +150,26 @@ def address_of_shard(shard: Shard) -> Address:
     return address_of(shard.key, shard.box.offset[: shard.stacked_axes])
 
 
-def cut(shards: Iterable[Shard], weights: Sequence[Weight]) -> tuple[list[WeightView], list[Shard]]:
-    """The views, without vocabulary padding, and the shards that are part of no weight."""
+def cut(shards: Iterable[Shard], weights: Sequence[Weight]) -> tuple[list[Shard], list[Shard]]:
+    """The parts of `weights` that `shards` hold, and the shards that are part of no weight.
+
+    A part is a box of its weight's `grid`, under the weight's name, without vocabulary padding.
+    """
     at: dict[Address, list[tuple[Weight, RowRun]]] = defaultdict(list)
     for weight in weights:
         for run in weight.runs:
             at[run.address].append((weight, run))
-    views: list[WeightView] = []
+    parts: list[Shard] = []
     others = []
     for shard in shards:
         if runs := at.get(address_of_shard(shard)):
-            views += _views(shard, runs)
+            parts += _parts(shard, runs)
         else:
             others.append(shard)
-    return views, others
+    return parts, others
 
 
-def _views(shard: Shard, runs: list[tuple[Weight, RowRun]]) -> Iterator[WeightView]:
+def _parts(shard: Shard, runs: list[tuple[Weight, RowRun]]) -> Iterator[Shard]:
     found, held, tensor = shard.unstacked()
     (rows, *columns), expected = found, runs[0][1].whole
     if (min(rows, expected[0]) if shard.padded else rows, *columns) != expected:
@@ -196,7 +188,10 @@ def _views(shard: Shard, runs: list[tuple[Weight, RowRun]]) -> Iterator[WeightVi
             spare = [axis for axis in range(len(shape)) if axis not in run.axes]
             view = view[(..., *(None for _ in spare))]
             view = view.movedim(tuple(range(len(shape))), (*run.axes, *spare))
-            yield WeightView(weight, Box(tuple(offset), tuple(shape)), view, shard.owner)
+            box = Box(tuple(offset), tuple(shape))
+            yield Shard(
+                weight.name, weight.grid, box, 0, view, shard.owner, shard.replica_id, padded=False
+            )
 
 
 def names_in_source(model: Model) -> Callable[[str], str]:

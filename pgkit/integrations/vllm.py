@@ -1,6 +1,5 @@
 """A model's weights for the weight-transfer engines of vLLM 0.32 and later."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -14,11 +13,12 @@ from pgkit.collections.collective import Collective, gather
 from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError
 from pgkit.families.weights import Weight
-from pgkit.hf.gathering import Checksums, NamedBox, Senders, first_holders, gather_whole
+from pgkit.hf.gathering import Checksums, Reading, Senders, first_holders, parts_by_rank
 from pgkit.hf.pretrained import Pretrained, names_in_source, require_same_weights
-from pgkit.models.lora import Change, Merger, adapters_of, as_base_model
-from pgkit.models.record import require_on_device, sync_params
+from pgkit.models.lora import changes_of
+from pgkit.models.record import require_on_device
 from pgkit.protocols import Model
+from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.vocabulary import require_vocabulary
 
 __all__ = ["ModelSource"]
@@ -47,8 +47,9 @@ class ModelSource(WeightSource):  # type: ignore[misc]
             require_same_weights(model, self._source.config)
             shape = self._source.architecture
             require_vocabulary(model, shape.vocab, tied=shape.tied and not shape.labels)
-            own = [(view.weight.name, view.box) for view in self._source.views(model, groups)]
-        self._adapters = [(host, each) for host, each in adapters_of(model) if each.enabled]
+            self._view = ModelView.of(model, groups)
+            shards = self._source.shards(self._view)
+        self._changes = changes_of(model)
         named = names_in_source(model)
         self._weights = {named(weight.name): weight for weight in self._source.weights}
         listed = {named(each.name): each for each in hf.weight_metadata(model, dtype=dtype)}
@@ -56,9 +57,8 @@ class ModelSource(WeightSource):  # type: ignore[misc]
         self._metadata = [ParamMeta(n, listed[n].dtype, listed[n].shape) for n in ordered]
         self._senders: Senders = {}
         for role, weights in self._by_role(list(self._weights)).items():
-            names = {weight.name for weight in weights}
-            held = gather([part for part in own if part[0] in names], getattr(groups, role))
-            self._senders |= first_holders(weights, list(held.values()))
+            held = parts_by_rank(weights, shards, getattr(groups, role))
+            self._senders |= first_holders(weights, held)
         self._held = dict.fromkeys(map(named, self._senders))
 
     def metadata(self) -> list[ParamMeta]:
@@ -73,42 +73,22 @@ class ModelSource(WeightSource):  # type: ignore[misc]
         """The weights as they are at this call. It raises if one changes before its turn."""
         with Collective.of(self._groups).checking("gather weights"):
             require_on_device(self._model)
-        with self._groups.activate():
-            sync_params(self._model)
-        views = self._source.views(self._model, self._groups)
-        own = {(view.weight.name, view.box): view.tensor for view in views}
-        owners: dict[str, list[Tensor]] = defaultdict(list)
-        for view in views:
-            owners[view.weight.name].append(view.owner)
-        at_call = []
-        merger = self._merger()
-        for names in self.groups():
-            inputs = dict.fromkeys(x for name in names for x in owners[self._weights[name].name])
-            matrices = [matrix for owner in inputs for matrix in merger.matrices(owner)]
-            at_call.append((names, Checksums.of([*inputs, *matrices])))
-        return self._gathered(own, at_call)
+        reading = Reading(self._view, self._source, self._source.shards(self._view), self._changes)
+        at_call = [
+            (names, reading.checksums(self._weights[name] for name in names))
+            for names in self.groups()
+        ]
+        return self._gathered(reading, at_call)
 
     def _gathered(
-        self, own: dict[NamedBox, Tensor], at_call: list[tuple[list[str], Checksums]]
+        self, reading: Reading, at_call: list[tuple[list[str], Checksums]]
     ) -> Iterator[tuple[str, Tensor | None]]:
         for names, checksums in at_call:
             self._require_unchanged(checksums)
             whole: dict[str, Tensor] = {}
-            merger = self._merger()
             for role, weights in self._by_role([n for n in names if n in self._held]).items():
-                among = (getattr(self._groups, role), merger, self._groups.device)
-                whole |= gather_whole(self._source, weights, own, self._senders, *among)
+                whole |= reading.gather(weights, self._senders, getattr(self._groups, role))
             yield from ((name, whole.pop(self._weights[name].name, None)) for name in names)
-
-    def _merger(self) -> Merger:
-        """It knows weights by their addresses, which an offload changes."""
-        if not self._adapters:
-            with as_base_model(self._model):
-                return Merger(self._model)
-        by_weight = defaultdict(list)
-        for host, adapter in self._adapters:
-            by_weight[getattr(host, adapter.site.attribute)].append(adapter)
-        return Merger(changes=[Change(*pair) for pair in by_weight.items()])
 
     def _require_unchanged(self, checksums: Checksums) -> None:
         """A sharded source's stages give different layers, so each stage votes by itself."""

@@ -5,10 +5,9 @@ columns that go with its own part of the weight. They are small, and so they do 
 layout, and any part of a merged weight can be worked out where it lies.
 """
 
-import bisect
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import attrs
@@ -151,16 +150,21 @@ def adapter_parameters(model: Model) -> set[Tensor]:
 
 @attrs.frozen(eq=False)
 class Change:
-    """How a weight's value differs from what its memory holds.
+    """How the value of a module's parameter differs from what its memory holds.
 
     Attributes:
-        weight: The memory that it had when this was made.
         stand_in: What takes its place, for a trained head while the adapters are disabled.
     """
 
-    weight: Tensor
+    module: torch.nn.Module
+    attribute: str
     adapters: list[Adapter] = attrs.Factory(list)
     stand_in: Tensor | None = None
+
+    @property
+    def parameter(self) -> Tensor:
+        """The module's attribute may be the stand-in, which hides the parameter."""
+        return dict(self.module.named_parameters(recurse=False))[self.attribute]
 
 
 def changes_of(model: Model) -> list[Change]:
@@ -168,10 +172,10 @@ def changes_of(model: Model) -> list[Change]:
     enabled = defaultdict(list)
     for host, adapter in adapters_of(model):
         if adapter.enabled:
-            enabled[getattr(host, adapter.site.attribute)].append(adapter)
-    return [Change(weight.detach(), adapters) for weight, adapters in enabled.items()] + [
-        Change(parameter.detach(), stand_in=vars(head)[name])
-        for head, name, parameter in _head_parameters(model)
+            enabled[host, adapter.site.attribute].append(adapter)
+    return [Change(*place, adapters) for place, adapters in enabled.items()] + [
+        Change(head, name, stand_in=vars(head)[name])
+        for head, name, _ in _head_parameters(model)
         if name in vars(head)
     ]
 
@@ -202,39 +206,26 @@ def _head_parameters(model: Model) -> Iterator[tuple[torch.nn.Module, str, Tenso
             yield from ((head, *named) for named in head.named_parameters(recurse=False))
 
 
-class Merger:
-    """Copies views of a model's weights, with its adapters merged in. Make one for each use.
+@attrs.frozen(eq=False)
+class Merge:
+    """Copies parts of one weight with its `change` applied. `weight` is the parameter's memory."""
 
-    Args:
-        model: Its adapters count if they are enabled at this moment.
-        changes: From an earlier call of `changes_of`, in place of `model`.
-    """
+    weight: Tensor
+    change: Change
 
-    def __init__(self, model: Model | None = None, changes: Iterable[Change] = ()) -> None:
-        changes = changes if model is None else changes_of(model)
-        self._sites = {change.weight.data_ptr(): change for change in changes}
-        self._starts = sorted(self._sites)
-
-    def matrices(self, view: Tensor) -> list[Tensor]:
-        """Those of the adapters that are merged into `view`."""
-        adapters = change.adapters if (change := self._site_of(view)) else []
-        return [matrix for adapter in adapters for matrix in adapter.parameters()]
-
-    def changes(self, view: Tensor) -> bool:
-        return self._site_of(view) is not None
+    def matrices(self) -> list[Tensor]:
+        """Those of the adapters that are merged in."""
+        return [matrix for adapter in self.change.adapters for matrix in adapter.parameters()]
 
     @torch.no_grad()
     def copy(self, target: Tensor, view: Tensor) -> None:
-        """`view` is a box of a weight, maybe transposed or with further axes of one element."""
-        if (found := self._site_of(view)) is None:
-            target.copy_(view)
-            return
-        weight, adapters = found.weight, found.adapters
-        if found.stand_in is not None:
-            target.copy_(same_place(view, weight, found.stand_in))
+        """`view` is a box of the weight, maybe transposed or with further axes of one element."""
+        weight, adapters = self.weight, self.change.adapters
+        if self.change.stand_in is not None:
+            target.copy_(same_place(view, weight, self.change.stand_in))
             return
         width = weight.size(1)
-        row, column = divmod((view.data_ptr() - weight.data_ptr()) // weight.itemsize, width)
+        row, column = divmod(int(view.storage_offset() - weight.storage_offset()), width)
         target, view = target.squeeze(), view.squeeze()
         while view.dim() < 2:
             target, view = target[None], view[None]
@@ -251,10 +242,3 @@ class Merger:
                     delta = adapter.lora_B[theirs[inside]] @ a
                 merged.index_add_(0, own[inside] - row - start, delta, alpha=adapter.scale)
             target[start : start + step] = merged.type_as(weight)
-
-    def _site_of(self, view: Tensor) -> Change | None:
-        at = bisect.bisect_right(self._starts, view.data_ptr()) - 1
-        if at < 0 or not view.numel():
-            return None
-        site = self._sites[self._starts[at]]
-        return site if view.data_ptr() < self._starts[at] + site.weight.nbytes else None

@@ -13,14 +13,7 @@ from pgkit.errors import ConfigError
 from pgkit.models.host import Offloaded
 from pgkit.protocols import Chunk, Model, Optimizer
 from pgkit.upstream.megatron.converted import Origin, origin_of
-from pgkit.upstream.megatron.optimizers import Slot, lacks_own_masters, master_slots
-from pgkit.upstream.megatron.wrappers import (
-    chunks_of,
-    gather_parameters,
-    is_ddp,
-    refresh_caches,
-    unwrap,
-)
+from pgkit.upstream.megatron.wrappers import chunks_of, gather_parameters, is_ddp, unwrap
 
 Pick = Callable[[Tensor, int], Tensor]
 _ATTRIBUTE = "_pgkit"
@@ -136,18 +129,8 @@ def state_tensors(model: Model) -> set[Tensor]:
     return {t for m in state_modules(model) for t in (*m.parameters(), *m.buffers())}
 
 
-def weights_changed(model: Model) -> None:
-    """Whoever writes weights, other than an optimizer, calls this afterwards."""
-    for chunk in chunks_of(model):
-        refresh_caches(chunk)
-        if pending := record_of(chunk).pending:  # they are gradients at the old weights
-            pending.forget()
-    for extension in extensions_of(model):
-        extension.weights_changed()
-
-
 def sync_params(model: Model) -> None:
-    """Make every parameter that of the latest optimizer step. Collective over data parallelism."""
+    """Make every parameter that of the latest optimizer step. Features use `ModelView.read`."""
     for chunk in chunks_of(model):
         if not is_offloaded(chunk):  # a chunk is brought up to date as it is offloaded
             gather_parameters(chunk)
@@ -172,17 +155,3 @@ def require_trainable(model: Model) -> list[Chunk]:
             "The gradients are offloaded. Call load_megatron_param_and_grad(load_grad=True) first."
         )
     return chunks
-
-
-def reachable_masters(model: Model) -> list[Slot]:
-    """The fp32 copies that an optimizer keeps of `model`. It refuses any that cannot be found."""
-    for chunk in chunks_of(model):
-        on_host = record_of(chunk).stepped_on_host
-        if on_host or lacks_own_masters(chunk):
-            setting = "optimizer_cpu_offload" if on_host else "use_precision_aware_optimizer"
-            raise ConfigError(
-                f"The model's optimizer has {setting}=True, so it keeps weights of its own, and "
-                "its next step would undo the change. Turn that off, or use a model with no "
-                "optimizer."
-            )
-    return master_slots(model)

@@ -17,18 +17,13 @@ from pgkit.collections.communicators import Communicators
 from pgkit.collections.members import Members
 from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError
-from pgkit.models.record import require_trainable, weights_changed
+from pgkit.models.record import require_trainable
 from pgkit.recovery.plan import HeldState, StateVersion
 from pgkit.reshard import ReshardError
-from pgkit.tensors.model import model_shards
-from pgkit.tensors.optimizer import (
-    load_optimizer_settings,
-    merge_settings,
-    optimizer_settings,
-    optimizer_shards,
-)
+from pgkit.tensors.optimizer import load_optimizer_settings, merge_settings, optimizer_settings
 from pgkit.tensors.shard import Shard
 from pgkit.tensors.transfer.exchange import move_shards
+from pgkit.tensors.view import ModelView
 from pgkit.training import StepResult, forward_backward, optimizer_step, train_step
 from pgkit.upstream.megatron.optimizers import grad_scalers, slots_by_optimizer
 from pgkit.upstream.megatron.schedulers import load_scheduler_state
@@ -71,8 +66,9 @@ class Replica:
         self.scheduler = built[2] if len(built) == 3 else None
         self._ddp_config = require_trainable(self.model)[0].ddp_config
         resolve_collection(groups, self.model)
-        weights = model_shards(self.model, groups)
-        optimizer_shards(self.optimizer, weights)  # refuses now what could not be recovered later
+        self.view = ModelView.of(self.model, groups)
+        weights = self.view.shards()
+        self.view.optimizer_state(self.optimizer, weights)  # refuses what could not be recovered
         unexplained = (s for s in weights if s.padded and s.vocabulary is None)
         self.unexplained_rows = min((s.unstacked()[0][0] for s in unexplained), default=math.inf)
         self._buffers = [s.tensor for s in weights if not isinstance(s.owner, torch.nn.Parameter)]
@@ -138,10 +134,10 @@ class Replica:
             with self.groups.activate():
                 for scaler, before in zip(grad_scalers(self.optimizer), scales, strict=True):
                     scaler.load_state_dict(before)
-        weights = model_shards(self.model, self.groups)
+        weights = self.view.shards()
         shards = [
             attrs.evolve(shard, tensor=tensor, owner=tensor)
-            for shard in (*weights, *optimizer_shards(self.optimizer, weights))
+            for shard in (*weights, *self.view.read_optimizer(self.optimizer, weights))
             for tensor in [shard.tensor.cpu()]
         ]
         streams = self.groups.rng.state_dict()
@@ -165,10 +161,11 @@ def transfer(
     Returns:
         The closed group that carried them, which is slow to drop.
     """
-    weights = model_shards(target.model, target.groups) if target else []
-    needed = [*weights, *optimizer_shards(target.optimizer, weights)] if target else []
+    weights = target.view.shards() if target else []
+    needed = [*weights, *target.view.optimizer_state(target.optimizer, weights)] if target else []
     owner = Communicators(ranks, {"iteration": iteration}, backend="gloo", timeout=timeout)
-    with contextlib.ExitStack() as opened:
+    filling = target.view.filling() if target else contextlib.nullcontext()
+    with filling, contextlib.ExitStack() as opened:
         opened.push(lambda failed, *_: owner.close(abort=bool(failed)))
         members = Members.of(group := owner.open("recovery", ranks), owner.timeout)
         members.one_call = True
@@ -183,7 +180,6 @@ def transfer(
         if target.scheduler is not None:
             load_scheduler_state(target.scheduler, views[0]["scheduler"], "saved")
         load_optimizer_settings(target.optimizer, weights, settings)
-        weights_changed(target.model)
     target.groups.rng.seed(iteration=iteration, **views[0]["streams"])
     target.iteration = iteration
     return group

@@ -13,12 +13,9 @@ from pgkit.collections.members import Members
 from pgkit.errors import ConfigError, GroupError
 from pgkit.layout import Layout
 from pgkit.layout.ranks import describe_ranks
-from pgkit.models.lora import Merger
-from pgkit.models.record import reachable_masters, weights_changed
 from pgkit.protocols import Model
 from pgkit.reshard.errors import ReshardError
 from pgkit.reshard.side import LORA, TIED, Side
-from pgkit.tensors.optimizer import refresh_masters
 from pgkit.tensors.shard import Shard
 from pgkit.tensors.transfer.exchange import Exchange
 from pgkit.tensors.transfer.rounds import DEFAULT_BUCKET_BYTES
@@ -167,14 +164,10 @@ def _run(
             Collective.of(side.groups).maxima(_RUN, tuple)
     with collective.checking(_RUN):
         tensors = source.tensors(), target.tensors()
-        target.require_no_new_parameters()
-        masters = [] if target.model is None else reachable_masters(target.model)
-    source.finish_step()
-    target.finish_step()  # or a gather on its way would overwrite the new weights with old ones
-    exchange.run(*tensors, Merger(source.model) if merges else None)
-    refresh_masters(masters)
-    if target.model is not None:
-        weights_changed(target.model)
+        write = target.write()
+    merged = source.places.read(merge=merges) if source.places else {}
+    with write:
+        exchange.run(*tensors, merged)
 
 
 def _check_vocabulary(shards: Iterable[Shard], vocab_size: int) -> None:

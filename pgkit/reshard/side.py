@@ -1,10 +1,9 @@
 """One side of a `Resharder`, as this rank sees it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import attrs
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -15,10 +14,11 @@ from pgkit.errors import ConfigError
 from pgkit.layout import Layout
 from pgkit.layout.ranks import describe_ranks
 from pgkit.models.lora import lora_of
-from pgkit.models.record import state_tensors, sync_params
+from pgkit.models.record import state_tensors
 from pgkit.protocols import Chunk, Model
-from pgkit.tensors.model import weight_shards
+from pgkit.tensors.places import Places
 from pgkit.tensors.shard import Shard
+from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.padding import real_vocabulary
 from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
 
@@ -32,41 +32,15 @@ _SETTINGS = (
 )
 
 
-@attrs.frozen
-class _Place:
-    """Where a shard lies in a module's tensor, whose memory an offload or a `.to()` replaces."""
-
-    module: torch.nn.Module
-    name: str
-    form: tuple[object, ...]
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-    key: str
-
-    def view(self) -> Tensor:
-        owner: Tensor = getattr(self.module, self.name)
-        if _form(owner) != self.form:
-            raise ConfigError(
-                f"{self.key} had dtype, shape and strides {self.form} when the plan was made, and "
-                f"has {_form(owner)} now. Make a new Resharder."
-            )
-        if owner.numel() and not owner.untyped_storage().data_ptr():
-            raise ConfigError(f"{self.key} has no memory. Load or materialise the model first.")
-        start = int(owner.storage_offset()) + self.offset
-        return owner.detach().as_strided(self.shape, self.stride, start)
-
-
 @attrs.define
 class Side:
-    """`model` and `groups` are `None` on a rank that is not on this side."""
+    """`model`, `groups` and `places` are `None` on a rank that is not on this side."""
 
     name: str
     layout: Layout
     model: Model | None
     groups: ProcessGroupCollection | None
-    _places: list[_Place] = attrs.Factory(list)
-    _paths: dict[torch.nn.Module, tuple[int, str]] = attrs.Factory(dict)
+    places: Places | None = None
 
     @classmethod
     def of(
@@ -99,10 +73,9 @@ class Side:
                 f"{self.name}={self.layout!r}, but the model is on {self.groups.layout!r}. "
                 "Pass the model's own collection."
             )
-        shards = weight_shards(self.model, self.groups)
-        homes = {id(tensor): (module, name) for module, name, tensor in self._own_tensors()}
-        self._places = [_place(shard, homes) for shard in shards]
-        self._paths = self._module_paths()
+        view = ModelView.of(self.model, self.groups)
+        shards = view.weights()
+        self.places = Places(view, shards, self.name, "Resharder")
         return shards
 
     def check_declared(self, shards: list[Shard]) -> None:
@@ -137,63 +110,21 @@ class Side:
         """Each shard's tensor, where it is now."""
         if self.groups is not None:
             state_of(self.groups)
-        paths = self._module_paths()
-        for place in self._places:
-            if paths.get(place.module) != self._paths[place.module]:
-                raise ConfigError(
-                    f"The module that held {place.key} when the plan was made is no longer in the "
-                    f"{self.name}, or has another place in it. Make a new Resharder."
-                )
-        return [place.view() for place in self._places]
+        return self.places.tensors() if self.places else []
 
-    def require_no_new_parameters(self) -> None:
-        """The plan would leave one that was added since with its old values."""
-        planned = {id(getattr(place.module, place.name)) for place in self._places}
-        no_weights = set() if self.model is None else state_tensors(self.model)
+    def write(self) -> AbstractContextManager[object]:
+        """It refuses a parameter that was added since the plan, which would keep its old values."""
+        if self.places is None:
+            return nullcontext()
+        known = set(self.places.owners()) | state_tensors(self.places.view.chunks)
         for chunk in self._chunks():
             for name, parameter in chunk.named_parameters():
-                if (
-                    parameter.numel()
-                    and id(parameter) not in planned
-                    and parameter not in no_weights
-                ):
+                if parameter.numel() and parameter not in known:
                     raise ConfigError(
                         f"The {self.name} has gained {name} since the plan was made. Make a new "
                         "Resharder."
                     )
-
-    def finish_step(self) -> None:
-        if self.model is not None and self.groups is not None:
-            with self.groups.activate():
-                sync_params(self.model)
+        return self.places.view.write()
 
     def _chunks(self) -> list[Chunk]:
         return [] if self.model is None else [unwrap(chunk) for chunk in chunks_of(self.model)]
-
-    def _module_paths(self) -> dict[torch.nn.Module, tuple[int, str]]:
-        return {
-            module: (number, path)
-            for number, chunk in enumerate(self._chunks())
-            for path, module in chunk.named_modules()
-        }
-
-    def _own_tensors(self) -> Iterator[tuple[torch.nn.Module, str, Tensor]]:
-        for module in (module for chunk in self._chunks() for module in chunk.modules()):
-            for named in (module.named_parameters, module.named_buffers):
-                for name, tensor in named(recurse=False):
-                    yield module, name, tensor
-
-
-def _place(shard: Shard, homes: dict[int, tuple[torch.nn.Module, str]]) -> _Place:
-    owner, view = shard.owner, shard.tensor
-    if id(owner) not in homes or type(owner.data) is not Tensor:
-        raise ConfigError(
-            f"{shard.key} is not a plain parameter or buffer of the model, so it cannot be read or "
-            "written in place. Keep weights unquantised, and list them in sharded_state_dict()."
-        )
-    offset = int(view.storage_offset() - owner.storage_offset())
-    return _Place(*homes[id(owner)], _form(owner), view.shape, view.stride(), offset, shard.key)
-
-
-def _form(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tuple(tensor.shape), tensor.stride()

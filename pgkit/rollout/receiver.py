@@ -93,7 +93,7 @@ class WeightReceiver:
         """
         version = as_count("version", self._transfer.agree(self._require_memory)[0], 0)
         self.version = None
-        self._transfer.run(dict, {block: first for block, (first, *_) in self._views.items()})
+        self._transfer.run({}, {block: first for block, (first, *_) in self._views.items()})
         with torch.inference_mode():
             for first, *others in self._views.values():
                 for other in others:  # as an output layer that is a copy of the embedding

@@ -7,44 +7,22 @@ import attrs
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Module
 
 from pgkit.arguments import as_count
 from pgkit.collections.collection import state_of
 from pgkit.collections.resolve import resolve_collection
-from pgkit.errors import ConfigError
-from pgkit.hf.pretrained import Pretrained, WeightView, require_same_weights
-from pgkit.models.lora import Merger
-from pgkit.models.record import sync_params
+from pgkit.hf.pretrained import Pretrained, require_same_weights
+from pgkit.models.lora import Merge
 from pgkit.protocols import Model
 from pgkit.rollout.meeting import Meeting
 from pgkit.rollout.targets import catalogue_of
-from pgkit.rollout.transfer import PLAN, Transfer, block_of, seconds_of, terms_of
+from pgkit.rollout.transfer import PLAN, Transfer, seconds_of, terms_of
+from pgkit.tensors.places import Places
+from pgkit.tensors.transfer.exchange import block_of
 from pgkit.tensors.transfer.holdings import Block
 from pgkit.tensors.transfer.rounds import DEFAULT_BUCKET_BYTES
+from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.vocabulary import require_vocabulary
-from pgkit.upstream.megatron.wrappers import chunks_of
-
-
-@attrs.frozen(eq=False)
-class _Place:
-    """Where a view lies in a parameter. The view itself would keep offloaded memory alive."""
-
-    owner: Tensor
-    form: tuple[object, ...]
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-
-    @classmethod
-    def of(cls, view: WeightView) -> Self:
-        owner, tensor = view.owner, view.tensor
-        offset = int(tensor.storage_offset() - owner.storage_offset())
-        return cls(owner, (owner.dtype, owner.shape), tensor.shape, tensor.stride(), offset)
-
-    def view(self) -> Tensor:
-        start = int(self.owner.storage_offset()) + self.offset
-        return self.owner.detach().as_strided(self.shape, self.stride, start)
 
 
 class WeightSender:
@@ -92,12 +70,13 @@ class WeightSender:
         timeout: timedelta | float | None = None,
     ) -> None:
         seconds, receivers = seconds_of(store, timeout), as_count("receivers", receivers)
-        self._model, self._groups = model, (groups := resolve_collection(None, model))
+        self._groups = groups = resolve_collection(None, model)
         if index := groups.layout.ranks.index(dist.get_rank()):
             meeting = Meeting.join(store, "sender", index, seconds)
         else:
             meeting = Meeting.lead(store, groups.layout.world_size, receivers, seconds)
-        self._places: dict[Block, _Place] = {}
+        self._blocks: list[Block] = []
+        self._places: Places | None = None
 
         def own_terms() -> dict[str, object]:
             # The model may hold more than its family has, since receivers say what they want.
@@ -105,15 +84,16 @@ class WeightSender:
             require_same_weights(model, source.config)
             shape = source.architecture
             require_vocabulary(model, shape.vocab, tied=shape.tied and not shape.labels)
-            for view in source.views(model, groups):
-                block = block_of(view.weight.name, view.weight.grid, view.box, view.tensor)
-                self._places[block] = _Place.of(view)
+            view = ModelView.of(model, groups)
+            shards = source.shards(view)
+            self._blocks = list(map(block_of, shards))
+            self._places = Places(view, shards, "model", "WeightSender")
             catalogue = None if index else meeting.publish(catalogue_of(source.weights))
             about = {"catalogue": catalogue, "on_gpu": groups.device.type == "cuda"}
             return terms_of(backend, bucket_bytes, receivers) | about
 
         self._transfer = Transfer(
-            meeting, meeting.exchange(PLAN, own_terms), lambda: [*self._places]
+            meeting, meeting.exchange(PLAN, own_terms), lambda: list(dict.fromkeys(self._blocks))
         )
         self.version, self.sent_bytes = 0, self._transfer.plan.sent_bytes
 
@@ -132,35 +112,28 @@ class WeightSender:
             GroupError: A process was lost, came too late or has closed. The message names it. Make
                 new ends on both sides.
         """
+        held: dict[Block, Tensor] = {}
 
         def check() -> int:
             state_of(self._groups)
-            modules = (module for chunk in chunks_of(self._model) for module in chunk.modules())
-            present = {
-                t for m in modules for t in (*m.parameters(False), *Module.buffers(m, False))
-            }
-            for block, place in self._places.items():
-                if place.owner not in present or place.form != (
-                    place.owner.dtype,
-                    place.owner.shape,
-                ):
-                    raise ConfigError(f"{block.key} has been replaced. Make a new WeightSender.")
+            assert self._places is not None
+            held.update(zip(self._blocks, self._places.tensors(), strict=True))
             return self.version + 1 if version is None else as_count("version", version, 0)
 
-        def latest() -> dict[Block, Tensor]:
-            with torch.inference_mode(False), self._groups.activate():
-                sync_params(self._model)
-            return {block: place.view() for block, place in self._places.items()}
+        def read() -> dict[Block, Merge]:
+            assert self._places is not None
+            with torch.inference_mode(False):
+                return {self._blocks[at]: merge for at, merge in self._places.read().items()}
 
         number = as_count("version", self._transfer.agree(check)[0], 0)
-        self._transfer.run(latest, {}, Merger(self._model))
+        self._transfer.run(held, {}, read)
         self.version = number
         return number
 
     def close(self) -> None:
         """The receivers' next call raises at once. A second call does nothing."""
         self._transfer.close()
-        self._places.clear()
+        self._places = None
 
     def __enter__(self) -> Self:
         return self

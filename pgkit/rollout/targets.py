@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from pgkit.arguments import dtype_spelled
 from pgkit.errors import ConfigError, did_you_mean
 from pgkit.families.weights import Weight
-from pgkit.rollout.transfer import block_of
 from pgkit.tensors.box import Box
 from pgkit.tensors.transfer.holdings import Block
 
@@ -50,7 +50,7 @@ def wanted_blocks(targets: object, catalogue: bytes) -> Iterator[tuple[Block, Te
                 if inner:
                     own = _in_grid(name, own, *inner)
                     view = view.unflatten(inner[0], (-1, inner[1]))
-                yield block_of(key, tuple(grid), own, view), view
+                yield Block(key, tuple(grid), own, dtype_spelled(view.dtype), view.itemsize), view
 
 
 def tensors_in(targets: object) -> dict[str, Tensor]:

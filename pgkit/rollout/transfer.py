@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pgkit.arguments import as_count, as_timeout, dtype_spelled
+from pgkit.arguments import as_count, as_timeout
 from pgkit.errors import ConfigError, GroupError
 from pgkit.rollout.meeting import Meeting
-from pgkit.tensors.box import Box
 from pgkit.tensors.transfer.executor import Executor, SourceReader
 from pgkit.tensors.transfer.holdings import Block, Holdings, pack_blocks, unpack_blocks
 from pgkit.tensors.transfer.planner import plan_rank
@@ -39,10 +38,6 @@ def terms_of(backend: object, bucket_bytes: object, receivers: object) -> dict[s
         "receivers": as_count("count", receivers),
         "has_gpu": torch.cuda.is_available(),
     }
-
-
-def block_of(key: str, whole: tuple[int, ...], box: Box, tensor: Tensor) -> Block:
-    return Block(key, whole, box, dtype_spelled(tensor.dtype), tensor.itemsize)
 
 
 class Transfer:
@@ -97,14 +92,15 @@ class Transfer:
     @torch.inference_mode()  # which may also write to tensors that were made in it
     def run(
         self,
-        source: Callable[[], Mapping[Block, Tensor]],
+        source: Mapping[Block, Tensor],
         target: Mapping[Block, Tensor],
-        merger: SourceReader | None = None,
+        read: Callable[[], Mapping[Block, SourceReader]] = dict,
     ) -> None:
+        """`read` brings `source` up to date, and gives the merges that its blocks need."""
         link, failure = self._link, None
         assert link is not None
         try:
-            Executor(source(), target, link.post, link.device, merger).run(self.plan, self._rounds)
+            Executor(source, target, link.post, link.device, read()).run(self.plan, self._rounds)
         except Exception as error:
             failure, self._link = error, None
             link.close(abort=True)

@@ -9,14 +9,13 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from pgkit.collections.collection import ProcessGroupCollection
 from pgkit.errors import ConfigError
 from pgkit.models.heads import adopt_head
-from pgkit.models.record import state_tensors
 from pgkit.protocols import Model
 from pgkit.tensors.aliases import canonical_keys
 from pgkit.tensors.box import Box
 from pgkit.tensors.marks import as_marked
 from pgkit.tensors.shard import Shard
 from pgkit.tensors.vocabulary import Vocabularies
-from pgkit.upstream.megatron.declarations import declared_state, homes_of_marked
+from pgkit.upstream.megatron.declarations import Declared, declared_state, homes_of_marked
 from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
 
 
@@ -27,21 +26,22 @@ def model_shards(model: Model, groups: ProcessGroupCollection) -> list[Shard]:
     """
     shards: list[Shard] = []
     for chunk in chunks_of(model):
-        adopt_head(chunk)
-        module = unwrap(chunk)
-        with groups.activate():
-            state = declared_state(module, {"dp_cp_group": groups.dp_cp}, groups.tp).state
+        module, declared = declared_by(chunk, groups, {"dp_cp_group": groups.dp_cp})
         homes = homes_of_marked(module)
-        for shard in map(Vocabularies(module).describe, shards_in(state)):
+        for shard in map(Vocabularies(module).describe, shards_in(declared.state)):
             shards += as_marked(shard, homes.get(id(shard.owner)), groups)
     keys = canonical_keys(shard.key for shard in shards)
     return [s if keys[s.key] == s.key else attrs.evolve(s, key=keys[s.key]) for s in shards]
 
 
-def weight_shards(model: Model, groups: ProcessGroupCollection) -> list[Shard]:
-    """Those of `model_shards` that are no extension's state."""
-    apart = state_tensors(model)
-    return [shard for shard in model_shards(model, groups) if shard.owner not in apart]
+def declared_by(
+    chunk: torch.nn.Module, groups: ProcessGroupCollection, metadata: Mapping[str, object]
+) -> tuple[torch.nn.Module, Declared]:
+    """The unwrapped chunk, and its sharded state dict."""
+    adopt_head(chunk)
+    module = unwrap(chunk)
+    with groups.activate():
+        return module, declared_state(module, metadata, groups.tp)
 
 
 def shards_in(value: object, owner: torch.Tensor | None = None) -> Iterator[Shard]:

@@ -156,15 +156,6 @@ def groups_in_settings(
     ]
 
 
-@torch.no_grad()
-def refresh_masters(slots: Iterable[Slot]) -> None:
-    """Copy weights to their fp32 masters, so that the next step starts from them."""
-    for slot in slots:
-        if slot.is_master:
-            run = slot.parameter.reshape(-1)[slot.start : slot.start + slot.stepped.numel()]
-            slot.stepped.copy_(run.view_as(slot.stepped))
-
-
 def weight_name(shard: Shard) -> str:
     """The key, and which layer or expert of it."""
     return f"{shard.key}{list(shard.box.offset[: shard.stacked_axes])}"

@@ -11,7 +11,7 @@ class Shard:
     """One box of the whole tensor `key`, held by this rank.
 
     Attributes:
-        key: Megatron's checkpoint name. It is the same under every layout.
+        key: Megatron's checkpoint name, or Hugging Face's. It is the same under every layout.
         global_shape: Of the whole tensor. Its first `stacked_axes` axes count layers or experts.
         tensor: A detached view of `owner` with the box's shape; writing to it changes the model.
         owner: The parameter or buffer. A gated MLP's weight owns two shards, gate and up.

@@ -19,8 +19,8 @@ from pgkit.collections.failures import failing_together
 from pgkit.collections.resolve import collection_to_tell, resolve_collection, set_collection
 from pgkit.errors import ConfigError
 from pgkit.layout import Layout
-from pgkit.models.record import weights_changed
 from pgkit.protocols import Chunk, Config, Model
+from pgkit.tensors.view import ModelView
 from pgkit.training import building, refusals
 from pgkit.training.building import around_gpt_init, stages_built_apart
 from pgkit.training.config_reading import ddp_config_from, parallel_sizes
@@ -131,7 +131,8 @@ def wrap_model(
         if any(map(is_ddp, chunks)):
             raise ConfigError("The model is in DDP already. Build it with wrap_with_ddp=False.")
     wrapped: list[Chunk] = []
-    with groups.activate(), failing_together(groups, "wrap a model"):
+    view = ModelView(chunks, groups)
+    with groups.activate(), failing_together(groups, "wrap a model"), view.filling():
         refusals.check_model(chunks, groups, training=True)
         settle_tied_weights(chunks, groups)
         for chunk in chunks:
@@ -142,7 +143,6 @@ def wrap_model(
                 building.wrap_in_ddp(chunk, config, ddp_config, groups, first=not wrapped)
             )
             wrapped[-1].broadcast_params()
-        weights_changed(wrapped)
     return wrapped
 
 

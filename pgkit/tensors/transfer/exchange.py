@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -53,14 +53,20 @@ class Exchange:
 
     @torch.inference_mode()  # which may also write to tensors that were made in it
     def run(
-        self, source: Sequence[Tensor], target: Sequence[Tensor], merger: SourceReader | None = None
+        self,
+        source: Sequence[Tensor],
+        target: Sequence[Tensor],
+        merges: Mapping[int, SourceReader] | None = None,
     ) -> None:
-        """Fill `target`. The lists have each shard's present tensor, in the order planned."""
+        """Fill `target`. The lists have each shard's present tensor, in the order planned.
+
+        `merges` has the source's shards that need one, by their number in that order.
+        """
         filled = dict(zip(self._needed, target, strict=True))
         held = dict(zip(self._held, source, strict=True))
-        Executor(held, filled, posting_on(self._group), device_of(self._group), merger).run(
-            self.plan, self._rounds
-        )
+        by_block = {self._held[number]: merge for number, merge in (merges or {}).items()}
+        executor = Executor(held, filled, posting_on(self._group), device_of(self._group), by_block)
+        executor.run(self.plan, self._rounds)
         for block, tensor in zip(self._needed, target, strict=True):
             if tensor is not filled[block]:  # a rank that holds a block twice receives it once
                 tensor.copy_(filled[block])

@@ -42,8 +42,6 @@ def posting_on(group: dist.ProcessGroup) -> Post:
 
 
 class SourceReader(Protocol):
-    def changes(self, view: Tensor) -> bool: ...
-
     def copy(self, target: Tensor, view: Tensor) -> None: ...
 
 
@@ -51,14 +49,14 @@ class SourceReader(Protocol):
 class Executor:
     """One run. `source` and `target` give the tensor of each block.
 
-    `merger` adds the source's adapters to what is read from it.
+    `merges` has the source blocks that an adapter is added to as they are read.
     """
 
     source: Mapping[Block, Tensor]
     target: Mapping[Block, Tensor]
     post: Post
     device: torch.device
-    merger: SourceReader | None = None
+    merges: Mapping[Block, SourceReader] = attrs.Factory(dict)
 
     def run(self, plan: RankPlan, rounds: Sequence[Sequence[Message]]) -> None:
         in_place = [[self._in_place(message) for message in messages] for messages in rounds]
@@ -84,19 +82,19 @@ class Executor:
     def _fill_locally(self, plan: RankPlan) -> None:
         for piece in plan.copies:
             held = self.source[piece.source][piece.box.slices_in(piece.source.box)]
-            self._read(self.target[piece.target][piece.box.slices_in(piece.target.box)], held)
+            needed = self.target[piece.target][piece.box.slices_in(piece.target.box)]
+            self._reader(piece.source)(needed, held)
         for block, box in plan.zeros:
             self.target[block][box.slices_in(block.box)].zero_()
 
-    def _read(self, target: Tensor, source: Tensor) -> None:
-        if self.merger:
-            self.merger.copy(target, source)
-        else:
-            target.copy_(source)
+    def _reader(self, block: Block) -> Callable[[Tensor, Tensor], object]:
+        """What copies a view of the source's `block`, which is its second argument."""
+        return self.merges[block].copy if self.merges and block in self.merges else Tensor.copy_
 
-    def _is_flat(self, view: Tensor) -> bool:
-        """Whether its memory holds the values to send, in their order."""
-        return view.is_contiguous() and not (self.merger and self.merger.changes(view))
+    def _is_flat(self, view: Tensor, segment: Segment, outgoing: bool) -> bool:
+        """Whether its memory holds the values that travel, in their order."""
+        merged = outgoing and self.merges and segment.piece.source in self.merges
+        return view.is_contiguous() and not merged
 
     def _post(
         self, messages: Sequence[Message], in_place: Sequence[Tensor | None], bucket: Tensor
@@ -108,8 +106,9 @@ class Executor:
         for message, tensor in zip(messages, in_place, strict=True):
             if tensor is None:
                 tensor = slots[id(message)]
-                for own, slot in self._pairs(message, tensor) if message.outgoing else ():
-                    self._read(slot, own)
+                if message.outgoing:
+                    for block, own, slot in self._pairs(message, tensor):
+                        self._reader(block)(slot, own)
             # As bytes, which every backend carries, whatever dtypes it knows.
             operations.append((tensor.view(torch.uint8), message.peer, message.outgoing))
         wait = self.post(operations)
@@ -117,10 +116,9 @@ class Executor:
         def finish() -> None:
             wait()
             for message in staged:
-                for own, slot in (
-                    () if message.outgoing else self._pairs(message, slots[id(message)])
-                ):
-                    own.copy_(slot)
+                if not message.outgoing:
+                    for _, own, slot in self._pairs(message, slots[id(message)]):
+                        own.copy_(slot)
 
         return finish
 
@@ -130,7 +128,8 @@ class Executor:
         if others:
             return None
         view = self._piece(segment, message.outgoing)
-        if self._is_flat(view) and (view.dtype, view.device) == (_dtype(message), self.device):
+        is_flat = self._is_flat(view, segment, message.outgoing)
+        if is_flat and (view.dtype, view.device) == (_dtype(message), self.device):
             return view.view(-1)[segment.start : segment.stop]
         return None
 
@@ -139,13 +138,14 @@ class Executor:
         block, tensors = (piece.source, self.source) if outgoing else (piece.target, self.target)
         return tensors[block][piece.box.slices_in(block.box)]
 
-    def _pairs(self, message: Message, slot: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each view of the model that is in `message`, with its place in `slot`."""
+    def _pairs(self, message: Message, slot: Tensor) -> Iterator[tuple[Block, Tensor, Tensor]]:
+        """For each view of the model in `message`: its source, itself, and its place in `slot`."""
         used = 0
         for segment in message.segments:
             view = self._piece(segment, message.outgoing)
-            for own in _flat_range(view, segment.start, segment.stop, self._is_flat(view)):
-                yield own, slot[used : used + own.numel()].view(own.shape)
+            is_flat = self._is_flat(view, segment, message.outgoing)
+            for own in _flat_range(view, segment.start, segment.stop, is_flat):
+                yield segment.piece.source, own, slot[used : used + own.numel()].view(own.shape)
                 used += own.numel()
 
 

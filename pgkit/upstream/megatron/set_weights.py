@@ -16,11 +16,17 @@ _ELEMENTS_AT_ONCE = 2**24
 
 
 @torch.no_grad()
-def adopt_set_weights(optimizer: MegatronOptimizer) -> None:
-    """Only the elements that were changed lose their fp32 precision. It does not communicate."""
+def adopt_set_weights(optimizer: object, *, move_parameters: bool = True) -> None:
+    """Only the elements that were changed lose their fp32 precision. It does not communicate.
+
+    Without `move_parameters`, every parameter stays in its memory, so either side may be offloaded.
+    """
+    if isinstance(optimizer, torch.optim.Optimizer):  # it steps the weights themselves
+        return
     pairs: list[tuple[Tensor, Tensor]] = []
     for inner in inner_optimizers(optimizer):
-        _return_to_buffers(inner)
+        if move_parameters:
+            _return_to_buffers(inner)
         if opaque_setting(inner):
             continue
         for _, slots in slots_by_optimizer(inner):
@@ -31,7 +37,8 @@ def adopt_set_weights(optimizer: MegatronOptimizer) -> None:
                     )
     for (weight, master), differs in zip(pairs, _differing(pairs), strict=True):
         if differs:
-            master.copy_(master.where(master.to(weight.dtype) == weight, weight))
+            beside = weight.to(master.device)
+            master.copy_(master.where(master.to(weight.dtype) == beside, beside))
 
 
 def _own_part(parameter: Tensor, start: int, master: Tensor) -> Tensor:
@@ -57,6 +64,8 @@ def _differing(pairs: list[tuple[Tensor, Tensor]]) -> list[bool]:
         torch._foreach_sub_(rounded, weights)
         torch._foreach_abs_(rounded)
         gaps += torch._foreach_max(rounded)
+    if len({gap.device for gap in gaps}) > 1:  # only some chunks are offloaded
+        gaps = [gap.cpu() for gap in gaps]
     return (torch.stack(gaps) != 0).tolist() if gaps else []
 
 

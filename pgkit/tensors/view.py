@@ -1,0 +1,151 @@
+"""The one view of a model's state, through which every feature reads and writes it.
+
+A model's memory is not always its state. After a step, a parameter may still wait for the other
+replicas' parts; a LoRA adapter lies apart from its weight; and optimizers and modules keep copies
+of weights. The view looks after all three.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Self
+
+import attrs
+from torch import Tensor
+
+from pgkit.collections.collection import ProcessGroupCollection
+from pgkit.errors import ConfigError
+from pgkit.models.lora import Change, Merge, changes_of
+from pgkit.models.record import is_offloaded, record_of, state_tensors, sync_params
+from pgkit.protocols import Chunk, Model
+from pgkit.tensors.box import Box
+from pgkit.tensors.masters import refresh_masters, refresh_written_masters
+from pgkit.tensors.model import model_shards
+from pgkit.tensors.optimizer import optimizer_shards
+from pgkit.tensors.shard import Shard
+from pgkit.upstream.megatron.optimizers import (
+    Slot,
+    lacks_own_masters,
+    master_slots,
+    slots_by_optimizer,
+)
+from pgkit.upstream.megatron.set_weights import adopt_set_weights
+from pgkit.upstream.megatron.wrappers import chunks_of, refresh_caches
+
+
+@attrs.frozen(eq=False)
+class ModelView:
+    """This rank's chunks of a model, which may be none. It holds no tensor.
+
+    Only `read`, and entering a `write`, communicate: all data-parallel ranks do those together.
+    """
+
+    chunks: list[Chunk]
+    groups: ProcessGroupCollection
+
+    @classmethod
+    def of(cls, model: Model, groups: ProcessGroupCollection) -> Self:
+        return cls(chunks_of(model), groups)
+
+    def shards(self) -> list[Shard]:
+        """The parameters and persistent buffers, under Megatron's names."""
+        return model_shards(self.chunks, self.groups)
+
+    def weights(self) -> list[Shard]:
+        """Those of `shards` that are not an extension's state."""
+        apart = state_tensors(self.chunks)
+        return [shard for shard in self.shards() if shard.owner not in apart]
+
+    def read(self, changes: Iterable[Change] | None = None) -> dict[Tensor, Merge]:
+        """Bring every parameter up to the latest optimizer step.
+
+        Args:
+            changes: The adapters to merge. The default is those that are enabled at this moment.
+
+        Returns:
+            For each parameter whose value is not what its memory holds, how to copy that value.
+        """
+        if not self.chunks:
+            return {}
+        with self.groups.activate():
+            sync_params(self.chunks)
+        changes = changes_of(self.chunks) if changes is None else changes
+        return {change.parameter: Merge(change.parameter.detach(), change) for change in changes}
+
+    def read_optimizer(self, optimizer: object, shards: Sequence[Shard]) -> list[Shard]:
+        """The state that the next step would start from, with any weights that the user has set."""
+        state = self.optimizer_state(optimizer, shards)
+        adopt_set_weights(optimizer, move_parameters=False)
+        return state
+
+    def optimizer_state(self, optimizer: object, shards: Sequence[Shard]) -> list[Shard]:
+        """The master weights and moments that belong to `shards`, as a place to write to."""
+        away = any(map(is_offloaded, self.chunks))
+        return optimizer_shards(optimizer, shards, self.groups.device if away else None)
+
+    def write(self, optimizer: object = None, *, sets_masters: bool = False) -> "Write":
+        """Prepare to write weights. It refuses if an optimizer's next step would undo that.
+
+        Args:
+            optimizer: The one whose master weights follow. The default is any that the model has.
+            sets_masters: Whether the caller writes the master weights too.
+        """
+        if sets_masters:
+            return Write(self, [])
+        if optimizer is not None:
+            return Write(self, [s for _, slots in slots_by_optimizer(optimizer) for s in slots])
+        return Write(self, [slot for chunk in self.chunks for slot in _reachable_masters(chunk)])
+
+    @contextlib.contextmanager
+    def filling(self) -> Iterator[None]:
+        """Write a new model's first weights. It has no step to wait for, and no master follows."""
+        yield
+        _weights_changed(self)
+
+
+@attrs.define(eq=False)
+class Write:
+    """A context in which to write a model's weights. At its end, their copies follow them.
+
+    Attributes:
+        written: If only part of the model is written: for every shard, the box that is, or `None`.
+    """
+
+    _view: ModelView
+    _masters: list[Slot]
+    written: Mapping[Shard, Box | None] | None = None
+
+    def __enter__(self) -> Self:
+        self._view.read(changes=())  # a gather on its way would put old weights over the new ones
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure is not None:
+            return
+        if self.written is None:
+            refresh_masters(self._masters)
+        else:
+            refresh_written_masters(self._masters, self.written)
+        _weights_changed(self._view)
+
+
+def _weights_changed(view: ModelView) -> None:
+    with view.groups.activate():
+        for chunk in view.chunks:
+            refresh_caches(chunk)
+            if pending := record_of(chunk).pending:  # they are gradients at the old weights
+                pending.forget()
+        for chunk in view.chunks:
+            for extension in record_of(chunk).extensions:
+                extension.weights_changed()
+
+
+def _reachable_masters(chunk: Chunk) -> list[Slot]:
+    on_host = record_of(chunk).stepped_on_host
+    if on_host or lacks_own_masters(chunk):
+        setting = "optimizer_cpu_offload" if on_host else "use_precision_aware_optimizer"
+        raise ConfigError(
+            f"The model's optimizer has {setting}=True, so it keeps weights of its own, and "
+            "its next step would undo the change. Turn that off, or use a model with no "
+            "optimizer."
+        )
+    return master_slots(chunk)
