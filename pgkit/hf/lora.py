@@ -34,7 +34,10 @@ from pgkit.models.lora import Adapter, Lora, Site, as_base_model, keep_base_head
 from pgkit.models.record import record_of
 from pgkit.protocols import Chunk, Model
 from pgkit.rng.seeds import derive_seed
+from pgkit.tensors.optimizer import weight_name
 from pgkit.tensors.shard import Shard
+from pgkit.tensors.sketch import Sketch
+from pgkit.tensors.view import ModelView
 
 
 @contextlib.contextmanager
@@ -124,6 +127,9 @@ def add_adapters(
             head.requires_grad_(True)
         record_of(chunk).extensions.append(lora)
     keep_base_head(chunks)
+    for shard in shards:
+        if shard.tensor.is_floating_point() and not shard.owner.requires_grad:
+            lora.base[weight_name(shard), shard.box] = Sketch.of(shard.tensor, shard.box)
     modules = (module for chunk in chunks for module in chunk.modules())
     hosts: dict[torch.Tensor, tuple[torch.nn.Module, str]]
     hosts = {p: (m, name) for m in modules for name, p in m.named_parameters(recurse=False)}
@@ -154,6 +160,18 @@ def add_adapters(
                 each.to(device) for each in _drawn(target, config["init_lora_weights"], own_seed)
             )
             Adapter(site, a, b, target.scale, config["lora_dropout"]).attach(host, target.key)
+
+
+def changed_base(view: ModelView) -> set[str]:
+    """The keys of this rank's frozen weights that are not those that `from_pretrained` loaded."""
+    base = lora.base if (lora := lora_of(view.chunks)) else {}
+    changed = set()
+    for shard in view.weights():
+        if loaded := base.get((weight_name(shard), shard.box)):
+            present = Sketch.of(shard.tensor, shard.box)
+            if not (present.agrees_with(loaded) or present.is_rounding_of(loaded)):
+                changed.add(shard.key)
+    return changed
 
 
 def _rows(

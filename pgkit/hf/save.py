@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from pgkit.arguments import Json, as_directory, as_flag, dtype_spelled
 from pgkit.collections import ProcessGroupCollection
-from pgkit.errors import ConfigError
+from pgkit.errors import ConfigError, listed
 from pgkit.families.fields import CONFIG, config_dict, head_class
 from pgkit.families.hub import GENERATION_CONFIG, generation_config_of
 from pgkit.families.peft_multimodal import for_multimodal_model, in_multimodal
@@ -24,11 +24,13 @@ from pgkit.hf.errors import collective_of, extra
 from pgkit.hf.folder import ExportFolder
 from pgkit.hf.gather import BUCKET_BYTES, Export, as_asked
 from pgkit.hf.head import BY_SEQUENCE, BY_TOKEN
+from pgkit.hf.lora import changed_base
 from pgkit.hf.progress import progress_bar
 from pgkit.hf.source import ADAPTER_CONFIG, ADAPTER_FILE, INDEX, SINGLE
 from pgkit.models.lora import lora_of
 from pgkit.models.record import record_of
 from pgkit.protocols import Model
+from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.wrappers import chunks_of
 
 STEP = "save a model"
@@ -70,8 +72,8 @@ def save_pretrained(
     Raises:
         PretrainedError: On every member, if the folder cannot be written.
         ConfigError: As in `iter_weights`; if transformers would compute something else from the
-            config than the model does; or if the folder has weights or settings that this model
-            cannot replace. The message names them.
+            config than the model does; if an adapter's base has changed since it was loaded; or if
+            the folder has weights or settings that this model cannot replace.
     """
     asked = functools.partial(as_asked, model, dtype, hf_config, ignore, merge_lora)
     export = Export.of(STEP, model, groups, asked, max_file_bytes=max_file_bytes)
@@ -79,6 +81,8 @@ def save_pretrained(
     writes = dist.get_rank() == first
     save_file = collective.run(STEP, lambda: extra("safetensors.torch").save_file)
     show = collective.run(STEP, lambda: as_flag("progress", progress, absent=True)) and writes
+    if export.source.lora:
+        collective.run(STEP, lambda: _require_loaded_base(export))
     all_weights = export.source.weights
     files = _file_names(export.batches(all_weights, export.limits["max_file_bytes"]))
     files = {ADAPTER_FILE: all_weights} if export.source.lora else files
@@ -105,6 +109,16 @@ def save_pretrained(
             tensors = {named(key): tensor.cpu() for key, tensor in gathered if writes}
             collective.run(STEP, functools.partial(write, name, tensors))
         collective.run(STEP, lambda: folder.publish(staging) if folder and staging else None)
+
+
+def _require_loaded_base(export: Export) -> None:
+    """An adapter's folder only names its base, so any change to that would be lost."""
+    changed = changed_base(ModelView.of(export.model, export.groups))
+    if lost := sorted(key for key in changed if not export.source.ignores(key)):
+        raise ConfigError(
+            f"The base model's {listed(lost, 4)} changed after from_pretrained, so the adapter "
+            "alone would load as another model. Pass merge_lora=True to save the whole model."
+        )
 
 
 def _is_nested_adapter(export: Export) -> bool:

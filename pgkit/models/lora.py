@@ -34,10 +34,12 @@ class Lora(ModelExtension):
     Attributes:
         config: PEFT's fields, with the names of a text model.
         nested: Whether the adapter is saved under the names of a multimodal model.
+        base: A sketch of each of this rank's frozen shards, as they were loaded.
     """
 
     config: Json
     nested: bool = False
+    base: dict[object, Any] = attrs.Factory(dict)
 
     @property
     def scaling(self) -> Json:

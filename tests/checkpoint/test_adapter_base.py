@@ -3,8 +3,9 @@
 import functools
 
 import pytest
+import torch
 
-from pgkit import Layout, ProcessGroupCollection, hf
+from pgkit import ConfigError, Layout, ProcessGroupCollection, hf
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from pgkit.testing import run_ranks
 from pgkit.upstream.megatron.wrappers import unwrap
@@ -33,3 +34,38 @@ def save_and_load(folder):
 def test_another_base_is_refused(tmp_path):
     tiny.reference("qwen3_moe", num_hidden_layers=2).save_pretrained(tmp_path / "base")
     run_ranks(save_and_load, 2, tmp_path)
+
+
+def with_other_bases(folder):
+    with ProcessGroupCollection.create(Layout(tp=2)) as groups:
+        load = functools.partial(
+            hf.from_pretrained, folder / "base", groups=groups, wrap_with_ddp=False, progress=False
+        )
+        export = functools.partial(hf.save_pretrained, progress=False)
+        narrow = load(lora={"r": 2}, dtype="bf16")
+        save_checkpoint(folder / "adapter_only", 1, narrow, adapter_only=True)
+        save_checkpoint(folder / "whole", 1, narrow)
+        for dtype, change in (("fp32", 1.001), ("fp16", 1.02)):
+            model = load(lora={"r": 2}, dtype=dtype)
+            load_checkpoint(folder / "adapter_only", model)
+            unwrap(model[0]).decoder.layers[0].self_attention.linear_proj.weight.mul_(change)
+            with pytest.raises(CheckpointError, match=r"values of \S*linear_proj.weight\S* than"):
+                load_checkpoint(folder / "adapter_only", model)
+
+        for dtype in ("bf16", "fp32"):  # a resume writes the same base, if only to within rounding
+            load_checkpoint(folder / "whole", model := load(lora={"r": 2}, dtype=dtype))
+            export(model, folder / "adapter")
+        tuned = load()
+        if groups.tp.rank():
+            unwrap(tuned[0]).decoder.layers[0].mlp.linear_fc2.weight.data[0, 0] += 1e-3
+        save_checkpoint(folder / "tuned", 1, tuned)
+        load_checkpoint(folder / "tuned", model, strict=False)
+        with pytest.raises(ConfigError, match=r"model's \S*linear_fc2.weight changed.*merge_lora"):
+            export(model, folder / "adapter")
+        export(model, folder / "merged", merge_lora=True)
+        torch.testing.assert_close(tiny.stored(folder / "merged"), dict(hf.iter_weights(tuned)))
+
+
+def test_a_changed_base_is_noticed_in_another_dtype_and_by_an_export(tmp_path):
+    tiny.reference("llama", num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    run_ranks(with_other_bases, 2, tmp_path)

@@ -21,6 +21,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import Collective
 from pgkit.errors import ConfigError
 from pgkit.families.fields import config_dict
+from pgkit.hf.lora import changed_base
 from pgkit.hf.pretrained import names_in_source
 from pgkit.integrations.verl import settings
 from pgkit.integrations.verl.batches import (
@@ -32,6 +33,7 @@ from pgkit.integrations.verl.batches import (
 from pgkit.integrations.verl.folder import Folder
 from pgkit.models.lora import lora_of
 from pgkit.models.record import record_of
+from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.vocabulary import train_pad_token
 
 _IN_MANIFEST = {"optimizer": "optimizer", "extra": "rng_state"}
@@ -231,9 +233,10 @@ class Engine(BaseEngine):  # type: ignore[misc]
             names = [_IN_MANIFEST[name] for name in sorted(contents & _IN_MANIFEST.keys())]
             places |= dict.fromkeys(["model", *names], saved)
         if exports := bool(contents & {"model", "hf_model"}):
-            target = folder.adapter if lora_of(self.module) else folder.pretrained
             with self.eval_mode():
-                hf.save_pretrained(self.module, target, progress=False)
+                whole = not lora_of(self.module) or self._has_another_base()
+                target = folder.pretrained if whole else folder.adapter
+                hf.save_pretrained(self.module, target, progress=False, merge_lora=whole)
         self._saved = [*(earlier for earlier in self._saved if earlier != folder), folder]
         kept = max(max_ckpt_to_keep or 0, 0)
         old = self._saved[:-kept] if kept else []
@@ -242,7 +245,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
             if first and "model" in contents and self.engine_config.use_dist_checkpointing:
                 folder.link_shards(places["model"])
             if first and exports:
-                self._describe_model(folder)
+                self._describe_model(folder, with_config=not whole)
                 places |= dict.fromkeys(("model", "hf_config"), folder.pretrained)
             if first and places:
                 role = "critic" if self._is_critic else "actor"
@@ -290,10 +293,17 @@ class Engine(BaseEngine):  # type: ignore[misc]
             hyperparameters="saved" if keeps_saved else "own",
         )
 
-    def _describe_model(self, folder: Folder) -> None:
+    def _has_another_base(self) -> bool:
+        """Whether a checkpoint has replaced the weights of `model.path`, which an adapter names."""
+        view = ModelView.of(self.module, self.groups)
+        collective = Collective.of(self.groups)
+        (counts,) = collective.maxima("compare the base", lambda: [len(changed_base(view))])
+        return any(counts)
+
+    def _describe_model(self, folder: Folder, *, with_config: bool) -> None:
         if processor := self.model_config.get_processor():
             processor.save_pretrained(folder.pretrained)
-        if lora_of(self.module):  # or else the export has written its own
+        if with_config:  # or else the export has written its own
             self.model_config.hf_config.save_pretrained(folder.pretrained)
 
     def _for_rollout(self, *, merge_lora: bool = True) -> Iterator[tuple[str, Tensor]]:
