@@ -43,13 +43,15 @@ def time_restart(scenario: Scenario) -> float:
     with tempfile.TemporaryDirectory() as directory:
         outcomes = faults.run_under_torchrun(scenario, directory)
         ((at, _),) = faults.struck(directory).values()
-    faults.check(outcomes)
+    faults.check(outcomes, layers=scenario.layers)
     return min(outcome.resumed[()] for outcome in outcomes) - at
 
 
 def measure() -> list[Row]:
     def scenario(distributed_optimizer: bool) -> Scenario:
-        return Scenario(Layout(4, tp=2), (Fault(1, 3, "backward"),), distributed_optimizer)
+        return Scenario(
+            Layout(4, tp=2), (Fault(1, 3, "backward"),), distributed_optimizer, layers=4
+        )
 
     restart = time_restart(scenario(True))
     return [
@@ -82,6 +84,7 @@ def draw_scenario(chance: random.Random, count: int) -> Scenario:
         drawn,
         distributed_optimizer=chance.random() < 0.5,
         moe=layout.ep > 1,
+        layers=4,
         use_every_rank=chance.random() < 0.5,
         timeout=FREEZE_TIMEOUT if any(fault.kind == "freeze" for fault in drawn) else 60,
     )
@@ -95,7 +98,7 @@ def soak(wanted: int, seed: int) -> None:
         scenario = draw_scenario(chance, min(chance.choice([1, 2, 2]), wanted - count))
         print(f"{count} faults so far; next {scenario}", flush=True)
         by_victim, outcomes = time_recoveries(scenario)
-        worst = max(worst, faults.check(outcomes, scenario.moe))
+        worst = max(worst, faults.check(outcomes, scenario.moe, scenario.layers))
         count += len(by_victim)
         sources.update(each.source for each in max((o.recoveries for o in outcomes), key=len))
         for fault in (fault for fault in scenario.faults if fault.rank in by_victim):

@@ -1,5 +1,7 @@
 """Tiny real Megatron models and batches that tests share."""
 
+import math
+
 import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
@@ -18,10 +20,15 @@ BF16 = {"bf16": True, "params_dtype": torch.bfloat16, "pipeline_dtype": torch.bf
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 4000}
 
 
+def layers_for(*layouts):
+    """The fewest layers that fit all of `layouts`, and at least two."""
+    return max(2, math.lcm(*(layout.pp * (layout.vpp or 1) for layout in layouts)))
+
+
 def tiny_config(layout, **overrides):
-    """Four layers, so pp * vpp may be 1, 2 or 4. Sequence parallelism is on under TP."""
+    """Sequence parallelism is on under TP. To compare unlike pipelines, give `num_layers`."""
     settings = {
-        "num_layers": 4,
+        "num_layers": layers_for(layout),
         "hidden_size": 32,
         "num_attention_heads": 8,
         "num_query_groups": 4,
@@ -74,7 +81,7 @@ def build(
     return model, get_optimizer(model, {"lr": 1e-3, "adam_eps": eps})
 
 
-def global_batch(step, shapes=((2, 16),) * 8):
+def global_batch(step, shapes=((2, 16),) * 4):
     """One step's microbatches, the same in every process."""
     generator = torch.Generator().manual_seed(step)
     rows = [torch.randint(VOCAB, (b, s + 1), generator=generator) for b, s in shapes]
@@ -93,16 +100,24 @@ def train(model, optimizer, groups, steps, batches=global_batch, **options):
     return [(result.loss, result.grad_norm) for result in results]
 
 
+def _as_array(tensor):
+    """An array pickles many times faster than a tensor. NumPy lacks bf16, which fp32 holds."""
+    return tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32)).numpy()
+
+
 def full_weights(model, groups):
     """The whole model by checkpoint key, on every rank. It fails if replicas differ."""
     own = [
-        (s.key, s.global_shape, s.box, s.tensor.cpu().clone()) for s in model_shards(model, groups)
+        (s.key, s.global_shape, s.box, s.tensor.dtype, _as_array(s.tensor))
+        for s in model_shards(model, groups)
     ]
     everyone = gather(own, members_of(groups).group()).values()
     whole = {}
-    for key, shape, box, tensor in (shard for shards in everyone for shard in shards):
-        full = whole.setdefault(key, torch.full(shape, torch.nan, dtype=tensor.dtype))
-        part = full[box.slices_in(Box.whole(shape))]
+    for key, shape, box, dtype, values in (shard for shards in everyone for shard in shards):
+        tensor = torch.from_numpy(values).to(dtype)
+        if key not in whole:
+            whole[key] = torch.full(shape, torch.nan, dtype=dtype)
+        part = whole[key][box.slices_in(Box.whole(shape))]
         assert part.isnan().all() or part.equal(tensor), f"replicas of {key} differ"
         part.copy_(tensor)
     assert not any(full.isnan().any() for full in whole.values())

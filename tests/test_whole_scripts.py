@@ -2,7 +2,6 @@
 
 import torch
 import torch.distributed as dist
-import transformers
 from megatron.core import parallel_state as mpu
 
 from pgkit import Layout, ProcessGroupCollection, checkpoint, hf, training
@@ -61,6 +60,8 @@ def script(folder, with_mpu):
 
 
 def test_a_script_gives_the_same_with_mpu_alone_as_without_it(tmp_path):
+    import transformers  # here, or each rank would import it
+
     config = transformers.MixtralConfig(
         vocab_size=VOCAB,
         hidden_size=32,

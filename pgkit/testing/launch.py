@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _DEATH_NOTICE_SECONDS = 1.0
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_FEATURES = ("pgkit.hf", "pgkit.recovery", "pgkit.reshard", "pgkit.rollout", "pgkit.witness")
 
 _nccl_for_gloo = _replaces_mpu = False
 
@@ -142,9 +143,10 @@ def _started(
     from pgkit.testing.rank import serve
 
     context: Any = multiprocessing.get_context("spawn" if cuda else "forkserver")
-    # Every rank imports the caller's module, and under pytest that means these two.
+    # Every rank imports the caller's module, so the server imports what that is likely to need.
     test_tools = [name for name in ("pytest", "hypothesis") if name in sys.modules]
-    context.set_forkserver_preload([*test_tools, "pgkit.testing.preload"])
+    features = [name for name in _FEATURES if name in sys.modules]
+    context.set_forkserver_preload([*test_tools, "pgkit.testing.preload", *features])
 
     # The caller hosts the store, as torchrun's agent does, so it outlives any rank.
     listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_LOCAL_RANKS)

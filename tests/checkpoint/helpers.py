@@ -54,22 +54,30 @@ def full_state(model, optimizer, groups):
     """Whole weights, masters and moments, and the step counts.
 
     Each kind of state is put where the weights are, by Megatron's own copy to the model and its own
-    gather, and read from there. That goes byte by byte, as the model may be in 16 bits.
+    gather, and read from there. A model in 16 bits shows them one byte at a time.
     """
     state = {"weights": _synced_weights(model, groups)}
     inners = inner_optimizers(optimizer)
     stepped = [(inner, p) for inner in inners for g in inner.param_groups for p in g["params"]]
     originals = [p.detach().clone() for _, p in stepped]
     frozen = {s.key for s in model_shards(model, groups) if not s.owner.requires_grad}
+    in_fp32 = all(p.dtype == torch.float32 for chunk in model for p in chunk.parameters())
+
+    def gathered(values):
+        _show(model, groups, inners, stepped, values)
+        return {k: v.float() for k, v in full_weights(model, groups).items() if k not in frozen}
+
     for name in ("master", "exp_avg", "exp_avg_sq"):
         values = [
             original if name == "master" else inner.optimizer.state[p][name]
             for (inner, p), original in zip(stepped, originals, strict=True)
         ]
+        at_once = gathered(values) if in_fp32 else None
         for byte in range(4):
-            _show(model, groups, inners, stepped, [_byte(value, byte) for value in values])
-            shown = full_weights(model, groups)
-            state[name, byte] = {k: v.float() for k, v in shown.items() if k not in frozen}
+            if in_fp32:
+                state[name, byte] = {key: _byte(value, byte) for key, value in at_once.items()}
+            else:
+                state[name, byte] = gathered([_byte(value, byte) for value in values])
     _show(model, groups, inners, stepped, originals)
     state["steps"] = sorted({int(inner.optimizer.state[p]["step"]) for inner, p in stepped})
     return state

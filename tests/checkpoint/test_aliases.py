@@ -35,7 +35,7 @@ def build_named(groups, unfused, **options):
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize(
-    ("unfused", "options"), [(True, BF16), (False, {"moe_layer_freq": [0, 1, 0, 1]})]
+    ("unfused", "options"), [(True, BF16), (False, {"moe_layer_freq": [0, 1]})]
 )
 def test_weights_and_optimizer_state_cross(tmp_path, unfused, options):
     with ProcessGroupCollection.create(Layout(1)) as groups:

@@ -84,7 +84,7 @@ def test_a_model_that_does_not_fit_is_refused_by_key_and_left_alone(tmp_path):
         saved = full_weights(model, groups)
         save_checkpoint(tmp_path, 1, model)
         for change, message in [
-            ({"ffn_hidden_size": 64}, r"linear_fc1.weight .* has shape \(4, 96, 32\)"),
+            ({"ffn_hidden_size": 64}, r"linear_fc1.weight .* has shape \(2, 96, 32\)"),
             ({"vocab": 128}, r"word_embeddings.weight .* has shape \(64, 32\)"),
             ({"positions": "learned_absolute"}, "Missing from it: embedding.position_embeddings"),
             ({"tied": True}, "Unexpected in it: output_layer.weight"),

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import Phase, example, given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from pgkit import Layout, ProcessGroupCollection
@@ -21,6 +21,7 @@ from tests.models import (
     build,
     full_weights,
     global_batch,
+    layers_for,
     train,
 )
 
@@ -28,7 +29,7 @@ PLAIN = {"use_distributed_optimizer": False}
 
 
 def batches(step):
-    return global_batch(step, ((1, 8),) * 8)
+    return global_batch(step, ((1, 8),) * 4)
 
 
 def run(model, optimizer, scheduler, groups, steps):
@@ -71,7 +72,7 @@ def move(source, target, saved_with, loaded_with):
 
 
 def fits_the_model(layout):
-    """It has four layers, and Megatron's experts need `tp` before `ep`."""
+    """It has at most four layers, and Megatron's experts need `tp` before `ep`."""
     routed = 1 in (layout.ep, layout.expt_tp) or layout.order.index("tp") < layout.order.index("ep")
     return routed and layout.pp * (layout.vpp or 1) <= 4
 
@@ -79,12 +80,8 @@ def fits_the_model(layout):
 drawn = layouts(4, sizes=SIZES).filter(fits_the_model)
 
 
-@settings(max_examples=6, phases=[Phase.explicit, Phase.generate])  # shrinking takes minutes
-@given(drawn, drawn, st.sampled_from([None, PLAIN, OVERLAP]), st.sampled_from([None, PLAIN]))
-@example(Layout(4, tp=2, pp=2, ep=2, expt_tp=1), Layout(4, cp=2, expt_tp=2, ep=2), None, None)
-@example(Layout(4, pp=2, vpp=2), Layout(2, tp=2), OVERLAP, None)
-def test_any_layout_loads_on_any_other(source, target, saved_ddp, loaded_ddp):
-    model = {**MOE, "tied": True}
+def check_move(source, target, saved_ddp, loaded_ddp):
+    model = {**MOE, "tied": True, "num_layers": layers_for(source, target)}
     went_on, resumed, _ = move(
         source, target, model | {"ddp": saved_ddp}, model | {"ddp": loaded_ddp}
     )
@@ -92,9 +89,28 @@ def test_any_layout_loads_on_any_other(source, target, saved_ddp, loaded_ddp):
         assert loss == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("source", "target", "saved_ddp"),
+    [
+        (Layout(4, tp=2, pp=2, ep=2, expt_tp=1), Layout(4, cp=2, expt_tp=2, ep=2), None),
+        (Layout(4, pp=2, vpp=2), Layout(2, tp=2), OVERLAP),
+    ],
+    ids=["experts", "interleaved"],
+)
+def test_a_run_resumes_on_another_layout(source, target, saved_ddp):
+    check_move(source, target, saved_ddp, None)
+
+
+@pytest.mark.slow
+@settings(max_examples=6, phases=[Phase.generate])  # shrinking takes minutes
+@given(drawn, drawn, st.sampled_from([None, PLAIN, OVERLAP]), st.sampled_from([None, PLAIN]))
+def test_any_layout_loads_on_any_other(source, target, saved_ddp, loaded_ddp):
+    check_move(source, target, saved_ddp, loaded_ddp)
+
+
 @pytest.mark.newest
 def test_masters_move_with_biases_and_a_stage_without_experts():
-    model = {**MOE, **BF16, "moe_layer_freq": [0, 0, 1, 1], "add_qkv_bias": True}
+    model = {**MOE, **BF16, "moe_layer_freq": [0, 1], "add_qkv_bias": True}
     model |= {"positions": "learned_absolute"}
     source, target = Layout(4, pp=2, ep=2), Layout(2, tp=2)
     _, _, rng_restored = move(source, target, model, model | {"ddp": PLAIN})

@@ -59,7 +59,7 @@ def marked(groups, scale):
 
 def build_with(groups, add, ddp=None, **overrides):
     groups.rng.seed(7)
-    config = tiny_config(groups.layout, **overrides)
+    config = tiny_config(groups.layout, num_layers=4, **overrides)
 
     def provide(pre_process, post_process, vp_stage=None, pg_collection=None):
         module = provider(config)(pre_process, post_process, vp_stage, pg_collection)

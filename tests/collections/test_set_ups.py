@@ -142,7 +142,7 @@ def test_one_process_plays_a_rank_of_a_fake_world(tmp_path):
         dist.init_process_group(backend, store=store, rank=rank, world_size=8)
         use_groups(8, communicates=False)
         with create(Layout(8, tp=2, pp=2)) as groups:
-            model, optimizer = build(groups)
+            model, optimizer = build(groups, num_layers=4)
             assert len(model[0].module.decoder.layers) == 2
             train(model, optimizer, groups, [0], batches)
             with pytest.raises(ConfigError, match="fake"):

@@ -5,7 +5,6 @@ import inspect
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
@@ -132,6 +131,8 @@ def generate(folder, layout, legacy):
 
 @pytest.mark.parametrize(("layout", "legacy"), [(Layout(tp=2, pp=2), True), (Layout(), False)])
 def test_the_static_engine_gives_the_greedy_tokens_of_transformers(layout, legacy, tmp_path):
+    import transformers  # here, or each rank would import it
+
     torch.manual_seed(1)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 67}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}

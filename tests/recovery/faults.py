@@ -52,6 +52,7 @@ class Scenario:
     faults: tuple[Fault, ...] = ()
     distributed_optimizer: bool = False
     moe: bool = False
+    layers: int = 2
     spares: tuple[int, ...] = ()
     use_every_rank: bool = False
     timeout: float = 60.0
@@ -117,9 +118,9 @@ def struck(directory):
     return {int(name[7:]): (float(at), int(pid)) for name, (at, pid) in records.items()}
 
 
-def build(groups, *, moe=False, distributed_optimizer=False):
+def build(groups, *, moe=False, layers=2, distributed_optimizer=False):
     groups.rng.seed(7)
-    config = models.tiny_config(groups.layout, **(models.MOE if moe else {}))
+    config = models.tiny_config(groups.layout, num_layers=layers, **(models.MOE if moe else {}))
     model = get_model(models.provider(config), wrap_with_ddp=False, groups=groups)
     witness = install_witness(model, 2 * STEPS * SAMPLES)
     model = wrap_model(model, ddp_config={"use_distributed_optimizer": distributed_optimizer})
@@ -157,7 +158,10 @@ def survive(scenario, directory, after_recovery=None):
         saboteur.chance("build")
         used.append(weakref.ref(groups.dp))
         *built, witness = build(
-            groups, moe=scenario.moe, distributed_optimizer=scenario.distributed_optimizer
+            groups,
+            moe=scenario.moe,
+            layers=scenario.layers,
+            distributed_optimizer=scenario.distributed_optimizer,
         )
         saboteur.hook(*built[:2])
         return tuple(built)
@@ -201,9 +205,9 @@ def survive(scenario, directory, after_recovery=None):
     return outcome
 
 
-def _train_plainly(moe):
+def _train_plainly(moe, layers):
     with ProcessGroupCollection.create(Layout(1)) as groups:
-        model, optimizer, scheduler, _ = build(groups, moe=moe)
+        model, optimizer, scheduler, _ = build(groups, moe=moe, layers=layers)
         losses = []
         for step in range(STEPS):
             losses.append(train_step(model, optimizer, models.global_batch(step, SHAPES)).loss)
@@ -212,11 +216,11 @@ def _train_plainly(moe):
 
 
 @functools.cache
-def losses_without_faults(moe=False):
-    return run_ranks(_train_plainly, 1, moe)[0]
+def losses_without_faults(moe=False, layers=2):
+    return run_ranks(_train_plainly, 1, moe, layers)[0]
 
 
-def check(outcomes, moe=False):
+def check(outcomes, moe=False, layers=2):
     """Assert that every sample was trained on once. Returns the largest error of a loss.
 
     A loaded machine may have a slow rank evicted too. That must not change the result either.
@@ -228,7 +232,7 @@ def check(outcomes, moe=False):
     for member in members:
         assert member.audit.ok, member.audit
         assert STEPS - 1 in member.losses
-    expected = losses_without_faults(moe)
+    expected = losses_without_faults(moe, layers)
     error = max(abs(loss - expected[step]) for o in finishers for step, loss in o.losses.items())
     assert error <= 1e-5
     return error
@@ -239,7 +243,7 @@ def run_and_check(scenario, directory):
     world_size = scenario.layout.world_size + len(scenario.spares)
     victims = [fault.rank for fault in scenario.faults]
     outcomes = run_ranks(survive, world_size, scenario, directory, expendable=victims, timeout=170)
-    check(outcomes, scenario.moe)
+    check(outcomes, scenario.moe, scenario.layers)
     return outcomes
 
 

@@ -78,7 +78,7 @@ def test_a_second_optimizer_instance_stands_in_for_a_checkpoint(tmp_path):
 
 
 def test_without_a_checkpoint_a_lost_stage_is_trained_again_from_the_start(tmp_path):
-    scenario = Scenario(Layout(2, pp=2, vpp=2), (Fault(1, 1, "forward"),))
+    scenario = Scenario(Layout(2, pp=2, vpp=2), (Fault(1, 1, "forward"),), layers=4)
     assert summary(run_and_check(scenario, tmp_path)[0]) == [((1,), "start", 0)]
 
 

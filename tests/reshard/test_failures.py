@@ -34,7 +34,7 @@ def test_different_models_are_refused_on_every_rank():
     with side(LEFT, seed=1) as a, side(RIGHT, seed=2) as b:
         for held, wanted, message in (
             ({}, {"qk_layernorm": True}, r"target has .*self_attention\.[qk]_layernorm"),
-            ({}, {"ffn_hidden_size": 64}, r"linear_fc1\.weight has shape \(4, 96, 32\).*\(4, 128"),
+            ({}, {"ffn_hidden_size": 64}, r"linear_fc1\.weight has shape \(2, 96, 32\).*\(2, 128"),
             ({"tied": True}, {}, r"weights=True and the target .*=False.*output_layer\.weight"),
             ({}, {"tied": True}, r"weights=False and the target .*=True.*output_layer\.weight"),
             ({}, {"vocab": 65}, r"word_embeddings\.weight has shape \(64, 32\).*vocab_size="),
@@ -81,7 +81,7 @@ def test_one_ranks_mistake_is_raised_on_all():
 
 @pytest.mark.ranks(2)
 def test_a_missing_chunk_or_wrapper_is_refused():
-    options = {"tied": True}  # so that the optimizer's cut falls inside a parameter
+    options = {"num_layers": 4, "tied": True}  # so the optimizer's cut falls inside a parameter
     with (
         side(Layout(pp=2, vpp=2), seed=1, **options) as a,
         side(Layout(2), seed=2, trainable=True, **options, **models.BF16) as b,

@@ -26,6 +26,7 @@ KINDS = {
 
 
 def check_move(source_layout, target_layout, options):
+    options = options | {"num_layers": 4}
     with side(source_layout, seed=1, **options) as a, side(target_layout, seed=2, **options) as b:
         expected = weights(a)
         assert not weights(b)["embedding.word_embeddings.weight"].equal(

@@ -92,7 +92,7 @@ def test_an_encoder_decoder_model_is_split_at_the_given_stage():
 
 @pytest.mark.ranks(4)
 def test_mistakes_are_named():
-    provide = provider(tiny_config(Layout()))
+    provide = provider(tiny_config(Layout(), num_layers=4))
     with pytest.raises(MissingGroupError, match="groups="):
         get_model(provide)
     with create(Layout(4, pp=2, vpp=2)) as groups, groups.activate():
@@ -175,7 +175,7 @@ def initial(layout, seed, options):
 
 def test_a_seed_fixes_the_weights_and_the_provider_has_the_last_word():
     options = MOE | {"init_method": torch.nn.init.xavier_uniform_, "init_method_std": 0.5}
-    options["embedding_init_method_std"] = 2.0
+    options |= {"embedding_init_method_std": 2.0, "num_layers": 4}
     (single,) = run_ranks(initial, 1, Layout(), 1, options)
     spread = run_ranks(initial, 4, Layout(tp=2, pp=2, ep=2, expt_tp=1), 1, options)[0]
     (other,) = run_ranks(initial, 1, Layout(), 2, options)

@@ -75,8 +75,8 @@ def test_a_critic_gives_the_single_rank_answer():
     for layout, options in [
         (Layout(tp=2, cp=2), {"tied": False}),
         (Layout(tp=2, pp=2), {}),
-        (Layout(tp=2, pp=2, vpp=2), {"late": True, "ddp": OVERLAP}),
-        (Layout(pp=4), {"late": True}),
+        (Layout(tp=2, pp=2, vpp=2), {"late": True, "ddp": OVERLAP, "num_layers": 4}),
+        (Layout(pp=4), {"late": True, "num_layers": 4}),
     ]:
         with alone() as groups:  # an untied model has the same embedding, and nothing to get wrong
             expected = fit(*critic(groups, **options | {"tied": False}))

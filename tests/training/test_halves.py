@@ -194,12 +194,13 @@ def test_a_bad_option_on_one_rank_is_named_on_all():
         (metric(lambda values: values[0]), {}, r"The metric 'kl' is \[8\]"),
     ]
     with ProcessGroupCollection.create(Layout(cp=2), timeout=60) as groups:
-        trained, (microbatch,) = build(groups, **MOE), global_batch(0, SHAPES[:1])
+        model = MOE | {"num_layers": 4}
+        trained, (microbatch,) = build(groups, **model), global_batch(0, SHAPES[:1])
         for options, keys, message in cases:
             options, keys = (options, keys) if dist.get_rank() else ({}, {})
             with pytest.raises(ConfigError, match=message):
                 train_step(*trained, [microbatch | keys], **options)
         spelled = train_step(*trained, [microbatch], temperature="0.5", entropy="false")
-        assert spelled == train_step(*build(groups, **MOE), [microbatch | {"temperature": 0.5}])
+        assert spelled == train_step(*build(groups, **model), [microbatch | {"temperature": 0.5}])
         with pytest.raises(ConfigError, match="routing=True needs a model with experts"):
             compute_log_probs(build(groups)[0], [microbatch], routing=True)

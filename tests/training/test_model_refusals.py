@@ -288,7 +288,7 @@ def outcome(groups, settings):
 def test_what_some_versions_get_wrong_is_refused_in_just_those():
     clamp = SHARED | {"activation_func_clamp_value": 0.2}
     cases = [
-        ({}, FULL | {"recompute_num_layers": 3}),
+        ({"num_layers": 4}, FULL | {"recompute_num_layers": 3}),
         ({}, {"recompute_granularity": "selective", "recompute_modules": ["layernorm"]}),
         (clamp, FUSED),
         (clamp, {"moe_shared_expert_overlap": True}),

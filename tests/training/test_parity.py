@@ -72,13 +72,15 @@ def three_steps(layout, model, tied, ddp, batches, extra):
 
 
 @functools.cache
-def single_rank(model, tied, batches):
-    return run_ranks(three_steps, 1, Layout(), model, tied, "replicated", batches, {})[0]
+def single_rank(model, tied, batches, layers):
+    extra = {"num_layers": layers}
+    return run_ranks(three_steps, 1, Layout(), model, tied, "replicated", batches, extra)[0]
 
 
 def assert_parity(layout, model, tied=False, ddp="plain", batches=ragged, **extra):
+    extra["num_layers"] = 4 if layout.pp > 1 else 2  # so that a stage may have several
     ranks = run_ranks(three_steps, layout.world_size, layout, model, tied, ddp, batches, extra)
-    expected_weights, expected = single_rank(model, tied, batches)
+    expected_weights, expected = single_rank(model, tied, batches, extra["num_layers"])
     weights, steps = ranks[0]
     torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
     torch.testing.assert_close(steps, expected, rtol=1e-5, atol=0)
@@ -158,7 +160,7 @@ SCALING = {"lr": 1e-3, "initial_loss_scale": 1024, "loss_scale_window": 2, "hyst
 def scaled_steps(layout, ddp, precision):
     """Five steps. In the third, one token's gradient overflows in fp16."""
     with ProcessGroupCollection.create(layout, timeout=60) as groups:
-        model, _ = build(groups, tied=True, ddp=DDP[ddp], **AUX, **precision)
+        model, _ = build(groups, num_layers=4, tied=True, ddp=DDP[ddp], **AUX, **precision)
         optimizer, steps, scales = get_optimizer(model, SCALING), [], []
         for step in range(5) if precision else (0, 1, 3, 4):
             batch = [each | {"weight": torch.ones(each["labels"].shape)} for each in even(step)]
@@ -214,7 +216,7 @@ def test_interleaved_pipelines_take_any_number_of_microbatches_of_any_length():
 
 def log_probs(layout):
     with ProcessGroupCollection.create(layout) as groups:
-        model, _ = build(groups, **AUX, **DROPOUT)
+        model, _ = build(groups, num_layers=4, **AUX, **DROPOUT)
         values = compute_log_probs(model, own_share(ragged(0), groups))
         assert model[0].training
         return groups.dp.rank(), values
@@ -257,7 +259,7 @@ def test_two_collections_in_one_process_each_equal_their_solo_run():
 @pytest.mark.cuda
 @pytest.mark.parametrize("layout", [Layout(), Layout(tp=2, ep=2, expt_tp=1), Layout(pp=2, vpp=2)])
 def test_gpus_give_the_single_gpu_answer(layout):
-    options = ("moe", True, "overlap", ragged, {})
+    options = ("moe", True, "overlap", ragged, {"num_layers": 4})
     expected = run_ranks(three_steps, 1, Layout(), *options, backend="nccl")[0][1]
     steps = run_ranks(three_steps, layout.world_size, layout, *options, backend="nccl")[0][1]
     torch.testing.assert_close(steps, expected, rtol=1e-5, atol=0)

@@ -93,7 +93,7 @@ def by_train_step(layout, reduction, fields, kind):
     [
         (Layout(2), "token_mean", {}, {"calculate_per_token_loss": True}, GPTModel),
         (Layout(tp=2, cp=2), "sequence_mean", {}, RECOMPUTE, GPTModel),
-        (Layout(4, pp=2, vpp=2, ep=2), "sum", MOE, {}, GPTModel),
+        (Layout(4, pp=2, vpp=2, ep=2), "sum", MOE | {"num_layers": 4}, {}, GPTModel),
         (Layout(tp=2), "token_mean", {}, {}, OwnEnding),
     ],
     ids=str,

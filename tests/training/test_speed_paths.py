@@ -53,8 +53,8 @@ def by_stock_megatron(groups, **options):
 @pytest.mark.parametrize(
     ("options", "products"),
     [
-        (WIDE, 4 * 6),
-        (WIDE | {"add_bias_linear": True, "gated_linear_unit": False}, 4 * 6),
+        (WIDE, 2 * 6),
+        (WIDE | {"add_bias_linear": True, "gated_linear_unit": False}, 2 * 6),
         (WIDE | {"moe_ffn_hidden_size": 6}, 0),
     ],
     ids=["gated", "biases", "a width that the kernel refuses"],
@@ -163,7 +163,7 @@ def test_a_rank_whose_experts_get_no_token_reduces_in_step_with_its_peers():
     def batches(step):
         batch = global_batch(step, ((2, 16),) * 4)
         for microbatch in batch[:2]:
-            microbatch["routed_experts"] = torch.tensor([0, 1]).expand(2, 16, 4, 2)
+            microbatch["routed_experts"] = torch.tensor([0, 1]).expand(2, 16, 2, 2)
         return batch
 
     with ProcessGroupCollection.create(Layout(4, ep=2), timeout=60) as groups:

@@ -90,7 +90,7 @@ def stock_steps(groups, weights, config, steps):
             seq_length=16,
             micro_batch_size=2,
         )
-        loss = torch.tensor(sum(losses) / 8 / groups.tp.size(), dtype=torch.float64)
+        loss = torch.tensor(sum(losses) / 4 / groups.tp.size(), dtype=torch.float64)
         dist.all_reduce(loss)
         yield float(loss), float(optimizer.step()[1])
 
@@ -286,8 +286,8 @@ def test_a_pre_decoder_hook_acts_on_every_stage_until_it_is_removed():
 
     batch = global_batch(0, ((1, 8), (1, 5)))
     with create(Layout(ranks=[dist.get_rank()])) as groups:
-        plain = train_step(*build(groups), batch)
-        model, optimizer = build(groups)
+        plain = train_step(*build(groups, num_layers=4), batch)
+        model, optimizer = build(groups, num_layers=4)
         for layer in unwrap_model(model[0]).decoder.layers:  # each is a chunk's first below
             layer.forward = lambda hidden_states, stock=layer.forward, **rest: stock(
                 add_one(hidden_states), **rest

@@ -17,8 +17,8 @@ from tests.training.test_parity import MODELS, even, ragged
 pytestmark = pytest.mark.patches
 
 CASES = [
-    (Layout(pp=2, vpp=2), "dense", {"tied": True}, even),
-    (Layout(pp=2, vpp=2), "dense", {"tied": True}, ragged),
+    (Layout(pp=2, vpp=2), "dense", {"tied": True, "num_layers": 4}, even),
+    (Layout(pp=2, vpp=2), "dense", {"tied": True, "num_layers": 4}, ragged),
     (Layout(cp=2), "gpt2", {}, ragged),
     (Layout(2), "moe with biases", {"ddp": OVERLAP}, ragged),
     (Layout(tp=2, expt_tp=1), "moe", {}, ragged),

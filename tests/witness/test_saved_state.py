@@ -28,7 +28,7 @@ def run_ahead_then_stop(directory):
 
 def restart(directory, layout, options):
     with ProcessGroupCollection.create(layout) as groups:
-        run = start(groups, capacity=CAPACITY, **options)
+        run = start(groups, capacity=CAPACITY, num_layers=4, **options)
         load_checkpoint(directory, run.model, run.optimizer)
         audit = run.witness.audit()
         assert (audit.missing, audit.repeated) == (list(range(16, 24)), [0, 1])
@@ -65,7 +65,7 @@ def test_after_a_restart_the_audit_lists_what_the_loader_ran_ahead_by(saved, lay
 @pytest.mark.ranks(2)
 def test_a_miss_on_one_stage_is_found_at_the_same_depth_on_another_layout(tmp_path):
     with ProcessGroupCollection.create(Layout(2, pp=2)) as groups:
-        run = start(groups)
+        run = start(groups, num_layers=4)
         ids, batch = run.batch(0, SHAPES[:1])
         if groups.pp.rank() == 0:  # what the second stage sends back is lost
             run.model[0].register_forward_hook(lambda _, args, output: output * 0)
@@ -104,7 +104,8 @@ def test_a_resharder_moves_the_weights_and_leaves_witnesses_alone(capacities):
         ProcessGroupCollection.create(Layout(2, pp=2, vpp=2)) as one,
         ProcessGroupCollection.create(Layout(2)) as other,
     ):
-        source, target = start(one, capacity=capacities[0]), start(other, capacity=capacities[1])
+        source = start(one, capacity=capacities[0])
+        target = start(other, capacity=capacities[1], num_layers=4)
         source.step(source.batch(0, SHAPES[:1])[1] if source.witness else batch)
         with Resharder(source.model, target.model) as resharder:
             resharder.run()
