@@ -1,18 +1,17 @@
 """Every family against transformers, and there and back."""
 
 import functools
+import random
 
 import pytest
 import torch
-from hypothesis import given, seed, settings
 
 from pgkit import Layout, ProcessGroupCollection
 from pgkit.hf import from_pretrained, iter_weights, save_pretrained
-from pgkit.testing import layouts, run_ranks
+from pgkit.testing import run_ranks
 from pgkit.training import compute_log_probs
 from tests.hf import tiny
 
-MOE = ("mixtral", "qwen3_moe")
 newest = functools.partial(pytest.param, marks=pytest.mark.newest)
 
 
@@ -39,30 +38,17 @@ def check(reference, layout, folder, backend="gloo", **save_options):
     assert tiny.expected_logits(tiny.reload(target)).equal(expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logits_and_round_trip_under_drawn_layouts(family, tmp_path_factory):
-    reference = tiny.reference(family)
-    vary = ["tp", "pp", "cp", "order", "ranks", *(["ep", "expt_tp"] if family in MOE else [])]
-    drawn = layouts(world_size=4, vary=[*vary, "vpp"])
-
-    def is_cut(layout):
-        return (layout.ep * layout.expt_tp if family in MOE else layout.tp * layout.pp) > 1
-
-    @seed(family)  # or all families would get the same layouts
-    @settings(max_examples=3)
-    @given(drawn.filter(lambda layout: is_cut(layout) and layout.pp * (layout.vpp or 1) <= 5))
-    def holds(layout):
-        check(reference, layout, tmp_path_factory.mktemp(family), max_shard_size="30KB")
-
-    holds()
+def test_logits_and_round_trip_on_every_axis(family, tmp_path):
+    ranks = random.Random(family).sample(range(8), 8)
+    layout = tiny.every_axis(family, order="cp-tp-ep-dp-pp", ranks=ranks)
+    check(tiny.reference(family), layout, tmp_path, max_shard_size="30KB")
 
 
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
         newest("llama", Layout(tp=2, pp=2, vpp=2)),
-        ("mistral", Layout(tp=2, cp=2)),
         newest("qwen2", Layout(tp=4)),  # more ranks than key-value heads
         ("qwen3", Layout(pp=3)),
         newest("mixtral", Layout(tp=4, ep=4, expt_tp=1)),

@@ -94,6 +94,7 @@ def test_it_equals_peft(family, fields, layout, options, tmp_path):
     assert_equal_to_peft(family, fields, layout, options, tmp_path)
 
 
+@pytest.mark.slow
 @seed(0)
 @settings(max_examples=1, phases=[Phase.explicit, Phase.generate])
 @example(Layout(pp=2, vpp=2, cp=2), {})

@@ -6,25 +6,40 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import Phase, given, seed, settings
+import torch.distributed as dist
 
-from pgkit import Layout, LayoutError, ProcessGroupCollection, checkpoint, hf, training
-from pgkit.families.architecture import check_layout
-from pgkit.families.fields import read_architecture
+from pgkit import Layout, ProcessGroupCollection, checkpoint, hf, training
 from pgkit.reshard import Resharder, plan_reshard
-from pgkit.testing import layouts, run_ranks
+from pgkit.testing import run_ranks
 from tests.hf import oracle, tiny
 from tests.models import own_share
 
 newest = functools.partial(pytest.param, marks=pytest.mark.newest)
-OTHER = Layout(4, pp=2)
+load = functools.partial(hf.from_pretrained, progress=False)
+OTHER = Layout(pp=2)
 
 
-def train_and_move(layout, folder, megatron_config):
-    source, load = folder / "source", functools.partial(hf.from_pretrained, progress=False)
+def resume_and_move(model, folder):
+    """Take the trained model to OTHER in two ways. Returns the bytes that this rank received."""
+    if dist.get_rank() not in OTHER.ranks:
+        with Resharder(model, None, target=OTHER) as resharder:
+            resharder.run()
+        return resharder.received_bytes
+    with ProcessGroupCollection.create(OTHER, timeout=60) as others:
+        resumed, moved = (load(folder / "source", groups=others) for _ in range(2))
+        with Resharder(model, moved) as resharder:
+            resharder.run()
+        state = training.get_optimizer(resumed, oracle.ADAMW)
+        assert checkpoint.load_checkpoint(folder / "saves", resumed, state).optimizer_restored
+        for copy in (resumed, moved):
+            tiny.assert_same_bits(dict(hf.iter_weights(copy)), tiny.stored(folder / "target"))
+    return resharder.received_bytes
+
+
+def train_and_export(layout, folder, megatron_config, move):
     with ProcessGroupCollection.create(layout, timeout=60) as groups:
-        model = load(source, groups=groups, megatron_config=megatron_config)
-        tiny.assert_same_bits(dict(hf.iter_weights(model)), tiny.stored(source))
+        model = load(folder / "source", groups=groups, megatron_config=megatron_config)
+        tiny.assert_same_bits(dict(hf.iter_weights(model)), tiny.stored(folder / "source"))
         log_probs = training.compute_log_probs(model, oracle.batch(0))
         optimizer = training.get_optimizer(model, oracle.ADAMW | {"max_grad_norm": oracle.MAX_NORM})
         steps = [
@@ -32,53 +47,37 @@ def train_and_move(layout, folder, megatron_config):
             for n in range(3)
         ]
         hf.save_pretrained(model, folder / "target", progress=False)
-        checkpoint.save_checkpoint(folder / "saves", 3, model, optimizer)
-        with ProcessGroupCollection.create(OTHER, timeout=60) as others:
-            resumed, moved = (load(source, groups=others) for _ in range(2))
-            state = training.get_optimizer(resumed, oracle.ADAMW)
-            assert checkpoint.load_checkpoint(folder / "saves", resumed, state).optimizer_restored
-            with Resharder(model, moved) as resharder:
-                resharder.run()
-            for copy in (resumed, moved):
-                tiny.assert_same_bits(dict(hf.iter_weights(copy)), tiny.stored(folder / "target"))
-    return log_probs, [(step.loss, step.grad_norm) for step in steps], resharder.received_bytes
+        received = None
+        if move:
+            checkpoint.save_checkpoint(folder / "saves", 3, model, optimizer)
+            received = resume_and_move(model, folder)
+    return log_probs, [(step.loss, step.grad_norm) for step in steps], received
 
 
-def check(family, layout, megatron_config=None, **overrides):
+def check(family, layout, megatron_config=None, move=False, **overrides):
     reference = tiny.reference(family, attention_dropout=0.0, **overrides)
     with tempfile.TemporaryDirectory() as name:
         reference.save_pretrained((folder := Path(name)) / "source")
-        ranks = run_ranks(train_and_move, 4, layout, folder, megatron_config)
-        plan = plan_reshard(folder / "source", layout, OTHER, dtype="fp32")
+        arguments = (layout, folder, megatron_config, move)
+        ranks = run_ranks(train_and_export, layout.world_size, *arguments, timeout=300)
         expected = oracle.log_probs(reference, 0), oracle.three_steps(reference)
-        for rank, (log_probs, steps, received) in enumerate(ranks):
+        for log_probs, steps, _ in ranks:
             torch.testing.assert_close((log_probs, steps), expected, atol=1e-4, rtol=1e-5)
-            assert received == plan.ranks[rank].received_bytes
+        if move:
+            plan = plan_reshard(folder / "source", layout, OTHER, dtype="fp32")
+            for rank, (*_, received) in enumerate(ranks):
+                assert received == plan.ranks[rank].received_bytes
         trained = tiny.reload(folder / "target")
         torch.testing.assert_close(trained.state_dict(), reference.state_dict(), atol=1e-4, rtol=0)
         found = oracle.log_probs(trained, 0)  # with the config as it was written
         torch.testing.assert_close(found, oracle.log_probs(reference, 0), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", tiny.NEWER)
-def test_drawn_layouts(family):
-    model = read_architecture(tiny.config_of(family))
-
-    def fits(layout):
-        try:
-            return check_layout(model, layout) or layout.dp < 4
-        except LayoutError:
-            return False
-
-    vary = ["tp", "pp", "cp", "vpp", *(["ep", "expt_tp"] if model.experts else [])]
-
-    @seed(family)
-    @settings(max_examples=1, phases=[Phase.generate])
-    @given(layouts(world_size=4, vary=vary).filter(fits))
-    def holds(layout):
-        check(family, layout)
-
-    holds()
+@pytest.mark.parametrize(
+    "family", [newest(each) if each in ("gpt_oss", "qwen3_next") else each for each in tiny.NEWER]
+)
+def test_it_trains_resumes_moves_and_exports_on_every_axis(family):
+    check(family, tiny.every_axis(family), move=True)
 
 
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
@@ -86,26 +85,25 @@ RECOMPUTE |= {"recompute_num_layers": 1}
 UNNORMALISED = {"norm_topk_prob": False, "q_lora_rank": None, "rope_scaling": None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout", "options", "overrides"),
     [
-        ("qwen2_moe", Layout(tp=2, cp=2, ep=2), None, {}),
         newest("olmoe", Layout(tp=4, ep=2, expt_tp=2), None, {}),
         newest("deepseek_v3", Layout(tp=2, cp=2, ep=4, expt_tp=1), None, {}),
         newest("deepseek_v3", Layout(tp=2, pp=2, vpp=2), RECOMPUTE, UNNORMALISED),
         ("glm4_moe", Layout(tp=4, ep=2, expt_tp=2), None, {"num_experts_per_tok": 1}),
-        newest("gpt_oss", Layout(tp=2, cp=2, ep=2, expt_tp=1), None, {}),
         newest(
             "gemma3_text", Layout(tp=2, cp=2), {"sequence_parallel": True}, {"attention_bias": True}
         ),
         newest("phi3", Layout(tp=2, cp=2), {"sequence_parallel": True}, {}),
-        newest("qwen3_next", Layout(tp=2, cp=2, ep=2), None, {}),
         ("qwen3_5_text", Layout(tp=4), RECOMPUTE, {}),
     ],
     ids=lambda value: str(value) if isinstance(value, str | Layout) else "",
 )
 def test_hard_layouts(family, layout, options, overrides):
-    check(family, layout, options, **overrides)
+    # Other settings give other tensors, and these must move too.
+    check(family, layout, options, move=bool(overrides), **overrides)
 
 
 def log_probs_of(folder, batch=None, **options):

@@ -9,7 +9,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from safetensors.torch import load_file
 
-from pgkit import training
+from pgkit import Layout, training
 
 VOCAB = 67  # a prime, so every TP pads it
 BASE = {
@@ -80,8 +80,17 @@ ALL = FAMILIES | {
     family: fields | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
     for family, fields in NEWER.items()
 }
+WITH_EXPERTS = {family for family, fields in ALL.items() if "experts" in " ".join(fields)}
 TOKENS = torch.randint(VOCAB, (2, 25), generator=torch.Generator().manual_seed(0))
 BATCH = {"input_ids": TOKENS[:, :-1], "labels": TOKENS[:, 1:]}
+
+
+def every_axis(family, **options):
+    """A layout of eight ranks with TP, PP, VPP and CP, and with EP and expert TP for experts."""
+    if family in WITH_EXPERTS:
+        # Expert TP is refused for gpt-oss, whose experts have biases.
+        options |= {"ep": 2, "expt_tp": 1 if family == "gpt_oss" else 2}
+    return Layout(8, tp=2, pp=2, vpp=2, cp=2, **options)
 
 
 def config_of(family, **overrides):
