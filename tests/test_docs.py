@@ -20,10 +20,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*?) -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-def programs():
-    for page in PAGES:
+def programs(pages):
+    """The programs in `pages`, which maps each page's name to its text."""
+    for name, text in pages.items():
         found = []
-        for how, code in BLOCK.findall(page.read_text()):
+        for how, code in BLOCK.findall(text):
             if how.startswith("not run: "):
                 continue
             if how or not found:
@@ -31,14 +32,17 @@ def programs():
             found[-1][1] += code
         for number, (how, code) in enumerate(found):
             marks = [pytest.mark.hub] if "HuggingFaceTB/" in code else []
-            yield pytest.param(how, code, marks=marks, id=f"{page.relative_to(ROOT)}-{number}")
+            yield pytest.param(how, code, marks=marks, id=f"{name}-{number}")
+
+
+PROGRAMS = list(programs({page.relative_to(ROOT): page.read_text() for page in PAGES}))
 
 
 def execute(code):
     exec(compile(code, "example", "exec"), {"__name__": "example"})
 
 
-@pytest.mark.parametrize(("how", "code"), list(programs()))
+@pytest.mark.parametrize(("how", "code"), PROGRAMS)
 def test_example_runs(how, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     launcher, _, size = how.partition(": ")
