@@ -1,10 +1,11 @@
-"""Check users' arguments, in each way that configs spell them. It needs no torch."""
+"""Read the values of arguments and of configs, in each way that users spell them. No torch."""
 
 import contextlib
 import math
 import operator
 import os
 import re
+import reprlib
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -48,23 +49,43 @@ def number_spelled(value: Any) -> float:
         return math.nan
 
 
+def refusal(name: str, value: object, why: str) -> ConfigError:
+    return ConfigError(f"{name}={reprlib.repr(value)} {why}")
+
+
 def as_flag(name: str, value: object, *, absent: bool = False) -> bool:
     """`value` as a bool. Python's own test would take the string "false" for true."""
     truth = absent if value is None else truth_spelled(value)
     if truth is None:
-        raise ConfigError(f"{name}={value!r} is neither true nor false. Give one of those.")
+        raise refusal(name, value, "is neither true nor false. Give one of those.")
     return truth
 
 
-def as_count(name: str, value: Any, least: int = 1, most: int = _MAX_COUNT) -> int:
+def as_count(name: str, value: Any, least: float = 1, most: int = _MAX_COUNT) -> int:
     """`value` as an int, also from "100" or 1e3."""
     with contextlib.suppress(TypeError, ValueError):
         spelled = isinstance(value, str | float) and float(value).is_integer()
         count = int(float(value)) if spelled else operator.index(value)
         if not isinstance(value, bool) and least <= count <= most:
             return count
-    wanted = f"of {least} or more" if most == _MAX_COUNT else f"from {least} to {most}"
-    raise ConfigError(f"{name}={value!r} cannot be used. Give an int {wanted}.")
+    bounds = f"of {least} or more" if most == _MAX_COUNT else f"from {least} to {most}"
+    wanted = "a whole number" if least == -math.inf else f"an int {bounds}"
+    raise refusal(name, value, f"cannot be used. Give {wanted}.")
+
+
+def as_number(name: str, value: object) -> float:
+    if math.isnan(number := number_spelled(value)):
+        raise refusal(name, value, "cannot be used. Give a number, such as 1e-5.")
+    return number
+
+
+def as_positive(name: str, value: object, *, zero: bool = False) -> float:
+    """A finite number above 0, or 0 too if `zero`."""
+    number = number_spelled(value)
+    if not (0 < number < math.inf or (zero and number == 0)):
+        wanted = "of 0 or more" if zero else "above 0"
+        raise refusal(name, value, f"cannot be used. Give a number {wanted}.")
+    return number
 
 
 def as_int(name: str, value: object) -> int:

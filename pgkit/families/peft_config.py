@@ -12,12 +12,27 @@ from pgkit.families.reads import Fields
 
 _NAMES = ("target_modules", "exclude_modules", "target_parameters", "layers_pattern")
 _HONOURED = (
-    *(*_NAMES, "r", "lora_alpha", "lora_dropout", "use_rslora", "init_lora_weights", "task_type"),
-    *("rank_pattern", "alpha_pattern", "layers_to_transform", "modules_to_save"),
+    *_NAMES,
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "use_rslora",
+    "init_lora_weights",
+    "task_type",
+    "rank_pattern",
+    "alpha_pattern",
+    "layers_to_transform",
+    "modules_to_save",
 )
 _WITHOUT_EFFECT = (
-    *("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode"),
-    *("megatron_core", "qalora_group_size", "runtime_config"),
+    "base_model_name_or_path",
+    "revision",
+    "peft_version",
+    "auto_mapping",
+    "inference_mode",
+    "megatron_core",
+    "qalora_group_size",
+    "runtime_config",
 )
 _ONLY = {"peft_type": "LORA", "bias": "none"}
 _HEADS = {"score", "classifier", "pre_classifier"}  # PEFT lists all three for any classifier
@@ -57,7 +72,7 @@ def read_peft_config(given: object) -> Json:
     layers = fields.get("layers_to_transform")
     layers = [layers] if isinstance(layers, int) else fields.items("layers_to_transform")
     if any(type(n) is not int or n >= MAX_LAYERS for n in layers) or (
-        layers and isinstance(fields.get(_NAMES[0]), str)
+        layers and isinstance(fields.get("target_modules"), str)
     ):
         raise fields.refuse(
             "layers_to_transform", "needs layer numbers, and a list of target_modules."

@@ -15,7 +15,7 @@ from megatron.core import ModelParallelConfig
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.transformer import TransformerConfig
 
-from pgkit.arguments import as_flag, dtype_spelled, number_spelled
+from pgkit.arguments import as_count, as_flag, as_number, dtype_spelled
 from pgkit.errors import ConfigError, did_you_mean
 from pgkit.layout import Layout
 from pgkit.training import building
@@ -68,8 +68,10 @@ def convert(key: str, value: object, hint: object) -> object:
         return None
     if hint is bool:
         return as_flag(key, value)
-    if hint in (int, float):
-        return _number(key, value, hint)
+    if hint is int:
+        return as_count(key, value, least=-math.inf)
+    if hint is float:
+        return as_number(key, value)
     if hint is torch.dtype:
         return as_dtype(key, value)
     if origin is Literal and value not in options:
@@ -88,14 +90,6 @@ def as_dtype(key: str, value: object) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise ConfigError(f"{key}={value!r} is not a dtype. Give 'bf16', 'fp16' or 'fp32'.")
     return dtype
-
-
-def _number(key: str, value: object, kind: type) -> int | float:
-    number = number_spelled(value)
-    if math.isnan(number) or (kind is int and not number.is_integer()):
-        wanted = "a whole number" if kind is int else "a number, such as 1e-5"
-        raise ConfigError(f"{key}={value!r} is not valid. Give {wanted}.")
-    return int(number) if kind is int else number
 
 
 def with_precision(fields: dict[str, object], default: torch.dtype) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def test_every_form_of_a_config_reads_the_same(tmp_path):
         (SMOL | {"hidden_size": None}, "lacks hidden_size"),
         (SMOL | {"num_attention_heads": 0}, "num_attention_heads=0"),
         (SMOL | {"vocab_size": 1.5}, "vocab_size=1.5"),
-        (SMOL | {"num_hidden_layers": 10**9}, "up to 10000"),
+        (SMOL | {"num_hidden_layers": 10**9}, "from 1 to 10000"),
         (SMOL | {"num_key_value_heads": 2}, "Give 1, 3 or 9"),
         (SMOL | {"tie_word_embeddings": "maybe"}, "neither true nor false"),
         (SMOL | {"notes": json.loads("[" * 50 + "]" * 50)}, "nests over"),
