@@ -1,4 +1,4 @@
-"""A config's generation config, and what the hub's client knows of a file that it lacks."""
+"""Download one file from the hub, and find the generation config that goes with a config."""
 
 import contextlib
 import logging
@@ -10,6 +10,10 @@ from pgkit.errors import ConfigError
 from pgkit.families.fields import CONFIG, is_present, read_json
 
 GENERATION_CONFIG = "generation_config.json"
+_UNCACHED = (
+    "HF_HUB_OFFLINE is set and the cache has no %s of %s, so an export will have none. "
+    "Load the model once online to fetch it."
+)
 _log = logging.getLogger("pgkit.hf")
 
 
@@ -28,37 +32,53 @@ def generation_config_of(config: object) -> dict[str, object] | None:
 
 
 def _from_hub(repository: str, commit: str | None) -> Path | None:
-    from huggingface_hub import hf_hub_download
-
     config = None
     with contextlib.suppress(ValueError):  # not the form of a hub name
         config = cached(repository, CONFIG, commit)
-    if not config:  # so it did not come from the hub
+    # Without a config in the cache, it did not come from the hub.
+    if not config or cached(repository, GENERATION_CONFIG, config.parent.name) is False:
         return None
-    commit = config.parent.name
-    if (known := cached(repository, GENERATION_CONFIG, commit)) is not None:
-        return known or None
+    return download(repository, GENERATION_CONFIG, config.parent.name, ConfigError)
+
+
+def download(
+    repository: str,
+    name: str,
+    revision: str | None,
+    failure: type[Exception],
+    *,
+    optional: bool = False,
+) -> Path | None:
+    """The file's path, or `None` if the model has no such file. An outage raises `failure`.
+
+    A file that cannot be fetched counts as absent if it is `optional`, or HF_HUB_OFFLINE is set.
+    `snapshot_download` would not do: in an outage it gives whatever part the cache has.
+    """
+    from huggingface_hub import hf_hub_download
+
     try:
-        return Path(hf_hub_download(repository, GENERATION_CONFIG, revision=commit))
+        return Path(hf_hub_download(repository, name, revision=revision))
     except Exception as error:
-        if is_reported_absent(error):
+        if name == CONFIG:
+            advice = (
+                f"{repository!r} is not a folder, and the hub did not give its {name}. Check the "
+                "name, the revision and your access."
+            )
+        elif optional or _is_reported_absent(error) or cached(repository, name, revision) is False:
             return None
-        if is_offline():
-            warn_of_uncached(repository)
+        elif is_offline():
+            if name == GENERATION_CONFIG:
+                _log.warning(_UNCACHED, name, repository)
             return None
-        raise ConfigError(
-            f"The hub did not give {GENERATION_CONFIG} of {repository}, nor say that there is "
-            "none. Try again, or set HF_HUB_OFFLINE=1 to use only what is in the cache. "
-            f"{error.__cause__ or error}"
-        ) from error
-
-
-def warn_of_uncached(repository: str) -> None:
-    _log.warning(
-        "HF_HUB_OFFLINE is set and the cache has no %s of %s, so an export will have none. "
-        "Load the model once online to fetch it.",
-        *(GENERATION_CONFIG, repository),
-    )
+        else:
+            advice = (
+                f"The hub did not give {name} of {repository}, nor say that there is none. "
+                "Check the connection and your access, and try again; or set HF_HUB_OFFLINE=1 to "
+                "use only what is in the cache."
+            )
+        cause = error.__cause__ or error  # the client reports an outage as a miss in its cache
+        said = "" if cause is error else f"{type(error).__name__}, from "
+        raise failure(f"{advice} {said}{type(cause).__name__}: {cause}") from error
 
 
 def cached(repository: str, name: str, revision: str | None) -> Path | Literal[False] | None:
@@ -77,7 +97,7 @@ def is_offline() -> bool:
     return bool(constants.HF_HUB_OFFLINE)
 
 
-def is_reported_absent(error: Exception) -> bool:
+def _is_reported_absent(error: Exception) -> bool:
     """Whether the hub answered that there is no such file.
 
     The client's `LocalEntryNotFoundError` is an `EntryNotFoundError` too, but stands for any

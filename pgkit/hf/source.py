@@ -12,13 +12,7 @@ import attrs
 from pgkit.collections.collective import Collective
 from pgkit.errors import ConfigError
 from pgkit.families.fields import CONFIG, is_present, read_json
-from pgkit.families.hub import (
-    GENERATION_CONFIG,
-    cached,
-    is_offline,
-    is_reported_absent,
-    warn_of_uncached,
-)
+from pgkit.families.hub import cached, download, is_offline
 from pgkit.hf.errors import PretrainedError, extra
 
 STEP = "load a model"
@@ -132,35 +126,12 @@ class ModelFiles:
         )
 
     def _download(self, name: str) -> Path | None:
-        hub = extra("huggingface_hub")
-        try:
-            return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
-        except Exception as error:
-            if name != CONFIG and self._does_without(name, error):
-                return None
-            cause = error.__cause__ or error  # the client reports an outage as a miss in its cache
-            advice = (
-                f"{self.name!r} is not a folder, and the hub did not give its {name}. Check the "
-                "name, the revision and your access."
-                if name == CONFIG
-                else f"The hub did not give {name} of {self.name}, nor say that there is none. "
-                "Check the connection and your access, and try again; or set HF_HUB_OFFLINE=1 to "
-                "use only what is in the cache."
-            )
-            said = "" if cause is error else f"{type(error).__name__}, from "
-            raise PretrainedError(f"{advice} {said}{type(cause).__name__}: {cause}") from error
-
-    def _does_without(self, name: str, error: Exception) -> bool:
-        """Whether a file whose download raised `error` may be taken as absent."""
-        if is_reported_absent(error) or cached(self.name, name, self.revision) is False:
-            return True
-        # A cache that was filled with whole snapshots has no record of absent files.
-        has_weights = any(cached(self.name, each, self.revision) for each in (SINGLE, INDEX))
-        if has_weights and name in (SINGLE, INDEX, ADAPTER_CONFIG, *VALUE_HEADS):
-            return True
-        if is_offline() and name == GENERATION_CONFIG:
-            warn_of_uncached(self.name)
-        return is_offline()
+        # A cache that was filled with whole snapshots has no record of absent files. If it has
+        # the weights, it lacks these because the model does.
+        optional = name in (SINGLE, INDEX, ADAPTER_CONFIG, *VALUE_HEADS) and any(
+            cached(self.name, weights, self.revision) for weights in (SINGLE, INDEX)
+        )
+        return download(self.name, name, self.revision, PretrainedError, optional=optional)
 
 
 def _file_named(named: object) -> str:
