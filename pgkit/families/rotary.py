@@ -53,7 +53,7 @@ def refuse_lost_base(given: Json) -> None:
     """
     if not isinstance(newer := given.get("rope_parameters"), dict):
         return
-    needed = ["rope_theta", *["rope_local_base_freq"] * ("sliding_attention" in newer)]
+    needed = ["rope_theta"] + (["rope_local_base_freq"] if "sliding_attention" in newer else [])
     if any(name not in _bases(given) for name in needed):
         raise Fields(given).refuse("rope_parameters", f"lacks rope_theta. {_KEEP_THE_BASE}")
 

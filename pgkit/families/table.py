@@ -91,7 +91,7 @@ def last_rows(model: Architecture) -> list[WeightRow]:
     if model.labels:
         score = WeightRow(OUTPUT, {"score.weight": model.labels}, (model.hidden,))
         bias = WeightRow("output_layer.bias", {"score.bias": model.labels})
-        return [norm, score, *[bias] * model.head_bias]
+        return [norm, score, bias] if model.head_bias else [norm, score]
     output = WeightRow(OUTPUT, {LM_HEAD: model.vocab}, (model.hidden,), 0, padded=True)
     return [norm, *(first_rows(model) if model.tied else [output])]
 

@@ -13,7 +13,7 @@ from pgkit.models.layers.attention import TorchAttention, packed_bounds, packed_
 from pgkit.protocols import Config
 
 
-def adapt(block: TransformerBlockSubmodules, config: Config, first: int, **options: object) -> None:
+def adapt(block: TransformerBlockSubmodules, config: Config, first: int, **options: Any) -> None:
     for spec in block.layer_specs:
         attention = spec.submodules.self_attention.submodules
         attention.core_attention = functools.partial(LongRopeAttention, **options)

@@ -1,16 +1,16 @@
 """Qwen3.5's layers: zero-centred norms, and a gated delta net in place of some attention."""
 
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from pgkit.models.layers.adapted import MLP_NORM_KEYS
 from pgkit.models.layers.norms import ZeroCenteredNorm, use_zero_centered_norms
-from pgkit.protocols import Config
 
 _DELTA_KEYS = {"input_layernorm.": "self_attention.in_proj.layer_norm_"}
 
 
-def adapt(block: TransformerBlockSubmodules, config: Config, first: int) -> None:
+def adapt(block: TransformerBlockSubmodules, config: TransformerConfig, first: int) -> None:
     use_zero_centered_norms(block)
     for number, spec in enumerate(block.layer_specs, first):
         if config.linear_attention_freq and config.linear_attention_freq[number]:
