@@ -59,4 +59,5 @@ nav:
   - Reference:
       - limits.md
       - architecture.md
+      - patches.md
       - api.md

@@ -3,7 +3,6 @@
 Importing this package loads neither torch nor Megatron. The names that need them load on first use.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from pgkit.errors import (
@@ -14,6 +13,7 @@ from pgkit.errors import (
     MissingExtraError,
     MissingGroupError,
     PgkitError,
+    import_late,
 )
 from pgkit.layout import Coords, Layout
 
@@ -54,7 +54,7 @@ if not TYPE_CHECKING:  # a visible __getattr__ would hide typos from users' type
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'pgkit' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module("pgkit.collections"), name)
+        value = globals()[name] = import_late("pgkit.collections", name)
         return value
 
 

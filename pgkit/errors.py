@@ -4,6 +4,7 @@ import difflib
 import math
 import re
 from collections.abc import Collection, Iterable
+from importlib import import_module
 
 _ABSENCE_ATTRIBUTE = "_pgkit_absence"
 _MAX_LENGTH = 200
@@ -51,6 +52,14 @@ def absence_error(message: str, kind: type[PgkitError] = GroupError) -> PgkitErr
 
 def is_absence(error: BaseException) -> bool:
     return hasattr(error, _ABSENCE_ATTRIBUTE)
+
+
+def import_late(module: str, name: str) -> object:
+    """For a package's `__getattr__`, from which Python would drop an `AttributeError` unseen."""
+    try:
+        return getattr(import_module(module), name)
+    except AttributeError as error:
+        raise ImportError(f"{name} cannot be imported from {module}: {error}") from error
 
 
 def listed(names: Collection[object], most: int = 8) -> str:

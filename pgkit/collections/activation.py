@@ -13,9 +13,9 @@ from pgkit.emulation import cpu
 from pgkit.errors import GroupError
 from pgkit.rng.streams import StreamState, use
 from pgkit.upstream.bindings import Bindings
-from pgkit.upstream.megatron import parallel_state
-from pgkit.upstream.megatron.fixes import all_fixes
+from pgkit.upstream.megatron import corrections, fixes, padding, parallel_state, resuming  # noqa: F401
 from pgkit.upstream.megatron.model_calls import after_language_model_init, with_inner_modules
+from pgkit.upstream.patches import PatchError, PatchSet, Scope
 from pgkit.upstream.torch.calls import Context, call_within
 
 if TYPE_CHECKING:
@@ -56,8 +56,14 @@ def _keep_if_given_one(model: torch.nn.Module, pg_collection: "ProcessGroupColle
         keep_on_collection(model, pg_collection)
 
 
-_FIXES = all_fixes(_active_members)
-_MODELS = Bindings(after_language_model_init(_keep_if_given_one))
+# Importing the modules above has registered their patches.
+_PATCHES = PatchSet(
+    Scope.ACTIVATE,
+    {
+        fixes.optimizer_on_part_of_the_world: _active_members,
+        after_language_model_init: _keep_if_given_one,
+    },
+)
 
 
 @attrs.define(eq=False)
@@ -76,12 +82,16 @@ class Activation:
 
     def __enter__(self) -> "ProcessGroupCollection":
         if not _stack:
-            _FIXES.__enter__()
-            _MODELS.__enter__()
+            _PATCHES.__enter__()
+        try:
+            was_on_cpu = cpu.switch(self.state.device.type == "cpu")
+        except PatchError:
+            if not _stack:
+                _PATCHES.__exit__()
+            raise
         _stack.append(self)
         self.bindings.__enter__()
-        on_cpu = self.state.device.type == "cpu"
-        self._outer.append((cpu.switch(on_cpu), use(self.state.stream_state)))
+        self._outer.append((was_on_cpu, use(self.state.stream_state)))
         return self.groups
 
     def __exit__(
@@ -101,5 +111,4 @@ class Activation:
         self.bindings.__exit__()
         _stack.pop()
         if not _stack:
-            _MODELS.__exit__()
-            _FIXES.__exit__()
+            _PATCHES.__exit__()

@@ -307,7 +307,7 @@ def _start(groups: ProcessGroupCollection, state: GroupState) -> None:
     object.__setattr__(groups, "_state", state)
     groups.__dict__.update({r: state.roles[r] for r in NATIVE_ROLES if r in state.roles})
     open_collections.add(groups)
-    quiet.from_now_on(on_cpu=state.device.type == "cpu")
+    quiet.hide_warnings(on_cpu=state.device.type == "cpu")
 
 
 def mpu_collection() -> ProcessGroupCollection | None:

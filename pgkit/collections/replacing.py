@@ -20,7 +20,6 @@ from pgkit.collections.collection import ProcessGroupCollection, close_collectio
 from pgkit.collections.communicators import require_distributed
 from pgkit.emulation import cpu, no_gpu, programs, two_devices
 from pgkit.errors import ConfigError, GroupError, LayoutError
-from pgkit.upstream.bindings import Bindings
 from pgkit.upstream.megatron import parallel_state, quiet
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -49,17 +48,17 @@ def replace_mpu() -> Iterator[None]:
         yield
         return
     block = _Replacement(on_cpu=not torch.cuda.is_available())
+    quiet.hide_warnings(on_cpu=block.on_cpu)
     with contextlib.ExitStack() as entered:
         if block.on_cpu:
             _say_that_there_is_no_gpu()
             entered.callback(cpu.switch, cpu.switch(True))
             entered.enter_context(no_gpu.stand_ins())
-            entered.enter_context(two_devices.stand_ins())
-        quiet.from_now_on(on_cpu=block.on_cpu)
-        entered.enter_context(parallel_state.replaced_by(block.initialize, block.destroy))
+            entered.enter_context(two_devices.host_and_device())
         entered.enter_context(
-            Bindings(*programs.built_dataset_helpers(), *programs.naming_missing_layers())
+            parallel_state.initializing_a_collection(block.initialize, block.destroy)
         )
+        entered.enter_context(programs.built_dataset_helpers() + programs.naming_missing_layers())
         _blocks.append(block)
         entered.callback(_blocks.pop)
         entered.push(lambda failed, *_: block.end(abort=bool(failed)))
@@ -99,7 +98,7 @@ class _Replacement:
         self._made = list(dict.fromkeys(g for g in held if isinstance(g, dist.ProcessGroup)))
         self._active.enter_context(groups.activate())
         parallel_state.finish_initializing(overrides, self._made, groups.layout)
-        if self.on_cpu:
+        if self.on_cpu:  # by now the program has imported what it uses
             self._active.enter_context(programs.kernels_that_are_on_by_default())
         return None if signature.return_annotation is None else copy.copy(groups)
 

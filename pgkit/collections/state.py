@@ -97,7 +97,7 @@ class GroupState:
     @cached_property
     def bindings(self) -> Bindings:
         state = self.mpu_globals or parallel_state.state_for(self.roles, self.vpp)
-        return parallel_state.bindings_for(state)
+        return parallel_state.global_groups(state)
 
     @cached_property
     def members(self) -> Members:

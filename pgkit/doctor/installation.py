@@ -65,6 +65,9 @@ def check_installation() -> Installation:
         )
     if compat_error and repr(compat_error) != repr(engine_error):
         broken.append(_megatron_fails(versions["megatron-core"], compat_error))
+    if not (torch_error or compat_error):
+        for message, essential in _missing_targets(versions["megatron-core"]):
+            (broken if essential else doubts).append(message)
     if apex_error:
         # Megatron takes Apex's optimizer only for a GPU, and only without Transformer Engine.
         used = versions["nccl"] and not versions["transformer-engine"]
@@ -129,6 +132,16 @@ def _megatron_fails(version: str | None, error: Exception) -> str:
     if absent and "." not in absent:  # from 0.18.2 it imports triton, and does not declare it
         return f"megatron-core {version} imports {absent}, which is not installed. Install it."
     return f"megatron-core {version} cannot be imported for pgkit. ({described(error)})"
+
+
+def _missing_targets(version: str | None) -> list[tuple[str, bool]]:
+    from pgkit.doctor.patches import missing_targets  # it needs torch
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return list(missing_targets())
+    except Exception as error:  # a feature imports a public name that is gone
+        return [(_megatron_fails(version, error), True)]
 
 
 def _import_error(*modules: str) -> Exception | None:

@@ -1,6 +1,6 @@
 """Make Megatron's CUDA calls land on the CPU.
 
-Names are rebound, rather than intercepted by a `TorchFunctionMode`, because a mode holds for one
+Names are patched, rather than intercepted by a `TorchFunctionMode`, because a mode holds for one
 thread, is off during backward (where recompute runs forward code), and taxes every operation.
 """
 
@@ -14,31 +14,34 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
-from megatron.core.inference import communication_utils
-from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
-from megatron.core.models.common.embeddings import YarnRotaryEmbedding
-from megatron.core.tensor_parallel import random as megatron_random
-from megatron.core.transformer.moe import token_dispatcher
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
-from pgkit.emulation.cpu_kernels import torch_kernels
+import pgkit.emulation.cpu_kernels  # noqa: F401 (it registers patches of the same scope)
 from pgkit.errors import ConfigError
-from pgkit.upstream.bindings import Bindings
-from pgkit.upstream.torch.internals import DeviceContext, eager_stance, remember_tensor_factories
+from pgkit.upstream.bindings import Change
+from pgkit.upstream.patches import (
+    Feature,
+    PatchSet,
+    Scope,
+    find,
+    models_with,
+    patch,
+    under,
+    wrapping,
+)
 
 _CPU = torch.device("cpu")
 _FACTORIES = (
-    *("empty", "zeros", "ones", "full", "tensor", "as_tensor", "arange"),
-    *("empty_like", "zeros_like", "ones_like", "full_like", "eye", "linspace"),
-    *("rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "randint_like"),
-    *("asarray", "empty_strided", "logspace", "scalar_tensor", "tril_indices", "triu_indices"),
-)
+    "empty", "zeros", "ones", "full", "tensor", "as_tensor", "arange", "eye", "linspace",
+    "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like",
+    "rand", "randn", "randint", "randperm", "normal", "asarray", "empty_strided", "logspace",
+    "scalar_tensor", "tril_indices", "triu_indices",
+)  # fmt: skip
 _METHOD_FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
 _tensor_to, _tensor_type = torch.Tensor.to, torch.Tensor.type
 _even_all_gather = dist.all_gather
-_Generator, _device_context = torch.Generator, DeviceContext.__init__
-_yarn_init = YarnRotaryEmbedding.__init__
+_Generator = torch.Generator
+_RANDOM = ".tensor_parallel.random"
+_DISPATCHER = ".transformer.moe.token_dispatcher"
 
 
 def _names_cuda(device: object) -> bool:
@@ -120,11 +123,6 @@ def _refuse_dynamic_batching(*args: object, **kwargs: object) -> None:
     raise ConfigError("Dynamic batching needs FlashAttention and a GPU. Use StaticInferenceEngine.")
 
 
-def _enter_device(self: DeviceContext, device: object) -> None:
-    """For `with torch.device("cuda")` and `torch.set_default_device`."""
-    _device_context(self, _CPU if _names_cuda(device) else device)
-
-
 def _to_host(tensor: object, as_numpy: bool = False, record_stream: bool = False) -> object:
     """The MoE dispatcher turns its split sizes into an array only as it moves them off a GPU."""
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
@@ -154,11 +152,6 @@ def _not_about_cpu_draws(record: logging.LogRecord) -> bool:
     return "CPU RNG state changed" not in str(record.msg)
 
 
-def _init_yarn(self: object, *args: object, **kwargs: object) -> None:
-    """YaRN enters `torch.device(0)`, and that class cannot be rebound."""
-    _yarn_init(self, *args, **kwargs | {"use_cpu_initialization": True})
-
-
 _STREAM = _Finished()
 
 CUDA_CALLS: dict[str, object] = {
@@ -177,41 +170,156 @@ CUDA_CALLS: dict[str, object] = {
     "manual_seed": torch.default_generator.manual_seed,
 }
 
-remember_tensor_factories()
-_BINDINGS = Bindings(
-    (torch, {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}),
-    (torch.Tensor, {"cuda": _same, "pin_memory": _same, "to": _to, "type": _type}),
-    (torch.Tensor, {name: _on_cpu(getattr(torch.Tensor, name)) for name in _METHOD_FACTORIES}),
-    (torch.Tensor, {"record_stream": _nothing}),
-    (torch, {"Generator": _GeneratorType("Generator", (), {})}),
-    (DeviceContext, {"__init__": _enter_device}),
-    (communication_utils, {"_is_cuda": _nothing}),
-    (DynamicInferenceContext, {"__init__": _refuse_dynamic_batching}),
-    (FusedScaleMaskSoftmax, {"is_kernel_available": _nothing}),
-    (torch.cuda, CUDA_CALLS),
-    (dist, {"all_gather": _all_gather}),
-    (YarnRotaryEmbedding, {"__init__": _init_yarn}),
-    (token_dispatcher, {"maybe_move_tensor_to_cpu": _to_host}),
-    (megatron_random, {"_get_cuda_rng_state": _get_rng_state}),
-    (megatron_random, {"_set_cuda_rng_state": _set_rng_state}),
-    (logging.getLogger(megatron_random.__name__), {"filters": [_not_about_cpu_draws]}),
-    # Megatron caches these on their classes, where a CUDA model would meet them later.
-    (token_dispatcher.MoEAlltoAllTokenDispatcher, {"cuda_dtoh_stream": _STREAM}),
-    (MoEAuxLossAutoScaler, {"main_loss_backward_scale": None}),
-    # Megatron's fused functions would need a C++ compiler, and seconds for each shape.
-    eager_stance(),
-    *torch_kernels(),
-)
 
+@wrapping(
+    "emulation",
+    Scope.CPU,
+    "torch.utils._device:DeviceContext.__init__",
+    uses=("torch.utils._device:_device_constructors",),
+    needed_by=Feature(),
+)
+def device_context(stock: Any) -> object:
+    """Takes a GPU for the CPU in `with torch.device(...)` and `torch.set_default_device`."""
+    find("torch.utils._device:_device_constructors")()  # it must cache the real factories
+    return lambda self, device: stock(self, _CPU if _names_cuda(device) else device)
+
+
+@wrapping(
+    "emulation",
+    Scope.CPU,
+    *under("torch:", *_FACTORIES),
+    *under("torch:Tensor.", *_METHOD_FACTORIES),
+)
+def tensor_factories(stock: Any) -> object:
+    """Makes on the CPU the tensors that are asked for on a GPU or in pinned memory."""
+    return _on_cpu(stock)
+
+
+@patch(
+    "emulation",
+    Scope.CPU,
+    *under("torch:Tensor.", "cuda", "pin_memory", "to", "type", "record_stream"),
+)
+def tensor_moves() -> list[Change]:
+    """Leaves on the CPU a tensor that is moved to a GPU. Only Megatron, whose optimizers need them,
+    is given CUDA's type names."""
+    moves = {"cuda": _same, "pin_memory": _same, "to": _to, "type": _type}
+    return [(torch.Tensor, moves | {"record_stream": _nothing})]
+
+
+@patch("emulation", Scope.CPU, *under("torch.cuda:", *CUDA_CALLS), "torch:Generator")
+def cuda_calls() -> list[Change]:
+    """Gives streams and events that do nothing, and the CPU's generator for CUDA's."""
+    return [(torch.cuda, CUDA_CALLS), (torch, {"Generator": _GeneratorType("Generator", (), {})})]
+
+
+@patch("emulation", Scope.CPU, *under(f"{_RANDOM}:", "_get_cuda_rng_state", "_set_cuda_rng_state"))
+def tracker_on_the_cpu() -> list[Change]:
+    """Has Megatron's RNG tracker fork the CPU's generator, without a warning that this moves."""
+    home = find(_RANDOM)
+    return [
+        (home, {"_get_cuda_rng_state": _get_rng_state, "_set_cuda_rng_state": _set_rng_state}),
+        (logging.getLogger(home.__name__), {"filters": [_not_about_cpu_draws]}),
+    ]
+
+
+@patch("emulation", Scope.CPU, "torch.distributed:all_gather")
+def uneven_all_gather() -> list[Change]:
+    """Gathers uneven sizes, which gloo cannot, with one broadcast from each rank."""
+    return [(dist, {"all_gather": _all_gather})]
+
+
+@patch(
+    "emulation",
+    Scope.CPU,
+    *under(
+        f"{_DISPATCHER}:", "maybe_move_tensor_to_cpu", "MoEAlltoAllTokenDispatcher.cuda_dtoh_stream"
+    ),
+    ".transformer.moe.moe_utils:MoEAuxLossAutoScaler.main_loss_backward_scale",
+    needed_by=models_with(lambda config: config.num_moe_experts),
+)
+def experts_on_the_cpu() -> list[Change]:
+    """Gives the MoE dispatcher its split sizes as an array. It also keeps a CPU's stream and loss
+    scale out of the classes where Megatron caches them, and a CUDA model would meet them."""
+    dispatcher = find(_DISPATCHER)
+    return [
+        (dispatcher, {"maybe_move_tensor_to_cpu": _to_host}),
+        (dispatcher.MoEAlltoAllTokenDispatcher, {"cuda_dtoh_stream": _STREAM}),
+        (
+            find(".transformer.moe.moe_utils:MoEAuxLossAutoScaler"),
+            {"main_loss_backward_scale": None},
+        ),
+    ]
+
+
+@wrapping(
+    "emulation",
+    Scope.CPU,
+    ".models.common.embeddings:YarnRotaryEmbedding.__init__",
+    needed_by=Feature(),
+)
+def yarn_on_the_cpu(stock: Any) -> object:
+    """Builds YaRN on the CPU, since it enters `torch.device(0)`, a class that cannot be patched."""
+    return lambda self, *args, **kw: stock(self, *args, **kw | {"use_cpu_initialization": True})
+
+
+@wrapping(
+    "emulation",
+    Scope.CPU,
+    ".fusions.fused_softmax:FusedScaleMaskSoftmax.is_kernel_available",
+    needed_by=Feature(),
+)
+def no_fused_softmax(stock: Any) -> object:
+    """Has attention take torch's softmax, since the fused one is a CUDA kernel."""
+    return _nothing
+
+
+@wrapping(
+    "emulation",
+    Scope.CPU,
+    ".inference.communication_utils:_is_cuda",
+    needed_by=Feature((".inference.engines:StaticInferenceEngine.__init__",)),
+)
+def inference_on_the_cpu(stock: Any) -> object:
+    """Skips the inference engine's check that its tensors are on a GPU."""
+    return _nothing
+
+
+@wrapping(
+    "emulation",
+    Scope.CPU,
+    ".inference.contexts.dynamic_context:DynamicInferenceContext.__init__",
+    needed_by=Feature((".inference.engines:StaticInferenceEngine.__init__",)),
+)
+def no_dynamic_batching(stock: Any) -> object:
+    """Refuses dynamic batching, which needs FlashAttention. The static engine then does without."""
+    return _refuse_dynamic_batching
+
+
+@wrapping(
+    "emulation",
+    Scope.CPU,
+    "torch._dynamo.eval_frame:_stance",
+    uses=("torch._dynamo.eval_frame:DynamoStance",),
+    needed_by=Feature(),
+)
+def eager_execution(stock: Any) -> object:
+    """Turns `torch.compile` off, since Megatron's fused functions would need a C++ compiler, and
+    seconds for each shape. `torch.compiler.set_stance` does the same, and is slow to enter."""
+    return find("torch._dynamo.eval_frame:DynamoStance")("force_eager")
+
+
+_PATCHES = PatchSet(Scope.CPU)
 _on = False
 
 
 def switch(on: bool) -> bool:
-    """Turn the rebindings on or off for the whole process. Returns whether they were on."""
+    """Turn the patches on or off for the whole process. Returns whether they were on."""
     global _on
-    was_on, _on = _on, on
+    was_on = _on
     if on and not was_on:
-        _BINDINGS.__enter__()
+        _PATCHES.__enter__()
     elif was_on and not on:
-        _BINDINGS.__exit__()
+        _PATCHES.__exit__()
+    _on = on
     return was_on

@@ -4,41 +4,48 @@ Megatron picks their kernels once, at import, and those take CUDA tensors only.
 tests/engine/test_installed.py fails when one of these groups of names is no longer needed.
 """
 
-from types import ModuleType
+from typing import Any
 
-import megatron.core.optimizer
 import torch
 from megatron.core import utils
-from megatron.core.extensions import transformer_engine as engine
-from megatron.core.models import backends
-from megatron.core.models.gpt import gpt_layer_specs
-from megatron.core.models.vision import clip_vit_model
-from megatron.core.optimizer import clip_grads, distrib_optimizer, optimizer
-from megatron.core.tensor_parallel import layers
-from megatron.core.transformer import attention, transformer_block
-from megatron.core.transformer.moe import moe_utils
 
 from pgkit.upstream.bindings import Change
+from pgkit.upstream.patches import Feature, Scope, find, patch, under
+
+_NORM = ".models.backends:WrappedTorchNorm"
+_BLOCK = ".transformer.transformer_block"
+_MULTI_TENSOR = ("multi_tensor_applier", "l2_norm_impl", "multi_tensor_scale_impl")
 
 
-def _differing(module: ModuleType, **values: object) -> list[Change]:
+def _differing(path: str, **values: object) -> list[Change]:
     """Only the names that this Megatron has and picked otherwise, so that the rest cost nothing."""
-    own = vars(module)
+    own = vars(module := find(path))
     changed = {name: value for name, value in values.items() if own.get(name, value) is not value}
     return [(module, changed)] if changed else []
 
 
+@patch(
+    "emulation",
+    Scope.CPU,
+    *under(".optimizer:", "Adam", "SGD", "USING_PYTORCH_OPTIMIZER"),
+    *under(".optimizer.distrib_optimizer:", "Adam", "HAVE_APEX_OR_TE"),
+    where_present=under(
+        ".optimizer.distrib_optimizer:", "USING_TE_OPTIMIZER", "USING_APEX_OPTIMIZER"
+    ),
+    needed_by=Feature(),
+)
 def torch_optimizers() -> list[Change]:
-    """The flags also tell the distributed optimizer's `state_dict` where the step count is."""
+    """Takes torch's optimizers for those of Transformer Engine and Apex. The flags also tell the
+    distributed optimizer where the step count is."""
     return [
         *_differing(
-            megatron.core.optimizer,
+            ".optimizer",
             Adam=torch.optim.AdamW,
             SGD=torch.optim.SGD,
             USING_PYTORCH_OPTIMIZER=True,
         ),
         *_differing(
-            distrib_optimizer,
+            ".optimizer.distrib_optimizer",
             Adam=torch.optim.Adam,
             HAVE_APEX_OR_TE=False,
             USING_TE_OPTIMIZER=False,
@@ -47,70 +54,109 @@ def torch_optimizers() -> list[Change]:
     ]
 
 
+@patch(
+    "emulation",
+    Scope.CPU,
+    *under(".optimizer.clip_grads:", *_MULTI_TENSOR),
+    ".optimizer.optimizer:multi_tensor_applier",
+    where_present=(".optimizer.clip_grads:multi_tensor_scale_tensor_impl",),
+    needed_by=Feature(),
+)
 def torch_multi_tensor_calls() -> list[Change]:
-    """The gradient norm, clipping, and the copies between 16-bit weights and their masters."""
+    """Takes torch's operations for the gradient norm, clipping, and the copies between 16-bit
+    weights and their masters."""
     calls = {
         "multi_tensor_applier": utils.local_multi_tensor_applier,
         "l2_norm_impl": utils.local_multi_tensor_l2_norm,
         "multi_tensor_scale_impl": utils.local_multi_tensor_scale,
         "multi_tensor_scale_tensor_impl": None,
     }
-    return [*_differing(clip_grads, **calls), *_differing(optimizer, **calls)]
+    return [
+        *_differing(".optimizer.clip_grads", **calls),
+        *_differing(".optimizer.optimizer", **calls),
+    ]
 
 
 def _torch_norm(self: object, *args: object, **kwargs: object) -> object:
-    return backends.WrappedTorchNorm
+    return find(_NORM)
 
 
-def _layer_norm(self: transformer_block.FusedLayerNorm, input: torch.Tensor) -> torch.Tensor:
+def _layer_norm(self: Any, input: torch.Tensor) -> torch.Tensor:
     weight = self.weight + 1 if self.zero_centered_gamma else self.weight
     return torch.nn.functional.layer_norm(input, self.hidden_size, weight, self.bias, self.eps)
 
 
+@patch(
+    "emulation",
+    Scope.CPU,
+    f"{_BLOCK}:LayerNormImpl",
+    ".models.backends:LocalSpecProvider.layer_norm",
+    f"{_BLOCK}:FusedLayerNorm.forward",
+    uses=(_NORM, f"{_BLOCK}:HAVE_APEX"),
+    where_present=(".models.gpt.gpt_layer_specs:LNImpl",),
+    needed_by=Feature(),
+)
 def torch_norms() -> list[Change]:
-    """Even Megatron's local layers take Apex's norm, and a block ends in either library's."""
-    vision = clip_vit_model.CLIPViTModel.__init__
-    defaults = tuple(
-        backends.WrappedTorchNorm if default is clip_vit_model.NORM_IMPL else default
-        for default in vision.__defaults__
-    )
+    """Takes torch's norms. Even Megatron's local layers take Apex's, and a block ends in either
+    library's."""
     changes: list[Change] = [
-        *_differing(transformer_block, LayerNormImpl=backends.WrappedTorchNorm),
-        *_differing(gpt_layer_specs, LNImpl=backends.WrappedTorchNorm),
-        # Without Transformer Engine, its default is a class that it cannot build.
-        (vision, {"__defaults__": defaults}),
+        *_differing(_BLOCK, LayerNormImpl=find(_NORM)),
+        *_differing(".models.gpt.gpt_layer_specs", LNImpl=find(_NORM)),
     ]
-    if transformer_block.HAVE_APEX:
+    if find(_BLOCK).HAVE_APEX:
         changes += [
-            (backends.LocalSpecProvider, {"layer_norm": _torch_norm}),
+            (find(".models.backends:LocalSpecProvider"), {"layer_norm": _torch_norm}),
             # A spec that was made outside activate() names Apex's norm already.
-            (transformer_block.FusedLayerNorm, {"forward": _layer_norm}),
+            (find(_BLOCK).FusedLayerNorm, {"forward": _layer_norm}),
         ]
     return changes
 
 
+@patch(
+    "emulation",
+    Scope.CPU,
+    ".tensor_parallel.layers:_grad_accum_fusion_available",
+    where_present=(
+        ".transformer.moe.moe_utils:te_general_gemm",
+        ".extensions.transformer_engine:te_general_gemm",
+    ),
+    needed_by=Feature(),
+)
 def torch_matmuls() -> list[Change]:
-    """The router's product, and the linear layers' weight gradients."""
+    """Takes torch's products for the router, and for the linear layers' weight gradients."""
     return [
-        *_differing(moe_utils, te_general_gemm=None),
-        *_differing(engine, te_general_gemm=None),
-        *_differing(layers, _grad_accum_fusion_available=False),
+        *_differing(".transformer.moe.moe_utils", te_general_gemm=None),
+        *_differing(".extensions.transformer_engine", te_general_gemm=None),
+        *_differing(".tensor_parallel.layers", _grad_accum_fusion_available=False),
     ]
 
 
+@patch(
+    "emulation",
+    Scope.CPU,
+    f"{_BLOCK}:get_cpu_offload_context",
+    ".transformer.attention:SplitAlongDim",
+    needed_by=Feature(),
+)
 def no_engine_helpers() -> list[Change]:
-    """Every block makes an offloading context, and every attention splits its projection."""
+    """Leaves out Transformer Engine's offloading context, which every block makes, and its split of
+    the attention's projection."""
     return [
-        *_differing(transformer_block, get_cpu_offload_context=None),
-        *_differing(attention, SplitAlongDim=None),
+        *_differing(_BLOCK, get_cpu_offload_context=None),
+        *_differing(".transformer.attention", SplitAlongDim=None),
     ]
 
 
-def torch_kernels() -> list[Change]:
-    return [
-        *torch_optimizers(),
-        *torch_multi_tensor_calls(),
-        *torch_norms(),
-        *torch_matmuls(),
-        *no_engine_helpers(),
-    ]
+@patch(
+    "emulation",
+    Scope.CPU,
+    ".models.vision.clip_vit_model:CLIPViTModel.__init__",
+    uses=(_NORM, ".models.vision.clip_vit_model:NORM_IMPL"),
+    needed_by=Feature(),
+)
+def torch_vision_norm() -> list[Change]:
+    """Makes torch's norm the vision model's default, in place of one that it cannot build."""
+    home = find(".models.vision.clip_vit_model")
+    init = home.CLIPViTModel.__init__
+    defaults = tuple(find(_NORM) if each is home.NORM_IMPL else each for each in init.__defaults__)
+    return [(init, {"__defaults__": defaults})]

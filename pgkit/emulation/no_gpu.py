@@ -1,6 +1,6 @@
 """Let a whole program that was written for GPUs start on a machine that has none.
 
-A CPU collection's rebindings serve a model. These serve what comes before and around it.
+A CPU collection's patches serve a model. These serve what comes before and around it.
 """
 
 import contextlib
@@ -23,17 +23,18 @@ from torch.distributed import distributed_c10d as c10d
 
 from pgkit.errors import ConfigError
 from pgkit.upstream.bindings import Bindings, Change, diverted, original_of
+from pgkit.upstream.patches import Scope, patch, under, wrapping
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool")
 _IGNORED = (
-    *("set_device", "empty_cache", "ipc_collect", "init", "set_per_process_memory_fraction"),
-    *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_accumulated_memory_stats"),
-)
+    "set_device", "empty_cache", "ipc_collect", "init", "set_per_process_memory_fraction",
+    "reset_peak_memory_stats", "reset_max_memory_allocated", "reset_accumulated_memory_stats",
+)  # fmt: skip
 _COUNTERS = (
-    *("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"),
-    *("device_memory_used", "utilization", "temperature", "power_draw", "clock_rate"),
-)
+    "memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved",
+    "device_memory_used", "utilization", "temperature", "power_draw", "clock_rate",
+)  # fmt: skip
 _NEEDING_A_GPU = {"CUDAGraph": "CUDA graphs", "MemPool": "CUDA memory pools"}
 # Megatron asks older GPUs for CUDA_DEVICE_MAX_CONNECTIONS=1, which would mean nothing here.
 _CAPABILITY = (10, 0)
@@ -100,7 +101,14 @@ def _refusing(name: str, what: str) -> type:
     return type(name, (), {"__init__": refuse})
 
 
-def _devices() -> list[Change]:
+@patch(
+    "emulation",
+    Scope.NO_GPU,
+    *under("torch.cuda:", "is_available", "device_count", "get_device_properties"),
+    where_present=under("torch.cuda:", *_IGNORED, *_COUNTERS, *_NEEDING_A_GPU),
+)
+def device_queries() -> list[Change]:
+    """Answers these and CUDA's other device queries, tensor types and NVTX calls for the CPU."""
     generator = torch.default_generator
     answers: dict[str, object] = {
         "is_available": _for_the_program("is_available", lambda: True),
@@ -169,11 +177,28 @@ def _diverting(function: Any, edit: Callable[[dict[str, Any]], None]) -> Change:
     return diverted(function, _editing(original_of(function), edit))
 
 
-def _communication() -> list[Change]:
-    """torch's own functions look these up on each call, so imports by name are reached too."""
+@patch(
+    "emulation",
+    Scope.NO_GPU,
+    *under(
+        "torch.distributed.distributed_c10d:",
+        "init_process_group",
+        "all_gather_into_tensor",
+        "reduce_scatter_tensor",
+        "_new_process_group_helper",
+        "_get_default_timeout",
+    ),
+    "torch.distributed:barrier",
+    "torch.distributed.device_mesh:DeviceMesh.__init__",
+)
+def gloo_in_place_of_nccl() -> list[Change]:
+    """Gives gloo to a request for NCCL, without its options and devices, and with NCCL's rule for
+    the shapes that gathers take."""
+    # torch's own functions look these up on each call, so imports by name are reached too.
     helpers = ("_new_process_group_helper", "_get_default_timeout")
     mesh = device_mesh.DeviceMesh
     return [
+        (_in_use, {"on": True}),
         _diverting(c10d.init_process_group, lambda given: given.pop("device_id", None)),
         _diverting(c10d.all_gather_into_tensor, _flat),
         _diverting(c10d.reduce_scatter_tensor, _flat),
@@ -222,7 +247,15 @@ def _to_host(move: Callable[..., torch.Tensor], *, always: bool) -> Callable[...
     return to
 
 
-def _placement() -> list[Change]:
+@patch(
+    "emulation",
+    Scope.NO_GPU,
+    *under("torch:", "Tensor.cpu", "Tensor.to", "load"),
+    *under("torch.nn:", "Module.to", "parallel.DistributedDataParallel.__init__"),
+)
+def placement_on_the_cpu() -> list[Change]:
+    """Takes a GPU for the CPU when a module is moved, wrapped or loaded. The program's own `.cpu()`
+    gives a copy, as it would from a GPU."""
     tensor, module, wrapper = (
         torch.Tensor,
         torch.nn.Module,
@@ -245,13 +278,14 @@ def _autocast_on_cpu(arguments: dict[str, object]) -> None:
     _on_cpu(arguments)
 
 
+@wrapping("emulation", Scope.NO_GPU, "torch:autocast.__init__")
+def autocast_on_the_cpu(stock: Any) -> object:
+    """Gives the CPU's autocast, with CUDA's default dtype, to a request for CUDA's."""
+    return _editing(stock, _autocast_on_cpu)
+
+
 def stand_ins() -> Bindings:
-    """Make them while a CPU collection's rebindings are on, since they build on those."""
-    autocast = torch.autocast
-    return Bindings(
-        (_in_use, {"on": True}),
-        *_devices(),
-        *_communication(),
-        *_placement(),
-        (autocast, {"__init__": _editing(autocast.__init__, _autocast_on_cpu)}),
+    """Make them while a CPU collection's patches are on, since they build on those."""
+    return (
+        device_queries() + gloo_in_place_of_nccl() + placement_on_the_cpu() + autocast_on_the_cpu()
     )

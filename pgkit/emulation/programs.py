@@ -1,4 +1,4 @@
-"""What Megatron's own training programs need beside a CPU collection's rebindings."""
+"""What Megatron's own training programs need beside a CPU collection's patches."""
 
 import copy
 import importlib.machinery
@@ -10,26 +10,29 @@ from unittest.mock import Mock
 
 import megatron.core
 import torch
-from megatron.core.datasets import utils as dataset_utils
 from megatron.core.extensions import transformer_engine as engine
-from megatron.core.models.backends import WrappedTorchNorm
 from megatron.core.tensor_parallel import layers
 from megatron.core.transformer import TransformerConfig, spec_utils
 
 from pgkit.errors import ConfigError
-from pgkit.upstream.bindings import Bindings, Change, diverted, original_of
+from pgkit.upstream.bindings import Change, diverted, original_of
+from pgkit.upstream.patches import Feature, Scope, find, patch
 
 
+@patch("glue", Scope.REPLACE_MPU, ".datasets.utils:compile_helpers", needed_by=Feature())
 def built_dataset_helpers() -> list[Change]:
-    """`compile_helpers` exits unless make succeeds. A wheel has them built, and no Makefile."""
+    """Skips `compile_helpers` in a wheel, which has them built and no Makefile. It would exit."""
+    dataset_utils = find(".datasets.utils")
     has_makefile = Path(dataset_utils.__file__).with_name("Makefile").exists()
     if has_makefile or not importlib.util.find_spec("megatron.core.datasets.helpers_cpp"):
         return []
     return [diverted(dataset_utils.compile_helpers, lambda: None)]
 
 
+@patch("glue", Scope.REPLACE_MPU, ".transformer.spec_utils:build_module", needed_by=Feature())
 def naming_missing_layers() -> list[Change]:
-    """Without Transformer Engine, Megatron's classes for it are mocks, which fail obscurely."""
+    """Raises an error that names Transformer Engine for the mocks that stand for its classes, which
+    would fail obscurely."""
     missing = {id(value): name for name, value in vars(engine).items() if isinstance(value, Mock)}
     stock = original_of(spec_utils.build_module)
 
@@ -57,12 +60,20 @@ def _add_weight_gradient(inputs: torch.Tensor, grads: torch.Tensor, total: torch
     total.addmm_(next(rows).t(), next(rows))
 
 
-def kernels_that_are_on_by_default() -> Bindings:
-    """Megatron's command line asks for kernels of Apex that change only the speed.
-
-    Make these once a collection is active, when the program has imported what it uses.
-    """
-    build_norm = WrappedTorchNorm.__new__
+@patch(
+    "emulation",
+    Scope.NO_GPU,
+    ".models.backends:WrappedTorchNorm.__new__",
+    ".tensor_parallel.layers:_grad_accum_fusion_available",
+    adds=(".tensor_parallel.layers:fused_weight_gradient_mlp_cuda",),
+    where_present=("megatron.legacy.fused_kernels:load",),
+    needed_by=Feature(),
+)
+def kernels_that_are_on_by_default() -> list[Change]:
+    """Takes torch's operations for Apex's kernels that Megatron's command line turns on by default,
+    and skips the compiler of its legacy kernels."""
+    norm = find(".models.backends:WrappedTorchNorm")
+    build_norm = norm.__new__
 
     def plain_norm(cls: type, config: TransformerConfig, *args: object, **kwargs: object) -> object:
         config = copy.copy(config)
@@ -73,9 +84,9 @@ def kernels_that_are_on_by_default() -> Bindings:
         wgrad_gemm_accum_fp32=_add_weight_gradient, wgrad_gemm_accum_fp16=_add_weight_gradient
     )
     changes: list[Change] = [
-        (WrappedTorchNorm, {"__new__": staticmethod(plain_norm)}),
+        (norm, {"__new__": staticmethod(plain_norm)}),
         (layers, {"_grad_accum_fusion_available": True, "fused_weight_gradient_mlp_cuda": kernels}),
     ]
     if compiler := sys.modules.get("megatron.legacy.fused_kernels"):  # it calls nvcc
         changes.append((compiler, {"load": lambda args: None}))
-    return Bindings(*changes)
+    return changes

@@ -20,7 +20,9 @@ def collective_of(groups: ProcessGroupCollection) -> Collective:
 def extra(module: str) -> Any:
     try:
         return import_module(module)
-    except ImportError as error:
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # it is installed, and something that it imports is not
         raise MissingExtraError(
             f"{module} is not installed. Install pgkit's hf extra, megatron-pgkit[hf], or run: "
             "pip install transformers safetensors"

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from pgkit.errors import import_late
 from pgkit.reshard.errors import ReshardError
 from pgkit.reshard.estimate import RankCost, ReshardPlan, plan_reshard
 
@@ -15,9 +16,7 @@ if not TYPE_CHECKING:  # an estimate should not wait for torch and Megatron to l
     def __getattr__(name: str) -> object:
         if name != "Resharder":
             raise AttributeError(f"module 'pgkit.reshard' has no attribute {name!r}")
-        from pgkit.reshard.resharder import Resharder
-
-        return Resharder
+        return import_late("pgkit.reshard.resharder", name)
 
 
 def __dir__() -> list[str]:

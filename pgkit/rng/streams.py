@@ -14,7 +14,7 @@ from pgkit.layout import Layout
 from pgkit.rng.live import Parked, generator_of, make_live
 from pgkit.rng.seeds import stream_seeds
 from pgkit.upstream.megatron import rng_tracker
-from pgkit.upstream.megatron.rng_tracker import TRACKER_NAMES
+from pgkit.upstream.megatron.rng_tracker import tracker_names
 
 _FORMAT_VERSION = 1
 _in_use: "StreamState | None" = None
@@ -83,7 +83,7 @@ class RandomStreams:
             return torch.Generator(device).manual_seed(seeds[name]).get_state()
 
         states = {name: start(name, gen.device) for name, gen in self._generators().items()}
-        tracked = {key: start(name, self._device) for name, key in TRACKER_NAMES.items()}
+        tracked = {key: start(name, self._device) for name, key in tracker_names().items()}
         self._own(seed, vary_across_replicas, states, tracked)
         self._state.adopted = None
 
@@ -98,11 +98,11 @@ class RandomStreams:
             tracker = rng_tracker.live_tracker()
             if tracker is None or not tracker.get_states():
                 raise ConfigError("The streams are not seeded. Call groups.rng.seed(...) first.")
-            key = TRACKER_NAMES.get(name, name)
+            key = tracker_names().get(name, name)
             if key not in tracker.get_states():
                 raise ConfigError(
-                    f"{name!r} is not a stream.{did_you_mean(name, TRACKER_NAMES)} "
-                    f"The streams are {', '.join(TRACKER_NAMES)}."
+                    f"{name!r} is not a stream.{did_you_mean(name, tracker_names())} "
+                    f"The streams are {', '.join(tracker_names())}."
                 )
             was_on = cpu.switch(self._device.type == "cpu")
             try:

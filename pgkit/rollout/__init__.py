@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from pgkit.errors import import_late
 from pgkit.rollout.receiver import WeightReceiver
 
 if TYPE_CHECKING:
@@ -14,9 +15,7 @@ if not TYPE_CHECKING:  # a receiver's environment may have no Megatron
     def __getattr__(name: str) -> object:
         if name != "WeightSender":
             raise AttributeError(f"module 'pgkit.rollout' has no attribute {name!r}")
-        from pgkit.rollout.sender import WeightSender
-
-        return WeightSender
+        return import_late("pgkit.rollout.sender", name)
 
 
 def __dir__() -> list[str]:

@@ -12,6 +12,8 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Megatron warns at length that Transformer Engine is absent
     for module in ("pgkit.training", "pgkit.checkpoint", "pgkit.testing.rank"):
         import_module(module)
+    for each in import_module("pgkit.upstream.patches").PATCHES.values():
+        _ = each.missing  # this imports the modules of its targets
 
 gc.freeze()  # or each rank's collector would touch, and so copy, every page
 atexit.register(gc.unfreeze)  # or triton reports its frozen objects as leaks

@@ -51,7 +51,9 @@ def layouts(
     """
     try:
         from hypothesis import strategies as st
-    except ImportError as error:
+    except ModuleNotFoundError as error:
+        if error.name != "hypothesis":
+            raise
         raise MissingExtraError("layouts() needs hypothesis: pip install hypothesis") from error
     for name in vary:
         if name not in _FEATURES:

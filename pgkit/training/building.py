@@ -1,4 +1,4 @@
-"""Rebindings and version differences that building a model and its optimizer needs."""
+"""Patches and version differences that building a model and its optimizer needs."""
 
 import functools
 from collections.abc import Callable
@@ -16,10 +16,11 @@ from megatron.core.transformer.module import MegatronModule
 
 from pgkit.errors import ConfigError, PgkitError
 from pgkit.training.model_settings import field_blamed_by
-from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.bindings import Change
 from pgkit.upstream.megatron import ddp_settings, fixes
 from pgkit.upstream.megatron.parallel_state import NativeCollection
 from pgkit.upstream.megatron.wrappers import inner_optimizers
+from pgkit.upstream.patches import Scope, editing, patch
 
 # How Megatron's constructors say no. A RuntimeError may as well be a lost peer or a full GPU.
 _REFUSALS = (AssertionError, ValueError, NotImplementedError, ImportError)
@@ -30,14 +31,12 @@ _SPLIT_AXIS = (
 )
 
 
+@patch("glue", Scope.BUILD, ".models.gpt:GPTModel.__init__")
 def around_gpt_init(
     before: Callable[[TransformerConfig], None], after: Callable[[GPTModel], None]
-) -> Bindings:
-    """Call `before(config)` and `after(model)` for each `GPTModel` that is made.
-
-    Megatron has no hook between a model's initialisation and its provider's own changes to it.
-    Its refusals to build one become `ConfigError`s that name the setting.
-    """
+) -> list[Change]:
+    """Lets `get_model` check each model's config beforehand and draw its weights afterwards, for
+    which Megatron has no hook. A refusal to build becomes an error that names the setting."""
     stock = GPTModel.__init__
 
     @functools.wraps(stock)
@@ -53,26 +52,33 @@ def around_gpt_init(
             raise ConfigError(f"Megatron cannot build {what}: {error}") from error
         after(self)
 
-    return Bindings((GPTModel, {"__init__": init}))
+    return [(GPTModel, {"__init__": init})]
 
 
-def stages_built_apart() -> Bindings:
-    """`GPTModel.__init__` all-reduces a tied weight, so it waits for a stage that was refused.
-
-    This is for `get_model`, which draws the same weight on both stages afterwards.
-    """
+@patch(
+    "glue",
+    Scope.BUILD,
+    ".models.gpt:GPTModel.setup_embeddings_and_output_layer",
+    "torch.distributed:all_reduce",
+)
+def stages_built_apart() -> list[Change]:
+    """Skips the all-reduce of a tied weight, which would wait for a stage that was refused.
+    `get_model` draws the same weight on both stages afterwards."""
     stock = GPTModel.setup_embeddings_and_output_layer
 
     def setup(self: GPTModel) -> None:
         redrawn = self.config.perform_initialization
-        with Bindings((dist, {"all_reduce": lambda *args, **kwargs: None} if redrawn else {})):
+        skipped = {"all_reduce": lambda *args, **kwargs: None} if redrawn else {}
+        with stages_built_apart.apply((dist, skipped)):
             stock(self)
 
-    return Bindings((GPTModel, {"setup_embeddings_and_output_layer": setup}))
+    return [(GPTModel, {"setup_embeddings_and_output_layer": setup})]
 
 
+@editing("glue", Scope.OBJECT)
 def set_tensor_parallel_attributes(chunk: torch.nn.Module) -> None:
-    """With `perform_initialization=False` split weights go unmarked, and out of the grad norm."""
+    """Notes split weights as split. Before 0.18 Megatron does not if it leaves them uninitialised,
+    and they drop out of the gradient norm."""
     gated = getattr(getattr(chunk, "config", None), "gated_linear_unit", False)
     for name, module in chunk.named_modules():
         stride = 2 if gated and name.endswith("linear_fc1") else 1  # gate and up are split apart
@@ -158,8 +164,9 @@ def group_overrides(config: OptimizerConfig, model_config: TransformerConfig) ->
     return overrides
 
 
+@editing("glue", Scope.OBJECT)
 def apply_group_settings(optimizer: MegatronOptimizer) -> None:
-    """Megatron only notes each group's rate and share of the decay, for a scheduler to apply."""
+    """Applies each parameter group's rate and decay, which Megatron leaves to a scheduler."""
     for group in optimizer.param_groups:
         group["lr"] = group["max_lr"]
         group["weight_decay"] = optimizer.config.weight_decay * group["wd_mult"]
@@ -168,9 +175,10 @@ def apply_group_settings(optimizer: MegatronOptimizer) -> None:
             del group["min_lr"]
 
 
+@editing("glue", Scope.OBJECT)
 def count_experts_over_expert_tp(optimizer: MegatronOptimizer, groups: NativeCollection) -> None:
-    """The gradient norm takes an unsplit parameter from TP rank 0 alone, even if it is an expert's
-    and the other TP ranks hold other experts."""
+    """Counts experts' gradients over expert TP. The norm would take an unsplit parameter from TP
+    rank 0 alone, though the other TP ranks hold other experts."""
     for inner in inner_optimizers(optimizer):
         if any(group.get("is_expert_parallel") for group in inner.param_groups):
             inner.tp_group = groups.expt_tp

@@ -13,10 +13,24 @@ import torch
 import torch.distributed as dist
 from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
 
-from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.bindings import temporarily
 from pgkit.upstream.megatron.set_weights import adopt_set_weights
+from pgkit.upstream.patches import Patch, Scope, under
 
 _log = logging.getLogger("pgkit.training")
+_CHAIN = Patch(
+    "unanimous_optimizer",
+    "glue",
+    Scope.OBJECT,
+    "Gives `get_optimizer` a subclass whose parts share one loss scale and one verdict on a step.",
+    under(
+        ".optimizer:ChainedOptimizer.",
+        "prepare_grads",
+        "get_grad_norm",
+        "step_with_ready_grads",
+        "count_zeros",
+    ),
+)
 
 
 class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
@@ -36,6 +50,7 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
         check_for_nan: bool,
         activate: Callable[[], AbstractContextManager[object]],
     ) -> None:
+        _CHAIN.require()
         super().__init__(parts)
         self._members, self._check_for_nan, self._activate = members, check_for_nan, activate
         self._grad_norm: float | None = None
@@ -67,7 +82,7 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
         if self._scaler is None:
             return bool(super().prepare_grads())
         # The scale must hold still until the last part has divided its gradients by it.
-        with Bindings((self._scaler, {"update": lambda found_inf: None})):
+        with temporarily(self._scaler, update=lambda found_inf: None):
             found = torch.full_like(self._scaler.scale, float(super().prepare_grads()))
         dist.all_reduce(found, dist.ReduceOp.MAX, self._members)
         overflowed = bool(found)

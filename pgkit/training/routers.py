@@ -19,8 +19,24 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from pgkit.models.layers.attention import packed_bounds, packed_positions
-from pgkit.upstream.bindings import Bindings
 from pgkit.upstream.megatron.corrections import z_loss_weighed_by_caller
+from pgkit.upstream.patches import Patch, Scope
+
+_WEIGHING = Patch(
+    "router_losses_by_tokens",
+    "glue",
+    Scope.STEP,
+    "Weighs the routers' auxiliary losses and z-loss by tokens, so that no layout changes them.",
+    (".transformer.moe.router:z_loss_func",),
+    adds=(".transformer.moe.router:Router._pgkit_z_loss_is_weighed",),
+)
+_BALANCE = Patch(
+    "balance_of_each_sequence",
+    "glue",
+    Scope.STEP,
+    "Takes `seq_aux_loss` over each sequence of a packed row, which Megatron takes for one.",
+    (".transformer.moe.router:TopKRouter._apply_seq_aux_loss",),
+)
 
 
 class Routers:
@@ -56,12 +72,16 @@ class Routers:
     @contextlib.contextmanager
     def bindings(self) -> Iterator[None]:
         """The caller weighs auxiliary losses itself, and calls `begin_pass` within these."""
+        if not self._routers:
+            yield
+            return
+        _WEIGHING.require()
         stock = router_module.z_loss_func
 
         def z_loss_func(*args: object, **kwargs: object) -> object:
             return stock(*args, **kwargs) * self._z_loss_weight
 
-        weighing = Bindings(
+        weighing = _WEIGHING.apply(
             (router_module, {"z_loss_func": z_loss_func}),
             *map(z_loss_weighed_by_caller, self._routers),
             *((router, {"calculate_per_token_loss": False}) for router in self._routers),
@@ -104,6 +124,7 @@ class _PackedBalance:
     """
 
     def __init__(self, router: TopKRouter) -> None:
+        _BALANCE.require()
         self._router, self._stock = router, router._apply_seq_aux_loss
         self._bounds: Tensor | None = None
 
@@ -112,7 +133,7 @@ class _PackedBalance:
         with (
             layer.register_forward_pre_hook(self._note_bounds, with_kwargs=True),
             layer.register_forward_hook(self._keep_bounds_for_backward),
-            Bindings((self._router, {"_apply_seq_aux_loss": self._apply})),
+            _BALANCE.apply((self._router, {"_apply_seq_aux_loss": self._apply})),
         ):
             yield
 

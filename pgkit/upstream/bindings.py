@@ -1,4 +1,4 @@
-"""Rebind names in modules and classes, and put them back."""
+"""Set attributes for a while, and put them back. Patches do so through `patches`."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -27,6 +27,7 @@ class Bindings:
     """New values for attributes of some owners. As a context manager it may be nested."""
 
     def __init__(self, *changes: Change) -> None:
+        self.changes = changes
         # activate() is on the path of every step, so a module's many names are swapped in bulk.
         self._bulk: list[tuple[dict[str, object], itemgetter[object], dict[str, object]]] = []
         self._single: list[tuple[object, Mapping[str, object], str, object]] = []
@@ -38,6 +39,9 @@ class Bindings:
                 self._bulk.append((own, itemgetter(*values), dict(values)))
             else:
                 self._single += [(owner, own, name, value) for name, value in values.items()]
+
+    def __add__(self, other: "Bindings") -> "Bindings":
+        return Bindings(*self.changes, *other.changes)
 
     def hidden(self) -> dict[str, object]:
         """What the outermost entry replaced in the first module that has many new names."""
@@ -61,13 +65,20 @@ class Bindings:
         traceback: TracebackType | None = None,
     ) -> None:
         bulk, single = self._saved.pop()
-        for owner, _, name, _ in reversed(self._single):  # two changes may rebind one name
+        for owner, _, name, _ in reversed(self._single):  # two changes may set one name
             if (value := single.pop()) is _ABSENT:
                 delattr(owner, name)
             else:
                 setattr(owner, name, value)
         for own, _, values in reversed(self._bulk):
             own.update(zip(values, bulk.pop(), strict=True))
+
+
+def temporarily(owner: object, **fields: object) -> Bindings:
+    """Set fields of one object, such as a config. To change a module or a class is a patch."""
+    if isinstance(owner, ModuleType | type):
+        raise TypeError(f"{owner} is shared by the process. Register a patch for it.")
+    return Bindings((owner, fields))
 
 
 class _Overlay:

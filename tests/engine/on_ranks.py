@@ -92,18 +92,18 @@ def rebindings_needed(folder):
     needed = []
     with create(EXPERTS_SPLIT) as groups:
         for changes in groups_of_changes:
-            stock = [(owner, {n: getattr(owner, n) for n in names}) for owner, names in changes()]
+            stock = [(owner, {n: getattr(owner, n) for n in new}) for owner, new in changes.build()]
             with groups.activate(), Bindings(*stock):
                 try:
                     steps(trainable(groups, get_gpt_layer_local_spec(4), **MOE), groups, [0])
                 except RuntimeError as error:
-                    needed += [changes.__name__] if CUDA_ONLY in str(error) else [str(error)]
+                    needed += [changes.name] if CUDA_ONLY in str(error) else [str(error)]
     return needed
 
 
 def final_norm_on_a_gpu(folder):
     """A CUDA collection has none of a CPU collection's rebindings."""
-    with create(Layout(2)) as groups, mock.patch.object(cpu, "_BINDINGS", Bindings()):
+    with create(Layout(2)) as groups, mock.patch.object(cpu, "_PATCHES", Bindings()):
         config = tiny_config(groups.layout, **RMS)
         norm = gpt_layer_spec(config, groups=groups, layers="torch").layer_norm
         return type(norm(config=config, hidden_size=8)).__name__

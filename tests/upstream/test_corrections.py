@@ -3,7 +3,6 @@
 Each case also runs without its correction. When that gives them too, drop the correction.
 """
 
-import contextlib
 import sys
 from unittest import mock
 
@@ -25,13 +24,12 @@ from megatron.core.transformer import MLATransformerConfig, multi_latent_attenti
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.collections import activation
 from pgkit.models.layers.attention import TorchAttention, context_positions
 from pgkit.training import get_model
 from pgkit.upstream.bindings import Bindings
-from pgkit.upstream.megatron import corrections, fixes
 from pgkit.upstream.megatron.padding import PADDING_LOGIT
 from pgkit.upstream.megatron.versions import MEGATRON
+from pgkit.upstream.patches import turned_off
 from tests.models import MOE, VOCAB, full_weights, global_batch, provider, tiny_config
 
 pytestmark = [pytest.mark.newest, pytest.mark.patches]
@@ -88,14 +86,6 @@ CASES = {
 }
 if MEGATRON < (0, 17):  # later ones refuse a norm that the config does not ask for
     CASES["spec's query norm"] = Case("replicated_norms", NO_SP, spec={"qk_layernorm": True})
-
-
-@contextlib.contextmanager
-def without(correction):
-    with mock.patch.object(corrections, correction, list):
-        rest = fixes.all_fixes(activation._active_members)
-    with mock.patch.object(activation, "_FIXES", rest):
-        yield
 
 
 def local_spec(case, config):
@@ -192,7 +182,7 @@ def test_two_ranks_get_one_ranks_gradients_and_only_with_each_correction():
     found, wanted = {}, {}
     for name, case in CASES.items():
         # One rank cannot go back through its gathered logits without the correction.
-        with without(case.correction):
+        with turned_off(case.correction):
             alone = attrs.evolve(case, forward={}) if name == "gathered" else case
             expected = stock_step(alone, Layout(ranks=[dist.get_rank()]))
             uncorrected = stock_step(case, case.layout)
@@ -232,5 +222,5 @@ def test_a_later_stage_takes_its_part_of_the_padding_mask():
     with create(Layout(tp=2)) as groups:
         expected = router_gradient(groups, PADDING.chunk(2, dim=1)[groups.tp.rank()])
         torch.testing.assert_close(router_gradient(groups, PADDING), expected)
-        with without("padding_mask_on_every_stage"), pytest.raises(RuntimeError, match="size"):
+        with turned_off("padding_mask_on_every_stage"), pytest.raises(RuntimeError, match="size"):
             router_gradient(groups, PADDING)

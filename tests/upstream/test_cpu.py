@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.moe import token_dispatcher
 
 from pgkit import Layout, ProcessGroupCollection
 from pgkit.emulation import cpu
@@ -86,7 +87,7 @@ def test_moe_dispatch_on_gloo_still_needs(name, layout, message):
     shim = getattr(cpu, name)
     stock = {"_to_host": lambda tensor, **_: tensor, "_all_gather": dist.all_gather}[name]
     with create(layout, timeout=20) as groups, groups.activate():
-        for owner in (cpu.token_dispatcher, dist):
+        for owner in (token_dispatcher, dist):
             vars(owner).update({key: stock for key, value in vars(owner).items() if value is shim})
         with pytest.raises((TypeError, RuntimeError), match=message):
             train(*build(groups, **MOE), groups, [0], lambda n: global_batch(n, ((1, 8), (1, 5))))

@@ -7,10 +7,9 @@ import torch
 import torch.distributed as dist
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.collections import activation
 from pgkit.testing import run_ranks
-from pgkit.upstream.bindings import Bindings
-from pgkit.upstream.megatron import fixes
+from pgkit.upstream.megatron import fixes, padding
+from pgkit.upstream.patches import PATCHES, turned_off
 from tests.models import OVERLAP, build, train
 from tests.training.test_parity import MODELS, even, ragged
 
@@ -28,7 +27,7 @@ CASES = [
 
 
 def watch_the_fixes():
-    """The names of the rebound functions that have yet to be called."""
+    """The names of the patched functions that have yet to be called."""
     unused = set()
 
     def watched(name, value):
@@ -43,14 +42,16 @@ def watch_the_fixes():
 
         return call if function is value else staticmethod(call)
 
-    fixes.all_corrections = fixes.resumable_optimizer = list  # they have test files of their own
-    fixes.Bindings = lambda *changes: Bindings(
-        *(
+    def watching(build):
+        return lambda *args: [
             (owner, {name: watched((owner, name, id(v)), v) for name, v in values.items()})
-            for owner, values in changes
-        )
-    )
-    activation._FIXES = fixes.all_fixes(activation._active_members)
+            for owner, values in build(*args)
+        ]
+
+    for each in PATCHES.values():
+        if each.build.__module__ in (fixes.__name__, padding.__name__):
+            each.build = watching(each.build)
+    turned_off("correction").__enter__()  # they have a test file of their own
     return unused
 
 

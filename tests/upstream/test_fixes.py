@@ -11,7 +11,6 @@ import torch.distributed as dist
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
-from pgkit.collections import activation
 from pgkit.training import (
     building,
     compute_log_probs,
@@ -22,6 +21,7 @@ from pgkit.training import (
 )
 from pgkit.upstream.megatron import fixes, stepping
 from pgkit.upstream.megatron.versions import MEGATRON
+from pgkit.upstream.patches import turned_off
 from tests.hf import tiny
 from tests.models import MOE, build, full_weights, global_batch, provider, tiny_config, train
 from tests.training import test_prediction
@@ -37,9 +37,7 @@ def before(minor):
 
 def leave_out(name):
     """Only this rank's process is affected."""
-    assert callable(getattr(fixes, name))
-    setattr(fixes, name, lambda *args: [])
-    activation._FIXES = fixes.all_fixes(activation._active_members)
+    turned_off(name).__enter__()
 
 
 def step(layout, batches=ragged, **options):

@@ -1,9 +1,11 @@
-"""A correct program prints no upstream warning, and keeps its own."""
+"""A correct program prints its own warnings, and of upstream's only those to act on."""
 
 import subprocess
 import sys
 
 import pytest
+
+from pgkit.upstream.megatron.versions import MEGATRON
 
 SCRIPT = """
 import sys, warnings, torch, torch.distributed as dist
@@ -23,6 +25,8 @@ with ProcessGroupCollection.create(Layout(tp=2, ep=2, expt_tp=1)) as groups:
         lambda **chunk: GPTModel(config, training.gpt_layer_spec(config), 64, 64, **chunk),
         groups=groups,
     )
+    with groups.activate():
+        GPTModel(config, training.gpt_layer_spec(config), 64, 64)
     optimizer = training.get_optimizer(model, {"lr": 1e-3})
     tokens = torch.arange(8)[None]
     training.train_step(model, optimizer, [{"input_ids": tokens, "labels": tokens + 1}])
@@ -44,8 +48,10 @@ def test_a_plain_training_script_prints_only_its_own_warning(tmp_path, monkeypat
     finally:
         for rank in ranks:
             rank.kill()
-    for text in printed:
-        assert len(text.splitlines()) == 1, text
+    for rank, text in enumerate(printed):
+        deprecations = int(rank == 0 and MEGATRON >= (0, 19))  # Megatron logs it on one rank
+        assert text.count("GPTModel IS DEPRECATED") == deprecations, text
+        assert len(text.splitlines()) == 1 + deprecations, text
         assert text.endswith("UserWarning: the user's own\n"), text
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -22,10 +21,9 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from pgkit import replace_mpu
-from pgkit.collections import activation
 from pgkit.upstream.bindings import Bindings
-from pgkit.upstream.megatron import fixes, resuming
 from pgkit.upstream.megatron.versions import MEGATRON
+from pgkit.upstream.patches import turned_off
 from tests.models import VOCAB, global_batch
 
 pytestmark = [pytest.mark.newest, pytest.mark.patches]
@@ -125,9 +123,10 @@ def test_megatron_needs_each_patch(tmp_path):
         ("offloading_fp32_shards", OFFLOAD, 20),
         ("fp32_shards_that_stay_on_the_gpu", OFFLOAD, 21),
     ):
-        with mock.patch.object(resuming, patch, list):
-            activation._FIXES = fixes.all_fixes(activation._active_members)
         equal = False
-        with contextlib.suppress(AssertionError, KeyError, RuntimeError, ValueError):
+        with (
+            turned_off(patch),
+            contextlib.suppress(AssertionError, KeyError, RuntimeError, ValueError),
+        ):
             equal = resumes("dp_reshardable", tmp_path, {}, offload)
         assert equal == ((0, fixed_in) <= MEGATRON), patch

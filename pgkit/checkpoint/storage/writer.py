@@ -28,7 +28,7 @@ from pgkit.checkpoint.storage.errors import CheckpointError
 from pgkit.checkpoint.storage.record import FileBlock
 from pgkit.tensors.flat import split_box
 from pgkit.tensors.shard import Shard
-from pgkit.upstream.megatron.dist_checkpoint import StorageInfo
+from pgkit.upstream.megatron.dist_checkpoint import storage_info
 
 # A chunk is what passes through host memory at once, and what a reader checks as a whole.
 CHUNK_BYTES = 16 << 20
@@ -111,7 +111,7 @@ class ChecksumWriter(FileSystemWriter):
                 file.write(piece)
             length = sum(map(len, pieces))
             self.blocks.append(FileBlock(length, digest.hexdigest(), len(pieces[0])))
-            results.append(WriteResult(item.index, length, StorageInfo(self.name, offset, length)))
+            results.append(WriteResult(item.index, length, storage_info(self.name, offset, length)))
             offset += length
             if offset - handed_over >= _WRITEBACK_BYTES:
                 _start_writeback(file, handed_over, offset - handed_over)

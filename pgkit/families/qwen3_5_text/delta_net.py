@@ -16,10 +16,17 @@ from torch.utils.checkpoint import checkpoint
 
 from pgkit.errors import ConfigError
 from pgkit.models.layers.attention import context_positions, packed_bounds
-from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.bindings import Change
 from pgkit.upstream.megatron.versions import MEGATRON
+from pgkit.upstream.patches import Scope, patch
 
 _CHUNK, _SEGMENT, _EPSILON = 64, 512, 1e-6
+
+
+@patch("glue", Scope.BUILD, ".ssm.gated_delta_net:HAVE_FLA")
+def delta_net_without_fla() -> list[Change]:
+    """Lets Megatron build a gated delta net without `fla`, which pgkit's subclass does not need."""
+    return [(sys.modules[stock.GatedDeltaNet.__init__.__module__], {"HAVE_FLA": True})]
 
 
 class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
@@ -30,7 +37,7 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
         built_with.gdn_kernel_backend = "torch"
         built_with.deterministic_mode |= MEGATRON == (0, 19)  # its name for that backend
         kwargs.pop("cp_comm_type", None)
-        with Bindings((sys.modules[super().__init__.__module__], {"HAVE_FLA": True})):
+        with delta_net_without_fla():
             super().__init__(built_with, *args, **kwargs)
         self.config, tp = config, self.pg_collection.tp
         self.out_norm = NormOfOwnHeads(self.value_head_dim, config.layernorm_epsilon, tp)

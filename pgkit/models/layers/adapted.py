@@ -12,10 +12,22 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from pgkit.protocols import Config
-from pgkit.upstream.bindings import Bindings
 from pgkit.upstream.megatron.corrections import share_rotary_key
 from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
+from pgkit.upstream.patches import Patch, Scope, under, wrapping
 
+_LATENT = ".transformer.multi_latent_attention"
+_ROUTING = Patch(
+    "sigmoid_routing",
+    "glue",
+    Scope.STEP,
+    "Chooses and weighs experts by DeepSeek's rule, at the sizes where Megatron's is another.",
+    under(
+        ".transformer.moe.",
+        "router:topk_routing_with_score_function",
+        "moe_utils:group_limited_topk",
+    ),
+)
 # The keys that Transformer Engine's layers have, where a norm is part of the linear after it.
 MLP_NORM_KEYS = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
 _LATENT_KEYS = {
@@ -49,13 +61,22 @@ def adapted_class(layer_class: type) -> type:
 
 class LatentAttention(multi_latent_attention.MLASelfAttention):  # type: ignore[misc]
     def _run_core_attention(self, *args: object, **kwargs: object) -> object:
-        """From 0.18, Megatron gives packed values the queries' width, and so cuts wider ones."""
-        with Bindings((multi_latent_attention, {"_prepare_mla_core_attention_value": _as_it_is})):
+        with uncut_latent_values():
             return super()._run_core_attention(*args, **kwargs)
 
 
-def _as_it_is(_attention: object, _query: Tensor, value: Tensor, _packed: object) -> object:
-    return value, False, value.size(-1), value.size(-1)
+@wrapping("glue", Scope.STEP, f"{_LATENT}:_prepare_mla_core_attention_value", since=(0, 18))
+def uncut_latent_values(stock: object) -> object:
+    """Keeps the width of packed values in pgkit's latent attention. Megatron would give them the
+    queries' width, and so cut wider ones."""
+    return lambda attention, query, value, packed: (value, False, value.size(-1), value.size(-1))
+
+
+@wrapping("glue", Scope.BUILD, f"{_LATENT}:HAVE_TE", before=(0, 17))
+def latent_attention_knows_what_is_installed(stock: bool) -> object:
+    """Tells latent attention when Transformer Engine is absent. Older Megatron says that it is
+    there, and asks for its classes."""
+    return stock and HAS_TRANSFORMER_ENGINE
 
 
 class LatentAttentionWithoutQueryRank(LatentAttention):
@@ -68,10 +89,7 @@ class AdaptedLayer(TransformerLayer):  # type: ignore[misc]
     """With `router_normalizes`, a `SigmoidRouter` takes the place of Megatron's router."""
 
     def __init__(self, *args: object, router_normalizes: bool | None, **kwargs: object) -> None:
-        # Older Megatron says that it has Transformer Engine here, and asks for its classes.
-        with Bindings(
-            (multi_latent_attention, {} if HAS_TRANSFORMER_ENGINE else {"HAVE_TE": False})
-        ):
+        with latent_attention_knows_what_is_installed():
             super().__init__(*args, **kwargs)
         if self.config.multi_latent_attention:
             share_rotary_key(self.self_attention)  # for good: the model may run outside activate()
@@ -95,6 +113,7 @@ class SigmoidRouter(router.TopKRouter):  # type: ignore[misc]
     normalizes: bool  # whether the chosen experts' weights add up to 1
 
     def routing(self, *args: object, **kwargs: object) -> object:
+        _ROUTING.require()
         stock, config = router.topk_routing_with_score_function, self.config
 
         def route(logits: Tensor, *args: object, **kwargs: object) -> object:
@@ -104,7 +123,7 @@ class SigmoidRouter(router.TopKRouter):  # type: ignore[misc]
                 weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
             return (weights * config.moe_router_topk_scaling_factor).type_as(probs), chosen
 
-        with Bindings(
+        with _ROUTING.apply(
             (router, {"topk_routing_with_score_function": route}),
             (moe_utils, {"group_limited_topk": _within_best_groups}),
             (config, {"moe_router_fusion": False}),

@@ -9,9 +9,10 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
-from torch.nn.functional import grouped_mm
+from torch.nn import functional
 
-from pgkit.upstream.bindings import Bindings, Change
+from pgkit.upstream.bindings import Change
+from pgkit.upstream.patches import Scope, patch
 
 _one_by_one = SequentialMLP.forward
 _ALIGNMENT = 16  # bytes, of each row that torch's kernel takes
@@ -20,7 +21,7 @@ _OLDEST_GPU = (8, 0)
 
 def _times_weights(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """A rank with no tokens takes this path too, or its DDP would reduce in another order."""
-    return grouped_mm(tokens, weights, offs=ends) if len(tokens) else tokens @ weights[0]
+    return functional.grouped_mm(tokens, weights, offs=ends) if len(tokens) else tokens @ weights[0]
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -39,7 +40,7 @@ class _GroupedLinear(torch.autograd.Function):
         to_tokens = _times_weights(grad := grad.contiguous(), torch.stack(weights), ends)
         if any(ctx.needs_input_grad[3:]):
             to_weights = (
-                grouped_mm(grad.T, tokens, offs=ends)
+                functional.grouped_mm(grad.T, tokens, offs=ends)
                 if len(tokens)
                 else grad.new_zeros(len(weights), *weights[0].shape)
             )
@@ -113,14 +114,18 @@ def _forward(
         return linears[0], {"forward": forward}
 
     # The first expert stands for all, so that the activation between the products is Megatron's.
-    with Bindings(grouped("linear_fc1", False), grouped("linear_fc2", True)):
+    with grouped_experts.apply(grouped("linear_fc1", False), grouped("linear_fc2", True)):
         return first(tokens, probs)
 
 
-def grouped_experts(*, in_place: bool) -> Change:
-    """Unless the user has put a `forward` of their own there.
-
-    With `in_place`, gradients are added to DDP's buffers in one call, and not by each one's hook.
-    """
+@patch(
+    "speed",
+    Scope.STEP,
+    ".transformer.moe.experts:SequentialMLP.forward",
+    uses=("torch.nn.functional:grouped_mm", "torch:_foreach_add_"),
+)
+def grouped_experts(*, in_place: bool) -> list[Change]:
+    """Runs a rank's experts in one grouped product, unless the user has replaced `forward`."""
+    # With `in_place`, gradients are added to DDP's buffers in one call, and not by each one's hook.
     own = functools.partialmethod(_forward, in_place=in_place)
-    return SequentialMLP, {"forward": own} if SequentialMLP.forward is _one_by_one else {}
+    return [(SequentialMLP, {"forward": own})] if SequentialMLP.forward is _one_by_one else []

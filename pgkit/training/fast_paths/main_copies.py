@@ -12,9 +12,13 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import Tensor
 
 from pgkit.upstream.bindings import Change
+from pgkit.upstream.patches import Scope, patch, under
 
-_copy_gradients = DistributedOptimizer._copy_model_grads_to_main_grads
-_copy_weights = DistributedOptimizer._copy_main_params_to_model_params
+_GRADIENTS, _WEIGHTS = "_copy_model_grads_to_main_grads", "_copy_main_params_to_model_params"
+_STOCK: dict[str, Any] = {
+    name: getattr(DistributedOptimizer, name, None) for name in (_GRADIENTS, _WEIGHTS)
+}
+_OPTIMIZER = ".optimizer:DistributedOptimizer."
 _OTHER_BUFFERS = ("use_megatron_fsdp", "fp8_param_gather", "fp4_param_gather")
 
 
@@ -60,7 +64,7 @@ def _gradients(self: DistributedOptimizer) -> None:
         0 <= part.data_ptr() - parameter.main_grad.data_ptr() < parameter.main_grad.nbytes
         for parameter, _, part in found
     ):
-        return _copy_gradients(self)  # type: ignore[no-any-return]
+        return _STOCK[_GRADIENTS](self)  # type: ignore[no-any-return]
     for _, main, part in found:
         main.grad = part.float()
     return None
@@ -68,7 +72,7 @@ def _gradients(self: DistributedOptimizer) -> None:
 
 def _weights(self: DistributedOptimizer) -> None:
     if not (pairs := _pairs(self)):
-        return _copy_weights(self)  # type: ignore[no-any-return]
+        return _STOCK[_WEIGHTS](self)  # type: ignore[no-any-return]
     found = _in_buckets(self, pairs, "param_data")
     # An fp32 model's weights are the optimizer's own.
     if copies := [(part, main) for _, main, part in found if part.data_ptr() != main.data_ptr()]:
@@ -77,9 +81,15 @@ def _weights(self: DistributedOptimizer) -> None:
     return None
 
 
-def copies_by_bucket() -> Change:
-    own = {_copy_gradients: _gradients, _copy_weights: _weights}
-    stock = {
-        old.__name__: new for old, new in own.items() if old in vars(DistributedOptimizer).values()
-    }
-    return DistributedOptimizer, stock
+@patch(
+    "speed",
+    Scope.STEP,
+    *under(_OPTIMIZER, *_STOCK),
+    uses=(f"{_OPTIMIZER}_get_model_param_range_map", "torch:_foreach_copy_"),
+)
+def copies_by_bucket() -> list[Change]:
+    """Copies to and from the distributed optimizer's own weights a bucket at a time, unless the
+    user has replaced these methods."""
+    own = {_GRADIENTS: _gradients, _WEIGHTS: _weights}
+    untouched = [name for name in own if getattr(DistributedOptimizer, name) is _STOCK[name]]
+    return [(DistributedOptimizer, {name: own[name] for name in untouched})]

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from megatron.core.distributed import param_and_grad_buffer as buffers
 from torch import Tensor
 
-from pgkit.upstream.bindings import Bindings, with_distributed
+from pgkit.upstream.bindings import Change, temporarily, with_distributed
+from pgkit.upstream.patches import Scope, patch, under
 
 
 class _Works(list[Any]):
@@ -46,7 +47,7 @@ class _Reductions:
             with self._coalescing(group, async_ops=async_ops) as manager:
                 yield manager
             return
-        with Bindings((self, {"_works": (works := _Works())})):
+        with temporarily(self, _works=(works := _Works())):
             yield works
         if not async_ops:
             works.wait()
@@ -78,7 +79,21 @@ class _Reductions:
         return self._works
 
 
-def in_place_reductions() -> Bindings:
+@patch(
+    "speed",
+    Scope.STEP,
+    *under(
+        ".distributed.param_and_grad_buffer:",
+        "_coalescing_manager",
+        "dist_all_gather_func",
+        "dist_reduce_scatter_func",
+        "torch",
+    ),
+    uses=(".distributed.param_and_grad_buffer:reduce_scatter_with_fp32_accumulation",),
+)
+def in_place_reductions() -> list[Change]:
+    """Reduces and gathers DDP's buffers in place on gloo and on groups of one rank, where
+    Megatron's calls would copy them."""
     own, stock = _Reductions(), buffers.dist_reduce_scatter_func
     names: dict[str, object] = {
         "_coalescing_manager": own.block,
@@ -86,4 +101,4 @@ def in_place_reductions() -> Bindings:
     }
     if stock is not buffers.reduce_scatter_with_fp32_accumulation:  # the user's DDP has set that
         names["dist_reduce_scatter_func"] = own.reduce_scatter
-    return Bindings((buffers, names), with_distributed(buffers, all_reduce=own.all_reduce))
+    return [(buffers, names), with_distributed(buffers, all_reduce=own.all_reduce)]

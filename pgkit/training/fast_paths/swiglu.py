@@ -10,7 +10,7 @@ from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 from torch.nn.functional import silu
 
-from pgkit.upstream.bindings import Change
+from pgkit.upstream.patches import Scope, wrapping
 
 _stock_forward = MLP.forward
 _OTHER_ACTIVATIONS = (
@@ -52,6 +52,7 @@ def _forward(
     return self.linear_fc2(_SwiGLU.apply(both if bias is None else both + bias))  # type: ignore[no-untyped-call]
 
 
-def lean_swiglu() -> Change:
-    """Unless the user has put a `forward` of their own there."""
-    return MLP, {"forward": _forward} if MLP.forward is _stock_forward else {}
+@wrapping("speed", Scope.STEP, ".transformer.mlp:MLP.forward")
+def lean_swiglu(stock: Any) -> object:
+    """Gives a dense MLP a SwiGLU that keeps only its input, unless the user has replaced it."""
+    return _forward if stock is _stock_forward else stock

@@ -7,12 +7,17 @@ from importlib import import_module
 
 import torch
 
-from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.bindings import Change
 from pgkit.upstream.megatron import quiet
+from pgkit.upstream.patches import Scope, patch
 
-# Before 0.21 Megatron reads this name, and never calls it. torch 2.16 removed it.
-_lent = {} if hasattr(torch.jit, "script") else {"script": None}
 
-with quiet.while_importing(), Bindings((torch.jit, _lent)):
+@patch("glue", Scope.CALL, adds=("torch.jit:script",))
+def lend_jit_script() -> list[Change]:
+    """Lends torch 2.16 a `jit.script` while Megatron is imported, which reads it before 0.21."""
+    return [] if hasattr(torch.jit, "script") else [(torch.jit, {"script": None})]
+
+
+with quiet.while_importing(), lend_jit_script():
     import_module("megatron.core.optimizer")
     import_module("megatron.core.models.gpt.gpt_layer_specs")

@@ -7,7 +7,8 @@ from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
-from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.bindings import Change
+from pgkit.upstream.patches import Scope, patch
 
 # Transformer Engine's attention keeps this for qk-clip, as a plain attribute, in eval mode too.
 _LARGEST_LOGITS = "current_max_attn_logits"
@@ -44,9 +45,11 @@ class SavedBuffers:
             vars(module).update(values)
 
 
-def keeping_largest_logits(chunks: list[MegatronModule]) -> Bindings:
-    """Keep a pass that trains nothing out of the maxima by which qk-clip scales the weights."""
-    return Bindings(*_largest_logits([module for chunk in chunks for module in chunk.modules()]))
+@patch("glue", Scope.STEP)
+def keeping_largest_logits(chunks: list[MegatronModule]) -> list[Change]:
+    """Keeps a pass that trains nothing out of the largest attention logits, by which qk-clip scales
+    the weights."""
+    return [*_largest_logits([module for chunk in chunks for module in chunk.modules()])]
 
 
 def _largest_logits(modules: list[object]) -> list[tuple[object, dict[str, object]]]:

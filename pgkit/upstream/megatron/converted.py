@@ -10,7 +10,7 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from torch.nn import functional
 
-from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.bindings import temporarily
 
 _TANH_GELU = functools.partial(functional.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
@@ -57,7 +57,7 @@ class ConvertedConfig(TransformerConfig):  # type: ignore[misc]
     def __post_init__(self, origin: Origin | None = None) -> None:  # noqa: RUF033
         # Megatron runs a lone expert at weight 1, but refuses to be asked: the router cannot learn.
         lone_expert = {"moe_router_pre_softmax": True} if self.moe_router_topk == 1 else {}
-        with Bindings((self, lone_expert)):
+        with temporarily(self, **lone_expert):
             super().__post_init__()
         if origin:  # `GPTModel` reads YaRN's settings from its config, which has no such fields
             self.__dict__.update(origin.yarn, origin=origin)

@@ -1,26 +1,20 @@
 """Faults of Megatron that silently give several ranks other gradients than one rank gets.
 
 `activate()` corrects them for any spec and any training loop. Megatron runs without them, unlike
-the patches in `fixes`. tests/upstream/test_corrections.py fails when upstream's fault is gone.
+the patches in `fixes`, and `turned_off("correction")` leaves them out.
 """
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from typing import Any
 
-import megatron.core.optimizer
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
-from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.transformer import TransformerConfig, multi_latent_attention
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.moe import router as router_module
-from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.utils import get_pg_size, get_tensor_model_parallel_group_if_none
 from torch import Tensor
 
@@ -28,8 +22,17 @@ from pgkit.protocols import Chunk
 from pgkit.upstream.bindings import Bindings, Change
 from pgkit.upstream.megatron.padding import PADDING_LOGIT
 from pgkit.upstream.megatron.versions import MEGATRON
+from pgkit.upstream.patches import Feature, Scope, models_with, wrapping
 
-_ABSORBED_ATTENTION = "megatron.core.transformer.experimental_attention_variant.absorbed_mla"
+_TEST = "test_two_ranks_get_one_ranks_gradients_and_only_with_each_correction"
+_SMOOTHED_LOSSES = Feature(
+    (".tensor_parallel:vocab_parallel_cross_entropy",),
+    lambda vocab_parallel_logits, target, label_smoothing=0, *rest, **more: label_smoothing,
+)
+_SPLIT_MODELS = models_with(lambda config: config.tensor_model_parallel_size > 1)
+_LATENT_MODELS = models_with(
+    lambda config: config.multi_latent_attention and config.tensor_model_parallel_size > 1
+)
 _DELTA_NETS = {"GatedDeltaNet", "_GDNBase"}  # by name, since their module may import fla
 _SPLIT_WEIGHTS = (
     (tensor_parallel.ColumnParallelLinear, 0),
@@ -38,10 +41,16 @@ _SPLIT_WEIGHTS = (
 )
 
 
-def label_smoothing() -> list[Change]:
-    """Each TP rank smooths over its own part of the vocabulary, as if that were the whole."""
-    home = sys.modules[tensor_parallel.vocab_parallel_cross_entropy.__module__]
-    stock = home._VocabParallelCrossEntropy.apply
+@wrapping(
+    "correction",
+    Scope.ACTIVATE,
+    ".tensor_parallel.cross_entropy:_VocabParallelCrossEntropy.apply",
+    needed_by=_SMOOTHED_LOSSES,
+    test=_TEST,
+)
+def label_smoothing(stock: Any) -> object:
+    """Smooths labels over all real words, where Megatron takes one TP rank's part of the vocabulary
+    for the whole."""
 
     def apply(logits: Tensor, target: Tensor, smoothing: float = 0.0, *rest: Any) -> object:
         if not 0 < smoothing < 1:
@@ -51,7 +60,7 @@ def label_smoothing() -> list[Change]:
         overwritten = logits.to(torch.float32, copy=True)
         return stock(overwritten, target, 0.0, *rest) + smoothing * lead
 
-    return [(home._VocabParallelCrossEntropy, {"apply": staticmethod(apply)})]
+    return staticmethod(apply)
 
 
 def _lead_over_other_words(logits: Tensor, target: Tensor, tp: dist.ProcessGroup) -> Tensor:
@@ -67,9 +76,15 @@ def _lead_over_other_words(logits: Tensor, target: Tensor, tp: dist.ProcessGroup
     return lead
 
 
-def labels_with_gathered_logits() -> list[Change]:
-    """A model's loss takes every rank's logits for a different part of the vocabulary."""
-    stock = LanguageModule.compute_language_model_loss
+@wrapping(
+    "correction",
+    Scope.ACTIVATE,
+    ".models.common.language_module.language_module:LanguageModule.compute_language_model_loss",
+    needed_by=_SPLIT_MODELS,
+    test=_TEST,
+)
+def labels_with_gathered_logits(stock: Any) -> object:
+    """Splits gathered logits again, since a model's loss takes them for one rank's part."""
 
     @functools.wraps(stock)
     def loss(self: Any, labels: Tensor, logits: Tensor, *args: object, **kwargs: object) -> object:
@@ -82,7 +97,7 @@ def labels_with_gathered_logits() -> list[Change]:
             logits = logits.clone()
         return stock(self, labels, logits, *args, **kwargs)
 
-    return [(LanguageModule, {"compute_language_model_loss": loss})]
+    return loss
 
 
 class _RotaryKeyForAllHeads:
@@ -133,36 +148,58 @@ def _sharing_fused_rotary_key(attention: Any) -> Bindings:
         query, projected = stock(*args, **kwargs)
         return query, hook.shared(projected)
 
-    return Bindings((attention, {"_qkv_down_projection": project}))
+    return latent_rotary_key.apply((attention, {"_qkv_down_projection": project}))
 
 
-def latent_rotary_key() -> list[Change]:
-    """All heads share one rotary key, and a rank keeps only its own heads' gradient of it."""
+def _with_shared_rotary_key(stock: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(stock)
+    def tensors(self: Any, *args: object, **kwargs: object) -> object:
+        if self.pg_collection.tp.size() == 1:
+            return stock(self, *args, **kwargs)
+        fused = hasattr(self, "linear_qkv_down_proj")
+        with _sharing_fused_rotary_key(self) if fused else share_rotary_key(self):
+            return stock(self, *args, **kwargs)
 
-    def corrected(stock: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(stock)
-        def tensors(self: Any, *args: object, **kwargs: object) -> object:
-            if self.pg_collection.tp.size() == 1:
-                return stock(self, *args, **kwargs)
-            fused = hasattr(self, "linear_qkv_down_proj")
-            with _sharing_fused_rotary_key(self) if fused else share_rotary_key(self):
-                return stock(self, *args, **kwargs)
-
-        return tensors
-
-    kinds = [multi_latent_attention.MLASelfAttention]
-    with contextlib.suppress(ImportError):  # it came with 0.17
-        kinds.append(import_module(_ABSORBED_ATTENTION).AbsorbedMLASelfAttention)
-    name = "get_query_key_value_tensors"
-    return [(kind, {name: corrected(getattr(kind, name))}) for kind in kinds]
+    return tensors
 
 
-def split_parameters_in_the_norm() -> list[Change]:
-    """The gradient norm counts only TP rank 0's part of a parameter that is not noted as split.
+@wrapping(
+    "correction",
+    Scope.ACTIVATE,
+    ".transformer.multi_latent_attention:MLASelfAttention.get_query_key_value_tensors",
+    needed_by=_LATENT_MODELS,
+    test=_TEST,
+)
+def latent_rotary_key(stock: Any) -> object:
+    """Sums the gradient of latent attention's rotary key over TP. All heads share that key, and
+    Megatron keeps only the part from a rank's own heads."""
+    return _with_shared_rotary_key(stock)
 
-    Attention sinks are not before 0.21, nor are weights that Megatron before 0.18 does not draw.
-    """
-    stock = megatron.core.optimizer._get_param_groups
+
+@wrapping(
+    "correction",
+    Scope.ACTIVATE,
+    ".transformer.experimental_attention_variant.absorbed_mla:"
+    "AbsorbedMLASelfAttention.get_query_key_value_tensors",
+    since=(0, 17),
+    needed_by=_LATENT_MODELS,
+    test=_TEST,
+)
+def absorbed_rotary_key(stock: Any) -> object:
+    """Does the same for the absorbed form of latent attention."""
+    return _with_shared_rotary_key(stock)
+
+
+@wrapping(
+    "correction",
+    Scope.ACTIVATE,
+    ".optimizer:_get_param_groups",
+    needed_by=_SPLIT_MODELS,
+    test=_TEST,
+)
+def split_parameters_in_the_norm(stock: Any) -> object:
+    """Notes attention sinks (before 0.21) and weights that Megatron did not draw (before 0.18) as
+    split, or the gradient norm would count only TP rank 0's part of them."""
 
     @functools.wraps(stock)
     def parameter_groups(model_chunks: list[Chunk], *args: object, **kwargs: object) -> object:
@@ -173,7 +210,7 @@ def split_parameters_in_the_norm() -> list[Change]:
                     vars(parameter).setdefault("partition_stride", 1)
         return stock(model_chunks, *args, **kwargs)
 
-    return [(megatron.core.optimizer, {"_get_param_groups": parameter_groups})]
+    return parameter_groups
 
 
 def _split_parameters(chunk: torch.nn.Module) -> Iterator[tuple[Tensor, int]]:
@@ -186,14 +223,18 @@ def _split_parameters(chunk: torch.nn.Module) -> Iterator[tuple[Tensor, int]]:
                 yield own["weight"], axis
 
 
-def replicated_norms() -> list[Change]:
-    """A norm that all heads share needs its gradient summed over TP, and Megatron goes by names.
-
-    So it misses a delta net's before 0.21, and those of queries and keys unless `qk_layernorm` is
-    set. It also sums that of latent attention's query norm, which every rank has whole.
-    """
-    home = import_module("megatron.core.distributed.finalize_model_grads")
-    stock = home._allreduce_non_tensor_model_parallel_grads
+@wrapping(
+    "correction",
+    Scope.ACTIVATE,
+    ".distributed.finalize_model_grads:_allreduce_non_tensor_model_parallel_grads",
+    adds=("torch.nn:Parameter.sequence_parallel",),
+    needed_by=_SPLIT_MODELS,
+    test=_TEST,
+)
+def replicated_norms(stock: Any) -> object:
+    """Picks the norms whose gradients are summed over TP by their place in the layer. Megatron goes
+    by names, so it misses a delta net's before 0.21, and those of queries and keys unless
+    `qk_layernorm` is set. It also sums that of latent attention's queries, which is whole."""
 
     @functools.wraps(stock)
     def sum_over_tp(model: list[Chunk], config: TransformerConfig, tp_group: Any = None) -> None:
@@ -207,10 +248,10 @@ def replicated_norms() -> list[Change]:
             for parameter, partial in _has_partial_gradient(chunk, config).items()
             if partial != getattr(parameter, "sequence_parallel", False)
         ]
-        with Bindings(*changes):
+        with replicated_norms.apply(*changes):
             stock(model, config, tp_group)
 
-    return [(home, {"_allreduce_non_tensor_model_parallel_grads": sum_over_tp})]
+    return sum_over_tp
 
 
 def _has_partial_gradient(chunk: torch.nn.Module, config: TransformerConfig) -> dict[Tensor, bool]:
@@ -245,15 +286,21 @@ def _sums_nothing_itself(module: torch.nn.Module) -> bool:
     return is_delta_net and not hasattr(module.out_norm, "sums_its_gradient")
 
 
-def z_loss_over_real_tokens() -> list[Change]:
-    """It is a mean over each rank's tokens and then over the ranks, which padding leaves unequal.
-
-    With `calculate_per_token_loss`, Megatron before 0.19 also divides it by the ranks once more.
-    """
-    stock = TopKRouter.apply_z_loss
+@wrapping(
+    "correction",
+    Scope.ACTIVATE,
+    ".transformer.moe.router:TopKRouter.apply_z_loss",
+    uses=(".transformer.moe.router:z_loss_func",),
+    needed_by=models_with(lambda config: config.moe_z_loss_coeff),
+    test=_TEST,
+)
+def z_loss_over_real_tokens(stock: Any) -> object:
+    """Weighs each rank's z-loss by its tokens, with one small all-reduce in each layer. Megatron
+    averages over ranks that padding leaves unequal, and before 0.19 divides by them once more with
+    `calculate_per_token_loss`."""
 
     @functools.wraps(stock)
-    def apply_z_loss(self: TopKRouter, logits: Tensor, padding_mask: Any = None) -> object:
+    def apply_z_loss(self: Any, logits: Tensor, padding_mask: Any = None) -> object:
         alone = self.config.moe_z_loss_coeff is None or self.tp_cp_group.size() == 1
         if alone or hasattr(self, "_pgkit_z_loss_is_weighed"):
             return stock(self, logits, padding_mask)
@@ -263,18 +310,18 @@ def z_loss_over_real_tokens() -> list[Change]:
             tokens = len(logits) if padding_mask is None else (~padding_mask).sum()
             return _weighed_by_tokens(self, mean_of_own(*args, **kwargs), tokens)
 
-        with Bindings((router_module, {"z_loss_func": z_loss_func})):
+        with z_loss_over_real_tokens.apply((router_module, {"z_loss_func": z_loss_func})):
             return stock(self, logits, padding_mask)
 
-    return [(TopKRouter, {"apply_z_loss": apply_z_loss})]
+    return apply_z_loss
 
 
-def z_loss_weighed_by_caller(router: TopKRouter) -> Change:
+def z_loss_weighed_by_caller(router: Any) -> Change:
     """For a caller that knows every rank's tokens without asking them."""
     return router, {"_pgkit_z_loss_is_weighed": True}
 
 
-def _weighed_by_tokens(router: TopKRouter, loss: Tensor, tokens: Tensor | int) -> Tensor:
+def _weighed_by_tokens(router: Any, loss: Tensor, tokens: Tensor | int) -> Tensor:
     """Its value, which Megatron only logs, is the mean over all ranks' tokens."""
     config, own = router.config, loss.detach().float()
     # Where CP ranks run microbatches of their own, they would not all come here.
@@ -291,27 +338,22 @@ def _weighed_by_tokens(router: TopKRouter, loss: Tensor, tokens: Tensor | int) -
     return weighed
 
 
-def padding_mask_on_every_stage() -> list[Change]:
-    """Under sequence parallelism, a model splits its padding mask only where it embeds tokens."""
-    stock = MoELayer.forward
+@wrapping(
+    "correction",
+    Scope.ACTIVATE,
+    ".transformer.moe.moe_layer:MoELayer.forward",
+    needed_by=models_with(lambda config: config.num_moe_experts and config.sequence_parallel),
+    test="test_a_later_stage_takes_its_part_of_the_padding_mask",
+)
+def padding_mask_on_every_stage(stock: Any) -> object:
+    """Splits a padding mask for sequence parallelism in the MoE layer, since a model does so only
+    on the first stage."""
 
     @functools.wraps(stock)
-    def forward(self: MoELayer, hidden_states: Tensor, *args: object, **kwargs: Any) -> object:
+    def forward(self: Any, hidden_states: Tensor, *args: object, **kwargs: Any) -> object:
         mask, tp = kwargs.get("padding_mask"), self.attn_tp_group
         if mask is not None and mask.size(1) == len(hidden_states) * tp.size():
             kwargs["padding_mask"] = mask.chunk(tp.size(), dim=1)[tp.rank()]
         return stock(self, hidden_states, *args, **kwargs)
 
-    return [(MoELayer, {"forward": forward})]
-
-
-def all_corrections() -> list[Change]:
-    return [
-        *label_smoothing(),
-        *labels_with_gathered_logits(),
-        *latent_rotary_key(),
-        *split_parameters_in_the_norm(),
-        *replicated_norms(),
-        *z_loss_over_real_tokens(),
-        *padding_mask_on_every_stage(),
-    ]
+    return forward

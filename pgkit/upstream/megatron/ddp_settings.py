@@ -1,7 +1,6 @@
 """The settings of Megatron's DDP that it does not honour unaided, or not for every model."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -13,8 +12,8 @@ from megatron.core.distributed import (
 from megatron.core.transformer import TransformerConfig
 
 from pgkit.errors import ConfigError
-from pgkit.upstream.bindings import Bindings
 from pgkit.upstream.megatron.parallel_state import NativeCollection
+from pgkit.upstream.patches import Scope, editing, wrapping
 
 _FSDP = "pgkit wraps models in Megatron's DDP, never in FSDP"
 QUANTIZED = "pgkit does not train weights that are kept in fp8 or fp4"
@@ -27,6 +26,7 @@ _REFUSED_FOR_DDP = {
 }
 
 
+_BUFFERS = ".distributed.param_and_grad_buffer"
 _REDUCE_SCATTER = "dist_reduce_scatter_func"
 
 
@@ -88,43 +88,49 @@ def check_ddp_fits(
         )
 
 
+@editing("glue", Scope.OBJECT)
 def resolve_num_buckets(
     ddp_config: DistributedDataParallelConfig, chunk: DistributedDataParallel
 ) -> None:
-    """DDP never reads `num_buckets`. Megatron's training script turns it into a size."""
+    """Turns `num_buckets` into a size, as Megatron's training script does. DDP never reads it."""
     if count := getattr(ddp_config, "num_buckets", None):
         elements = sum(p.numel() for p in chunk.parameters() if p.requires_grad)
         ddp_config.bucket_size, ddp_config.num_buckets = max(elements // count, 1), None
 
 
-@contextlib.contextmanager
-def restoring_reduce_scatter() -> Iterator[None]:
-    """With `reduce_scatter_with_fp32_accumulation`, DDP replaces a function for the whole process.
-
-    So does the distributed optimizer. Any other model that overlaps its reductions would then never
-    wait for them.
-    """
-    stock = getattr(param_and_grad_buffer, _REDUCE_SCATTER)
-    with Bindings((param_and_grad_buffer, {_REDUCE_SCATTER: stock})):
-        yield
+@wrapping("glue", Scope.BUILD, f"{_BUFFERS}:{_REDUCE_SCATTER}")
+def restoring_reduce_scatter(stock: Any) -> object:
+    """Puts back the function that `reduce_scatter_with_fp32_accumulation` replaces for the whole
+    process. Any other model that overlaps its reductions would never wait for them."""
+    return stock
 
 
+@editing(
+    "glue",
+    Scope.OBJECT,
+    f"{_BUFFERS}:_ParamAndGradBucketGroup.start_grad_sync",
+    uses=(f"{_BUFFERS}:reduce_scatter_with_fp32_accumulation",),
+)
 def accumulate_in_fp32(chunk: DistributedDataParallel) -> None:
-    """Replace that function only while this chunk starts a reduction."""
+    """Accumulates in fp32 only while the model that asked for it starts a reduction."""
     reduce_scatter = param_and_grad_buffer.reduce_scatter_with_fp32_accumulation
     for group in _bucket_groups(chunk):
 
         def start_grad_sync(
             *args: object, stock: Callable[..., None] = group.start_grad_sync, **kwargs: object
         ) -> None:
-            with Bindings((param_and_grad_buffer, {_REDUCE_SCATTER: reduce_scatter})):
+            with restoring_reduce_scatter.apply(
+                (param_and_grad_buffer, {_REDUCE_SCATTER: reduce_scatter})
+            ):
                 stock(*args, **kwargs)
 
         group.start_grad_sync = start_grad_sync
 
 
+@editing("glue", Scope.OBJECT, f"{_BUFFERS}:_ParamAndGradBucketGroup.check_grads")
 def leave_nan_check_to_the_optimizer(chunk: DistributedDataParallel) -> None:
-    """DDP raises in mid-backward on the one rank that has a NaN, and its peers wait for it."""
+    """Moves DDP's check for NaN to the optimizer. DDP raises on the one rank that has a NaN, and
+    its peers wait for it."""
     for group in _bucket_groups(chunk):
 
         def check_grads(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk
+from pgkit.upstream.patches import Scope, editing
 
 
 def require_decoder(chunk: Chunk) -> None:
@@ -58,8 +59,10 @@ class PreDecoderHook:
             decoder.set_input_tensor(self._received.pop())
 
 
+@editing("glue", Scope.OBJECT)
 def add_around_decoder(chunk: Chunk, **modules: torch.nn.Module) -> None:
-    """One before and one after: DDP's buckets take modules to be registered as they run."""
+    """Registers a witness's two modules before and after the decoder, since DDP's buckets take
+    modules to be registered in the order in which they run."""
     before, after = modules.items()
     children = list(chunk.named_children())
     start = [name for name, _ in children].index("decoder")

@@ -7,10 +7,21 @@ from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from torch.distributed.checkpoint import filesystem, metadata, planner
+from torch.distributed.checkpoint import metadata, planner
 
-# Where an item lies in the files. Every reader expects this class in `.metadata`.
-StorageInfo = filesystem._StorageInfo
+from pgkit.upstream.patches import Patch, Scope, find
+
+_FORMAT = Patch(
+    "checkpoint_format",
+    "glue",
+    Scope.CALL,
+    "Replaces nothing, and writes the private classes that every reader expects in `.metadata`.",
+    uses=(
+        "torch.distributed.checkpoint.filesystem:_StorageInfo",
+        "torch.distributed.checkpoint.metadata:_MEM_FORMAT_ENCODING",
+        "torch.serialization:_get_layout",
+    ),
+)
 
 # Megatron 0.16 keeps unsharded values in a file, and 0.21 in an item. Both read the file.
 COMMON_FILE = "common.pt"
@@ -19,16 +30,20 @@ COMMON_ITEM = "common_state/shard_0_1"
 # All that a pickled `.metadata` needs, beside dtypes and paths. They only hold data.
 METADATA_GLOBALS: tuple[Any, ...] = (
     *(getattr(metadata, name) for name in metadata.__all__),
-    metadata._MEM_FORMAT_ENCODING,
-    StorageInfo,
+    *(find(path) for path in _FORMAT.uses if path not in _FORMAT.missing),
     planner.SavePlan,
     planner.WriteItem,
     planner.WriteItemType,
     planner.TensorWriteData,
     planner.BytesIOWriteData,
     torch.Size,
-    torch.serialization._get_layout,
 )
+
+
+def storage_info(file: str, offset: int, length: int) -> object:
+    """Where an item lies in the files."""
+    _FORMAT.require()
+    return find("torch.distributed.checkpoint.filesystem:_StorageInfo")(file, offset, length)
 
 
 def is_engine_module(module: object) -> bool:

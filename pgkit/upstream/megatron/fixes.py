@@ -1,64 +1,74 @@
-"""Megatron behaviour that `activate()` corrects on every device.
+"""Patches without which Megatron fails on a collection. `activate()` applies them on every device.
 
-Each fix says what upstream does. tests/upstream/test_fixes.py fails when upstream stops doing it.
+tests/upstream/test_fixes.py fails when upstream no longer needs one.
 """
 
 import copy
 import functools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import megatron.core.optimizer
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import DistributedDataParallel
 from megatron.core.pipeline_parallel import p2p_communication
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
-from megatron.core.transformer import (
-    TransformerConfig,
-    multi_latent_attention,
-    multi_token_prediction,
-)
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
-from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
-from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from pgkit.protocols import Chunk
-from pgkit.upstream.bindings import Bindings, Change, with_distributed
-from pgkit.upstream.megatron.corrections import all_corrections
-from pgkit.upstream.megatron.padding import inert_padding
-from pgkit.upstream.megatron.resuming import resumable_optimizer
+from pgkit.upstream.bindings import Change, with_distributed
 from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
+from pgkit.upstream.patches import Feature, Scope, models_with, patch, under, wrapping
 
-try:
-    from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
-except ModuleNotFoundError:  # its home before 0.21
-    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+_DDP = ".distributed:DistributedDataParallel"
+_MOE_MODELS = models_with(lambda config: config.num_moe_experts)
 
 
+@patch("glue", Scope.ACTIVATE, adds=(".transformer.moe.moe_utils:te_general_gemm",), before=(0, 17))
 def router_without_transformer_engine() -> list[Change]:
-    """The MoE router names `te_general_gemm`, which only Transformer Engine defines."""
+    """Defines `te_general_gemm`, which the MoE router names and only Transformer Engine has."""
     return [] if hasattr(moe_utils, "te_general_gemm") else [(moe_utils, {"te_general_gemm": None})]
 
 
-def latent_attention_without_transformer_engine() -> list[Change]:
-    """It asks whether tensors are of a class that is `None` without Transformer Engine."""
-    absent = vars(multi_latent_attention).get("QuantizedTensor", ()) is None
-    return [(multi_latent_attention, {"QuantizedTensor": ()})] if absent else []
+@wrapping(
+    "glue",
+    Scope.ACTIVATE,
+    ".transformer.multi_latent_attention:QuantizedTensor",
+    since=(0, 20),
+    needed_by=models_with(lambda config: config.multi_latent_attention),
+)
+def latent_attention_without_transformer_engine(stock: Any) -> object:
+    """Lets no tensor be of a class that latent attention tests for, and that is `None` without
+    Transformer Engine."""
+    return () if stock is None else stock
 
 
-def prediction_without_transformer_engine() -> list[Change]:
-    """Its layers ask whether a linear is of classes that are mocks without Transformer Engine."""
-    name = "is_inference_column_parallel_linear"
-    fails = name in vars(multi_token_prediction) and not HAS_TRANSFORMER_ENGINE
-    return [(multi_token_prediction, {name: lambda module: False})] if fails else []
+@wrapping(
+    "glue",
+    Scope.ACTIVATE,
+    ".transformer.multi_token_prediction:is_inference_column_parallel_linear",
+    since=(0, 20),
+    needed_by=models_with(lambda config: config.mtp_num_layers),
+)
+def prediction_without_transformer_engine(stock: Any) -> object:
+    """Lets no layer be of the classes that multi-token prediction tests for, and that are mocks
+    without Transformer Engine."""
+    return stock if HAS_TRANSFORMER_ENGINE else lambda module: False
 
 
-def sequence_parallel_norm() -> list[Change]:
-    """torch's norms are refused under sequence parallelism, though they need only a mark."""
-    stock = WrappedTorchNorm.__new__
+@wrapping(
+    "glue",
+    Scope.ACTIVATE,
+    ".models.backends:WrappedTorchNorm.__new__",
+    needed_by=models_with(lambda config: config.sequence_parallel),
+)
+def sequence_parallel_norm(stock: Any) -> object:
+    """Builds torch's norms under sequence parallelism, where Megatron refuses them, and has their
+    gradients summed over TP."""
 
     def build(
         cls: type, config: TransformerConfig, *args: object, **kwargs: object
@@ -70,13 +80,13 @@ def sequence_parallel_norm() -> list[Change]:
             vars(parameter)["sequence_parallel"] = config.sequence_parallel  # sum grads over TP
         return norm
 
-    return [(WrappedTorchNorm, {"__new__": staticmethod(build)})]
+    return staticmethod(build)
 
 
 def _sends_gradient_first() -> bool:
     """Have Megatron queue an activation and a gradient for one peer, and send neither."""
     unsent = {"P2POp": lambda _, tensor, *rest: tensor, "batch_isend_irecv": list}
-    with Bindings(with_distributed(p2p_communication, **unsent)):
+    with two_stage_message_order.apply(with_distributed(p2p_communication, **unsent)):
         queued = p2p_communication._batched_p2p_ops(
             tensor_send_prev="gradient",
             tensor_send_next="activation",
@@ -89,11 +99,20 @@ def _sends_gradient_first() -> bool:
     return bool(queued == ["gradient", "activation"])
 
 
+@patch(
+    "glue",
+    Scope.ACTIVATE,
+    *under(
+        ".pipeline_parallel.p2p_communication:",
+        "_batched_p2p_ops",
+        "P2PCommunicator._communicate_shapes",
+    ),
+    before=(0, 20),
+    needed_by=models_with(lambda config: config.pipeline_model_parallel_size == 2),
+)
 def two_stage_message_order() -> list[Change]:
-    """With two stages, previous and next are one peer, and messages match in the order sent.
-
-    Before 0.20 the gradient is sent before the activation, but the activation is received first.
-    """
+    """Sends messages between two stages in the order in which they are received, if a dry run shows
+    that Megatron does not. It would swap activations and gradients."""
     if not _sends_gradient_first():
         return []
     stock_tensors = p2p_communication._batched_p2p_ops
@@ -119,8 +138,14 @@ def two_stage_message_order() -> list[Change]:
     ]
 
 
+@patch(
+    "glue",
+    Scope.ACTIVATE,
+    ".optimizer:torch",
+    needed_by=Feature((".optimizer:get_megatron_optimizer",)),
+)
 def optimizer_on_part_of_the_world(members: Callable[[], dist.ProcessGroup]) -> list[Change]:
-    """Building an optimizer gathers parameter-group keys over the whole world."""
+    """Gathers an optimizer's parameter groups over the collection, and not over the whole world."""
 
     def size(group: dist.ProcessGroup | None = None) -> int:
         return (group or members()).size()
@@ -142,12 +167,10 @@ def mark_experts(chunk: torch.nn.Module) -> None:
                     parameter.allreduce = parameter.sequence_parallel = False
 
 
-def expert_gradient_groups() -> list[Change]:
-    """An expert's output bias is summed over TP, whose ranks may hold different experts.
-
-    And with EP 1, older releases reduce experts as dense weights even if expert TP differs.
-    """
-    stock = DistributedDataParallel.__init__
+@wrapping("glue", Scope.ACTIVATE, f"{_DDP}.__init__", needed_by=_MOE_MODELS)
+def expert_gradient_groups(stock: Any) -> object:
+    """Has DDP reduce experts over their own groups when expert TP differs from TP. Megatron sums
+    their biases over TP, and before 0.19 reduces them as dense weights when EP is 1."""
 
     @functools.wraps(stock)
     def wrap(
@@ -156,73 +179,56 @@ def expert_gradient_groups() -> list[Change]:
         mark_experts(module)
         stock(self, config, ddp_config, module, *args, **kw)
 
-    return [(DistributedDataParallel, {"__init__": wrap})]
+    return wrap
 
 
-def lone_expert_bias() -> list[Change]:
-    """With EP and expert TP both 1, an expert adds its bias in place to a view, which autograd
-    refuses. The view comes from a reduction over one rank, which this skips."""
-    stock = SequentialMLP.__init__
+@wrapping(
+    "glue", Scope.ACTIVATE, ".transformer.moe.experts:SequentialMLP.__init__", needed_by=_MOE_MODELS
+)
+def lone_expert_bias(stock: Any) -> object:
+    """Skips an expert's reduction over one rank when EP and expert TP are 1. It gives a view, to
+    which the expert adds its bias in place, and autograd refuses that."""
 
     @functools.wraps(stock)
-    def build(self: SequentialMLP, *args: object, **kwargs: object) -> None:
+    def build(self: Any, *args: object, **kwargs: object) -> None:
         stock(self, *args, **kwargs)
         for expert in self.local_experts:
             expert.linear_fc2.explicit_expert_comm = True
 
-    return [(SequentialMLP, {"__init__": build})]
+    return build
 
 
-def collectable_ddp() -> list[Change]:
-    """DDP's gradient hooks hold DDP, and an MoE layer keeps its last graph, which holds the hooks.
-
-    The collector cannot see through a graph, so such a model and its groups are never freed.
-    Where the layer lets go of its graph, a weak hook changes nothing.
-    """
-    stock = DistributedDataParallel._make_backward_post_hook
+@wrapping("glue", Scope.ACTIVATE, f"{_DDP}._make_backward_post_hook", needed_by=Feature())
+def collectable_ddp(stock: Any) -> object:
+    """Makes DDP's gradient hooks hold it weakly. Before 0.21 an MoE layer keeps its last graph,
+    which holds the hooks, so the model and its groups would never be freed."""
 
     def make_hook(self: object, parameter: torch.nn.Parameter) -> Callable[..., None]:
         ddp, hook = weakref.ref(self), stock(weakref.proxy(self), parameter)
         return lambda *unused: None if ddp() is None else hook()
 
-    return [(DistributedDataParallel, {"_make_backward_post_hook": make_hook})]
+    return make_hook
 
 
-def expert_bias_with_padding() -> list[Change]:
-    """Before 0.20, counting tokens for the expert bias lines a padding mask up with experts.
+@wrapping(
+    "glue",
+    Scope.ACTIVATE,
+    ".transformer.moe.router:TopKRouter._apply_expert_bias",
+    needed_by=models_with(lambda config: config.moe_router_enable_expert_bias),
+)
+def expert_bias_with_padding(stock: Any) -> object:
+    """Applies a padding mask before tokens are counted for the expert bias, since Megatron before
+    0.20 lines the mask up with the experts."""
 
-    Applying the mask beforehand is right whichever way Megatron would have read it.
-    """
-    stock = TopKRouter._apply_expert_bias
-
-    def count(self: TopKRouter, routing_map: Tensor, padding_mask: Tensor | None = None) -> None:
+    def count(self: Any, routing_map: Tensor, padding_mask: Tensor | None = None) -> None:
         if self.enable_expert_bias and padding_mask is not None and routing_map.dtype == torch.bool:
             routing_map, padding_mask = routing_map & ~padding_mask.reshape(-1, 1), None
         stock(self, routing_map, padding_mask)
 
-    return [(TopKRouter, {"_apply_expert_bias": count})]
+    return count
 
 
+@patch("glue", Scope.ACTIVATE, adds=("torch.distributed:ProcessGroup.__deepcopy__",))
 def copyable_groups() -> list[Change]:
-    """Modules keep process groups as attributes, and a group refuses `copy.deepcopy`."""
+    """Lets a group copy to itself, since modules keep groups and `copy.deepcopy` refuses them."""
     return [(dist.ProcessGroup, {"__deepcopy__": lambda group, memo: group})]
-
-
-def all_fixes(members: Callable[[], dist.ProcessGroup]) -> Bindings:
-    """`members` gives the group of all ranks of the active collection."""
-    return Bindings(
-        *router_without_transformer_engine(),
-        *latent_attention_without_transformer_engine(),
-        *prediction_without_transformer_engine(),
-        *sequence_parallel_norm(),
-        *two_stage_message_order(),
-        *optimizer_on_part_of_the_world(members),
-        *expert_gradient_groups(),
-        *lone_expert_bias(),
-        *collectable_ddp(),
-        *expert_bias_with_padding(),
-        *copyable_groups(),
-        *inert_padding(),
-        *resumable_optimizer(),
-        *all_corrections(),
-    )

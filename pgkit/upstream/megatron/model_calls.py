@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.transformer.module import Float16Module, MegatronModule
 
-from pgkit.upstream.bindings import Change
+from pgkit.upstream.patches import Scope, wrapping
 
 
 def with_inner_modules(chunk: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -20,9 +19,12 @@ def with_inner_modules(chunk: torch.nn.Module) -> Iterator[torch.nn.Module]:
         yield from (part for part in chunk.children() if isinstance(part, MegatronModule))
 
 
-def after_language_model_init(note: Callable[[torch.nn.Module, Any], None]) -> Change:
-    """`note` gets each new GPT, BERT, T5 or hybrid model, and the collection that it was given."""
-    stock = LanguageModule.__init__
+@wrapping(
+    "glue", Scope.ACTIVATE, ".models.common.language_module.language_module:LanguageModule.__init__"
+)
+def after_language_model_init(stock: Any, note: Callable[[torch.nn.Module, Any], None]) -> object:
+    """Notes the collection that each new GPT, BERT, T5 or hybrid model is given, so that the model
+    can activate it when it is called."""
 
     @functools.wraps(stock)
     def init(
@@ -31,4 +33,4 @@ def after_language_model_init(note: Callable[[torch.nn.Module, Any], None]) -> C
         stock(self, config, pg_collection, **options)
         note(self, pg_collection)
 
-    return LanguageModule, {"__init__": init}
+    return init

@@ -17,6 +17,7 @@ from torch import Tensor
 from pgkit.errors import ConfigError
 from pgkit.protocols import Model
 from pgkit.upstream.megatron.wrappers import chunks_of, flat_buffers, inner_optimizers
+from pgkit.upstream.patches import Scope, editing
 
 _OPAQUE_STATE = ("use_precision_aware_optimizer", "optimizer_cpu_offload")
 
@@ -164,14 +165,12 @@ def reduced_part(optimizer: MegatronOptimizer, parameter: torch.nn.Parameter) ->
     return slice(0, 0)
 
 
+@editing("glue", Scope.OBJECT, ".optimizer:MegatronOptimizer.prepare_grads")
 def around_update(
     optimizer: MegatronOptimizer, before_grads: Callable[[], None], after_update: Callable[[], None]
 ) -> None:
-    """Call `before_grads` as a step begins, and `after_update` if it changes this rank's weights.
-
-    Megatron's optimizers have no hooks. Every `step` starts with `prepare_grads`, which some
-    training loops call once more beforehand, and only a step that is not skipped reaches torch's.
-    """
+    """Tells a witness when a step begins, and when it has changed this rank's weights, since
+    Megatron's optimizers have no hooks. A loop may call `prepare_grads` twice for one step."""
     stock = optimizer.prepare_grads
 
     def prepare_grads() -> object:
@@ -182,11 +181,10 @@ def around_update(
     inner_optimizers(optimizer)[-1].optimizer.register_step_post_hook(lambda *_: after_update())
 
 
+@editing("speed", Scope.OBJECT)
 def fuse_adam(optimizer: MegatronOptimizer) -> None:
-    """Have torch's Adam update all parameters in one kernel, which Megatron never asks it to.
-
-    The setting is on only during a step, since checkpoints hold and restore a group's settings.
-    """
+    """Has torch's Adam update all parameters in one kernel, which Megatron never asks it to. The
+    setting is on only during a step, since checkpoints hold a group's settings."""
     for inner in inner_optimizers(optimizer):
         if type(adam := inner.optimizer) in (torch.optim.Adam, torch.optim.AdamW):
             adam.register_step_pre_hook(_begin_fused_step)

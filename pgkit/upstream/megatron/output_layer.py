@@ -12,12 +12,20 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import multi_token_prediction
 from torch import Tensor
 
-from pgkit.upstream.bindings import Bindings, Change, with_distributed
+from pgkit.upstream.bindings import Change, temporarily, with_distributed
 from pgkit.upstream.megatron.padding import hides_padding
 from pgkit.upstream.megatron.versions import MEGATRON
+from pgkit.upstream.patches import Patch, Scope, patch
 
 _METHODS = ("forward", "_postprocess", "compute_language_model_loss", "_scale_logits")
 Head = Callable[[Tensor, Tensor], Tensor]
+_BEFORE_LOGITS = Patch(
+    "ending_in",
+    "glue",
+    Scope.STEP,
+    "Stops a model before its logits, and takes over the loss of multi-token prediction.",
+    (".models.gpt:GPTModel._postprocess",),
+)
 
 
 def has_plain_logits(model: Any) -> bool:
@@ -81,7 +89,7 @@ def in_place_of_logits(
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, layer.tp_group)
         return head(hidden, layer.weight if weight is None else weight)
 
-    with Bindings((layer, {"forward": forward, "_forward_hooks": {}})):
+    with temporarily(layer, forward=forward, _forward_hooks={}):
         result: Tensor = layer(hidden, weight=_weight(model, detached=detached))
     return result
 
@@ -102,11 +110,12 @@ def ending_in(
     depth = getattr(getattr(model, "config", None), "mtp_num_layers", None)
     if not isinstance(model, GPTModel) or not (finish or depth):
         return contextlib.nullcontext()
+    _BEFORE_LOGITS.require()
     stock, is_last = model._postprocess, model.post_process
 
     def postprocess(hidden_states: Tensor, **options: object) -> object:
         if options.get("mtp_in_postprocess"):
-            with Bindings((model, {"post_process": False}), *_for_prediction_layers(model)):
+            with temporarily(model, post_process=False), packed_prediction_layers(model):
                 hidden_states = stock(hidden_states, **options)
         if not is_last:
             return hidden_states
@@ -115,14 +124,16 @@ def ending_in(
             predicted(further)
         if finish:
             return finish(hidden_states)
-        with Bindings((model.config, {"mtp_num_layers": None})):
+        with temporarily(model.config, mtp_num_layers=None):
             return stock(hidden_states, **options | {"mtp_in_postprocess": False})
 
-    return Bindings((model, {"_postprocess": postprocess}))
+    return _BEFORE_LOGITS.apply((model, {"_postprocess": postprocess}))
 
 
-def _for_prediction_layers(model: GPTModel) -> list[Change]:
-    """They cannot recompute a packed row. Before 0.20 they shift tokens on the world's group."""
+@patch("glue", Scope.STEP, ".transformer.multi_token_prediction:torch")
+def packed_prediction_layers(model: GPTModel) -> list[Change]:
+    """Turns off the recomputation of prediction layers, which fails on a packed row. Before 0.20 it
+    also has them shift tokens on the CP group, and not on the world's."""
     on_cp = {
         name: functools.partial(getattr(dist, name), group=model.pg_collection.cp)
         for name in ("isend", "irecv")

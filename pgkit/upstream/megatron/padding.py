@@ -1,7 +1,7 @@
 """Parts that Megatron needs and a model lacks, made to have no effect on it."""
 
 import functools
-from typing import Self
+from typing import Any, Self
 
 import torch
 from megatron.core.models.gpt import GPTModel
@@ -9,8 +9,8 @@ from megatron.core.tensor_parallel import VocabParallelEmbedding
 from torch import Tensor
 
 from pgkit.arguments import number_spelled
-from pgkit.upstream.bindings import Change
 from pgkit.upstream.megatron.converted import origin_of
+from pgkit.upstream.patches import Scope, wrapping
 
 # Its exponential is exactly 0. Unlike minus infinity, it does not turn an entropy into NaN.
 PADDING_LOGIT = -1e4
@@ -39,13 +39,11 @@ def real_vocabulary(model: object) -> int | None:
     return None
 
 
-def inert_padding() -> list[Change]:
-    """`GPTModel` counts the rows that pad its vocabulary for TP as tokens.
-
-    And one switch gives all its linears a bias, so those in `config.absent_biases` stay at zero.
-    And its embedding has no `padding_idx`, the token whose lookups transformers does not train.
-    """
-    stock = GPTModel.__init__
+@wrapping("glue", Scope.ACTIVATE, ".models.gpt:GPTModel.__init__")
+def inert_padding(stock: Any) -> object:
+    """Masks the rows that pad a vocabulary, which `GPTModel` counts as tokens. For a Hugging Face
+    config, it also holds absent biases at zero, since Megatron has one switch for all, and gives
+    the pad token's lookups no gradient, since Megatron has no `padding_idx`."""
 
     @functools.wraps(stock)
     def init(self: GPTModel, *args: object, **kwargs: object) -> None:
@@ -64,7 +62,7 @@ def inert_padding() -> list[Change]:
             hold = functools.partial(hold_pad_token, token)
             self.embedding.word_embeddings.register_forward_hook(hold)
 
-    return [(GPTModel, {"__init__": init})]
+    return init
 
 
 def hides_padding(hook: object) -> bool:

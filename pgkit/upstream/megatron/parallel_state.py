@@ -17,7 +17,8 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.utils import GlobalMemoryBuffer
 
 from pgkit.layout import Layout
-from pgkit.upstream.bindings import Bindings, Change, diverted, original_of
+from pgkit.upstream.bindings import Change, diverted, original_of
+from pgkit.upstream.patches import Patch, Scope, editing, patch, under
 
 __all__ = ["NativeCollection"]
 
@@ -75,6 +76,16 @@ _SECOND_NAMES = {
 _GETTER_PREFIXES = ("get_", "is_pipeline_", "is_rank_", "has_")
 _BUFFER = "_GLOBAL_MEMORY_BUFFER"
 _VPP = "_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE"
+# Every Megatron has these. Other globals come and go with its features.
+_ESSENTIAL_ROLES = ("tp", "pp", "cp", "dp", "dp_cp", "mp", "embd", "ep", "expt_tp", "expt_dp")
+_ESSENTIAL_NAMES = (*(GLOBALS_OF_ROLE[role][0] for role in _ESSENTIAL_ROLES), _BUFFER, _VPP)
+_AUDIT = Patch(
+    "getters_reporting",
+    "glue",
+    Scope.CALL,
+    "Swaps the code of `parallel_state`'s getters inside `audit_globals`, to see who calls them.",
+    adds=(".parallel_state:_pgkit_report",),
+)
 _destroy_model_parallel = original_of(mpu.destroy_model_parallel)
 
 STATE_NAMES = tuple(
@@ -130,9 +141,11 @@ def state_for(roles: Mapping[str, Any], vpp: int | None) -> dict[str, object]:
     return {name: state.get(name) for name in STATE_NAMES}
 
 
-def bindings_for(state: Mapping[str, object]) -> Bindings:
-    """Bind `state`, with a scratch buffer and a log of auxiliary losses of its own."""
-    return Bindings((mpu, {**state, _BUFFER: GlobalMemoryBuffer()}), _own_aux_loss_log())
+@patch("glue", Scope.COLLECTION, *under(".parallel_state:", *_ESSENTIAL_NAMES))
+def global_groups(state: Mapping[str, object]) -> list[Change]:
+    """Swaps in the collection's groups for all of `parallel_state`'s globals, which Megatron reads,
+    with a scratch buffer and a log of auxiliary losses of its own."""
+    return [(mpu, {**state, _BUFFER: GlobalMemoryBuffer()}), _own_aux_loss_log()]
 
 
 def _own_aux_loss_log() -> Change:
@@ -151,8 +164,10 @@ def clear_aux_loss_log() -> None:
         moe_utils.get_moe_layer_wise_logging_tracker().clear()
 
 
+@editing("glue", Scope.CALL)
 def drop_cached_groups() -> None:
-    """Rotary embeddings are kept alive, with their `cp` group, by a cache on their class."""
+    """Clears, when a collection closes, the cache that keeps rotary embeddings and their group
+    alive before 0.21."""
     for embedding in (RotaryEmbedding, YarnRotaryEmbedding):
         if hasattr(embedding.forward, "cache_clear"):
             embedding.forward.cache_clear()
@@ -166,11 +181,21 @@ def initialize_signature() -> inspect.Signature:
     return inspect.signature(mpu.initialize_model_parallel)
 
 
-def replaced_by(initialize: Callable[..., object], destroy: Callable[[], None]) -> Bindings:
-    return Bindings(
+@patch(
+    "glue",
+    Scope.REPLACE_MPU,
+    *under(".parallel_state:", "initialize_model_parallel", "destroy_model_parallel"),
+    uses=(".parallel_state:_global_process_group_list",),
+)
+def initializing_a_collection(
+    initialize: Callable[..., object], destroy: Callable[[], None]
+) -> list[Change]:
+    """Has these functions make and close a collection. Their code is swapped, which also reaches
+    imports by name."""
+    return [
         diverted(mpu.initialize_model_parallel, initialize),
         diverted(mpu.destroy_model_parallel, destroy),
-    )
+    ]
 
 
 def take_overrides() -> dict[str, object]:
@@ -234,7 +259,7 @@ def getters_reporting(note: Callable[[str, FrameType], None]) -> Iterator[None]:
             note(name, caller)
         return originals[name](*args, **kwargs)
 
-    with Bindings((mpu, {"_pgkit_report": report})):
+    with _AUDIT.apply((mpu, {"_pgkit_report": report})):
         for name, getter in getters.items():
             getter.__code__ = _relay.__code__.replace(co_name=name)
         try:

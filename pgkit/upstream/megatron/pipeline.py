@@ -10,7 +10,8 @@ from megatron.core.pipeline_parallel.schedules import get_schedule_table
 from megatron.core.transformer import TransformerConfig
 from torch.distributed import ProcessGroup
 
-from pgkit.upstream.bindings import Bindings, Change, with_distributed
+from pgkit.upstream.bindings import Change, with_distributed
+from pgkit.upstream.patches import Scope, patch, under
 
 
 def sends_on_the_world(group: ProcessGroup, config: TransformerConfig) -> bool:
@@ -21,17 +22,29 @@ def sends_on_the_world(group: ProcessGroup, config: TransformerConfig) -> bool:
     return group.size() == 2 and not (config.batch_p2p_comm or config.use_ring_exchange_p2p)
 
 
+@patch(
+    "glue",
+    Scope.STEP,
+    ".pipeline_parallel.p2p_communication:torch",
+    uses=under(
+        ".pipeline_parallel.p2p_communication:P2PCommunicator.",
+        "_communicate",
+        "_communicate_shapes",
+    ),
+)
 def schedule_settings(
     config: TransformerConfig,
     shapes: Sequence[tuple[int, int]],
     in_place_of_world: ProcessGroup | None,
-) -> Bindings:
-    """That group must not be the pipeline's own: on NCCL, the two directions would take turns."""
+) -> list[Change]:
+    """Sets `variable_seq_lengths` for stages that are told the shapes beforehand, and moves
+    unbatched messages between two stages from the world's group to one of their own. On the
+    pipeline's group, NCCL would make the two directions take turns."""
     changes: list[Change] = [(config, {"variable_seq_lengths": len(set(shapes)) > 1})]
     if in_place_of_world is not None:
         groups = SimpleNamespace(WORLD=in_place_of_world)
         changes.append(with_distributed(p2p_communication, group=groups))
-    return Bindings(*changes)
+    return changes
 
 
 def communicator_for(

@@ -5,6 +5,8 @@ import logging
 import warnings
 from collections.abc import Iterator
 
+from pgkit.upstream.patches import Scope, editing, find
+
 # Each is the start of a message. `pgkit doctor` says which optional packages are missing.
 _ON_IMPORT = (
     r"(Transformer Engine and Apex are|Apex is|absl\.logging is) not installed",
@@ -12,8 +14,6 @@ _ON_IMPORT = (
 )
 _IN_USE = (
     *_ON_IMPORT,  # Megatron imports some of its modules late
-    "full scope is deprecated",  # of the config's own default
-    "SequentialMLP is deprecated",  # the only experts that need no Transformer Engine
     "`sequence_parallel` is set to `True`, but",  # of experts that are not split
     r"The \.grad attribute of a Tensor that is not a leaf",  # of the optimizer's own shards
     # Megatron makes these calls, and torch blames its own wrapper.
@@ -21,11 +21,25 @@ _IN_USE = (
 )
 _ON_A_CPU = ("When using (sequence parallelism|async grad allreduce) it is recommended",)
 _SOURCES = r"megatron\.|pgkit\.(upstream|emulation|models|training)|torch\.distributed\.c10d_logger"
-_LOGGED = ("No CUDA runtime is found", "GPTModel IS DEPRECATED")
 
 
 def _worth_logging(record: logging.LogRecord) -> bool:
-    return not str(record.msg).startswith(_LOGGED)
+    return not str(record.msg).startswith("No CUDA runtime is found")
+
+
+class _DeprecationOnce(logging.Filter):
+    """Megatron says that `GPTModel` is deprecated for each one that is built."""
+
+    seen = False
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not str(record.msg).startswith("GPTModel IS DEPRECATED"):
+            return True
+        repeated, self.seen = self.seen, True
+        return not repeated
+
+
+_ONCE = _DeprecationOnce()
 
 
 @contextlib.contextmanager
@@ -41,7 +55,14 @@ def while_importing() -> Iterator[None]:
         warnings.filters.remove(ours)  # type: ignore[attr-defined]
 
 
-def from_now_on(*, on_cpu: bool) -> None:
-    """Not only inside `activate()`, since programs make their configs outside it."""
-    warnings.filterwarnings("ignore", "|".join(_IN_USE + _ON_A_CPU * on_cpu), module=_SOURCES)
-    logging.getLogger("megatron.core.models.gpt.gpt_model").addFilter(_worth_logging)
+@editing("glue", Scope.PROCESS)
+def hide_warnings(*, on_cpu: bool) -> None:
+    """Hides the warnings that a correct program gets and can do nothing about, and the repeats of
+    `GPTModel`'s deprecation."""
+    hidden = [*_IN_USE, *(_ON_A_CPU if on_cpu else ())]
+    if getattr(find(".transformer:TransformerConfig"), "cuda_graph_scope", None) == "full":
+        hidden.append("full scope is deprecated")  # it is the config's own default
+    if on_cpu or not find(".extensions.transformer_engine:HAVE_TE"):
+        hidden.append("SequentialMLP is deprecated")  # no other experts can run
+    warnings.filterwarnings("ignore", "|".join(hidden), module=_SOURCES)
+    logging.getLogger("megatron.core.models.gpt.gpt_model").addFilter(_ONCE)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk, Config
-from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.bindings import Bindings, Change
+from pgkit.upstream.patches import Scope, patch
 
 FREE = -1
 
@@ -67,6 +68,15 @@ class _Choice:
         return scores.gather(1, experts), experts
 
 
+@patch("glue", Scope.STEP, uses=(".transformer.moe.router_replay:RouterReplay.get_replay_topk",))
+def replayed_routes(choices: dict[TopKRouter, _Choice]) -> list[Change]:
+    """Records or forces the routers' choices, through each one's `router_replay`."""
+    return [
+        *((router, {"router_replay": choice}) for router, choice in choices.items()),
+        *((router.config, {"moe_router_fusion": False}) for router in choices),
+    ]
+
+
 class Replay:
     """The routers of this rank's decoders. Routes are [rows, their slots, layers, top k]."""
 
@@ -76,10 +86,7 @@ class Replay:
         self._choices = {r: _Choice(layers.index(r.layer_number - 1)) for r in routers}
 
     def bindings(self) -> Bindings:
-        return Bindings(
-            *((router, {"router_replay": choice}) for router, choice in self._choices.items()),
-            *((router.config, {"moe_router_fusion": False}) for router in self._choices),
-        )
+        return replayed_routes(self._choices)
 
     def force(self, routes: Tensor | None) -> None:
         """Call before a forward pass, and before a backward pass, which may recompute it."""

@@ -10,31 +10,46 @@ from typing import Any
 
 import torch
 from megatron.core.optimizer import DistributedOptimizer, distrib_optimizer
-from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from torch import Tensor
 
-from pgkit.upstream.bindings import Bindings, Change
-from pgkit.upstream.megatron.versions import MEGATRON
+from pgkit.upstream.bindings import Change, temporarily
+from pgkit.upstream.patches import Feature, Scope, find, patch, under, wrapping
+
+_DISTRIBUTED = ".optimizer:DistributedOptimizer"
+_HYBRID = ".optimizer.cpu_offloading:HybridDeviceOptimizer"
+_HAS_KERNELS = ".optimizer.distrib_optimizer:HAVE_APEX_OR_TE"
+_SAVING = Feature(under(_DISTRIBUTED, ".state_dict", ".load_state_dict"))
+_OFFLOADING = Feature((f"{_HYBRID}.__init__",))
 
 
-def state_before_the_first_step() -> list[Change]:
-    """`state_dict` fails where no parameter has a count, and every load begins by calling it."""
-    stock = DistributedOptimizer.state_dict
+@wrapping(
+    "glue", Scope.ACTIVATE, f"{_DISTRIBUTED}.state_dict", uses=(_HAS_KERNELS,), needed_by=_SAVING
+)
+def state_before_the_first_step(stock: Any) -> object:
+    """Starts torch's Adam from a step count of 0. `state_dict` fails where no parameter has a
+    count, and every load begins by calling it."""
 
     @functools.wraps(stock)
     def state_dict(self: DistributedOptimizer) -> object:
         if distrib_optimizer.HAVE_APEX_OR_TE or any(self.optimizer.state.values()):
             return stock(self)
         unstepped = self.optimizer.state_dict() | {"state": {0: {"step": torch.zeros(())}}}
-        with Bindings((self.optimizer, {"state_dict": lambda: unstepped})):
+        with temporarily(self.optimizer, state_dict=lambda: unstepped):
             return stock(self)
 
-    return [(DistributedOptimizer, {"state_dict": state_dict})]
+    return state_dict
 
 
-def a_step_count_for_each_parameter() -> list[Change]:
-    """A load gives all parameters one tensor for it, which each of them then raises in a step."""
-    stock = DistributedOptimizer.load_state_dict
+@wrapping(
+    "glue",
+    Scope.ACTIVATE,
+    f"{_DISTRIBUTED}.load_state_dict",
+    uses=(_HAS_KERNELS,),
+    needed_by=_SAVING,
+)
+def a_step_count_for_each_parameter(stock: Any) -> object:
+    """Gives each parameter its own step count. A load gives them all one tensor, which each of them
+    would raise in a step."""
 
     @functools.wraps(stock)
     def load_state_dict(self: DistributedOptimizer, state_dict: dict[str, Any]) -> None:
@@ -51,13 +66,20 @@ def a_step_count_for_each_parameter() -> list[Change]:
                 for name in state.keys() & {"exp_avg", "exp_avg_sq"}:
                     state[name].zero_()
 
-    return [(DistributedOptimizer, {"load_state_dict": load_state_dict})]
+    return load_state_dict
 
 
-def moments_without_the_step_count() -> list[Change]:
-    """Before 0.21, loading a parameter's moments fails for want of a count, or puts back the one
-    from before the load. And the offloading optimizer goes on from its old copy of the weight."""
-    stock = DistributedOptimizer._set_main_param_and_optimizer_states
+@wrapping(
+    "glue",
+    Scope.ACTIVATE,
+    f"{_DISTRIBUTED}._set_main_param_and_optimizer_states",
+    uses=(_HYBRID,),
+    before=(0, 21),
+    needed_by=_SAVING,
+)
+def moments_without_the_step_count(stock: Any) -> object:
+    """Keeps the step count when moments are loaded, which Megatron loses, and updates the
+    offloading optimizer's copy of the weights."""
 
     @torch.no_grad()  # an fp32 model's shards are views of its parameters
     def set_states(self: DistributedOptimizer, parameter: Tensor, tensors: dict[str, Any]) -> None:
@@ -65,19 +87,26 @@ def moments_without_the_step_count() -> list[Change]:
         stepped = self.optimizer.param_groups[group]["params"][place]
         state = self.optimizer.state.get(stepped, {})
         kept = {"step": state["step"]} if "step" in state else {}
-        if isinstance(self.optimizer, HybridDeviceOptimizer):
+        if isinstance(self.optimizer, find(_HYBRID)):
             kept["master_param"] = tensors["param"]
             self.optimizer.param_to_inner_param[stepped].copy_(tensors["param"])
             stepped.copy_(tensors["param"])  # it made its state by a step on random gradients
         stock(self, parameter, tensors | kept)
 
-    changes = {"_set_main_param_and_optimizer_states": set_states}
-    return [(DistributedOptimizer, changes)] if MEGATRON < (0, 21) else []
+    return set_states
 
 
+@patch(
+    "glue",
+    Scope.ACTIVATE,
+    f"{_DISTRIBUTED}._build_model_and_main_param_groups",
+    f"{_HYBRID}._update_fp32_params_by_new_state",
+    before=(0, 20),
+    needed_by=_OFFLOADING,
+)
 def offloading_fp32_shards() -> list[Change]:
-    """Before 0.20, the offloading optimizer cannot take an fp32 model's shards, which are no
-    leaves of autograd. Nor can it load the state of any shard that it need not cast to fp32."""
+    """Detaches an fp32 model's shards, and loads their state without a cast. The offloading
+    optimizer fails on both."""
     stock = DistributedOptimizer._build_model_and_main_param_groups
 
     def build_groups(ranges: object, places: object, groups: list[Any], config: Any) -> object:
@@ -89,38 +118,32 @@ def offloading_fp32_shards() -> list[Change]:
                 vars(shards[place]).update(vars(shard))
         return built
 
-    def update_casts(self: HybridDeviceOptimizer) -> None:
+    def update_casts(self: Any) -> None:
         for parameter, cast in self.param_to_fp32_param.items():
             if parameter in self.state:
                 cast.data.copy_(self.state[parameter]["master_param"])
 
-    changes: list[Change] = [
+    return [
         (DistributedOptimizer, {"_build_model_and_main_param_groups": staticmethod(build_groups)}),
-        (HybridDeviceOptimizer, {"_update_fp32_params_by_new_state": update_casts}),
+        (find(_HYBRID), {"_update_fp32_params_by_new_state": update_casts}),
     ]
-    return changes if MEGATRON < (0, 20) else []
 
 
-def fp32_shards_that_stay_on_the_gpu() -> list[Change]:
-    """Before 0.21, with `use_precision_aware_optimizer`, the offloading optimizer hands gradients
-    only to the shards that it moves or casts. The others are never trained, and have no state."""
-    stock = HybridDeviceOptimizer._set_sub_optimizer_grads
+@wrapping(
+    "glue",
+    Scope.ACTIVATE,
+    f"{_HYBRID}._set_sub_optimizer_grads",
+    before=(0, 21),
+    needed_by=_OFFLOADING,
+)
+def fp32_shards_that_stay_on_the_gpu(stock: Any) -> object:
+    """Hands gradients to the fp32 shards that the offloading optimizer keeps on the GPU. With
+    `use_precision_aware_optimizer` they would never be trained."""
 
-    def set_grads(self: HybridDeviceOptimizer) -> None:
+    def set_grads(self: Any) -> None:
         stock(self)
         for shard, stepped in self.param_to_inner_param.items():
             if stepped is shard and (grad := getattr(shard, "decoupled_grad", None)) is not None:
                 shard.grad = grad.to(shard.dtype)
 
-    changes = {"_set_sub_optimizer_grads": set_grads}
-    return [(HybridDeviceOptimizer, changes)] if MEGATRON < (0, 21) else []
-
-
-def resumable_optimizer() -> list[Change]:
-    return [
-        *state_before_the_first_step(),
-        *a_step_count_for_each_parameter(),
-        *moments_without_the_step_count(),
-        *offloading_fp32_shards(),
-        *fp32_shards_that_stay_on_the_gpu(),
-    ]
+    return set_grads

@@ -3,14 +3,33 @@
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
-TRACKER_NAMES = {
-    "data-parallel": megatron_random._DATA_PARALLEL_RNG_TRACKER_NAME,
-    "tensor-parallel": megatron_random._MODEL_PARALLEL_RNG_TRACKER_NAME,
-    "expert": megatron_random._EXPERT_PARALLEL_RNG_TRACKER_NAME,
+from pgkit.upstream.patches import Patch, Scope, under
+
+_STREAMS = {
+    "data-parallel": "_DATA_PARALLEL_RNG_TRACKER_NAME",
+    "tensor-parallel": "_MODEL_PARALLEL_RNG_TRACKER_NAME",
+    "expert": "_EXPERT_PARALLEL_RNG_TRACKER_NAME",
 }
+_TRACKER = Patch(
+    "rng_tracker",
+    "glue",
+    Scope.COLLECTION,
+    "Swaps in the collection's RNG tracker once it is seeded, since Megatron reads a global one.",
+    under(
+        ".tensor_parallel.random:", "_CUDA_RNG_STATE_TRACKER", "_CUDA_RNG_STATE_TRACKER_INITIALIZED"
+    ),
+    uses=under(".tensor_parallel.random:", *_STREAMS.values()),
+)
+
+
+def tracker_names() -> dict[str, str]:
+    """Megatron's name for each stream."""
+    _TRACKER.require()
+    return {stream: getattr(megatron_random, name) for stream, name in _STREAMS.items()}
 
 
 def new_tracker() -> CudaRNGStatesTracker:
+    _TRACKER.require()
     return CudaRNGStatesTracker()
 
 

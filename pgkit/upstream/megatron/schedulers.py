@@ -9,7 +9,8 @@ from typing import Any, Literal
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.bindings import temporarily
+from pgkit.upstream.patches import Scope, editing
 
 Side = Literal["saved", "own"]  # whose settings a resumed run goes on with
 
@@ -78,18 +79,19 @@ def can_keep_own(scheduler: object, saved: Mapping[str, Any]) -> bool:
     return isinstance(scheduler, OptimizerParamScheduler)
 
 
+@editing(
+    "glue", Scope.CALL, uses=(".optimizer_param_scheduler:OptimizerParamScheduler.load_state_dict",)
+)
 def load_scheduler_state(scheduler: Any, state: Mapping[str, Any], side: Side | None) -> None:
-    """With no `side`, the settings agree wherever they have an effect.
-
-    Megatron's adds the saved steps to its own, and sets weight decay before it loads that.
-    """
+    """Zeroes a scheduler's step count before a load and steps it after, since Megatron adds the
+    saved count to its own, and sets weight decay before it loads that."""
     if isinstance(scheduler, OptimizerParamScheduler):
         flags = {
             "use_checkpoint_opt_param_scheduler": side == "saved",
             "override_opt_param_scheduler": side != "saved",
         }
         scheduler.num_steps = 0
-        with Bindings((scheduler, flags)):
+        with temporarily(scheduler, **flags):
             scheduler.load_state_dict(state)
         scheduler.step(0)
     elif side == "own":

@@ -11,21 +11,21 @@ from torch import Tensor
 from pgkit.errors import ConfigError
 from pgkit.upstream.megatron.optimizers import opaque_setting, slots_by_optimizer
 from pgkit.upstream.megatron.wrappers import inner_optimizers
+from pgkit.upstream.patches import Scope, editing
 
 _ELEMENTS_AT_ONCE = 2**24
 
 
+@editing("glue", Scope.STEP)
 @torch.no_grad()
 def adopt_set_weights(optimizer: object, *, move_parameters: bool = True) -> None:
-    """Only the elements that were changed lose their fp32 precision. It does not communicate.
-
-    Without `move_parameters`, every parameter stays in its memory, so either side may be offloaded.
-    """
+    """Copies weights that the user has set into the optimizer's fp32 copies, or its step would undo
+    them. Only the changed elements lose precision, and nothing is communicated."""
     if isinstance(optimizer, torch.optim.Optimizer):  # it steps the weights themselves
         return
     pairs: list[tuple[Tensor, Tensor]] = []
     for inner in inner_optimizers(optimizer):
-        if move_parameters:
+        if move_parameters:  # otherwise either side may be offloaded
             _return_to_buffers(inner)
         if opaque_setting(inner):
             continue

@@ -11,17 +11,28 @@ from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.transformer import TransformerConfig
 
 from pgkit.errors import ConfigError
-from pgkit.upstream.bindings import Bindings, Change
+from pgkit.upstream.bindings import Change
+from pgkit.upstream.patches import Scope, patch, under
 
 
+@patch(
+    "glue",
+    Scope.STEP,
+    *under(
+        ".transformer:TransformerConfig.",
+        "grad_scale_func",
+        "no_sync_func",
+        "grad_sync_func",
+        "finalize_model_grads_func",
+    ),
+)
 def training_settings(
     chunks: list[DistributedDataParallel], optimizer: MegatronOptimizer, *, reduce: bool
-) -> Bindings:
-    """What Megatron's training script would have put in the config.
-
-    The caller divides the loss by the token count itself. Without `reduce`, nothing is summed over
-    ranks: the distributed optimizer's sum overwrites part of a rank's own gradients.
-    """
+) -> list[Change]:
+    """Sets the config's gradient callbacks, as Megatron's training script would. While gradients
+    are still being added up nothing is summed over ranks, since the distributed optimizer's sum
+    overwrites part of a rank's own."""
+    # The caller divides the loss by the token count itself.
     config = chunks[0].config
     finalize = config.finalize_model_grads_func or finalize_model_grads
     no_sync = [chunk.no_sync for chunk in chunks]
@@ -33,11 +44,13 @@ def training_settings(
     if not reduce:
         settings |= {"finalize_model_grads_func": lambda *_, **__: None, "grad_sync_func": None}
     changes = [(chunk.config, settings) for chunk in chunks]
-    return Bindings(*changes, *([] if reduce else _without_overlap(chunks)))
+    return [*changes, *([] if reduce else _without_overlap(chunks))]
 
 
-def awaiting_reduction(optimizer: MegatronOptimizer, drop: Callable[[], None]) -> Bindings:
-    """`zero_grad` calls `drop` first. `step` refuses, since the gradients are one rank's."""
+@patch("glue", Scope.STEP, *under(".optimizer:MegatronOptimizer.", "zero_grad", "step"))
+def awaiting_reduction(optimizer: MegatronOptimizer, drop: Callable[[], None]) -> list[Change]:
+    """Makes the optimizer refuse `step` after `forward_backward`, while the gradients are one
+    rank's, and drop them on `zero_grad`."""
     stock = optimizer.zero_grad
 
     def zero_grad(*args: object, **kwargs: object) -> None:
@@ -50,13 +63,13 @@ def awaiting_reduction(optimizer: MegatronOptimizer, drop: Callable[[], None]) -
             "optimizer_step(model, optimizer) in place of optimizer.step()."
         )
 
-    return Bindings((optimizer, {"zero_grad": zero_grad, "step": step}))
+    return [(optimizer, {"zero_grad": zero_grad, "step": step})]
 
 
 def reduce_gradients(chunks: list[DistributedDataParallel], groups: object) -> None:
     """What a schedule would have ended with."""
     finalize = chunks[0].config.finalize_model_grads_func or finalize_model_grads
-    with Bindings(*_without_overlap(chunks)):
+    with training_settings.apply(*_without_overlap(chunks)):
         finalize(chunks, None, pg_collection=groups)
 
 
@@ -77,12 +90,21 @@ def token_alignment(config: TransformerConfig) -> int:
     return get_fp8_align_size(config.fp8_recipe) if getattr(config, "fp8", None) else 1
 
 
-def skipping_non_finite_steps(optimizer: MegatronOptimizer) -> Bindings:
-    """Without a loss scaler Megatron applies NaN gradients, and the weights are lost.
-
-    An optimizer outside a chain measures no norm unless it clips. And a rank that holds no
-    parameter ignores `grad_norm_skip_threshold`, so it would report a step that the others skip.
-    """
+@patch(
+    "glue",
+    Scope.STEP,
+    *under(
+        ".optimizer:MegatronOptimizer.",
+        "step",
+        "step_with_ready_grads",
+        "get_grad_norm",
+        "clip_grad_norm",
+    ),
+)
+def skipping_non_finite_steps(optimizer: MegatronOptimizer) -> list[Change]:
+    """Skips a step whose gradients are not finite, which Megatron applies unless it has a loss
+    scaler. It also measures the norm without clipping, and has a rank with no parameters heed
+    `grad_norm_skip_threshold`."""
     step, apply = optimizer.step, optimizer.step_with_ready_grads
     limit = getattr(getattr(optimizer, "config", None), "grad_norm_skip_threshold", math.inf)
     norms: list[Any] = []
@@ -108,4 +130,4 @@ def skipping_non_finite_steps(optimizer: MegatronOptimizer) -> Bindings:
         "step_with_ready_grads": step_with_ready_grads,
         "step": step_with_norm,
     }
-    return Bindings((optimizer, changes))
+    return [(optimizer, changes)]

@@ -5,12 +5,12 @@ tests/hf/test_prediction_layers.py fails when Megatron leaves the spare weight o
 
 from megatron.core.models.gpt import GPTModel
 
+from pgkit.upstream.patches import Scope, editing
 
+
+@editing("glue", Scope.OBJECT)
 def drop_spare_output_weight(model: GPTModel) -> None:
-    """Such a stage computes its logits from the prediction layers' copy of the embedding.
-
-    Megatron gives its output layer a weight all the same, which nothing uses, and then fails an
-    assertion in `sharded_state_dict` because that weight is there.
-    """
+    """Removes the output layer's weight on a last stage that takes its logits from the prediction
+    layers' copy of a tied embedding. Nothing uses it, and `sharded_state_dict` fails on it."""
     if model.share_embeddings_and_output_weights and model.post_process and model.mtp_process:
         model.output_layer.weight = None

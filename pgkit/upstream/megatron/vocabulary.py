@@ -4,6 +4,7 @@ from pgkit.errors import ConfigError
 from pgkit.protocols import Model
 from pgkit.upstream.megatron.padding import hold_pad_token
 from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
+from pgkit.upstream.patches import Scope, editing
 
 
 def require_vocabulary(model: Model, size: int, *, tied: bool) -> None:
@@ -24,8 +25,10 @@ def require_vocabulary(model: Model, size: int, *, tied: bool) -> None:
             )
 
 
+@editing("glue", Scope.OBJECT)
 def train_pad_token(model: Model) -> None:
-    """Let the pad token's embedding learn, as in Megatron, though it does not in transformers."""
+    """Lets the pad token's embedding learn in verl's engine, as it does in verl's Megatron
+    engine."""
     for chunk in map(unwrap, chunks_of(model)):
         if hasattr(chunk, "embedding"):
             hooks = chunk.get_submodule("embedding.word_embeddings")._forward_hooks

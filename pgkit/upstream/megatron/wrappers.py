@@ -13,7 +13,8 @@ from megatron.core.utils import unwrap_model
 
 from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk, Model
-from pgkit.upstream.bindings import Bindings
+from pgkit.upstream.bindings import temporarily
+from pgkit.upstream.patches import Scope, editing, under
 
 _GRADIENT_WRITERS = ("reset", "scale_gradients")
 
@@ -84,12 +85,12 @@ def _gathering_ddp(chunk: torch.nn.Module) -> DistributedDataParallel:
     return chunk
 
 
+@editing(
+    "glue", Scope.OBJECT, uses=(".distributed:DistributedDataParallel._make_backward_post_hook",)
+)
 def restore_grad_hooks(chunk: DistributedDataParallel) -> None:
-    """Hook DDP to each parameter's present gradient accumulator.
-
-    torch replaces the accumulator when a parameter's data changes device, and DDP, hooked to the
-    old one, would silently get no gradients.
-    """
+    """Hooks DDP to each parameter's present gradient accumulator after an offload. torch replaces
+    that when a parameter changes device, and DDP would silently get no gradients."""
     if not is_ddp(chunk):
         return
     hooked = set(chunk.grad_accs)
@@ -103,13 +104,18 @@ def restore_grad_hooks(chunk: DistributedDataParallel) -> None:
         chunk.grad_accs.append(accumulator)
 
 
+@editing(
+    "glue",
+    Scope.OBJECT,
+    *under(".distributed.param_and_grad_buffer:_ParamAndGradBuffer.", *_GRADIENT_WRITERS),
+)
 def write_gradients_on_host(
     chunk: DistributedDataParallel, copies: Mapping[torch.Tensor, torch.Tensor]
 ) -> None:
-    """Have `zero_grad_buffer` and `scale_gradients` reach the copies of emptied buffers."""
+    """Points these methods at the host's copy of the gradients, while those are offloaded."""
 
     def on_host(buffer: Any, name: str, *args: object, **kwargs: object) -> None:
-        with Bindings((buffer, {"grad_data": copies.get(buffer.grad_data, buffer.grad_data)})):
+        with temporarily(buffer, grad_data=copies.get(buffer.grad_data, buffer.grad_data)):
             getattr(type(buffer), name)(buffer, *args, **kwargs)
 
     for buffer in flat_buffers(chunk):

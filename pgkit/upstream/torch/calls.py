@@ -9,16 +9,23 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils._pytree import tree_leaves
+
+from pgkit.upstream.patches import Scope, editing
 
 Context = Callable[[], AbstractContextManager[object]]
 
 
+@editing(
+    "glue",
+    Scope.OBJECT,
+    "torch.nn:Module._call_impl",
+    "torch.autograd.function:BackwardCFunction.apply",
+    uses=("torch.autograd:_get_sequence_nr", "torch.utils._pytree:tree_leaves"),
+)
 def call_within(module: torch.nn.Module, context_for: Callable[[], Context | None]) -> None:
-    """Before each call of `module`, `context_for` gives the context to run it in, if any.
-
-    A pair of forward hooks would not leave the context after Ctrl-C.
-    """
+    """Runs a model's calls, and its part of the backward pass, on the model's own collection. A
+    pair of forward hooks would not leave the collection after Ctrl-C."""
+    # Before each call, `context_for` gives the context to run it in, if any.
     vars(module)["_call_impl"] = _CallWithin(module, context_for)
 
 
@@ -47,7 +54,8 @@ class _CallWithin:
 
 def _backward_within(output: object, first: int, context: Context) -> None:
     """Only functions written in Python, such as recomputation, can tell what the context is."""
-    nodes: list[Any] = [getattr(leaf, "grad_fn", None) for leaf in tree_leaves(output)]
+    leaves = torch.utils._pytree.tree_leaves(output)
+    nodes: list[Any] = [getattr(leaf, "grad_fn", None) for leaf in leaves]
     seen = set()
     while nodes:
         node = nodes.pop()

@@ -10,14 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._dynamo import eval_frame
 from torch.distributed import ProcessGroup, Store, device_mesh
 from torch.distributed import distributed_c10d as c10d
-from torch.utils import _device
 
-from pgkit.upstream.bindings import Change
-
-DeviceContext = _device.DeviceContext
+from pgkit.upstream.patches import Scope, editing
 
 
 def default_store() -> Store:
@@ -76,8 +72,9 @@ def new_named_group(
     return group
 
 
+@editing("glue", Scope.PROCESS, "torch.distributed:init_process_group")
 def replace_gloo_in_new_worlds(replacement: str) -> None:
-    """For a test's own process: `init_process_group` takes `replacement` for gloo or no backend."""
+    """Gives a test's ranks the backend of `pytest --rank-backend` when they ask for gloo."""
     original = dist.init_process_group
 
     @functools.wraps(original)
@@ -111,22 +108,12 @@ def destroy_group(group: ProcessGroup, *, abort: bool = False) -> None:
     c10d._world.tags_to_pg.pop(tag, None)  # torch leaves an empty list behind for each group
 
 
-def remember_tensor_factories() -> None:
-    """Have `with torch.device(...)` cache the real factories before any is rebound."""
-    _device._device_constructors()
-
-
-def eager_stance() -> Change:
-    """The binding behind `torch.compiler.set_stance("force_eager")`, which is slow to enter."""
-    return eval_frame, {"_stance": eval_frame.DynamoStance("force_eager")}
-
-
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
 def current_cuda_index() -> int:
-    """`torch.cuda.current_device()`, also while a CPU collection has it rebound."""
+    """`torch.cuda.current_device()`, also while a CPU collection has patched it."""
     torch.cuda.init()
     return torch._C._cuda_getDevice()
 
