@@ -1,7 +1,8 @@
-"""Work in which members wait for each other in Megatron's own collectives, where none can vote.
+"""`failing_together`: a member that fails in mid-step does not leave the others waiting.
 
-A member that fails there leaves its error in the store and aborts the collection's groups. That
-wakes the others, who quote the error. If there is none, they find out by reports who is lost.
+In a step, members wait for each other in Megatron's own collectives, where none can vote. A member
+that fails there leaves its error in the store and aborts the collection's groups. That wakes the
+others, who quote the error. If there is none, a roll call finds out who is lost.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from time import monotonic
 import attrs
 import torch
 import torch.distributed as dist
-from torch.distributed import ProcessGroup, Store
+from torch.distributed import ProcessGroup
 
 from pgkit.collections.backends import backend_of, is_fake, is_nccl
 from pgkit.collections.borrowing import groups_by_name
@@ -23,7 +24,7 @@ from pgkit.collections.collection import ProcessGroupCollection, members_of, sta
 from pgkit.collections.collective import Collective, is_verdict_of
 from pgkit.collections.members import Members
 from pgkit.errors import absence_error, is_absence
-from pgkit.polling import polls
+from pgkit.meeting.board import Board
 from pgkit.upstream.torch.aborting import abort_groups
 
 _SECONDS_FOR_ALL_TO_FAIL = 2.0
@@ -83,8 +84,8 @@ def failing_together(groups: ProcessGroupCollection, name: str) -> Iterator[Work
         yield work
         return
     members.require_not_aborted()
-    whole, started = members.group(), monotonic()
-    board = _Board(whole.get_group_store(), f"failure {members.failures}", len(members.ranks))
+    whole, size, started = members.group(), len(members.ranks), monotonic()
+    board = Board(whole.get_group_store(), f"failure {members.failures}")
     try:
         with _watching(board, groups) if is_nccl(backend_of(whole)) else contextlib.nullcontext():
             yield work
@@ -97,58 +98,54 @@ def failing_together(groups: ProcessGroupCollection, name: str) -> Iterator[Work
         members.failures += 1
         if is_from_waiting(error):
             _abort(groups)
-            cause = board.cause() or _who_is_lost(members, name, error, started)
+            cause = _posted_cause(board) or _who_is_lost(members, name, error, started)
             members.give_up(f"{cause} {work.advice}", is_torn=work.is_torn)
             raise absence_error(f"{cause} {work.advice}") from error
         own = f"Rank {dist.get_rank()} failed to {name} ({describe(error)})."
-        if (cause := board.post(own, _place_of(error))) != _ALL_FAILED_ALIKE:
+        if (cause := _post_failure(board, size, own, _place_of(error))) != _ALL_FAILED_ALIKE:
             _abort(groups)
             members.give_up(f"{cause} {work.advice}", is_torn=work.is_torn)
             error.add_note(f"The other ranks have been told. {work.advice}")
         raise
 
 
-@attrs.frozen
-class _Board:
-    """The store's keys for one failure. It makes only calls that every kind of store has."""
+def _post_failure(board: Board, size: int, error: str, place: int) -> str:
+    """The error of the first member to judge, unless all `size` fail at the same `place`."""
 
-    store: Store
-    prefix: str
-    size: int
+    def are_alike(places: list[int]) -> bool:
+        return places.count(place) == size
 
-    def post(self, error: str, place: int) -> str:
-        """The error of the first member to decide, unless all come to fail at the same `place`."""
-        with contextlib.suppress(dist.DistError):  # the store's host may have left
-            self._add(f"at {place}", 1)
-            looks = polls(_SECONDS_FOR_ALL_TO_FAIL, self.size)
-            alike = any(self._add(f"at {place}", 0) == self.size for _ in looks)
-            if self._add("deciders", 1) == 1:
-                self.store.set(f"{self.prefix}/cause", _ALL_FAILED_ALIKE if alike else error)
-            return self.store.get(f"{self.prefix}/cause").decode()
-        return error
+    with contextlib.suppress(dist.DistError, TimeoutError):  # the store's host may have left
+        return board.meet(
+            place,
+            lambda places: _ALL_FAILED_ALIKE if are_alike(places) else error,
+            size=size,
+            seconds=_SECONDS_FOR_ALL_TO_FAIL,
+            is_complete=are_alike,
+            crowd=size,
+        )
+    return error
 
-    def cause(self) -> str | None:
-        with contextlib.suppress(dist.DistError):
-            if self._add("deciders", 0):
-                cause = self.store.get(f"{self.prefix}/cause").decode()
-                return None if cause == _ALL_FAILED_ALIKE else cause
-        return None
 
-    def _add(self, key: str, amount: int) -> int:
-        return self.store.add(f"{self.prefix}/{key}", amount)
+def _posted_cause(board: Board) -> str | None:
+    with contextlib.suppress(dist.DistError):
+        cause: str | None = board.verdict()
+        return None if cause == _ALL_FAILED_ALIKE else cause
+    return None
 
 
 @contextlib.contextmanager
-def _watching(board: _Board, groups: ProcessGroupCollection) -> Iterator[None]:
+def _watching(board: Board, groups: ProcessGroupCollection) -> Iterator[None]:
     """NCCL does not notice that a peer has aborted, so each rank must abort for itself."""
     ended, alarmed = threading.Event(), threading.Event()
+    interval = max(_SECONDS_BETWEEN_LOOKS, len(members_of(groups).ranks) / 2000)
 
     def watch() -> None:
-        while not ended.wait(max(_SECONDS_BETWEEN_LOOKS, board.size / 2000)):
-            if board.cause() and not ended.is_set():
+        while not ended.wait(interval):
+            if _posted_cause(board) and not ended.is_set():
                 alarmed.set()
-                return _abort(groups)
-        return None
+                _abort(groups)
+                return
 
     threading.Thread(target=watch, name="pgkit failures", daemon=True).start()
     try:

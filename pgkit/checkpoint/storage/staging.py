@@ -4,7 +4,6 @@ Every change is a rename, so a crash at any point leaves each checkpoint that is
 """
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
@@ -12,6 +11,8 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+from filelock import lock_descriptor, unlock_descriptor
 
 from pgkit.checkpoint.storage.directory import (
     RELEASE,
@@ -187,10 +188,9 @@ def _empty_trash(directory: Path) -> None:
 def _lock(descriptor: int) -> bool:
     """False if another holds it. On a file system without locks, nobody does."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True
+        return lock_descriptor(descriptor, blocking=False)
+    except OSError:
+        return True
 
 
 def _is_claimed(staging: Path) -> bool:
@@ -212,6 +212,7 @@ def _opened(path: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _exclusive(directory: Path) -> Iterator[None]:
+    """Lock the directory itself. A `FileLock` may fall back to a file that outlives its holder."""
     with _opened(directory) as descriptor:
         if not any(_lock(descriptor) for _ in polls(_LOCK_SECONDS)):
             raise TimeoutError(
@@ -223,7 +224,7 @@ def _exclusive(directory: Path) -> Iterator[None]:
         finally:
             # A data loader forked meanwhile shares the lock, so closing would not release it.
             with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+                unlock_descriptor(descriptor)
 
 
 def sync(path: Path) -> None:
