@@ -10,7 +10,7 @@ from pgkit.errors import PgkitError
 
 __all__ = ["main"]
 
-# Each has a module `_<name>` with add_arguments(parser) and run(arguments), which returns the exit
+# Each names a module with add_arguments(parser) and run(arguments), which returns the exit
 # status. Only the chosen one is imported, since some load torch and Megatron.
 _COMMANDS = {
     "run": "run an unchanged Megatron program on explicit groups, and on CPUs if need be",

@@ -62,11 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not (is_rank or nproc or arguments.json):  # the error below says how to check ranks too
         show(local_report(installation, backend), True)
 
-    from pgkit.doctor.cluster import (
-        DoctorOptions,
-        check_cluster,
-        check_local_ranks,
-    )  # it needs torch
+    # Imported late, because it needs torch.
+    from pgkit.doctor.cluster import DoctorOptions, check_cluster, check_local_ranks
 
     options = DoctorOptions(flags, backend, arguments.timeout, arguments.megabytes)
     if nproc:
@@ -106,7 +103,10 @@ def _print_findings(console: Console, report: Json) -> None:
     }
     rows = [
         (
-            *(role, found["size"], found["groups"], found["hosts"]),
+            role,
+            found["size"],
+            found["groups"],
+            found["hosts"],
             f"{found['latency_seconds'] * 1e6:,.0f} us",
             f"{found['bytes_per_second'] / 1e6:,.1f} MB/s",
             f"rank {found['slowest_rank']}",

@@ -101,11 +101,10 @@ def _text(panel: Panel, style: _Style, node_digits: int) -> Text:
 def _print_spreads(
     console: Console, layout: Layout, gpus_per_node: int, roles: Sequence[str]
 ) -> None:
-    rows = [
-        (role, spread.size, spread.groups, spread.nodes, abbreviate(layout.groups(role)[0]))
-        for role in roles
-        for spread in [spread_of(layout, role, gpus_per_node)]
-    ]
+    rows = []
+    for role in roles:
+        spread, first = spread_of(layout, role, gpus_per_node), layout.groups(role)[0]
+        rows.append((role, spread.size, spread.groups, spread.nodes, abbreviate(first)))
     headings = ("role", "size", "groups", "nodes", "first group")
     console.print(table_of(headings, rows, words=("role", "first group")))
 

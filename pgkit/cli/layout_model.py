@@ -31,7 +31,7 @@ def print_layouts(console: Console, found: Json, limit: int) -> None:
     axes += ["ep", "expt_tp", "expt_dp"] if model["experts"] else []
     rows = [
         [
-            *(f"{row[axis]:,}{'*' * (axis in row['crosses_nodes'])}" for axis in axes),
+            *(f"{row[axis]:,}{'*' if axis in row['crosses_nodes'] else ''}" for axis in axes),
             *(f"{row[part] / scale:,.2f}" for part in _PARTS),
         ]
         for row in sizes

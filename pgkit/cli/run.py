@@ -29,19 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    script, *rest = arguments.script[arguments.script[0] == "--" :]
+    script, *rest = arguments.script[1:] if arguments.script[0] == "--" else arguments.script
     if arguments.nproc is not None:
         as_count("--nproc", arguments.nproc, most=MAX_LOCAL_RANKS)
     if not (arguments.module or os.path.isfile(script)):
         raise ConfigError(f"{script!r} is not a file. Give a Python script, or -m and a module.")
     if not launchers.is_one_rank(arguments.nproc):
-        flags = ["--audit"] * arguments.audit + ["--module"] * arguments.module
+        flags = [f"--{flag}" for flag in ("audit", "module") if getattr(arguments, flag)]
         launchers.start_ranks(arguments.nproc or 1, [*flags, script, *rest])
         return 0
     try:
         run_program(script, rest, module=arguments.module, audit=arguments.audit)
     except (PgkitError, BrokenPipeError, KeyboardInterrupt) as error:
-        # These are the program's, so they get the traceback that `main` spares a command's.
+        # The program raised it, so print a traceback. `main` would print only the message.
         sys.excepthook(type(error), error, error.__traceback__)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0

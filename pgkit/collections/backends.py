@@ -23,7 +23,7 @@ def backend_of(group: ProcessGroup | None = None) -> str:
 
 
 def is_nccl(backend: str) -> bool:
-    """Also true of torch's other names for it, such as `nccl2` and `nccl-lazy`."""
+    """Whether `backend` is NCCL, also under a name such as `nccl2` or `nccl-lazy`."""
     return "nccl" in backend.lower()
 
 
@@ -63,7 +63,7 @@ def side_backend(wanted: str | None, device: torch.device, size: int) -> str | N
 
 
 def real_backend(groups: Iterable[ProcessGroup]) -> str | None:
-    """That of the first of `groups` that communicates. A mesh may have a fake dimension."""
+    """The backend of the first of `groups` that is not fake, as a mesh's dimension may be."""
     return next((str(dist.get_backend(g)) for g in groups if not is_fake(backend_of(g))), None)
 
 
@@ -97,7 +97,7 @@ def gpu_to_bind(backend: str) -> torch.device | None:
 
 
 def runs_on_nccl(backend: str) -> bool:
-    """Whether a new group that is given this name will, for tensors on a GPU."""
+    """Whether a new group with this `backend` would use NCCL for tensors on a GPU."""
     return is_nccl(str(dist.BackendConfig(dist.Backend(backend))))
 
 

@@ -17,7 +17,7 @@ from pgkit.upstream.torch import internals
 
 
 def is_optional(role: str) -> bool:
-    """Whether `None` is an answer for this role, rather than the lack of one."""
+    """Whether `None` is a valid value for this role, as for `embd` on a middle stage."""
     return role in OFF_ROLES or ROLES[role].stages != "all" or not ROLES[role].axes
 
 
@@ -38,7 +38,7 @@ def checked_group(role: str, group: object) -> ProcessGroup | None:
 
 
 def groups_by_name(roles: Mapping[str, object]) -> dict[str, object]:
-    """With each of a role's several groups under a name of its own, such as 'hcp[0]'."""
+    """Flatten `roles`: each of a role's several groups gets its own name, such as 'hcp[0]'."""
     named: dict[str, object] = {}
     for role, held in roles.items():
         if isinstance(held, list | dict):
@@ -70,7 +70,8 @@ def checked_roles(given: Mapping[str, object], layout: Layout | None) -> dict[st
             f"{wrong} has ranks {held[wrong]}, but {layout!r} gives this rank "
             f"{layout.group_of(wrong, dist.get_rank())}. Change the group or the layout."
         )
-    if len({*(counts := instance_counts(held, layout)).values()}) > 1:
+    counts = instance_counts(held, layout)
+    if len(set(counts.values())) > 1:
         raise GroupError(
             f"The numbers of optimizer instances disagree: {counts}. Pass the groups of one layout."
         )
@@ -80,7 +81,7 @@ def checked_roles(given: Mapping[str, object], layout: Layout | None) -> dict[st
 def with_defaults(
     roles: Mapping[str, object], layout: Layout | None, *, created: bool
 ) -> dict[str, object]:
-    """Add the roles of features that are off. Groups `created` from `layout` need no reading."""
+    """Add the roles that follow from others, and Megatron's values for features that are off."""
     off = {role: off_value(role) for role in (*OFF_ROLES, "gtp_remat", "expt_gtp_remat")}
     twins = {
         twin: roles[role]

@@ -38,12 +38,12 @@ Reply = TypeVar("Reply")
 _VOTES = "votes"
 _VERDICT_OF = "_pgkit_verdict_of"
 _HEADER = 3  # whether the work failed, the step's checksum, and its negative
-_WIDTH = 20  # of each replica's row, whatever the step: all votes must have one size
+_WIDTH = 20  # the most numbers in a vote. It is fixed, so that the votes of any two steps match.
 
 
 @attrs.frozen
 class _Failure:
-    """With `lost`, the members' connections cannot be used again."""
+    """An error for all members to raise. If a member is `lost`, their group must be replaced."""
 
     kind: type[PgkitError]
     message: str
@@ -131,11 +131,11 @@ class Collective:
     def begin(
         self, name: str, work: Callable[[], T], decide: Callable[[list[T]], Reply] | None = None
     ) -> Reply:
-        """The first `step` of a call. Its vote is for members that are waiting in `maxima`."""
+        """The first `step` of a call. It also votes, in case others wait in `maxima` instead."""
         return self._opening(name, work, decide)()
 
     def begin_in_background(self, name: str) -> Future[None]:
-        """As `begin`, for a call that must not wait for slow members. Their next call does."""
+        """As `begin`, but return at once. This rank's next call waits for the step to finish."""
         self.members.opening = ThreadPoolExecutor(1).submit(self._opening(name, tuple, None))
         return self.members.opening
 
@@ -187,7 +187,7 @@ class Collective:
                 )
 
     def roll_call(self, name: str, since: float) -> None:
-        """Raise if a member is lost. All that live call it, after a wait that began at `since`."""
+        """Raise if a member is lost. All survivors call it, after a wait that began at `since`."""
         self._decide(_Report(name), None, None, since=since)
 
     def connect(self) -> ProcessGroup:
@@ -197,7 +197,7 @@ class Collective:
     def _opening(
         self, name: str, work: Callable[[], T], decide: Callable[[list[T]], Reply] | None
     ) -> Callable[[], Reply]:
-        """Vote now, in order with this rank's other calls. What this returns takes the step."""
+        """Start the vote now, in order with this rank's other calls, and return the step to run."""
         self._require_whole_state()
         self.members.finish_opening()
         votes = voting = None
@@ -228,16 +228,20 @@ class Collective:
         return self.members.device.type == "cpu" and "gloo" in backend_of(self.members.whole)
 
     def _vote_group(self) -> ProcessGroup:
-        """A late rank spoils it, so gloo has one apart. Another of NCCL's would cost GPU memory."""
+        """A timeout leaves a gloo group unusable, so on gloo the vote has a group of its own.
+
+        On NCCL it shares one, because another communicator would cost GPU memory.
+        """
         return self.members.side_group(_VOTES) if self._on_gloo() else self.members.group()
 
     def _give_up_votes(self, votes: ProcessGroup) -> None:
-        """Only a lost rank's neighbours notice it. This wakes the others."""
+        """Abort the vote's group to wake all members. Only a lost rank's neighbours notice it."""
         abort_groups([votes])
         if self._on_gloo():
             self.members.broken.add(_VOTES)
 
     def _ballot(self, name: str, values: Sequence[float], *, failed: bool) -> torch.Tensor:
+        """One row for each replica. The maximum of a negated number gives its minimum."""
         table = np.full((self.members.replicas, _HEADER + _WIDTH), -math.inf)
         checksum = zlib.crc32(name.encode())
         table[0, :_HEADER] = failed, checksum, -checksum
@@ -342,7 +346,7 @@ class _Link:
     """Pickled messages between the first member and each of the others."""
 
     def __init__(self, group: ProcessGroup, timeout: timedelta | None, since: float | None) -> None:
-        self.group, self._limit = group, timedelta(0)  # which stands for the group's own
+        self.group, self._limit = group, timedelta(0)  # zero means the group's own timeout
         if since is not None:
             whole = timeout or dist.default_pg_timeout
             self._limit = max(whole - timedelta(seconds=time.monotonic() - since), whole / 10)
@@ -363,7 +367,7 @@ class _Link:
 
 
 def gather(own: T, group: ProcessGroup) -> dict[int, T]:
-    """Every rank's value, by global rank. It is for data, once a step has found all well."""
+    """Every rank's value, by global rank. It handles no failure, so call it after a step."""
     values = [b""] * group.size()
     dist.all_gather_object(values, dumps(own), group)
     return dict(zip(dist.get_process_group_ranks(group), map(pickle.loads, values), strict=True))

@@ -76,9 +76,9 @@ def check_consistent(held: RanksByRole) -> None:
 
 
 def instance_counts(held: RanksByRole, layout: Layout | None) -> dict[str, int]:
-    """The number of optimizer instances, by each thing that shows it."""
+    """The number of optimizer instances that the layout, and each group that shows it, implies."""
     size, counts = {role: len(ranks) for role, ranks in held.items()}, {}
-    if layout and layout.optimizer_instances > 1:  # 1 is also what a layout has if it is not told
+    if layout and layout.optimizer_instances > 1:  # 1 is the default, so it proves nothing
         counts["the layout"] = layout.optimizer_instances
     if "inter_dist_opt" in size:
         counts["inter_dist_opt"] = size["inter_dist_opt"]
@@ -86,7 +86,7 @@ def instance_counts(held: RanksByRole, layout: Layout | None) -> dict[str, int]:
         if {"dp_cp", "intra_dp_cp"} <= size.keys():
             counts["intra_dp_cp"] = size["dp_cp"] // size["intra_dp_cp"]
         if not counts and {"dp_cp", "intra_dist_opt"} <= size.keys():
-            replicas = {*held["dp_cp"]} & {*held["intra_dist_opt"]}
+            replicas = set(held["dp_cp"]) & set(held["intra_dist_opt"])
             counts["intra_dist_opt"] = size["dp_cp"] // len(replicas)
     return counts
 
@@ -102,9 +102,9 @@ def infer_layout(held: RanksByRole, rank: int, vpp: int | None) -> Layout:
     size = {role: len(ranks) for role, ranks in held.items()}
     tp = size.get("tp", 1)
     cp = size.get("cp") or (size["dp_cp"] // size["dp"] if {"dp", "dp_cp"} <= set(size) else 1)
-    usual = DEFAULT_ORDER.split("-")
+    sequence_shards = len(set(held.get("gtp_remat", ())) & set(held.get("cp", ()))) or 1
     for ranks in _possible_members(held, rank):
-        for order in itertools.permutations(usual):
+        for order in itertools.permutations(DEFAULT_ORDER.split("-")):
             try:
                 layout = Layout(
                     tp=tp,
@@ -117,8 +117,7 @@ def infer_layout(held: RanksByRole, rank: int, vpp: int | None) -> Layout:
                     ranks=ranks,
                     gtp_remat=size.get("gtp_remat", 1),
                     expt_gtp_remat=size.get("expt_gtp_remat", 1),
-                    gtp_sequence_shards=len({*held.get("gtp_remat", ())} & {*held.get("cp", ())})
-                    or 1,
+                    gtp_sequence_shards=sequence_shards,
                 )
             except LayoutError:
                 continue
@@ -133,7 +132,7 @@ def infer_layout(held: RanksByRole, rank: int, vpp: int | None) -> Layout:
 def _with_features(layout: Layout, held: RanksByRole, rank: int) -> Layout:
     """Add each feature whose groups are those that a layout would have.
 
-    A rank cannot see which other stages are in `embd`, so members would not agree on those.
+    `embd_stages` is left out: a rank outside `embd` cannot see it, so members would disagree.
     """
 
     def keys(role: str) -> list[int]:

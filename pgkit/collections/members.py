@@ -27,8 +27,8 @@ class Members:
         has_voted: Whether they have made a call that begins with `Collective.maxima`.
         opening: The first step of their latest call, if it was left to run in the background.
         broken: The side groups to replace. After a timeout gloo closes their sockets for good.
-        one_call: Whether `whole` ends with a single call. Nothing is lost if that call spoils
-            it, so it serves as every side group too.
+        one_call: Whether `whole` was made for a single call. A failure then costs nothing later,
+            so it serves as every side group too.
         is_watched: Whether a `ResilientTrainer` tells them of each other's failures.
         failures: How many times work that they did together has raised.
         aborted: Why the groups that their models use were aborted, if they were.

@@ -11,21 +11,37 @@ from pgkit.upstream.megatron.versions import MEGATRON
 
 # Layout.from_config reads these.
 _SIZES = (
-    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"),
-    *("virtual_pipeline_model_parallel_size", "hierarchical_context_parallel_sizes", "order"),
-    *("expert_model_parallel_size", "expert_tensor_parallel_size"),
-    *("num_distributed_optimizer_instances", "expert_num_distributed_optimizer_instances"),
-    *("hybrid_context_parallel", "dynamic_context_parallel", "min_dynamic_context_parallel_size"),
-    *("gtp_remat_size", "expert_gtp_remat_size", "gtp_remat_num_sequence_shards"),
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "context_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "hierarchical_context_parallel_sizes",
+    "order",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+    "num_distributed_optimizer_instances",
+    "expert_num_distributed_optimizer_instances",
+    "hybrid_context_parallel",
+    "dynamic_context_parallel",
+    "min_dynamic_context_parallel_size",
+    "gtp_remat_size",
+    "expert_gtp_remat_size",
+    "gtp_remat_num_sequence_shards",
 )
 _STAGES = {"get_embedding_ranks": "embd_stages", "get_position_embedding_ranks": "pos_embd_stages"}
 KNOWN_ARGUMENTS = (
     *_SIZES,
     *_STAGES,
-    *("rank_offset", "local_world_size", "distributed_timeout_minutes"),
-    *("pipeline_model_parallel_comm_backend", "nccl_communicator_config_path"),
-    *("high_priority_stream_groups", "use_sharp", "sharp_enabled_group"),
-    *("create_gloo_process_groups", "create_all_gather_group"),
+    "rank_offset",
+    "local_world_size",
+    "distributed_timeout_minutes",
+    "pipeline_model_parallel_comm_backend",
+    "nccl_communicator_config_path",
+    "high_priority_stream_groups",
+    "use_sharp",
+    "sharp_enabled_group",
+    "create_gloo_process_groups",
+    "create_all_gather_group",
     "create_separate_param_all_gather_groups",
 )
 _SHARP_ROLES = {"dp": "dp_cp", "dp_replica": "inter_ep_dp"}
@@ -61,6 +77,7 @@ def _require_later_placement(layout: Layout) -> None:
 
 
 def _stages(layout: Layout, name: str, choose: Callable[[list[int]], list[int]]) -> list[int]:
+    """The pipeline stages whose ranks `choose` picks. They must be the same in every pipeline."""
     found = set()
     for pipeline in layout.groups("pp"):
         if not (chosen := set(choose(list(pipeline)))) <= set(pipeline):
@@ -72,7 +89,7 @@ def _stages(layout: Layout, name: str, choose: Callable[[list[int]], list[int]])
 
 
 def options_for(arguments: Mapping[str, Any], layout: Layout) -> dict[str, dict[str, object]]:
-    """Under Megatron's names for roles, as its YAML file has them."""
+    """The `options` for `create`. Roles have Megatron's names, as in its YAML file."""
     path = arguments["nccl_communicator_config_path"]
     written = {} if path is None else read_yaml(path)
     if not (isinstance(written, dict) and all(isinstance(v, dict) for v in written.values())):

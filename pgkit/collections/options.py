@@ -28,8 +28,15 @@ _ROLE_NAMED = {
 ROLE_NAMES = (*ROLES, *FEATURE_ROLES, *_ROLE_NAMED)
 
 _NCCL_COUNTS = (
-    *("cga_cluster_size", "min_ctas", "max_ctas", "nvls_ctas", "cta_policy"),
-    *("blocking", "split_share", "collnet_enable", "traffic_class"),
+    "cga_cluster_size",
+    "min_ctas",
+    "max_ctas",
+    "nvls_ctas",
+    "cta_policy",
+    "blocking",
+    "split_share",
+    "collnet_enable",
+    "traffic_class",
 )
 _FLAGS = ("high_priority", "sharp")
 # option: {role: the role of the second communicator that it asks for}
@@ -59,7 +66,7 @@ class GroupOptions:
 
 @attrs.frozen
 class Options:
-    """`seconds` gives each second communicator, such as `dp_gloo`, the role whose ranks it has."""
+    """All roles' options. `seconds` maps a second communicator, such as `dp_gloo`, to its role."""
 
     by_role: dict[str, GroupOptions] = attrs.Factory(dict)
     seconds: dict[str, str] = attrs.Factory(dict)
@@ -133,7 +140,7 @@ def _read_role(found: Options, role: str, written: dict[str, object]) -> None:
                 f"{label(name)} is not an option.{did_you_mean(name, _OPTIONS)} "
                 f"The options are {', '.join(_OPTIONS)}."
             )
-        if isinstance(value, Mapping | list):  # and its repr may be endless, through YAML's aliases
+        if isinstance(value, Mapping | list):  # not quoted: YAML's aliases can make it huge
             raise ConfigError(f"{label(name)} is a {type(value).__name__}. Give one value.")
     for option, second_of in _SECONDS.items():
         if as_flag(label(option), given.get(option)):

@@ -1,4 +1,4 @@
-"""Find a group, or a collection, in one order everywhere."""
+"""Find a group or a collection: the one given, the model's, the active one, or `mpu`'s."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -76,7 +76,7 @@ def resolve_collection(
 def collection_to_tell(
     groups: ProcessGroupCollection | None, model: Model | None
 ) -> ProcessGroupCollection:
-    """As `resolve_collection`. If an argument is bad, whatever else still leads to the members."""
+    """As `resolve_collection`, but find the members despite a bad argument, to tell them of it."""
     try:
         return resolve_collection(groups, model)
     except (ConfigError, GroupError):
@@ -94,7 +94,7 @@ def _only_open_collection() -> ProcessGroupCollection | None:
 
 
 def activate_for(groups: ProcessGroupCollection, model: Model) -> Activation:
-    """`groups.activate()`, which also holds inside `model` if that has another of these ranks."""
+    """As `groups.activate()`, and `model` runs on `groups` even if it has its own collection."""
     own = _collection_of(unwrap(chunks_of(model)[0])) if is_model(model) else None
     return Activation(groups, state_of(groups), own)
 
@@ -187,7 +187,7 @@ def set_collection(chunk: torch.nn.Module, groups: ProcessGroupCollection) -> No
 
 @attrs.frozen
 class _BuiltOn:
-    """A deep copy of the chunk has the same collection, and a pickle has none."""
+    """Holds a chunk's collection. A deep copy of the chunk shares it, and a pickle drops it."""
 
     groups: ProcessGroupCollection
 

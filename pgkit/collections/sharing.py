@@ -7,7 +7,7 @@ from pgkit.layout import Layout
 from pgkit.layout.roles import FEATURE_ROLES, ROLES, Traffic, feature_roles, split_role, twin_of
 
 _NO_OPTIONS, _USUAL = Options(), GroupOptions()
-_GLOO: Traffic = "between steps"  # all that Megatron does on a gloo twin
+_GLOO: Traffic = "between steps"  # Megatron uses gloo groups at no other time
 # As in Megatron, these take another role's options if they are given none.
 _OPTIONS_FROM = {
     "dynamic_cp": "dp_cp",
@@ -31,19 +31,21 @@ def plan_communicators(
 ) -> list[Communicator]:
     """The groups of `rank`, in an order in which all members can create them without deadlock.
 
-    Every member of a group reaches the same verdict, because it depends only on the group's ranks.
+    Whether two roles share a communicator depends only on their ranks, so all members agree.
     `on_gloo` says whether the collection's own backend is gloo.
     """
     planned: list[Communicator] = []
     serving: dict[str, Communicator] = {}
 
     def place(name: str, ranks: tuple[int, ...], traffic: Traffic, own: GroupOptions) -> None:
+        """Give the role a planned communicator that it may share, or else a new one."""
         for other in planned:
             may_join = len(ranks) == 1 or _may_join(traffic, other.traffic)
-            if may_join and other.ranks == ranks and (other.options is own or other.options == own):
+            if may_join and other.ranks == ranks and other.options == own:
                 break
         else:
-            planned.append(other := Communicator(ranks, [], traffic, own))
+            other = Communicator(ranks, [], traffic, own)
+            planned.append(other)
         other.roles.append(name)
         serving[name] = other
 
@@ -66,6 +68,7 @@ def plan_communicators(
 def _plan_seconds(
     options: Options, serving: dict[str, Communicator], on_gloo: bool
 ) -> list[Communicator]:
+    """The second communicators that options ask for: for all-gathers, and on gloo."""
     asked, planned = dict(options.seconds), list[Communicator]()
     for role in ("dp_cp", "expt_dp"):
         if f"{role}_gloo" in asked and serving[f"intra_{role}"].ranks == serving[role].ranks:
@@ -77,10 +80,10 @@ def _plan_seconds(
             continue
         wanted = GroupOptions("gloo", first.options.timeout)
         on_gloo_already = first.options.backend == "gloo" or (on_gloo and not first.options.backend)
-        made = (
-            c for c in planned if (c.ranks, c.options, c.traffic) == (first.ranks, wanted, _GLOO)
-        )
-        if shared := first if on_gloo_already else next(made, None):
+        needed = (first.ranks, wanted, _GLOO)
+        alike = (each for each in planned if (each.ranks, each.options, each.traffic) == needed)
+        shared = first if on_gloo_already else next(alike, None)
+        if shared:
             shared.roles.append(name)
         else:
             planned.append(Communicator(first.ranks, [name], _GLOO, wanted))

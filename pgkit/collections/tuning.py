@@ -25,7 +25,7 @@ _FOR_UCC = {
 
 
 def nccl_options(options: GroupOptions) -> object:
-    """torch's object for them, or `None` if there are none."""
+    """A `ProcessGroupNCCL.Options`, or `None` if `options` has nothing for NCCL."""
     if not (options.high_priority or options.nccl):
         return None
     made = dist.ProcessGroupNCCL.Options(is_high_priority_stream=options.high_priority)
@@ -43,7 +43,7 @@ def prepare_ucc() -> None:
 
 @contextlib.contextmanager
 def with_sharp() -> Iterator[None]:
-    """NCCL reads the variable as a communicator connects, so `connect` it inside the block."""
+    """Turn SHARP on for the communicators that `connect` inside the block."""
     before, os.environ[_SHARP] = os.environ.get(_SHARP), "1"
     try:
         yield
@@ -55,7 +55,7 @@ def with_sharp() -> Iterator[None]:
 
 
 def connect(group: dist.ProcessGroup) -> None:
-    """NCCL would otherwise wait for the group's first collective."""
+    """Make NCCL connect now, and not at the group's first collective."""
     gpu = current_gpu(group)
     dist.barrier(group, device_ids=[gpu.index])
     torch.cuda.synchronize(gpu)

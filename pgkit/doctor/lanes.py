@@ -14,7 +14,7 @@ SUPPORTED: dict[str, tuple[Version, Version | None]] = {
 
 @attrs.frozen
 class Lane:
-    """A minor of torch and one of megatron-core. A `short` lane runs only the rebindings' tests."""
+    """A CI environment: minors of torch and Megatron. A `short` lane tests only the patches."""
 
     torch: Version
     megatron: Version

@@ -1,4 +1,4 @@
-"""From all ranks' notes on one step, to what is wrong and with whom."""
+"""Judge all ranks' notes on one of the doctor's steps: what is wrong, and on which ranks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence

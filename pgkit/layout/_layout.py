@@ -155,7 +155,15 @@ class Layout:
         sizes = {"tp": max(tp, expt_tp), "pp": pp, "dp": replicas, "ep": ep, "cp": cp}
         order = checks.full_order(order, sizes, sharded=max(remat, expt_remat) > 1)
         self.__attrs_init__(
-            *(world_size, tp, pp, cp, ep, expt_tp, vpp, order, placed or range(world_size)),
+            world_size=world_size,
+            tp=tp,
+            pp=pp,
+            cp=cp,
+            ep=ep,
+            expt_tp=expt_tp,
+            vpp=vpp,
+            order=order,
+            ranks=placed or range(world_size),
             optimizer_instances=instances,
             hcp=checks.levels(hcp, cp),
             dynamic_cp=checks.flag("dynamic_cp", dynamic_cp),
@@ -225,7 +233,7 @@ class Layout:
             for name, value in self._unusual().items()
             if name not in fields
         }
-        return {"version": _FORMAT_VERSIONS[bool(later)], **fields, **later}
+        return {"version": 2 if later else 1, **fields, **later}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, object]) -> Self:

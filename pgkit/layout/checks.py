@@ -17,7 +17,7 @@ _MAX_LEVELS = 32
 
 
 def unquoted(name: str, value: object) -> Any:
-    """A setting as environment variables and quoted YAML give it: "2", "true" or "[2, 2]"."""
+    """Parse a setting that an environment variable or YAML gave as "2", "true" or "[2, 2]"."""
     if name in _LISTS and isinstance(value, str):
         value = value.strip("[]() ").replace(",", " ").split()
     if name in _LISTS and _is_list(value):
@@ -48,7 +48,7 @@ def levels(hcp: object, cp: int) -> tuple[int, ...] | None:
 
 
 def stages(role: str, given: object, pp: int) -> tuple[int, ...] | None:
-    """`None` for the usual ones. A negative stage counts from the end."""
+    """The stages of `role`, or `None` if they are the default. Negative ones count from the end."""
     if given is None:
         return None
     name = f"{role}_stages"

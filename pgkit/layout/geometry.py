@@ -12,7 +12,13 @@ if TYPE_CHECKING:
 # The part of gtp_remat that also cuts sequences, and so is part of cp as well.
 _SEQUENCE = "gtp_sequence_shards"
 _ACROSS_SEQUENCE_SHARDS = {
-    *("cp", "tp_cp", "tp_dp_cp", "dp_cp_gtp_remat", "gtp_remat", "mp", "intra_dist_opt")
+    "cp",
+    "tp_cp",
+    "tp_dp_cp",
+    "dp_cp_gtp_remat",
+    "gtp_remat",
+    "mp",
+    "intra_dist_opt",
 }
 _ONLY_EXPERTS = frozenset(EXPERT_AXES) - frozenset(DENSE_AXES) | {"expt_gtp_remat"}
 _PARTS = ("intra_dp_cp", "intra_expt_dp")
@@ -86,7 +92,7 @@ class Geometry:
         return at | {axis: self.expert.index(position, axis) for axis in EXPERT_AXES}
 
     def groups(self, role: str) -> Iterator[Sequence[int]]:
-        """By their first positions, which is Megatron's order."""
+        """All groups of `role`, ordered by their first positions as in Megatron."""
         layout = self._layout
         if self._is_straight(role) and ROLES[role].stages == "all":
             grid, axes = self._axes_of(role)
@@ -125,7 +131,7 @@ class Geometry:
         return self.dense if _ONLY_EXPERTS.isdisjoint(axes) else self.expert, axes
 
     def _part_at(self, name: str, position: int) -> Sequence[int]:
-        """For a role whose groups are parts of another role's."""
+        """The group at `position` of a role whose groups are parts of another role's."""
         role, key = split_role(name)
         if role == "intra_dist_opt":
             replicas, axes = self._part_at("intra_expt_dp", position), ROLES["tp_ep_pp"].axes

@@ -74,12 +74,12 @@ def _values_in(config: object) -> dict[str, object]:
         held = {name: config[name] for name in names if name in config}
         for key in config:
             _refuse_misspelling(key, held)
-        for key, inner in () if held.keys() & _SETTING_NAMED.keys() else config.items():
-            if isinstance(inner, Mapping) and _SETTING_NAMED.keys() & inner.keys():
+        for key, inner in config.items():
+            if isinstance(inner, Mapping) and not _has_sizes(held) and _has_sizes(inner):
                 raise LayoutError(f"The config's sizes are under {key!r}. Pass config[{key!r}].")
     else:
         held = {name: getattr(config, name) for name in names if hasattr(config, name)}
-        if not held.keys() & _SETTING_NAMED.keys():
+        if not _has_sizes(held):
             raise LayoutError(
                 f"The config is a {type(config).__name__}, which has no "
                 "tensor_model_parallel_size. Pass a Megatron config, its args, or a dict."
@@ -100,8 +100,12 @@ def _values_in(config: object) -> dict[str, object]:
     return held
 
 
+def _has_sizes(section: Mapping[str, object]) -> bool:
+    return not _SETTING_NAMED.keys().isdisjoint(section)
+
+
 def _refuse_misspelling(key: object, held: Mapping[str, object]) -> None:
-    """A size that is passed over would silently be 1."""
+    """Refuse a key that looks like a size. If it were ignored, that size would silently be 1."""
     if (short := str(key).removesuffix("_size")) in _SHORT_NAMES and key not in _SETTING_NAMED:
         raise LayoutError(
             f"The config has {key!r}, which Megatron calls {_SHORT_NAMES[short]!r}. Rename it, or "

@@ -31,7 +31,7 @@ def describe_ranks(ranks: Iterable[int]) -> str:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     ordered = sorted(ranks)
-    return f"Rank{'s' * (len(ordered) > 1)} {describe_ranks(ordered)}"
+    return f"{'Ranks' if len(ordered) > 1 else 'Rank'} {describe_ranks(ordered)}"
 
 
 def abbreviate(ranks: Sequence[int]) -> str:

@@ -17,8 +17,9 @@ Traffic = Literal["pipeline", "tensor", "context", "expert", "gradient", "betwee
 class Role:
     """The ranks that differ only along `axes`, and along `remat` if weights are sharded.
 
-    `traffic` says what may be in flight at the same time: two kinds never share a communicator,
-    except that blocking calls between steps may use any but the pipeline's.
+    Roles with different `traffic` may communicate at the same time, so they do not share a
+    communicator. The exception is groups that are used only between steps, such as `mp`, which
+    reuse another role's communicator. The pipeline's is never shared.
     """
 
     axes: tuple[str, ...]
@@ -62,7 +63,7 @@ ROLES = {
     ),
 }
 
-# A role that equals another while this size of the layout is 1.
+# role: (the role that it equals, the size of the layout that must be 1 for that)
 TWINS = {
     "intra_dp_cp": ("dp_cp", "optimizer_instances"),
     "intra_expt_dp": ("expt_dp", "expt_optimizer_instances"),
@@ -83,8 +84,13 @@ FEATURE_ROLES: dict[str, Traffic] = {
 
 # Second communicators for the ranks of another role, which an option of that role asks for.
 SECOND_ROLES = (
-    *("dp_cp_ag", "expt_dp_ag", "intra_dp_cp_gloo", "intra_expt_dp_gloo"),
-    *("dp_gloo", "dp_cp_gloo", "expt_dp_gloo"),
+    "dp_cp_ag",
+    "expt_dp_ag",
+    "intra_dp_cp_gloo",
+    "intra_expt_dp_gloo",
+    "dp_gloo",
+    "dp_cp_gloo",
+    "expt_dp_gloo",
 )
 
 OFF_ROLES = (*FEATURE_ROLES, *SECOND_ROLES)
@@ -112,18 +118,21 @@ def dynamic_cp_sizes(replicas: int) -> list[int]:
 
 
 def feature_roles(layout: "Layout") -> list[str]:
-    """Those that `layout` has, with one name such as 'hcp[0]' for each group of a rank."""
+    """The `FEATURE_ROLES` that `layout` has, with a name such as 'hcp[0]' for each group."""
     names = [f"hcp[{level}]" for level in range(len(layout.hcp or ()))]
     if layout.dynamic_cp:
         sizes = [n for n in dynamic_cp_sizes(layout.dp * layout.cp) if n >= layout.min_dynamic_cp]
         names += [f"dynamic_cp[{size}]" for size in sizes]
         names += [f"dynamic_tp_cp[{size}]" for size in sizes if layout.tp > 1]
-    names += ["inter_dist_opt"] * (layout.optimizer_instances > 1)
-    return names + ["inter_expt_dist_opt"] * (layout.expt_optimizer_instances > 1)
+    if layout.optimizer_instances > 1:
+        names.append("inter_dist_opt")
+    if layout.expt_optimizer_instances > 1:
+        names.append("inter_expt_dist_opt")
+    return names
 
 
 def twin_of(role: str, layout: "Layout") -> str | None:
-    """The role whose very group Megatron uses for `role` too."""
+    """The role whose group object Megatron also uses for `role`, if there is one."""
     if role in TWINS:
         other, size = TWINS[role]
         return other if getattr(layout, size) == 1 else None

@@ -1,4 +1,4 @@
-"""Learn at once that a process has ended: the kernel closes its sockets, and a slow one's not."""
+"""Tell a dead process from a slow one at once: the kernel closes the sockets of a dead one."""
 
 import contextlib
 import threading
@@ -30,7 +30,7 @@ class LivenessRing:
         self.narrow(ranks)
 
     def narrow(self, alive: Sequence[int]) -> None:
-        """Close the ring over those who are not in `alive`."""
+        """Drop the ranks that are not in `alive`, and listen to the next one that is left."""
         with self._lock:
             self._alive.intersection_update(alive)
             after = self._ranks.index(dist.get_rank())
@@ -42,7 +42,7 @@ class LivenessRing:
                 listener.start()
 
     def close(self) -> None:
-        """To the others, this rank is then dead."""
+        """Leave the ring. The others then count this rank as dead."""
         self.narrow([])
         aborting.abort_groups(self._groups)
         for listener in self._listeners.values():

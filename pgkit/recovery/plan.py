@@ -1,4 +1,4 @@
-"""What the survivors' reports add up to. Pure, so every survivor reaches the same verdict."""
+"""Choose the state to go on from. It depends only on the reports, so all survivors agree."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -90,7 +90,7 @@ def choose_source(
 
 
 def _is_whole(layout: Layout, ranks: Collection[int], replicated: bool) -> bool:
-    """The distributed optimizer cuts its state among the replicas of one instance."""
+    """Whether `ranks` hold every part. The distributed optimizer also cuts across replicas."""
     parts = 1 if replicated else layout.dp * layout.cp // layout.optimizer_instances
     expert_parts = 1 if replicated else layout.expt_dp // layout.expt_optimizer_instances
     dense, experts = set(), set()

@@ -91,11 +91,11 @@ class Run:
         self._source: StateSource | None = None
         self._must_form, self._healthy = True, True
         self._left: Exception | None = None  # why this rank is out of the run
-        self._bug: Exception | None = None  # from between two rounds; the next one tells the others
+        self._bug: Exception | None = None  # raised between rounds; the next one reports it
         self._lost: list[int] = []
         self._alarmed_at: float | None = None
         self._attempts, self._furthest = 0, -1
-        self._fewest_rows = math.inf  # of a vocabulary that `build` pads itself, on any layout yet
+        self._fewest_rows = math.inf  # the smallest padded vocabulary that `build` has made
 
     def train(self, job: TrainCall) -> None:
         if self._left:
@@ -114,7 +114,7 @@ class Run:
                 self._membership.close()
 
     def _round(self, job: TrainCall) -> bool:
-        """Whether the job is done."""
+        """Work until the job is done or there is an alarm, and return whether it is done."""
         membership, error, reached = self._membership, None, None
         self._healthy = False
         if self._bug:
@@ -187,7 +187,7 @@ class Run:
         return replica.iteration
 
     def _settle(self, replica: Replica, job: TrainCall) -> None:
-        """`after_step` comes first, so that a checkpoint proves it has run."""
+        """Run the last step's `after_step`, then its save, so a checkpoint proves that both ran."""
         if replica.settled or replica.result is None:
             return
         directory, every = self._settings.checkpoints, self._settings.save_every
@@ -232,7 +232,7 @@ class Run:
         membership.needed = self._needed()
 
     def _keep(self, source: StateSource | None) -> None:
-        """Have `_snapshot` be this rank's part of `source`."""
+        """Copy this rank's part of `source` into `_snapshot`, and drop any other snapshot."""
         wanted = source and source.version
         if self._snapshot and self._snapshot.holding.version != wanted:
             self._snapshot = None
@@ -264,7 +264,7 @@ class Run:
         return "checkpoint"
 
     def _vocab_size(self, replica: Replica) -> int | None:
-        """One `build` makes one vocabulary, so rows that any layout does without are padding."""
+        """The given size, or the fewest rows on any layout so far. Further rows are padding."""
         if self._settings.vocab_size is not None or len(self.layouts) == 1:
             return self._settings.vocab_size
         collective = Collective.of(replica.groups)
@@ -289,7 +289,8 @@ class Run:
         furthest = max(report.iteration or 0 for report in reports.values())
         if lost or furthest > self._furthest:
             self._attempts, self._furthest = 0, furthest
-        self._attempts += not lost
+        if not lost:
+            self._attempts += 1
         layout = self.layouts[-1]
         try:
             if lost:
@@ -310,7 +311,6 @@ class Run:
         layout, seconds = self.layouts[-1], time.monotonic() - self._alarmed_at
         self.recoveries.append(Recovery(tuple(self._lost), layout, origin, iteration, seconds))
         if self._membership.rank == layout.ranks[0]:
-            _log.warning(
-                "Ranks lost: %s. Going on with %r from iteration %d (%s), after %.2f s.",
-                *(describe_ranks(sorted(self._lost)) or "none", layout, iteration, origin, seconds),
-            )
+            lost = describe_ranks(sorted(self._lost)) or "none"
+            message = "Ranks lost: %s. Going on with %r from iteration %d (%s), after %.2f s."
+            _log.warning(message, lost, layout, iteration, origin, seconds)

@@ -1,4 +1,4 @@
-"""Whose state is in torch's default generators and Megatron's tracker right now."""
+"""Swap a collection's random state in and out of torch's generators and Megatron's tracker."""
 
 import attrs
 import torch
@@ -32,14 +32,13 @@ def make_live(streams: Parked | None) -> None:
     target = streams or _process
     if target is _live:
         return
+    # Go through the process's own streams, because two collections may use different generators.
     if _live is not _process:
-        if target is not _process:
-            make_live(None)  # the two may use different generators
-        else:
-            _swap(_live, _process, _live)
+        _swap(_live, _process, generators_of=_live)
+        _live = _process
     if target is not _process:
-        _swap(_process, target, target)
-    _live = target
+        _swap(_process, target, generators_of=target)
+        _live = target
 
 
 def _swap(leaving: Parked, coming: Parked, generators_of: Parked) -> None:

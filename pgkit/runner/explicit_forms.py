@@ -93,6 +93,6 @@ def explicit_form(getter: str) -> str:
 
 
 def form_of_call(called: str, left_out: Collection[str]) -> str | None:
-    """For something of Megatron's that read the globals. `None` if it could not be told better."""
+    """How to give groups to Megatron's `called`, or `None` if it takes none."""
     forms = (form for argument, form in _ARGUMENTS.items() if argument in left_out)
     return next(forms, _CALLS.get(called))

@@ -39,7 +39,7 @@ def reported_at_the_end() -> Iterator[None]:
         raise
     finally:
         if failed or store is None:
-            _report(reads, f" on rank {rank}" * (size > 1))
+            _report(reads, f" on rank {rank}" if size > 1 else "")
         else:
             _report_for_all(store, rank, size, reads)
 
@@ -57,7 +57,7 @@ def _open_store(rank: int, size: int) -> dist.Store | None:
 
 
 def _read_by_program(name: str, caller: FrameType) -> _Read | None:
-    """Megatron's own reads are not the program's, unless it was given no groups to use instead."""
+    """The program's line behind a read. Megatron's own count only if it was passed no groups."""
     if audit.package_of(caller) not in _NOT_THE_PROGRAM:
         return caller.f_code.co_filename, caller.f_lineno, name, explicit_form(name)
     falls_back = "use_mpu_process_groups" in caller.f_code.co_qualname
