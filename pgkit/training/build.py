@@ -25,6 +25,7 @@ from pgkit.training import building, refusals
 from pgkit.training.building import around_gpt_init, stages_built_apart
 from pgkit.training.config_reading import ddp_config_from, parallel_sizes
 from pgkit.training.initial_weights import redraw_weights, seed_generators, seed_of_weights
+from pgkit.training.refused_optimizer import check_ddp_fits
 from pgkit.training.routers import Routers
 from pgkit.training.tied import settle_tied_weights
 from pgkit.upstream.megatron import tied_prediction
@@ -139,6 +140,7 @@ def wrap_model(
             building.set_tensor_parallel_attributes(chunk)
             set_collection(chunk, groups)
             config = megatron_utils.get_model_config(chunk)
+            check_ddp_fits(ddp_config, config, groups)
             wrapped.append(
                 building.wrap_in_ddp(chunk, config, ddp_config, groups, first=not wrapped)
             )

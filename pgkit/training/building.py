@@ -100,7 +100,7 @@ def wrap_in_ddp(
     *,
     first: bool,
 ) -> DistributedDataParallel:
-    ddp_settings.check_ddp_fits(ddp_config, config, groups)
+    ddp_settings.check_instances(ddp_config, groups)
     ddp_settings.resolve_num_buckets(ddp_config, chunk)
     if not ddp_config.reduce_scatter_with_fp32_accumulation:
         return _ddp(chunk, config, ddp_config, groups, first=first)

@@ -18,8 +18,9 @@ from megatron.core.transformer import TransformerConfig
 from pgkit.arguments import as_count, as_flag, as_number, dtype_spelled
 from pgkit.errors import ConfigError, did_you_mean
 from pgkit.layout import Layout
+from pgkit.refusals import Settings, refuse
 from pgkit.training import building
-from pgkit.upstream.megatron.ddp_settings import check_ddp_settings
+from pgkit.training.refused_optimizer import ANY_DDP
 
 DTYPE_ALIASES = dict.fromkeys(("dtype", "param_dtype", "torch_dtype"), "params_dtype")
 PARALLEL_ALIASES = DTYPE_ALIASES | {"sequence_parallel_enabled": "sequence_parallel"}
@@ -182,7 +183,7 @@ def ddp_config_from(ddp_config: object, instances: int = 1) -> DistributedDataPa
         if fields["use_distributed_optimizer"]:
             fields.setdefault("num_distributed_optimizer_instances", instances)
         vars(config).update(fields)
-    check_ddp_settings(vars(config))
+    refuse(ANY_DDP, Settings(config))
     with naming_settings(kind, vars(config)):
         building.validate(config)
     return config

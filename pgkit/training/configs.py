@@ -10,6 +10,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.resolve import find_collection
 from pgkit.errors import ConfigError
 from pgkit.layout import Layout
+from pgkit.refusals import Settings, refuse
 from pgkit.training.config_reading import (
     DTYPE_ALIASES,
     PARALLEL_ALIASES,
@@ -22,7 +23,7 @@ from pgkit.training.config_reading import (
     read_object,
     with_precision,
 )
-from pgkit.training.optimizer_checks import check_optimizer_settings, check_optimizer_supported
+from pgkit.training.refused_optimizer import NOT_BUILT, OUT_OF_RANGE
 from pgkit.training.timers import FakeTimers
 
 _OPTIMIZER_ALIASES = DTYPE_ALIASES | {
@@ -61,9 +62,7 @@ def optimizer_config(
     """
 
     def check(settings: dict[str, object]) -> None:
-        if to_build:
-            check_optimizer_supported(settings)
-        check_optimizer_settings(settings)
+        refuse(NOT_BUILT + OUT_OF_RANGE if to_build else OUT_OF_RANGE, Settings(settings))
 
     if isinstance(optim_config, OptimizerConfig):
         config = read_object(OptimizerConfig, optim_config)

@@ -13,7 +13,7 @@ from pgkit.protocols import Chunk, Model
 from pgkit.training import building, configs
 from pgkit.training.chained import UnanimousOptimizer
 from pgkit.training.config_reading import naming_settings
-from pgkit.training.optimizer_checks import check_optimizer_fits
+from pgkit.training.refused_optimizer import check_optimizer_fits
 from pgkit.upstream.megatron import ddp_settings
 from pgkit.upstream.megatron.optimizers import fuse_adam
 

@@ -1,28 +1,42 @@
 """Refuse a model's settings by name, on every member, before any step."""
 
-from collections.abc import Iterable
+import dataclasses
+import typing
 
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlock
 
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import members_of
 from pgkit.collections.collective import Collective, gather
 from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk, Config
-from pgkit.training import model_settings
+from pgkit.refusals import Settings, refuse
+from pgkit.training import refused_model
+from pgkit.training.model_settings import parts_of
 from pgkit.training.block_spec import own_layers_of
+from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
 from pgkit.upstream.megatron.wrappers import unwrap
 
 
 def check_config(config: Config, groups: ProcessGroupCollection) -> None:
-    if isinstance(config, TransformerConfig):
-        _raise_first(config, model_settings.refused_by_config(config, groups.device))
+    """What no layers could run. Every stage can tell these before it builds anything."""
+    if not isinstance(config, TransformerConfig):
+        return
+    _check_spelling(config)
+    on_gpu = groups.device.type == "cuda"
+    settings = Settings(config, on_gpu=on_gpu, has_kernels=on_gpu and HAS_TRANSFORMER_ENGINE)
+    refuse(refused_model.ANY_MODEL, settings)
+    if config.pipeline_model_parallel_size > 1:
+        refuse(refused_model.IN_A_PIPELINE, settings)
+    if config.num_moe_experts:
+        refuse(refused_model.WITH_EXPERTS, settings)
 
 
 def check_model(chunks: list[Chunk], groups: ProcessGroupCollection, *, training: bool) -> None:
     """All members call it, since the layer that a setting asks for may be on one stage alone."""
     chunks = [unwrap(chunk) for chunk in chunks]
-    own = set().union(*map(model_settings.parts_of, chunks))
+    own = set().union(*map(parts_of, chunks))
     parts: set[str] = set().union(*gather(own, members_of(groups).group()).values())
     if "TransformerLayer" not in parts:
         return  # a module of the user's own reads its config as it likes
@@ -36,18 +50,40 @@ def check_model(chunks: list[Chunk], groups: ProcessGroupCollection, *, training
                         "The model's family computes what Megatron's own layers cannot. Build it "
                         "with the spec that gpt_layer_spec gives."
                     )
-                _raise_first(config, model_settings.refused_by_model(config, parts))
+                blocks = (each for each in chunk.modules() if isinstance(each, TransformerBlock))
+                counts = [len(block.layers) for block in blocks]
+                settings = Settings(config, parts=parts, layers_in_blocks=counts)
+                refuse(refused_model.BY_THE_LAYERS, settings)
                 if training:
-                    _raise_first(config, model_settings.refused_in_training(config, parts))
-                    _raise_first(config, model_settings.refused_for_chunk(chunk))
+                    refuse(refused_model.IN_TRAINING, settings)
 
 
 def check_steppable(chunk: Chunk) -> None:
-    """It looks at this rank alone."""
-    if isinstance(chunk.config, TransformerConfig):
-        _raise_first(chunk.config, model_settings.refused_by_train_step(chunk))
+    """What a training loop of the user's own may still do rightly. It looks at this rank alone."""
+    if isinstance(config := chunk.config, TransformerConfig):
+        parts = parts_of(chunk) if config.tp_comm_overlap else set()
+        refuse(refused_model.IN_TRAIN_STEP, Settings(config, parts=parts))
 
 
-def _raise_first(config: Config, refusals: Iterable[tuple[str, str]]) -> None:
-    for field, reason in refusals:
-        raise ConfigError(f"{field}={getattr(config, field)!r} {reason}.")
+def _check_spelling(config: TransformerConfig) -> None:
+    """Megatron takes a string for a number or a flag, and some misspelled choices, in silence."""
+    choices_in_use = {
+        "cross_entropy_fusion_impl": config.cross_entropy_loss_fusion,
+        "moe_router_score_function": config.num_moe_experts,
+        "moe_router_dtype": config.num_moe_experts,
+        "moe_token_dispatcher_type": config.num_moe_experts,
+        "moe_token_drop_policy": config.num_moe_experts and config.moe_expert_capacity_factor,
+    }
+    for field in dataclasses.fields(config):
+        value, fault = getattr(config, field.name, None), None
+        kinds = [k for k in typing.get_args(field.type) or [field.type] if k is not type(None)]
+        literals = [k for k in (field.type, *kinds) if typing.get_origin(k) is typing.Literal]
+        choices = [choice for literal in literals for choice in typing.get_args(literal)]
+        if isinstance(value, str) and kinds in ([int], [float]):
+            fault = "is a string. Give a number"
+        elif isinstance(value, str) and kinds == [bool] and value.lower() not in ("true", "1", ""):
+            fault = "is a string, which Megatron takes as true. Give True or False"
+        elif choices_in_use.get(field.name) and choices and value not in (None, *choices):
+            fault = f"is not a choice in this Megatron. Give one of {tuple(choices)}"
+        if fault:
+            raise ConfigError(f"{field.name}={value!r} {fault}.")

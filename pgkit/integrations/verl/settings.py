@@ -10,24 +10,10 @@ from verl.workers.config import McoreEngineConfig
 from pgkit.arguments import Json, as_weight_dtype, dtype_spelled
 from pgkit.errors import ConfigError
 from pgkit.families.fields import config_dict, read_architecture
+from pgkit.integrations.refused_verl import REFUSED
 from pgkit.layout import Layout
+from pgkit.refusals import Settings, refuse
 
-_OFF: dict[str, dict[str, object]] = {
-    "engine": {
-        **dict.fromkeys(("dynamic_context_parallel", "use_megatron_fsdp", "full_determinism")),
-        **dict.fromkeys(("override_mcore_model_config", "dist_checkpointing_prefix", "qat.enable")),
-        **dict.fromkeys(("router_replay.record_file", "router_replay.replay_file")),
-    },
-    "model": dict.fromkeys(("enable_activation_offload", "tiled_mlp.enabled", "mtp.enable")),
-    "optim": {
-        **dict.fromkeys(("use_precision_aware_optimizer", "use_layer_wise_distributed_optimizer")),
-        "optimizer_impl": "torch.optim",
-        "num_cycles": 0.5,
-        "zero_indexed_step": True,
-        **dict.fromkeys(("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), "float32"),
-    },
-    "checkpoint": dict.fromkeys(("async_save", "mbridge_config")),
-}
 _BRIDGE_LORA: Json = {
     **{"rank": 0, "adapter_path": None, "type": "lora", "alpha": 32, "dropout": 0.0, "dtype": None},
     **{"exclude_modules": [], "lora_A_init_method": "xavier", "lora_B_init_method": "zero"},
@@ -62,13 +48,9 @@ def _read(config: Any, path: str, absent: object = None) -> Any:
 
 
 def refuse_unhonoured(**configs: object) -> None:
-    for part, config in configs.items():
-        for name, only in _OFF[part].items() if config is not None else ():
-            value = _read(config, name, only)
-            if value if only is None else dtype_spelled(value) != dtype_spelled(only):
-                raise ConfigError(
-                    f"pgkit's engine cannot honour {part}.{name}={value!r}. Leave it out."
-                )
+    values = {name: _read(configs, name) for row in REFUSED for name in row.names.split()}
+    values |= {k: dtype_spelled(v) for k, v in values.items() if v and k.endswith("_dtype")}
+    refuse(REFUSED, Settings(values))
     _refuse_what_a_start_cannot_honour(configs["model"], configs["engine"])
     refuse_hdfs("trainer.default_hdfs_dir", _read(configs["engine"], "default_hdfs_dir"))
     for name in ("save_contents", "load_contents"):

@@ -3,28 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
     param_and_grad_buffer,
 )
-from megatron.core.transformer import TransformerConfig
 
 from pgkit.errors import ConfigError
 from pgkit.upstream.megatron.parallel_state import NativeCollection
 from pgkit.upstream.patches import Scope, editing, wrapping
-
-_FSDP = "pgkit wraps models in Megatron's DDP, never in FSDP"
-QUANTIZED = "pgkit does not train weights that are kept in fp8 or fp4"
-_REFUSED_FOR_DDP = {
-    "use_megatron_fsdp": _FSDP,
-    "use_custom_fsdp": _FSDP,
-    "reuse_grad_buf_for_mxfp8_param_ag": QUANTIZED,
-    "fp8_param_gather": QUANTIZED,
-    "fp4_param_gather": QUANTIZED,
-}
-
 
 _BUFFERS = ".distributed.param_and_grad_buffer"
 _REDUCE_SCATTER = "dist_reduce_scatter_func"
@@ -61,10 +48,8 @@ def _check_instances_line_up(groups: NativeCollection) -> None:
         )
 
 
-def check_ddp_fits(
-    ddp_config: DistributedDataParallelConfig, config: TransformerConfig, groups: NativeCollection
-) -> None:
-    """Refuse what this model or these groups cannot run. The answer is the same on every rank."""
+def check_instances(ddp_config: DistributedDataParallelConfig, groups: NativeCollection) -> None:
+    """Refuse optimizer instances that these groups cannot run."""
     asked, held = ddp_config.num_distributed_optimizer_instances, optimizer_instances(groups)
     if asked != held and (asked > 1 or ddp_config.use_distributed_optimizer):
         raise ConfigError(
@@ -74,18 +59,6 @@ def check_ddp_fits(
         )
     if ddp_config.use_distributed_optimizer:
         _check_instances_line_up(groups)
-    if ddp_config.average_in_collective and config.calculate_per_token_loss:
-        raise ConfigError(
-            "average_in_collective=True cannot be used with the model's "
-            "calculate_per_token_loss=True, which sums gradients. Turn one of them off."
-        )
-    if ddp_config.nccl_ub and groups.device.type != "cuda":
-        raise ConfigError("nccl_ub=True needs GPUs, and this collection is on CPUs. Turn it off.")
-    if ddp_config.nccl_ub and groups.layout.world_size < dist.get_world_size():
-        raise ConfigError(
-            "With nccl_ub=True Megatron waits for the whole world, and this collection holds only "
-            "part of it. Turn it off."
-        )
 
 
 @editing("glue", Scope.OBJECT)
@@ -146,36 +119,3 @@ def leave_nan_check_to_the_optimizer(chunk: DistributedDataParallel) -> None:
 
 def _bucket_groups(chunk: DistributedDataParallel) -> list[Any]:
     return [*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups]
-
-
-def check_ddp_settings(settings: dict[str, Any]) -> None:
-    """What no model can run. `settings` has a value for each field."""
-    refuse_flags(settings, _REFUSED_FOR_DDP)
-    instances = settings["num_distributed_optimizer_instances"]
-    if instances < 1:
-        raise ConfigError(f"num_distributed_optimizer_instances={instances} is below 1. Give 1.")
-    accumulates = settings["reduce_scatter_with_fp32_accumulation"]
-    for name, on in (
-        ("overlap_param_gather", settings["overlap_param_gather"]),
-        ("reduce_scatter_with_fp32_accumulation", accumulates),
-        ("num_distributed_optimizer_instances", instances > 1),
-    ):
-        if on and not settings["use_distributed_optimizer"]:
-            raise ConfigError(
-                f"{name}={settings[name]} needs use_distributed_optimizer=True. Change one of them."
-            )
-    for name, on in (
-        ("average_in_collective", settings["average_in_collective"]),
-        ("num_distributed_optimizer_instances", instances > 1),
-    ):
-        if on and accumulates:
-            raise ConfigError(
-                f"Megatron cannot use reduce_scatter_with_fp32_accumulation=True with "
-                f"{name}={settings[name]}. Change one of them."
-            )
-
-
-def refuse_flags(settings: dict[str, object], reasons: dict[str, str]) -> None:
-    for name, reason in reasons.items():
-        if settings.get(name):
-            raise ConfigError(f"{name}=True is not supported: {reason}. Turn it off.")

@@ -1,0 +1,25 @@
+"""Settings of verl's that pgkit's engine refuses. Reading this table needs no verl."""
+
+from pgkit.refusals import Refusal
+
+_NO = "cannot be honoured by pgkit's engine. Leave it out"
+
+REFUSED = (
+    Refusal(
+        "engine.dynamic_context_parallel engine.use_megatron_fsdp engine.full_determinism "
+        "engine.override_mcore_model_config engine.dist_checkpointing_prefix engine.qat.enable "
+        "engine.router_replay.record_file engine.router_replay.replay_file",
+        _NO,
+    ),
+    Refusal("model.enable_activation_offload model.tiled_mlp.enabled model.mtp.enable", _NO),
+    Refusal("optim.use_precision_aware_optimizer optim.use_layer_wise_distributed_optimizer", _NO),
+    Refusal("optim.optimizer_impl", _NO, allowed=(None, "torch.optim")),
+    Refusal("optim.num_cycles", _NO, allowed=(None, 0.5)),
+    Refusal("optim.zero_indexed_step", _NO, allowed=(None, True)),
+    Refusal(
+        "optim.main_grads_dtype optim.exp_avg_dtype optim.exp_avg_sq_dtype",
+        _NO,
+        allowed=(None, "float32"),
+    ),
+    Refusal("checkpoint.async_save checkpoint.mbridge_config", _NO),
+)

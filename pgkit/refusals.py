@@ -1,0 +1,48 @@
+"""The one shape of a table of refused settings. docs/refused-settings.md lists the tables."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from pgkit.errors import ConfigError
+
+
+class Settings:
+    """A config's fields, and further facts that a table looks at, as attributes.
+
+    A field that the installed version of the config lacks reads as `None`.
+    """
+
+    def __init__(self, config: object, **facts: object) -> None:
+        vars(self).update(facts)
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        if isinstance(self._config, Mapping):
+            return self._config.get(name)
+        return getattr(self._config, name, None)
+
+
+class Refusal(NamedTuple):
+    """One row of a table.
+
+    Attributes:
+        names: The settings, separated by spaces.
+        reason: Completes "name=value ...", and ends with the fix.
+        applies: Whether the other settings call for the refusal.
+        allowed: The values that are let through. The default is those that are false or zero.
+    """
+
+    names: str
+    reason: str
+    applies: Callable[[Settings], object] = lambda settings: True
+    allowed: tuple[object, ...] | None = None
+
+
+def refuse(table: Iterable[Refusal], settings: Settings) -> None:
+    """Raise `ConfigError` for the first setting that a row refuses."""
+    for row in table:
+        for name in row.names.split():
+            value = getattr(settings, name)
+            is_set = bool(value) if row.allowed is None else value not in row.allowed
+            if is_set and row.applies(settings):
+                raise ConfigError(f"{name}={value!r} {row.reason}.")
