@@ -90,7 +90,7 @@ def failing_together(groups: ProcessGroupCollection, name: str) -> Iterator[Work
         with _watching(board, groups) if is_nccl(backend_of(whole)) else contextlib.nullcontext():
             yield work
             ended = torch.zeros(1, device=members.device)
-            dist.all_reduce(ended, group=whole)
+            dist.all_reduce(ended, dist.ReduceOp.SUM, whole)
             ended.item()
     except BaseException as error:  # a rank may also catch SystemExit or Ctrl-C, and live on
         if is_verdict_of(members, error):

@@ -18,6 +18,7 @@ _FIELD_OF_WORDS = {
     "MTP KL": "mtp_kl_loss_weight",
     "instantiating MultiTokenPrediction": "mtp_num_layers",
     "MLASelfAttention": "multi_latent_attention",
+    "v_head_dim": "multi_latent_attention",
     "get_config_for_layer": "heterogeneous_block_specs",
     "Context parallelism": "context_parallel_size",
 }

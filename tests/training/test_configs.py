@@ -55,6 +55,7 @@ def test_a_config_as_users_write_it_equals_a_clean_one():
         clip_grad=2.0,
         weight_decay=0.0,
         hysteresis=3,
+        initial_loss_scale=2**15,
         fp16=True,
         params_dtype=torch.float16,
     )
