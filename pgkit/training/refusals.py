@@ -13,8 +13,8 @@ from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk, Config
 from pgkit.refusals import Settings, refuse
 from pgkit.training import refused_model
-from pgkit.training.model_settings import parts_of
 from pgkit.training.block_spec import own_layers_of
+from pgkit.training.model_settings import parts_of
 from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
 from pgkit.upstream.megatron.wrappers import unwrap
 
