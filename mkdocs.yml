@@ -23,41 +23,47 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - concepts.md
-  - Adopting:
+  - Start:
+      - Tutorial: tutorial.md
+      - concepts.md
+  - Bring your code:
       - running.md
       - from-mpu.md
       - from-verl.md
-  - Using:
-      - group-options.md
+  - Train:
       - training.md
       - rl.md
-      - settings.md
-      - optimizer.md
-      - transformer-engine.md
-      - rng.md
-      - checkpoints.md
-      - checkpoint-format.md
       - huggingface.md
-      - families.md
       - adapters.md
+      - transformer-engine.md
+  - Save and move weights:
+      - checkpoints.md
       - resharding.md
       - rollout.md
+  - Keep a run sound:
+      - testing.md
       - witness.md
       - recovery.md
-      - testing.md
-      - commands.md
-  - Benchmarks:
-      - benchmarks/index.md
-      - benchmarks/core.md
-      - benchmarks/training.md
-      - benchmarks/checkpoint.md
-      - benchmarks/reshard.md
-      - benchmarks/rollout.md
-      - benchmarks/witness.md
-      - benchmarks/recovery.md
   - Reference:
+      - api.md
+      - commands.md
+      - families.md
+      - settings.md
+      - optimizer.md
+      - refused-settings.md
+      - group-options.md
+      - rng.md
+      - checkpoint-format.md
       - limits.md
+      - Benchmarks:
+          - benchmarks/index.md
+          - benchmarks/core.md
+          - benchmarks/training.md
+          - benchmarks/checkpoint.md
+          - benchmarks/reshard.md
+          - benchmarks/rollout.md
+          - benchmarks/witness.md
+          - benchmarks/recovery.md
+  - Change pgkit:
       - architecture.md
       - patches.md
-      - api.md
