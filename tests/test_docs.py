@@ -31,7 +31,9 @@ def programs(pages):
                 found.append([how, ""])
             found[-1][1] += code
         for number, (how, code) in enumerate(found):
-            marks = [pytest.mark.hub] if "HuggingFaceTB/" in code else []
+            marks = [pytest.mark.hub, pytest.mark.slow] if "HuggingFaceTB/" in code else []
+            if how == "pytest":  # it starts two interpreters that import Megatron
+                marks.append(pytest.mark.slow)
             yield pytest.param(how, code, marks=marks, id=f"{name}-{number}")
 
 

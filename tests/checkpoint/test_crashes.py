@@ -100,6 +100,7 @@ def test_the_leader_dies_at_every_stage_and_nothing_is_lost(two_saved, tmp_path,
     assert [state for state, _ in itertools.groupby(found)] == [(2, 2), (iteration, 9)]
 
 
+@pytest.mark.slow
 def test_a_member_dies_at_every_stage_and_nothing_is_lost(two_saved, tmp_path):
     directories, error = [], None
     while error != "":  # only the member that has reported its file as synced is not missed

@@ -64,6 +64,7 @@ def files_asked_for():
     return set(asked)
 
 
+@pytest.mark.slow
 def test_one_rank_of_a_machine_downloads():
     first, second = run_ranks(files_asked_for, 2, timeout=600)
     absent = {"adapter_config.json", "model.safetensors.index.json"}

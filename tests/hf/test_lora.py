@@ -2,24 +2,21 @@
 
 import functools
 import json
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import Phase, example, given, seed, settings
-from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, checkpoint, hf, training
 from pgkit.models import lora as lora_module
 from pgkit.reshard import Resharder
-from pgkit.testing import layouts, run_ranks
+from pgkit.testing import run_ranks
 from tests.hf import oracle, tiny
 from tests.models import OVERLAP, own_share
 
 load = functools.partial(hf.from_pretrained, progress=False)
-OTHER = Layout(4, pp=2)
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+OTHER = Layout(pp=2)
 
 
 def with_adapter(family, kind="CausalLM", **fields):
@@ -30,6 +27,23 @@ def with_adapter(family, kind="CausalLM", **fields):
     torch.manual_seed(0)
     config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "init_lora_weights": False} | fields)
     return peft.get_peft_model(base, config)
+
+
+def resume_and_merge(model, folder):
+    """Take the trained model to OTHER: its adapter by a checkpoint, and merged by a Resharder."""
+    if torch.distributed.get_rank() not in OTHER.ranks:
+        with Resharder(model, None, target=OTHER, bucket_bytes=20_000) as resharder:
+            resharder.run()
+        return
+    with ProcessGroupCollection.create(OTHER, timeout=60) as others:
+        plain = load(folder / "source", groups=others)
+        with Resharder(model, plain, bucket_bytes=20_000) as resharder:
+            resharder.run()
+        resumed = load(folder / "source", groups=others, lora=folder / "adapter")
+        state = training.get_optimizer(resumed, oracle.ADAMW)
+        assert checkpoint.load_checkpoint(folder / "saves", resumed, state).optimizer_restored
+        for copy in (resumed, plain):
+            torch.testing.assert_close(dict(hf.iter_weights(copy)), tiny.stored(folder / "merged"))
 
 
 def train_and_hand_over(layout, folder, options):
@@ -51,16 +65,7 @@ def train_and_hand_over(layout, folder, options):
         hf.save_pretrained(model, folder / "trained", progress=False)
         hf.save_pretrained(model, folder / "merged", merge_lora=True, progress=False)
         checkpoint.save_checkpoint(folder / "saves", 3, model, optimizer, adapter_only=True)
-        with ProcessGroupCollection.create(OTHER, timeout=60) as others:
-            resumed, plain = load(source, groups=others, lora=lora), load(source, groups=others)
-            state = training.get_optimizer(resumed, oracle.ADAMW)
-            assert checkpoint.load_checkpoint(folder / "saves", resumed, state).optimizer_restored
-            with Resharder(model, plain, bucket_bytes=20_000) as resharder:
-                resharder.run()
-            for copy in (resumed, plain):
-                torch.testing.assert_close(
-                    dict(hf.iter_weights(copy)), tiny.stored(folder / "merged")
-                )
+        resume_and_merge(model, folder)
         with hf.adapter_disabled(model):
             of_base = training.compute_log_probs(model, oracle.batch(0))
             tiny.assert_same_bits(dict(hf.iter_weights(model)), tiny.stored(source))
@@ -81,33 +86,18 @@ SPLIT = {"megatron_config": {"sequence_parallel": True}}
     ("family", "fields", "layout", "options"),
     [
         ("qwen2", EVERY, Layout(tp=4), {}),
-        ("gemma3_text", SOME, Layout(tp=2, pp=2, vpp=2), SPLIT),
-        ("phi3", EVERY, Layout(4, tp=2), {"ddp_config": OVERLAP}),
-        ("qwen3_next", EVERY, Layout(tp=2, cp=2, ep=2), {}),
-        ("deepseek_v3", EVERY, Layout(tp=2, pp=2, ep=2, expt_tp=1), {}),
+        slow("gemma3_text", SOME, Layout(tp=2, pp=2, vpp=2), SPLIT),
+        slow("phi3", EVERY, Layout(4, tp=2), {"ddp_config": OVERLAP}),
+        slow("qwen3_next", EVERY, Layout(tp=2, cp=2, ep=2), {}),
+        slow("deepseek_v3", EVERY, Layout(tp=2, pp=2, ep=2, expt_tp=1), {}),
         ("gpt_oss", OF_EXPERTS, Layout(4, ep=2), {}),
-        ("mixtral", {"target_modules": ["k_proj", "w2"]}, Layout(4, tp=2), {}),
+        slow("mixtral", {"target_modules": ["k_proj", "w2"]}, Layout(4, tp=2), {}),
+        slow("qwen3", BY_PATTERN, Layout(pp=2, vpp=2, cp=2), {}),
+        slow("qwen3", BY_PATTERN, Layout(tp=2, cp=2), SPLIT),
     ],
     ids=lambda value: str(value) if isinstance(value, str | Layout) else "",
 )
 def test_it_equals_peft(family, fields, layout, options, tmp_path):
-    assert_equal_to_peft(family, fields, layout, options, tmp_path)
-
-
-@pytest.mark.slow
-@seed(0)
-@settings(max_examples=1, phases=[Phase.explicit, Phase.generate])
-@example(Layout(pp=2, vpp=2, cp=2), {})
-@given(
-    layouts(world_size=4, vary=["tp", "pp", "cp", "vpp"], sizes=[2]).filter(lambda it: it.dp == 1),
-    st.sampled_from([{}, SPLIT]),
-)
-def test_so_it_does_under_drawn_layouts(layout, options):
-    with tempfile.TemporaryDirectory() as folder:
-        assert_equal_to_peft("qwen3", BY_PATTERN, layout, options, Path(folder))
-
-
-def assert_equal_to_peft(family, fields, layout, options, tmp_path):
     import peft
 
     base = tiny.reference(family, attention_dropout=0.0)

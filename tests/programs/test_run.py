@@ -43,7 +43,6 @@ def line_of(words):
 
 
 @pytest.mark.slow
-@pytest.mark.newest
 def test_an_unchanged_program_gives_one_ranks_loss_and_its_to_do_list(tmp_path):
     out, err = finish(start(*RUN, "--nproc", "4", "--audit", PROGRAM, "2", "2", "save", tmp_path))
     alone, _ = finish(start(*RUN, PROGRAM, "1", "1", "load", tmp_path))

@@ -101,6 +101,7 @@ def receive_until_a_loss(store, index, source, rank, in_flight):
     return str(raised.value), receiver.version
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "name", "in_flight", "versions"),
     [

@@ -23,6 +23,7 @@ def test_ranks_share_gpus_only_if_there_are_too_few():
     assert {(s["NCCL_SOCKET_IFNAME"], s["NCCL_IB_DISABLE"]) for s in seats} == {("lo", "1")}
 
 
+@pytest.mark.slow
 def test_nccl_without_a_gpu_is_a_clear_error(monkeypatch, pytester):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(ConfigError, match="backend='nccl' needs a GPU"):

@@ -197,6 +197,7 @@ def test_the_strategy_reaches_every_feature_and_shrinks():
     assert find(layouts(16), lambda x: x.tp > 1).world_size == 2
 
 
+@pytest.mark.slow
 def test_the_plugin_runs_marked_tests_on_ranks(pytester):
     pytester.makepyfile("""
         import os, pytest

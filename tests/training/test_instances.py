@@ -41,6 +41,7 @@ def test_training_gives_the_single_rank_answer():
         torch.testing.assert_close(got, expected, rtol=1e-5, atol=0, msg=f"{layout}: {got}")
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.ranks(4, timeout=300)
 def test_a_checkpoint_moves_between_numbers_of_instances(tmp_path):

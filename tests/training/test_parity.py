@@ -43,6 +43,7 @@ DDP = {"plain": None, "overlap": OVERLAP, "replicated": {"use_distributed_optimi
 DDP["replicated overlap"] = DDP["replicated"] | {"overlap_grad_reduce": True, "bucket_size": 4000}
 OVERLAP_P2P = {"overlap_p2p_comm": True, "batch_p2p_comm": False}
 LENGTHS = ((1, 5), (2, 3), (1, 9), (1, 2), (3, 4), (1, 7), (1, 1))
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 newest = functools.partial(pytest.param, marks=pytest.mark.newest)
 
 
@@ -110,8 +111,8 @@ def assert_parity(layout, model, tied=False, ddp="plain", batches=ragged, **extr
         (Layout(expt_tp=2), "moe", {}),
         newest(Layout(tp=2, expt_tp=1), "moe", {}),
         (Layout(tp=2), "moe", {"use_cpu_initialization": True}),
-        (Layout(tp=4, ep=4, expt_tp=1), "moe", {}),
-        (Layout(tp=4, ep=4, expt_tp=1), "moe", {"ddp": "replicated"}),
+        slow(Layout(tp=4, ep=4, expt_tp=1), "moe", {}),
+        slow(Layout(tp=4, ep=4, expt_tp=1), "moe", {"ddp": "replicated"}),
         newest(Layout(tp=2, ep=2, expt_tp=1), "moe with biases", {}),
         (Layout(tp=2, ep=2), "moe with a shared expert", {"ddp": "overlap"}),
         newest(Layout(pp=2, ep=2), "moe after dense layers", {}),
@@ -177,7 +178,6 @@ def scaled_steps(layout, ddp, precision):
 
 
 @pytest.mark.slow
-@pytest.mark.newest
 @pytest.mark.ranks(4)
 def test_fp16_with_loss_scaling_gives_the_single_rank_answer():
     single = Layout(ranks=[dist.get_rank()])
@@ -202,7 +202,6 @@ def pipeline_sweep(layout, round_size):
 
 
 @pytest.mark.slow
-@pytest.mark.newest
 def test_interleaved_pipelines_take_any_number_of_microbatches_of_any_length():
     (expected,) = run_ranks(pipeline_sweep, 1, Layout(), None)
     for layout, round_size in (
@@ -246,6 +245,7 @@ def interleaved(*jobs):
     return [results for _, _, results in runs]
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 def test_two_collections_in_one_process_each_equal_their_solo_run():
     actor, critic = (Layout(tp=2, ep=2, expt_tp=1), ACTOR), (Layout(pp=2), CRITIC)
