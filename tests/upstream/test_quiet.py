@@ -26,7 +26,7 @@ with ProcessGroupCollection.create(Layout(tp=2, ep=2, expt_tp=1)) as groups:
         groups=groups,
     )
     with groups.activate():
-        GPTModel(config, training.gpt_layer_spec(config), 64, 64)
+        GPTModel(config, training.gpt_layer_spec(config), 64, 64, pg_collection=groups)
     optimizer = training.get_optimizer(model, {"lr": 1e-3})
     tokens = torch.arange(8)[None]
     training.train_step(model, optimizer, [{"input_ids": tokens, "labels": tokens + 1}])

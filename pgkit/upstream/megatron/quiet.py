@@ -60,7 +60,8 @@ def hide_warnings(*, on_cpu: bool) -> None:
     """Hides the warnings that a correct program gets and can do nothing about, and the repeats of
     `GPTModel`'s deprecation."""
     hidden = [*_IN_USE, *(_ON_A_CPU if on_cpu else ())]
-    if getattr(find(".transformer:TransformerConfig"), "cuda_graph_scope", None) == "full":
+    config = find(".transformer:TransformerConfig")
+    if "full" in (getattr(config, f"cuda_graph_{name}", None) for name in ("scope", "modules")):
         hidden.append("full scope is deprecated")  # it is the config's own default
     if on_cpu or not find(".extensions.transformer_engine:HAVE_TE"):
         hidden.append("SequentialMLP is deprecated")  # no other experts can run
