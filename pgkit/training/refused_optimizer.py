@@ -101,9 +101,14 @@ BY_THE_MODEL = (
     ),
     Refusal(
         "use_distributed_optimizer",
-        "differs from the value in the model's ddp_config. Make them agree",
-        lambda c: c.use_distributed_optimizer != c.ddp.use_distributed_optimizer,
-        allowed=(),
+        "for the optimizer but False in the model's ddp_config cannot be run. Make them agree",
+        lambda c: not c.ddp.use_distributed_optimizer,
+    ),
+    Refusal(
+        "use_distributed_optimizer",
+        "for the optimizer but True in the model's ddp_config cannot be run. Make them agree",
+        lambda c: c.ddp.use_distributed_optimizer,
+        allowed=(True,),
     ),
     Refusal(
         "optimizer",

@@ -206,7 +206,8 @@ def test_the_first_releases_group_settings_are_corrected(tmp_path):
             save_checkpoint(tmp_path, 1, model, optimizer)
         save_checkpoint(tmp_path, 2, model, optimizer)  # now it is the user's own choice
         for iteration, expected in [(1, right), (2, settings())]:
-            load_checkpoint(tmp_path, model, optimizer, iteration=iteration)
+            saved = {"iteration": iteration, "hyperparameters": "saved"}
+            load_checkpoint(tmp_path, model, optimizer, **saved)
             assert settings() == expected
 
 
