@@ -133,7 +133,10 @@ def test_settings_that_leave_the_engine_no_attention(cp, settings, reason):
         ({"cp_comm_type": "ring"}, "'ring' is unknown"),
         ({"cp_comm_type": "a2a+p2p"}, "hierarchical"),
         ({"cp_comm_type": "a2a", "num_query_groups": 1}, "1 key-value heads .* cp_comm_type='p2p'"),
-        ({"cp_comm_type": ["a2a"] * 3 + ["p2p"], "window_size": (3, 0)}, "window_size"),
+        (
+            {"cp_comm_type": ["a2a"] * 3 + ["p2p"], "window_size": (3, 0), "num_layers": 4},
+            "window_size",
+        ),
         ({"softmax_type": "learnable", "num_query_groups": 1}, "with any cp_comm_type"),
     ],
 )
