@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pgkit.errors import ConfigError
 
 
-class Settings:
+class SettingsView:
     """A config's fields, and further facts that a table looks at, as attributes.
 
     A field that the installed version of the config lacks reads as `None`.
@@ -34,11 +34,11 @@ class Refusal(NamedTuple):
 
     names: str
     reason: str
-    applies: Callable[[Settings], object] = lambda settings: True
+    applies: Callable[[SettingsView], object] = lambda settings: True
     allowed: tuple[object, ...] | None = None
 
 
-def refuse(table: Iterable[Refusal], settings: Settings) -> None:
+def refuse(table: Iterable[Refusal], settings: SettingsView) -> None:
     """Raise `ConfigError` for the first setting that a row refuses."""
     for row in table:
         for name in row.names.split():

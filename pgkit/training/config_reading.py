@@ -18,7 +18,7 @@ from megatron.core.transformer import TransformerConfig
 from pgkit.arguments import as_count, as_flag, as_number, dtype_spelled
 from pgkit.errors import ConfigError, did_you_mean
 from pgkit.layout import Layout
-from pgkit.refusals import Settings, refuse
+from pgkit.refusals import SettingsView, refuse
 from pgkit.training import building
 from pgkit.training.refused_optimizer import ANY_DDP
 
@@ -183,7 +183,7 @@ def ddp_config_from(ddp_config: object, instances: int = 1) -> DistributedDataPa
         if fields["use_distributed_optimizer"]:
             fields.setdefault("num_distributed_optimizer_instances", instances)
         vars(config).update(fields)
-    refuse(ANY_DDP, Settings(config))
+    refuse(ANY_DDP, SettingsView(config))
     with naming_settings(kind, vars(config)):
         building.validate(config)
     return config

@@ -10,7 +10,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.resolve import find_collection
 from pgkit.errors import ConfigError
 from pgkit.layout import Layout
-from pgkit.refusals import Settings, refuse
+from pgkit.refusals import SettingsView, refuse
 from pgkit.training.config_reading import (
     DTYPE_ALIASES,
     PARALLEL_ALIASES,
@@ -62,7 +62,7 @@ def optimizer_config(
     """
 
     def check(settings: dict[str, object]) -> None:
-        refuse(NOT_BUILT + OUT_OF_RANGE if to_build else OUT_OF_RANGE, Settings(settings))
+        refuse(NOT_BUILT + OUT_OF_RANGE if to_build else OUT_OF_RANGE, SettingsView(settings))
 
     if isinstance(optim_config, OptimizerConfig):
         config = read_object(OptimizerConfig, optim_config)

@@ -11,7 +11,7 @@ from pgkit.collections.collection import members_of
 from pgkit.collections.collective import Collective, gather
 from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk, Config
-from pgkit.refusals import Settings, refuse
+from pgkit.refusals import SettingsView, refuse
 from pgkit.training import refused_model
 from pgkit.training.block_spec import own_layers_of
 from pgkit.training.model_settings import parts_of
@@ -25,7 +25,7 @@ def check_config(config: Config, groups: ProcessGroupCollection) -> None:
         return
     _check_spelling(config)
     on_gpu = groups.device.type == "cuda"
-    settings = Settings(config, on_gpu=on_gpu, has_kernels=on_gpu and HAS_TRANSFORMER_ENGINE)
+    settings = SettingsView(config, on_gpu=on_gpu, has_kernels=on_gpu and HAS_TRANSFORMER_ENGINE)
     refuse(refused_model.ANY_MODEL, settings)
     if config.pipeline_model_parallel_size > 1:
         refuse(refused_model.IN_A_PIPELINE, settings)
@@ -52,7 +52,7 @@ def check_model(chunks: list[Chunk], groups: ProcessGroupCollection, *, training
                     )
                 blocks = (each for each in chunk.modules() if isinstance(each, TransformerBlock))
                 counts = [len(block.layers) for block in blocks]
-                settings = Settings(config, parts=parts, layers_in_blocks=counts)
+                settings = SettingsView(config, parts=parts, layers_in_blocks=counts)
                 refuse(refused_model.BY_THE_LAYERS, settings)
                 if training:
                     refuse(refused_model.IN_TRAINING, settings)
@@ -62,7 +62,7 @@ def check_steppable(chunk: Chunk) -> None:
     """What a training loop of the user's own may still do rightly. It looks at this rank alone."""
     if isinstance(config := chunk.config, TransformerConfig):
         parts = parts_of(chunk) if config.tp_comm_overlap else set()
-        refuse(refused_model.IN_TRAIN_STEP, Settings(config, parts=parts))
+        refuse(refused_model.IN_TRAIN_STEP, SettingsView(config, parts=parts))
 
 
 def _check_spelling(config: TransformerConfig) -> None:

@@ -15,7 +15,7 @@ from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe.router import TopKRouter
 from torch.nn.functional import gelu, silu
 
-from pgkit.refusals import Refusal, Settings
+from pgkit.refusals import Refusal, SettingsView
 from pgkit.upstream.megatron.versions import MEGATRON
 
 _BALANCING = "moe_router_load_balancing_type"
@@ -35,16 +35,16 @@ _NO_LAYERS = "needs Transformer Engine's layers, and the model has none. Leave i
 _SWIGLU_CLAMPS = "clamp_value" in inspect.signature(bias_swiglu_impl).parameters
 
 
-def _dtype_of_weights(c: Settings) -> object:
+def _dtype_of_weights(c: SettingsView) -> object:
     return torch.float16 if c.fp16 else torch.bfloat16 if c.bf16 else c.params_dtype
 
 
-def _sends_another_dtype(c: Settings) -> bool:
+def _sends_another_dtype(c: SettingsView) -> bool:
     sent = torch.float32 if c.fp32_residual_connection else _dtype_of_weights(c)
     return c.pipeline_dtype != sent and not c.enable_autocast
 
 
-def _balances(c: Settings) -> bool:
+def _balances(c: SettingsView) -> bool:
     kind = c.moe_router_load_balancing_type
     if isinstance(kind, list):
         return all(each in _AUXILIARY_LOSSES for each in kind)
@@ -53,40 +53,40 @@ def _balances(c: Settings) -> bool:
     return kind in (*_AUXILIARY_LOSSES, "sinkhorn")
 
 
-def _has_engine_layers(c: Settings) -> bool:
+def _has_engine_layers(c: SettingsView) -> bool:
     return bool({"TransformerEngineBaseModule", "TELinear"} & c.parts)
 
 
-def _lacks(c: Settings, *layers: str, unless_own: str = "") -> bool:
+def _lacks(c: SettingsView, *layers: str, unless_own: str = "") -> bool:
     """An `mlp` or a `self_attention` of the user's own reads the config as it likes."""
     return not c.parts & {*layers, f"own {unless_own}"}
 
 
-def _has_stock_attention(c: Settings) -> bool:
+def _has_stock_attention(c: SettingsView) -> bool:
     return "DotProductAttention" in c.parts and "TorchAttention" not in c.parts
 
 
-def _is_swiglu(c: Settings) -> bool:
+def _is_swiglu(c: SettingsView) -> bool:
     return bool(c.activation_func is silu and c.gated_linear_unit)
 
 
-def _has_no_fused_kernel(c: Settings) -> bool:
+def _has_no_fused_kernel(c: SettingsView) -> bool:
     function, gated = c.activation_func, c.gated_linear_unit
     dense = _is_swiglu(c) or (function is gelu and (gated or c.add_bias_linear))
     expert = (_is_swiglu(c) and not c.add_bias_linear) or (function is quick_gelu and gated)
     return ("dense MLP" in c.parts and not dense) or ("SequentialMLP" in c.parts and not expert)
 
 
-def _fusion_drops_the_clamp(c: Settings) -> bool:
+def _fusion_drops_the_clamp(c: SettingsView) -> bool:
     clamps = c.activation_func is quick_gelu or (_is_swiglu(c) and _SWIGLU_CLAMPS)
     return c.bias_activation_fusion and not c.use_te_activation_func and not clamps
 
 
-def _recomputes(c: Settings, *modules: str) -> bool:
+def _recomputes(c: SettingsView, *modules: str) -> bool:
     return c.recompute_granularity == "selective" and bool({*modules} & {*c.recompute_modules})
 
 
-def _splits_sequences(c: Settings) -> bool:
+def _splits_sequences(c: SettingsView) -> bool:
     under_tp = c.sequence_parallel and c.tensor_model_parallel_size > 1
     return bool(under_tp or c.context_parallel_size > 1)
 

@@ -10,7 +10,7 @@ from megatron.core.optimizer import OptimizerConfig
 from pgkit.collections import ProcessGroupCollection
 from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk, Config
-from pgkit.refusals import Refusal, Settings, refuse
+from pgkit.refusals import Refusal, SettingsView, refuse
 from pgkit.training import building
 
 _QUANTIZED = "is not supported: pgkit does not train weights kept in fp8 or fp4. Turn it off"
@@ -26,19 +26,19 @@ def _in_range(name: str, least: float, below: float, wanted: str) -> Refusal:
     return Refusal(name, reason, lambda c: not least <= getattr(c, name) < below, allowed=(None,))
 
 
-def _is_dynamic(c: Settings) -> bool:
+def _is_dynamic(c: SettingsView) -> bool:
     return c.fp16 and not c.loss_scale
 
 
 def _whole_steps(name: str) -> Refusal:
-    def applies(c: Settings) -> bool:
+    def applies(c: SettingsView) -> bool:
         steps = getattr(c, name)
         return _is_dynamic(c) and (steps < 1 or (math.isfinite(steps) and steps % 1))
 
     return Refusal(name, "is not a number of steps. Give 1 or more", applies, allowed=())
 
 
-def _mixes_float64(c: Settings) -> bool:
+def _mixes_float64(c: SettingsView) -> bool:
     mixed = any(p.dtype != torch.float64 for chunk in c.chunks for p in chunk.parameters())
     return bool(mixed or c.use_distributed_optimizer)
 
@@ -224,7 +224,7 @@ DDP_BY_THE_MODEL = (
 def check_ddp_fits(
     ddp_config: DistributedDataParallelConfig, model: Config, groups: ProcessGroupCollection
 ) -> None:
-    refuse(DDP_BY_THE_MODEL, Settings(ddp_config, model=model, **_facts_of(groups)))
+    refuse(DDP_BY_THE_MODEL, SettingsView(ddp_config, model=model, **_facts_of(groups)))
 
 
 def check_optimizer_fits(
@@ -243,7 +243,7 @@ def check_optimizer_fits(
             )
     model, layout = chunks[0].config, groups.layout
     experts_apart = layout.ep > 1 or layout.expt_tp != layout.tp
-    settings = Settings(
+    settings = SettingsView(
         config,
         chunks=chunks,
         ddp=chunks[0].ddp_config,

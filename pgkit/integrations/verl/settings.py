@@ -12,7 +12,7 @@ from pgkit.errors import ConfigError
 from pgkit.families.fields import config_dict, read_architecture
 from pgkit.integrations.refused_verl import REFUSED
 from pgkit.layout import Layout
-from pgkit.refusals import Settings, refuse
+from pgkit.refusals import SettingsView, refuse
 
 _BRIDGE_LORA: Json = {
     **{"rank": 0, "adapter_path": None, "type": "lora", "alpha": 32, "dropout": 0.0, "dtype": None},
@@ -50,7 +50,7 @@ def _read(config: Any, path: str, absent: object = None) -> Any:
 def refuse_unhonoured(**configs: object) -> None:
     values = {name: _read(configs, name) for row in REFUSED for name in row.names.split()}
     values |= {k: dtype_spelled(v) for k, v in values.items() if v and k.endswith("_dtype")}
-    refuse(REFUSED, Settings(values))
+    refuse(REFUSED, SettingsView(values))
     _refuse_what_a_start_cannot_honour(configs["model"], configs["engine"])
     refuse_hdfs("trainer.default_hdfs_dir", _read(configs["engine"], "default_hdfs_dir"))
     for name in ("save_contents", "load_contents"):
