@@ -1,5 +1,6 @@
 """One script through every feature, with Megatron's globals alone and without them."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state as mpu
@@ -59,6 +60,7 @@ def script(folder, with_mpu):
     return loss
 
 
+@pytest.mark.slow
 def test_a_script_gives_the_same_with_mpu_alone_as_without_it(tmp_path):
     import transformers  # here, or each rank would import it
 

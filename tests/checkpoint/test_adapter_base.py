@@ -31,6 +31,7 @@ def save_and_load(folder):
             assert len(load_checkpoint(folder / "saves", model, strict=False).missing_keys) == 1
 
 
+@pytest.mark.slow
 def test_another_base_is_refused(tmp_path):
     tiny.reference("qwen3_moe", num_hidden_layers=2).save_pretrained(tmp_path / "base")
     run_ranks(save_and_load, 2, tmp_path)

@@ -48,6 +48,7 @@ def stock_save(folder, state, metadata):
     dist_checkpointing.save(state, str(folder), content_metadata=content)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_pgkit_reads_megatrons_checkpoint(tmp_path):
     folder = tmp_path / "iter_0000100"

@@ -90,6 +90,7 @@ def really_held(hf_config, layout, dtype, distributed):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hf_config", "layout", "dtype", "distributed"),
     [

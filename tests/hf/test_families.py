@@ -45,6 +45,7 @@ def test_logits_and_round_trip_on_every_axis(family, tmp_path):
     check(tiny.reference(family), layout, tmp_path, max_shard_size="30KB")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout"),
     [

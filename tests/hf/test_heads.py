@@ -54,6 +54,7 @@ def reloaded(kind, folder):
 SPLIT = {"megatron_config": {"sequence_parallel": True}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "kind", "layout", "options"),
     [

@@ -73,6 +73,7 @@ def check(family, layout, megatron_config=None, move=False, **overrides):
         torch.testing.assert_close(found, oracle.log_probs(reference, 0), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", [newest(each) if each in ("gpt_oss", "qwen3_next") else each for each in tiny.NEWER]
 )

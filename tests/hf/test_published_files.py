@@ -141,6 +141,7 @@ def deepseeks_prediction_loss(model, tensors, prefix):
     return torch.cat(losses).mean().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layer", "outer", "names"),
     [

@@ -169,6 +169,7 @@ def assert_equal_to_transformers(family, layout, reduction, recompute=False, ddp
         torch.testing.assert_close(weights, tiny.stored(Path(trained)), atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize(
     "case",

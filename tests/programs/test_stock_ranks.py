@@ -157,6 +157,7 @@ def compare_drawn_calls():
     compare()
 
 
+@pytest.mark.slow
 def test_every_global_has_the_ranks_that_stock_megatron_gives_it():
     run_ranks(compare_drawn_calls, 1, backend=None)
 

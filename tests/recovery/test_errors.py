@@ -188,6 +188,7 @@ def test_too_few_ranks_for_any_layout():
                 trainer.train(striking(0, 1, die), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_rank_whose_code_hangs_is_evicted_though_its_process_lives(tmp_path, expected):
     def hang():
@@ -237,6 +238,7 @@ def lose_the_host(strike):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strike", [die, freeze])
 def test_the_loss_of_the_stores_host_is_an_error_and_no_hang(strike):
     assert run_ranks(lose_the_host, 2, strike, backend=None, expendable=[0]) == [None, True]

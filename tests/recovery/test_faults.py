@@ -108,6 +108,7 @@ def test_a_spare_notices_when_all_members_are_frozen(tmp_path):
     assert run_and_check(scenario, tmp_path)[1].lost == [(0,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["build", "connect"])
 def test_a_second_rank_is_lost_during_the_recovery(moment, tmp_path):
     both = (Fault(0, 3, "forward"), Fault(2, 0, moment, delay=int(moment == "connect")))

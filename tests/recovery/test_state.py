@@ -22,6 +22,7 @@ def batches(step):
     return models.global_batch(step, ((2, 8),) * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "failing", "expected"),
     [

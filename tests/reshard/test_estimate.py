@@ -97,6 +97,7 @@ def test_the_plan_is_that_of_real_models_with_everything_on():
     run_ranks(check_against_real_models, 4, tiny("qwen3_moe"), *sides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [{"tp": 16}, {"tp": 8, "pp": 2}], ids=str)
 def test_405b_to_separate_ranks(sizes):
     plan = plan_reshard(LLAMA_405B, TRAINER, Layout(ranks=range(1024, 1040), **sizes))

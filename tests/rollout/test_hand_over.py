@@ -46,6 +46,7 @@ def score_in_transformers(store, index, folder, options):
 LORA = {"lora": {"target_modules": "all-linear", "r": 3}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout", "options"),
     [

@@ -24,6 +24,7 @@ def alone(steps, **options):
         return train(*build(groups, **options), groups, steps, batches)
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.ranks(4, timeout=300)
 def test_training_gives_the_single_rank_answer():

@@ -48,6 +48,7 @@ def by_stock_megatron(groups, **options):
     return [p.main_grad for p in model.parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.patches
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize(
