@@ -175,7 +175,7 @@ def test_keep_prunes_only_earlier_folders_that_pgkit_wrote(tmp_path):
         kept = ["0", "1", "2", "3_best", "4", "5", "9"]
         assert sorted(os.listdir(tmp_path)) == [*(f"iter_000000{n}" for n in kept), TRACKER]
         assert load_checkpoint(tmp_path, state, groups=groups).iteration == 5
-        with pytest.raises(CheckpointError, match="iter_0000001 exists, and pgkit did not"):
-            save_checkpoint(tmp_path, 1, state, groups=groups)
+        with pytest.raises(CheckpointError, match="iter_0000002 exists, and pgkit did not"):
+            save_checkpoint(tmp_path, 2, state, groups=groups)
         save_checkpoint(tmp_path, 0, state, groups=groups)
         assert (tmp_path / "iter_0000000" / "notes.txt").read_text() == "mine"
