@@ -11,6 +11,7 @@ from megatron.core.distributed import (
 
 from pgkit.errors import ConfigError
 from pgkit.upstream.megatron.parallel_state import NativeCollection
+from pgkit.upstream.megatron.wrappers import bucket_groups
 from pgkit.upstream.patches import Scope, editing, wrapping
 
 _BUFFERS = ".distributed.param_and_grad_buffer"
@@ -87,7 +88,7 @@ def restoring_reduce_scatter(stock: Any) -> object:
 def accumulate_in_fp32(chunk: DistributedDataParallel) -> None:
     """Accumulates in fp32 only while the model that asked for it starts a reduction."""
     reduce_scatter = param_and_grad_buffer.reduce_scatter_with_fp32_accumulation
-    for group in _bucket_groups(chunk):
+    for group in bucket_groups(chunk):
 
         def start_grad_sync(
             *args: object, stock: Callable[..., None] = group.start_grad_sync, **kwargs: object
@@ -104,7 +105,7 @@ def accumulate_in_fp32(chunk: DistributedDataParallel) -> None:
 def leave_nan_check_to_the_optimizer(chunk: DistributedDataParallel) -> None:
     """Moves DDP's check for NaN to the optimizer. DDP raises on the one rank that has a NaN, and
     its peers wait for it."""
-    for group in _bucket_groups(chunk):
+    for group in bucket_groups(chunk):
 
         def check_grads(
             check_for_nan_or_inf: bool,
@@ -115,7 +116,3 @@ def leave_nan_check_to_the_optimizer(chunk: DistributedDataParallel) -> None:
                 stock(check_for_nan_or_inf=False, check_for_large=True)
 
         group.check_grads = check_grads
-
-
-def _bucket_groups(chunk: DistributedDataParallel) -> list[Any]:
-    return [*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups]

@@ -12,6 +12,7 @@ from megatron.core.transformer import TransformerConfig
 
 from pgkit.errors import ConfigError
 from pgkit.upstream.bindings import Change
+from pgkit.upstream.megatron.wrappers import bucket_groups
 from pgkit.upstream.patches import Scope, patch, under
 
 
@@ -74,11 +75,7 @@ def reduce_gradients(chunks: list[DistributedDataParallel], groups: object) -> N
 
 
 def _without_overlap(chunks: list[DistributedDataParallel]) -> list[Change]:
-    owners = (
-        owner
-        for chunk in chunks
-        for owner in (chunk, *chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)
-    )
+    owners = (owner for chunk in chunks for owner in (chunk, *bucket_groups(chunk)))
     configs = {id(owner.ddp_config): owner.ddp_config for owner in owners}
     return [(config, {"overlap_grad_reduce": False}) for config in configs.values()]
 

@@ -51,6 +51,11 @@ def flat_buffers(chunk: DistributedDataParallel) -> list[Any]:
     return [*chunk.buffers, *chunk.expert_parallel_buffers] if is_ddp(chunk) else []
 
 
+def bucket_groups(chunk: DistributedDataParallel) -> list[Any]:
+    """DDP's groups of buckets, dense and expert."""
+    return [*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups]
+
+
 def gather_parameters(chunk: torch.nn.Module) -> None:
     """With `overlap_param_gather`, a step updates only this rank's shard until the next pass."""
     if is_ddp(ddp := _gathering_ddp(chunk)) and ddp.ddp_config.overlap_param_gather:
@@ -64,7 +69,7 @@ def gathers_late(chunks: list[Chunk]) -> bool:
 
 def finish_reductions(chunk: DistributedDataParallel) -> None:
     """A backward pass that raised may have left some under way, and DDP then refuses the next."""
-    for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups):
+    for group in bucket_groups(chunk):
         if group.grad_reduce_handle is not None:
             group.grad_reduce_handle.wait()
             group.grad_reduce_handle = None
