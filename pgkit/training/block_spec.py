@@ -18,7 +18,7 @@ from pgkit.families.settings import OwnLayers, read_settings
 from pgkit.models.layers.adapted import adapted_class, adapted_spec
 from pgkit.models.layers.attention import TorchAttention
 from pgkit.upstream.megatron.converted import ConvertedConfig, Origin
-from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
+from pgkit.upstream.megatron.versions import has_transformer_engine
 
 
 def own_layers_of(config: object) -> OwnLayers:
@@ -75,7 +75,7 @@ def prediction_spec(
 ) -> object:
     """Multi-token prediction after `block`, with full attention even if that ends in linear."""
     last = block.layer_specs[-1]
-    use_engine = HAS_TRANSFORMER_ENGINE and "Torch" not in str(block.layer_norm)
+    use_engine = has_transformer_engine() and "Torch" not in str(block.layer_norm)
     own = own_layers_of(config)
     if own and config.linear_attention_freq:
         plain = copy.copy(config)

@@ -15,7 +15,7 @@ from pgkit.errors import ConfigError, MissingGroupError, did_you_mean
 from pgkit.models.layers.attention import TorchAttention, require_torch_attention
 from pgkit.models.layers.engine_attention import engine_attention, why_no_backend
 from pgkit.training.block_spec import block_spec, own_layers_of
-from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
+from pgkit.upstream.megatron.versions import has_transformer_engine
 
 _LAYERS = ("torch", "transformer_engine")
 # Each asks for a kind of layer that Megatron's GPT spec does not build, or that pgkit cannot run.
@@ -104,7 +104,7 @@ def _uses_engine(layers: object, config: TransformerConfig, device: torch.device
 def _why_no_engine(config: TransformerConfig, device: torch.device) -> str | None:
     if own_layers_of(config):
         return "lacks what this model's family adds to a layer. Leave it out"
-    if not HAS_TRANSFORMER_ENGINE:
+    if not has_transformer_engine():
         return "needs Transformer Engine, which is not installed. Install it"
     if device.type != "cuda":
         return f"needs a GPU, and the collection is on {device}. Create it on NCCL"

@@ -15,7 +15,7 @@ from pgkit.refusals import SettingsView, refuse
 from pgkit.training import refused_model
 from pgkit.training.block_spec import own_layers_of
 from pgkit.training.model_settings import parts_of
-from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
+from pgkit.upstream.megatron.versions import has_transformer_engine
 from pgkit.upstream.megatron.wrappers import unwrap
 
 
@@ -25,7 +25,7 @@ def check_config(config: Config, groups: ProcessGroupCollection) -> None:
         return
     _check_spelling(config)
     on_gpu = groups.device.type == "cuda"
-    settings = SettingsView(config, on_gpu=on_gpu, has_kernels=on_gpu and HAS_TRANSFORMER_ENGINE)
+    settings = SettingsView(config, on_gpu=on_gpu, has_kernels=on_gpu and has_transformer_engine())
     refuse(refused_model.ANY_MODEL, settings)
     if config.pipeline_model_parallel_size > 1:
         refuse(refused_model.IN_A_PIPELINE, settings)

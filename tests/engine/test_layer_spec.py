@@ -12,7 +12,7 @@ from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.models.layers.attention import TorchAttention
 from pgkit.models.layers.engine_attention import engine_attention, why_no_backend
 from pgkit.training import gpt_layer_spec, unwrap_model
-from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
+from pgkit.upstream.megatron.versions import has_transformer_engine
 from tests.engine.on_ranks import model_of, steps, trainable
 from tests.models import BF16, MOE, tiny_config
 
@@ -51,7 +51,7 @@ def test_what_it_cannot_build_is_refused_by_name():
         config = tiny_config(groups.layout)
         with pytest.raises(ConfigError, match="Did you mean 'transformer_engine'"):
             gpt_layer_spec(config, groups=groups, layers="transformer-engine")
-        if not HAS_TRANSFORMER_ENGINE:
+        if not has_transformer_engine():
             with pytest.raises(ConfigError, match="which is not installed"):
                 gpt_layer_spec(config, groups=groups, layers="transformer_engine")
 

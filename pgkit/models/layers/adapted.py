@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pgkit.protocols import Config
 from pgkit.upstream.megatron.corrections import share_rotary_key
-from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
+from pgkit.upstream.megatron.versions import has_transformer_engine
 from pgkit.upstream.patches import Patch, Scope, under, wrapping
 
 _LATENT = ".transformer.multi_latent_attention"
@@ -76,7 +76,7 @@ def uncut_latent_values(stock: object) -> object:
 def latent_attention_knows_what_is_installed(stock: bool) -> object:
     """Tells latent attention when Transformer Engine is absent. Older Megatron says that it is
     there, and asks for its classes."""
-    return stock and HAS_TRANSFORMER_ENGINE
+    return stock and has_transformer_engine()
 
 
 class LatentAttentionWithoutQueryRank(LatentAttention):

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pgkit.protocols import Chunk
 from pgkit.upstream.bindings import Change, with_distributed
-from pgkit.upstream.megatron.versions import HAS_TRANSFORMER_ENGINE
+from pgkit.upstream.megatron.versions import has_transformer_engine
 from pgkit.upstream.patches import Feature, Scope, models_with, patch, under, wrapping
 
 _DDP = ".distributed:DistributedDataParallel"
@@ -57,7 +57,7 @@ def latent_attention_without_transformer_engine(stock: Any) -> object:
 def prediction_without_transformer_engine(stock: Any) -> object:
     """Lets no layer be of the classes that multi-token prediction tests for, and that are mocks
     without Transformer Engine."""
-    return stock if HAS_TRANSFORMER_ENGINE else lambda module: False
+    return stock if has_transformer_engine() else lambda module: False
 
 
 @wrapping(
