@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from pgkit.models.layers.attention import context_positions
+from pgkit.kernels.zigzag import context_positions
 from pgkit.training.microbatch import Microbatch
 
 _PADDING = -1

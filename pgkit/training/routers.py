@@ -18,7 +18,8 @@ from megatron.core.transformer.moe.router import Router, TopKRouter
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from pgkit.models.layers.attention import packed_bounds, packed_positions
+from pgkit.kernels.zigzag import packed_positions
+from pgkit.models.layers.attention import packed_bounds
 from pgkit.upstream.megatron.corrections import z_loss_weighed_by_caller
 from pgkit.upstream.patches import Patch, Scope
 

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from pgkit.collections.resolve import get_pg_size
 from pgkit.errors import ConfigError
-from pgkit.models.layers.attention import context_positions
+from pgkit.kernels.zigzag import context_positions
 
 NO_ID = -1
 

@@ -8,8 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.models.layers import attention_kernels
-from pgkit.models.layers.attention import TorchAttention, context_positions
+from pgkit.kernels import attention as attention_kernels
+from pgkit.kernels.zigzag import context_positions
+from pgkit.models.layers.attention import TorchAttention
 from tests.models import tiny_config
 
 CASES = {

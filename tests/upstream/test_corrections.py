@@ -24,7 +24,8 @@ from megatron.core.transformer import MLATransformerConfig, multi_latent_attenti
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.models.layers.attention import TorchAttention, context_positions
+from pgkit.kernels.zigzag import context_positions
+from pgkit.models.layers.attention import TorchAttention
 from pgkit.training import get_model
 from pgkit.upstream.bindings import Bindings
 from pgkit.upstream.megatron.padding import PADDING_LOGIT

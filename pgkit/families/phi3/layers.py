@@ -9,7 +9,8 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor
 
 from pgkit.families.phi3 import LongRope
-from pgkit.models.layers.attention import TorchAttention, packed_bounds, packed_positions
+from pgkit.kernels.zigzag import packed_positions
+from pgkit.models.layers.attention import TorchAttention, packed_bounds
 from pgkit.protocols import Config
 
 

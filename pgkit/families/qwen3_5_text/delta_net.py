@@ -15,7 +15,8 @@ from torch.nn.functional import rms_norm, softplus
 from torch.utils.checkpoint import checkpoint
 
 from pgkit.errors import ConfigError
-from pgkit.models.layers.attention import context_positions, packed_bounds
+from pgkit.kernels.zigzag import context_positions
+from pgkit.models.layers.attention import packed_bounds
 from pgkit.upstream.bindings import Change
 from pgkit.upstream.megatron.versions import MEGATRON
 from pgkit.upstream.patches import Scope, patch

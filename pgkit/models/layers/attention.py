@@ -12,42 +12,18 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.nn.attention.varlen import varlen_attn
 
 from pgkit.errors import ConfigError
-from pgkit.models.layers.attention_kernels import Attention, fits_flash_attention
+from pgkit.kernels.attention import Attention, fits_flash_attention
+from pgkit.kernels.zigzag import in_order
 
 _PACKED_OPTIONS = inspect.signature(varlen_attn).parameters.keys()
-
-
-def context_positions(length: int, cp_size: int, device: torch.device | None = None) -> Tensor:
-    """[cp_size, length / cp_size]: the positions that each context-parallel rank holds.
-
-    Megatron gives a rank one piece from each end, which evens out causal attention's work.
-    """
-    positions = torch.arange(length, device=device)
-    if cp_size == 1:
-        return positions[None]
-    pieces = positions.view(2 * cp_size, -1)
-    return torch.cat([pieces[:cp_size], pieces[cp_size:].flip(0)], dim=1)
 
 
 def packed_bounds(packed: PackedSeqParams) -> Tensor:
     padded: Tensor | None = packed.cu_seqlens_q_padded
     return packed.cu_seqlens_q if padded is None else padded
-
-
-def packed_positions(cu_seqlens: Tensor, tokens: int, cp: ProcessGroup) -> tuple[Tensor, Tensor]:
-    """For each of this rank's tokens, its sequence and its position in that."""
-    size, rank = cp.size(), cp.rank()
-    bounds, slots = cu_seqlens.long() // size, torch.arange(tokens, device=cu_seqlens.device)
-    sequence = torch.searchsorted(bounds, slots, right=True) - 1
-    positions = slots - bounds[sequence]
-    if size > 1:  # a rank has one piece from each end
-        piece = bounds.diff()[sequence] // 2
-        positions += piece * torch.where(positions < piece, rank, 2 * size - rank - 2)
-    return sequence, positions
 
 
 def refused_by_torch_attention(config: TransformerConfig) -> list[str]:
@@ -182,7 +158,7 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
             softcap=self._softcap,
             watch=self._note_logits if self.config.log_max_attention_logit else None,
         )
-        key, value = _in_order(key), _in_order(value)
+        key, value = in_order(key), in_order(value)
         query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
         # Heads differ across TP. Under sequence parallelism the block has forked already.
         forks = attention.dropout > 0 and not self.config.sequence_parallel
@@ -192,11 +168,3 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
     def _note_logits(self, most: Tensor) -> None:
         before = self.current_max_attn_logits
         self.current_max_attn_logits = most if before is None else most.maximum(before)
-
-
-def _in_order(by_rank: Tensor) -> Tensor:
-    """One sequence, from each context-parallel rank's two pieces of it."""
-    if len(by_rank) == 1:
-        return by_rank.squeeze(0)
-    early, late = by_rank.tensor_split(2, dim=1)
-    return torch.cat([early, late.flip(0)]).flatten(0, 1)

@@ -13,7 +13,7 @@ from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.optimizer import clip_grads
 from torch import Tensor
 
-from pgkit.models.layers.attention import packed_positions
+from pgkit.kernels.zigzag import packed_positions
 from pgkit.protocols import Chunk
 from pgkit.training.fast_paths.experts import grouped_experts
 from pgkit.training.fast_paths.main_copies import copies_by_bucket

@@ -1,0 +1,37 @@
+"""Which tokens of a sequence each context-parallel rank holds."""
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+
+def context_positions(length: int, cp_size: int, device: torch.device | None = None) -> Tensor:
+    """[cp_size, length / cp_size]: the positions that each context-parallel rank holds.
+
+    Megatron gives a rank one piece from each end, which evens out causal attention's work.
+    """
+    positions = torch.arange(length, device=device)
+    if cp_size == 1:
+        return positions[None]
+    pieces = positions.view(2 * cp_size, -1)
+    return torch.cat([pieces[:cp_size], pieces[cp_size:].flip(0)], dim=1)
+
+
+def packed_positions(cu_seqlens: Tensor, tokens: int, cp: ProcessGroup) -> tuple[Tensor, Tensor]:
+    """For each of this rank's tokens, its sequence and its position in that."""
+    size, rank = cp.size(), cp.rank()
+    bounds, slots = cu_seqlens.long() // size, torch.arange(tokens, device=cu_seqlens.device)
+    sequence = torch.searchsorted(bounds, slots, right=True) - 1
+    positions = slots - bounds[sequence]
+    if size > 1:  # a rank has one piece from each end
+        piece = bounds.diff()[sequence] // 2
+        positions += piece * torch.where(positions < piece, rank, 2 * size - rank - 2)
+    return sequence, positions
+
+
+def in_order(by_rank: Tensor) -> Tensor:
+    """One sequence, from each context-parallel rank's two pieces of it."""
+    if len(by_rank) == 1:
+        return by_rank.squeeze(0)
+    early, late = by_rank.tensor_split(2, dim=1)
+    return torch.cat([early, late.flip(0)]).flatten(0, 1)
