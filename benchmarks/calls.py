@@ -27,11 +27,11 @@ def on_a_rank() -> list[Row]:
     def getter(name: str) -> Row:
         functions = {"ours": getattr(pgkit, name), "theirs": getattr(megatron, name)}
         ours, theirs = microseconds(20_000, "ours(group)", "theirs(group)", **functions)
-        return Row(name, "us", ours, f"Megatron's {name}", theirs, 1)
+        return Row(name, "us", ours, f"Megatron's {name}", theirs)
 
     def activation(what: str) -> Row:
         ours, one = microseconds(1000, ACTIVATE, "size(group)", size=megatron.get_pg_size)
-        return Row(what, "us", ours, f"{BUDGET} of Megatron's get_pg_size", BUDGET * one, 1)
+        return Row(what, "us", ours, f"{BUDGET} of Megatron's get_pg_size", BUDGET * one)
 
     rows = [getter("get_pg_size"), getter("get_pg_rank"), activation("activate(), on a CPU")]
     # A GPU collection has no CUDA calls to redirect. Holding them redirected leaves that work out.

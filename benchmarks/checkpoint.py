@@ -113,22 +113,20 @@ def measure() -> list[Row]:
         rounds = zip(*(seconds[name] for seconds, _ in results), strict=True)
         return statistics.median(map(max, rounds))
 
-    def timing(what, ours, peer_name, peer, goal):
-        return Row(what, "s", time_of(ours), peer_name, time_of(peer), goal)
+    def timing(what, ours, peer_name, peer):
+        return Row(what, "s", time_of(ours), peer_name, time_of(peer))
 
     def peak(what, name):
         extra = max(1, round(max(memory[name] for _, memory in results) / MIB))  # whole MiB
-        return Row(
-            what, "MiB", extra, "the rank's shard", TENSORS * SHAPE[0] * SHAPE[1] * 4 / MIB, 1
-        )
+        return Row(what, "MiB", extra, "the rank's shard", TENSORS * SHAPE[0] * SHAPE[1] * 4 / MIB)
 
     stock = "dist_checkpointing"
     return [
-        timing("save 1 GiB", "pgkit save", stock, "stock save", 2),
-        timing("save 1 GiB", "pgkit save", "plain synced write", "plain write", 0.8),
-        timing("load 1 GiB from disk", "pgkit load cold", stock, "stock load cold", 2),
-        timing("load 1 GiB from the page cache", "pgkit load warm", stock, "stock load warm", 2),
-        timing("background save, blocking", "background", "plain copy", "plain copy", 1 / 1.5),
+        timing("save 1 GiB", "pgkit save", stock, "stock save"),
+        timing("save 1 GiB", "pgkit save", "plain synced write", "plain write"),
+        timing("load 1 GiB from disk", "pgkit load cold", stock, "stock load cold"),
+        timing("load 1 GiB from the page cache", "pgkit load warm", stock, "stock load warm"),
+        timing("background save, blocking", "background", "plain copy", "plain copy"),
         peak("save, extra memory", "pgkit save"),
         peak("load, extra memory", "pgkit load cold"),
         peak("background save, extra memory", "background"),

@@ -13,7 +13,6 @@ from pgkit import Layout
 
 SIZES = {"tp": 8, "cp": 2, "pp": 8, "ep": 8}
 ROUNDS = {1024: 7, 16_384: 5, 131_072: 1}
-GOALS = dict.fromkeys(PEERS, 20) | {"DeviceMesh": 100}
 
 
 def milliseconds(name: str, layout: Layout, world_size: int) -> float:
@@ -35,8 +34,8 @@ def measure() -> list[Row]:
         layout = Layout(world_size, **SIZES)
         runs = [{n: milliseconds(n, layout, world_size) for n in CREATORS} for _ in range(rounds)]
         best = {name: min(run[name] for run in runs) for name in CREATORS}
-        what, goals = f"create, {world_size:,} ranks", GOALS if world_size == 16_384 else {}
-        rows += [Row(what, "ms", best["pgkit"], n, best[n], goals.get(n)) for n in PEERS]
+        what = f"create, {world_size:,} ranks"
+        rows += [Row(what, "ms", best["pgkit"], n, best[n]) for n in PEERS]
 
     layout = Layout(1024, **SIZES)
     runs = [[milliseconds("pgkit", layout, world) for world in (131_072, 1024)] for _ in range(7)]

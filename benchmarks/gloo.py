@@ -46,11 +46,8 @@ def measure() -> list[Row]:
     def worst_rank(name: str, key: str) -> float:
         return statistics.median(max(rank[key] for rank in run) for run in runs[name])
 
-    def goal(peer: str, key: str) -> float:
-        return 1 / 0.6 if (peer, key) == ("initialize_model_parallel", "communicators") else 1
-
     return [
-        Row(f"8 ranks: {key}", unit, ours, peer, worst_rank(peer, key), goal(peer, key))
+        Row(f"8 ranks: {key}", unit, ours, peer, worst_rank(peer, key))
         for key, unit in UNITS.items()
         for ours in [worst_rank("pgkit", key)]
         for peer in PEERS

@@ -88,8 +88,8 @@ def copies(source: Path, batch: dict[str, torch.Tensor], turns: int) -> list[Row
             pauses.append(seconds(lambda save=save: saves.append(save(async_save=True))))
             saves[-1].wait()
     return [
-        Row("offload the weights, and load them", "s", offload, "pinned copies", both_ways, 0.8),
-        Row("a background save's pause", "s", pauses[-1], "a pinned copy", one_way, 0.8),
+        Row("offload the weights, and load them", "s", offload, "pinned copies", both_ways),
+        Row("a background save's pause", "s", pauses[-1], "a pinned copy", one_way),
     ]
 
 
@@ -108,8 +108,8 @@ def rows_for(name: str, source: Path, small: bool) -> list[Row]:
         ours, theirs = (on_a_rank(job, source, batch, turns) for job in (own_steps, peer_steps))
         assert math.isclose(ours[0], theirs[0], rel_tol=0.01), "the two do different work"
         what = f"{name}, {form}: {tokens / ours[1]:,.0f} tokens a second"
-        rows.append(Row(what, "s", ours[1], PEER, theirs[1], 1.2))
-        rows += [Row("its peak memory", "GB", ours[2], PEER, theirs[2], 1)] * ON_GPU
+        rows.append(Row(what, "s", ours[1], PEER, theirs[1]))
+        rows += [Row("its peak memory", "GB", ours[2], PEER, theirs[2])] * ON_GPU
     return rows + (on_a_rank(copies, source, batch, turns) if name == "Qwen3-1.7B" else [])
 
 

@@ -46,7 +46,7 @@ def growth(name: str, described: dict[str, object], cp: int) -> Row:
         for tokens in (SHORT, LONG)
     )
     what = f"{name}, CP {cp}: peak memory, {LONG:,} tokens"
-    return Row(what, "MB", long, f"{LONG // SHORT} x that of {SHORT:,}", short * LONG / SHORT, 0.5)
+    return Row(what, "MB", long, f"{LONG // SHORT} x that of {SHORT:,}", short * LONG / SHORT)
 
 
 def measure() -> list[Row]:

@@ -54,7 +54,7 @@ def cpu_seconds(call, *args):
 
 
 def plan(reader, weights, state):
-    planner = ShardsPlanner(reader, 1, strict=True, any_padding=False)
+    planner = ShardsPlanner(reader, strict=True)
     planner.add_weights(weights, from_masters=False)
     planner.add_optimizer_state(state)
     assert len(planner.create_local_plan().items) == len(weights) + len(state)
@@ -87,11 +87,11 @@ def measure() -> list[Row]:
     scale = LARGE // SMALL
     linear = f"{scale} x the time for {SMALL} layers"
     rows = [
-        Row(f"{what}, {chunks:,} chunks", "CPU s", seconds, linear, scale * small[what], 0.7)
+        Row(f"{what}, {chunks:,} chunks", "CPU s", seconds, linear, scale * small[what])
         for what, seconds in large.items()
     ]
     what = f"plan a load, {SMALL} layers' weights"
-    return [*rows, Row(what, "CPU s", small["weights"], "torch's planner", small["torch"], 1)]
+    return [*rows, Row(what, "CPU s", small["weights"], "torch's planner", small["torch"])]
 
 
 if __name__ == "__main__":

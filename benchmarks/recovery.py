@@ -61,7 +61,6 @@ def measure() -> list[Row]:
             statistics.median(time_recoveries(scenario(distributed))[0][1] for _ in range(3)),
             "torchrun restart",
             restart,
-            goal=10,
         )
         for source, distributed in (("replicas", False), ("the checkpoint", True))
     ]

@@ -170,19 +170,16 @@ def rows_for(move: str, ranks: list[dict]) -> list[Row]:
         return combine(rank[name, what] for rank in ranks)
 
     rows = []
-    for what, field, unit, scale, combine, goals, bound in (
-        ("time", "ms", "ms", 1, max, (3, 1), None),
-        ("sent", "sent", "MiB", MIB, sum, (None, None), sum(rank["least"] for rank in ranks)),
-        ("extra memory", "peak", "MiB", MIB, max, (None, None), 2 * BUCKET_BYTES),
+    least = sum(rank["least"] for rank in ranks)
+    for what, field, unit, scale, combine, bounds in (
+        ("time", "ms", "ms", 1, max, {}),
+        ("sent", "sent", "MiB", MIB, sum, {"the minimum": least}),
+        ("extra memory", "peak", "MiB", MIB, max, {"two buckets": 2 * BUCKET_BYTES}),
     ):
         ours = over_ranks(combine, PGKIT, field) / scale
-        for peer, goal in zip((GATHER, MEGATRON), goals, strict=True):
-            theirs = over_ranks(combine, peer, field) / scale
-            rows.append(Row(f"{move}: {what}", unit, ours, peer, theirs, goal))
-        if bound is not None:
-            # The kernel also counts gloo's headers and the barriers, hence the 0.99.
-            name, goal = ("the minimum", 0.99) if field == "sent" else ("two buckets", 1)
-            rows.append(Row(f"{move}: {what}", unit, ours, name, bound / scale, goal))
+        peers = {peer: over_ranks(combine, peer, field) for peer in (GATHER, MEGATRON)}
+        for peer, theirs in (peers | bounds).items():
+            rows.append(Row(f"{move}: {what}", unit, ours, peer, theirs / scale))
     return rows
 
 

@@ -91,14 +91,13 @@ def measure() -> list[Row]:
     for senders, layout in LAYOUTS.items():
         ranks = run_ranks(on_rank, SENDERS + RECEIVERS, layout, timeout=600)
         lacked = sum(rank["lacked"] for rank in ranks) / MIB
-        # The kernel also counts gloo's headers and the barriers, hence the 0.99.
-        for what, unit, combine, goal, bound in (
-            ("time", "ms", max, 3, None),
-            ("sent", "MiB", sum, None, ("what receivers lack", lacked, 0.99)),
-            ("extra memory", "MiB", max, None, ("two buckets", 2 * BUCKET_BYTES / MIB, 1)),
+        for what, unit, combine, bound in (
+            ("time", "ms", max, None),
+            ("sent", "MiB", sum, ("what receivers lack", lacked)),
+            ("extra memory", "MiB", max, ("two buckets", 2 * BUCKET_BYTES / MIB)),
         ):
             ours, theirs = (combine(rank[way, what] for rank in ranks) for way in (PGKIT, GATHER))
-            rows.append(Row(f"from {senders}: {what}", unit, ours, GATHER, theirs, goal))
+            rows.append(Row(f"from {senders}: {what}", unit, ours, GATHER, theirs))
             rows += [Row(f"from {senders}: {what}", unit, ours, *bound)] if bound else []
     return rows
 

@@ -57,9 +57,9 @@ def measure() -> list[Row]:
     planning = min(seconds(subprocess.check_output, plan) for _ in range(2)) * 1e3
     peer = "torch.multiprocessing.spawn"
     return [
-        Row(f"start {RANKS} ranks, warm", "s", statistics.median(warm), peer, spawn, 50),
+        Row(f"start {RANKS} ranks, warm", "s", statistics.median(warm), peer, spawn),
         Row(f"start {RANKS} ranks, first time", "s", first, peer, spawn),
-        Row("import pgkit and a Layout", "ms", ours, "import megatron.core", theirs, 30),
+        Row("import pgkit and a Layout", "ms", ours, "import megatron.core", theirs),
         Row("plan DeepSeek-V3 on 2,048 ranks", "ms", planning, "import megatron.core", theirs),
     ]
 

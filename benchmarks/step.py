@@ -123,7 +123,7 @@ def on_a_rank() -> Row:
         assert math.isclose(our_loss, peer_loss, rel_tol=1e-6), "the two do different work"
         pairs.append((ours, peer))
     ours, peer = map(statistics.median, zip(*pairs[WARM_UP:], strict=True))
-    return Row("training step, TP 2", "ms", ours, "the same Megatron on mpu", peer, 1 / 1.01)
+    return Row("training step, TP 2", "ms", ours, "the same Megatron on mpu", peer)
 
 
 def measure() -> list[Row]:

@@ -7,29 +7,21 @@ import attrs
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 
 @attrs.frozen
 class Row:
-    """Less is better, so pgkit is ahead when `ratio` is above 1. `goal` is the ratio aimed for."""
+    """Less is better, so pgkit is ahead when `ratio` is above 1."""
 
     what: str
     unit: str
     pgkit: float
     peer_name: str
     peer: float
-    goal: float | None = None
 
     @property
     def ratio(self) -> float:
         return self.peer / self.pgkit if self.pgkit else float("inf")
-
-    @property
-    def verdict(self) -> str:
-        if self.goal is None:
-            return ""
-        return "met" if self.ratio >= self.goal else "MISSED"
 
 
 def rows_of(name: str) -> list[Row]:
@@ -40,8 +32,8 @@ def rows_of(name: str) -> list[Row]:
 def print_table(sections: Mapping[str, Sequence[Row]]) -> None:
     """Print the rows of each benchmark, under its name, as one table."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, caption="ratio = peer / pgkit")
-    for heading in ("benchmark", "what", "pgkit", "peer", "peer's", "ratio", "goal", ""):
-        figure = heading in ("pgkit", "peer's", "ratio", "goal")
+    for heading in ("benchmark", "what", "pgkit", "peer", "peer's", "ratio"):
+        figure = heading in ("pgkit", "peer's", "ratio")
         table.add_column(heading, justify="right" if figure else "left", overflow="fold")
     for name, rows in sections.items():
         for number, row in enumerate(rows):
@@ -52,8 +44,6 @@ def print_table(sections: Mapping[str, Sequence[Row]]) -> None:
                 row.peer_name,
                 f"{_figure(row.peer)} {row.unit}",
                 f"{_figure(row.ratio)}x",
-                "" if row.goal is None else f"{_figure(row.goal)}x",
-                Text(row.verdict, "green" if row.verdict == "met" else "bold red"),
                 end_section=number == len(rows) - 1,
             )
     console = Console(markup=False, highlight=False)

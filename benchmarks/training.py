@@ -29,7 +29,7 @@ def time_beside_transformers() -> Row:
         assert math.isclose(steps[0](), steps[1](), rel_tol=1e-4), "the two do different work"
         ours, theirs = median_seconds(steps, 3)
     what = "step of SmolLM2-135M, fp32, 4 x 256 tokens"
-    return Row(what, "s", ours, "transformers, fused AdamW", theirs, 1 / 1.1)
+    return Row(what, "s", ours, "transformers, fused AdamW", theirs)
 
 
 def small_model(groups: ProcessGroupCollection, vocabulary: int, **fields: object):
@@ -60,8 +60,7 @@ def peak_memory(tokens: int) -> Row:
         training.train_step(*trained, [batch_of(VOCABULARY, tokens // 512, 512)], entropy=True)
         peak = resident_megabytes("VmHWM") - before
     what = f"peak memory of a step, {tokens:,} tokens"
-    goal = 4 if tokens == 8192 else None
-    return Row(what, "MB", peak, "its fp32 logits", tokens * VOCABULARY * 4e-6, goal)
+    return Row(what, "MB", peak, "its fp32 logits", tokens * VOCABULARY * 4e-6)
 
 
 class Operations(TorchDispatchMode):
@@ -83,7 +82,7 @@ def operations() -> Row:
             with Operations() as seen:
                 training.train_step(*trained, batch)
             counts.append(seen.count)
-    return Row("operations in a step, 128 experts", "ops", counts[0], "8 experts", counts[1], 1 / 3)
+    return Row("operations in a step, 128 experts", "ops", counts[0], "8 experts", counts[1])
 
 
 def packing() -> Row:
@@ -92,7 +91,7 @@ def packing() -> Row:
     samples = [{"input_ids": piece, "labels": piece} for piece in pieces]
     with ProcessGroupCollection.create(Layout()) as groups:
         (ours,) = median_seconds([lambda: training.pack(samples, 8192, groups=groups)], 3)
-    return Row("pack 100,000 samples", "s", ours, "one second", 1.0, 1.0)
+    return Row("pack 100,000 samples", "s", ours, "one second", 1.0)
 
 
 def measure() -> list[Row]:

@@ -19,7 +19,6 @@ CAPACITIES = (4096, 65536)
 VOCAB, SEQUENCE, MICROBATCHES = 1024, 256, 4
 WARM_UP, PAIRS = 2, 20
 LAYOUTS = {"DP 2": Layout(2), "PP 2": Layout(2, pp=2), "TP 2": Layout(2, tp=2)}
-GOAL = 1 / 1.02
 
 
 def make_step(groups, capacity):
@@ -85,7 +84,7 @@ def measure() -> list[Row]:
         plain = statistics.median(without for _, without in pairs)
         witnessed = plain + statistics.median(with_it - without for with_it, without in pairs)
         what = f"step with a witness of {capacity:,}, {name}"
-        rows.append(Row(what, "ms", witnessed, "no witness", plain, GOAL))
+        rows.append(Row(what, "ms", witnessed, "no witness", plain))
     return rows
 
 

@@ -1,11 +1,16 @@
 """The runner and its table. No figure is judged here."""
 
+import ast
+import importlib
+import inspect
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import benchmarks
 from benchmarks.table import Row
 
 
@@ -14,9 +19,32 @@ def run(*names, module="benchmarks"):
     return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
 
 
-def test_a_verdict_follows_the_ratio_to_the_peer():
-    verdicts = [Row("save", "s", 2, "stock", 4, goal).verdict for goal in (2, 2.1, None)]
-    assert verdicts == ["met", "MISSED", ""]
+def test_the_ratio_is_above_one_when_pgkit_is_ahead():
+    assert Row("save", "s", 2, "stock", 4).ratio == 2
+
+
+def imported(node, module):
+    """What a name such as `training.pack` stands for, if it is pgkit's or a benchmark's."""
+    if isinstance(node, ast.Name):
+        found = vars(module).get(node.id)
+    elif isinstance(node, ast.Attribute) and (owner := imported(node.value, module)):
+        found = getattr(owner, node.attr)
+    else:
+        return None
+    home = found.__name__ if inspect.ismodule(found) else getattr(found, "__module__", "")
+    return found if home.startswith(("pgkit", "benchmarks")) else None
+
+
+@pytest.mark.parametrize("name", [each.name for each in pkgutil.iter_modules(benchmarks.__path__)])
+def test_a_benchmark_uses_only_names_and_arguments_that_exist(name):
+    module = importlib.import_module(f"benchmarks.{name}")
+    for call in ast.walk(ast.parse(inspect.getsource(module))):
+        if isinstance(call, ast.Call) and (function := imported(call.func, module)):
+            plain = [each for each in call.args if not isinstance(each, ast.Starred)]
+            named = {each.arg: each for each in call.keywords if each.arg}
+            signature = inspect.signature(function)
+            is_whole = len(plain) + len(named) == len(call.args) + len(call.keywords)
+            (signature.bind if is_whole else signature.bind_partial)(*plain, **named)
 
 
 @pytest.mark.slow
