@@ -33,8 +33,8 @@ def mpu_state() -> dict[str, object]:
     return parallel_state.snapshot() | (_stack[0].bindings.hidden() if _stack else {})
 
 
-def _active_members() -> ProcessGroup:
-    return _stack[-1].state.members.group()
+def _active_members() -> ProcessGroup | None:
+    return _stack[-1].state.members.group() if _stack else None
 
 
 def keep_on_collection(chunk: torch.nn.Module, groups: "ProcessGroupCollection") -> None:
@@ -56,8 +56,8 @@ def _keep_if_given_one(model: torch.nn.Module, pg_collection: "ProcessGroupColle
         keep_on_collection(model, pg_collection)
 
 
-# Importing the modules above has registered their patches.
-_PATCHES = PatchSet(
+# Importing the modules above has registered these. `replace_mpu()` holds them too.
+MEGATRON_PATCHES = PatchSet(
     Scope.ACTIVATE,
     {
         fixes.optimizer_on_part_of_the_world: _active_members,
@@ -81,13 +81,11 @@ class Activation:
     _outer: list[tuple[bool, StreamState | None]] = attrs.Factory(list)
 
     def __enter__(self) -> "ProcessGroupCollection":
-        if not _stack:
-            _PATCHES.__enter__()
+        MEGATRON_PATCHES.__enter__()
         try:
             was_on_cpu = cpu.switch(self.state.device.type == "cpu")
         except PatchError:
-            if not _stack:
-                _PATCHES.__exit__()
+            MEGATRON_PATCHES.__exit__()
             raise
         _stack.append(self)
         self.bindings.__enter__()
@@ -110,5 +108,4 @@ class Activation:
         cpu.switch(on_cpu)
         self.bindings.__exit__()
         _stack.pop()
-        if not _stack:
-            _PATCHES.__exit__()
+        MEGATRON_PATCHES.__exit__()

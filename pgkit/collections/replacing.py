@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from pgkit.collections import audit, mpu_arguments
-from pgkit.collections.activation import active_collection
+from pgkit.collections.activation import MEGATRON_PATCHES, active_collection
 from pgkit.collections.borrowing import groups_by_name
 from pgkit.collections.collection import ProcessGroupCollection, close_collection, state_of
 from pgkit.collections.communicators import require_distributed
@@ -55,6 +55,12 @@ def replace_mpu() -> Iterator[None]:
             entered.callback(cpu.switch, cpu.switch(True))
             entered.enter_context(no_gpu.stand_ins())
             entered.enter_context(two_devices.host_and_device())
+            entered.enter_context(two_devices.copies_between_devices())
+            entered.enter_context(two_devices.made_on_the_gpu())
+        entered.enter_context(MEGATRON_PATCHES)  # the program may never initialize `mpu`
+        entered.enter_context(programs.pickled_tensors())
+        if block.on_cpu:
+            entered.enter_context(programs.kernels_that_are_on_by_default())
         entered.enter_context(
             parallel_state.initializing_a_collection(block.initialize, block.destroy)
         )
@@ -98,8 +104,6 @@ class _Replacement:
         self._made = list(dict.fromkeys(g for g in held if isinstance(g, dist.ProcessGroup)))
         self._active.enter_context(groups.activate())
         parallel_state.finish_initializing(overrides, self._made, groups.layout)
-        if self.on_cpu:  # by now the program has imported what it uses
-            self._active.enter_context(programs.kernels_that_are_on_by_default())
         return None if signature.return_annotation is None else copy.copy(groups)
 
     def _create(self, arguments: dict[str, Any]) -> ProcessGroupCollection | None:

@@ -10,6 +10,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, Self
 
 import torch
@@ -30,13 +31,14 @@ from pgkit.upstream.patches import (
 )
 
 _CPU = torch.device("cpu")
-_FACTORIES = (
+_FUNCTIONS = (
     "empty", "zeros", "ones", "full", "tensor", "as_tensor", "arange", "eye", "linspace",
     "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like",
     "rand", "randn", "randint", "randperm", "normal", "asarray", "empty_strided", "logspace",
     "scalar_tensor", "tril_indices", "triu_indices",
 )  # fmt: skip
-_METHOD_FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
+_METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
+FACTORIES = (*under("torch:", *_FUNCTIONS), *under("torch:Tensor.", *_METHODS))
 _tensor_to, _tensor_type = torch.Tensor.to, torch.Tensor.type
 _even_all_gather = dist.all_gather
 _Generator = torch.Generator
@@ -44,7 +46,7 @@ _RANDOM = ".tensor_parallel.random"
 _DISPATCHER = ".transformer.moe.token_dispatcher"
 
 
-def _names_cuda(device: object) -> bool:
+def names_cuda(device: object) -> bool:
     if isinstance(device, torch.device):
         return device.type == "cuda"
     return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
@@ -53,7 +55,7 @@ def _names_cuda(device: object) -> bool:
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(factory)
     def make(*args: object, **kwargs: object) -> torch.Tensor:
-        if _names_cuda(kwargs.get("device")):
+        if names_cuda(kwargs.get("device")):
             kwargs["device"] = _CPU
         kwargs.pop("pin_memory", None)
         return factory(*args, **kwargs)
@@ -62,9 +64,9 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    if args and _names_cuda(args[0]):
+    if args and names_cuda(args[0]):
         args = (_CPU, *args[1:])
-    elif _names_cuda(kwargs.get("device")):
+    elif names_cuda(kwargs.get("device")):
         kwargs["device"] = _CPU
     moved: torch.Tensor = _tensor_to(tensor, *args, **kwargs)
     return moved
@@ -112,7 +114,7 @@ class _GeneratorType(type):
     """torch's class cannot be changed, so this takes its name, and makes and knows its objects."""
 
     def __call__(cls, device: Any = _CPU) -> torch.Generator:
-        return _Generator(_CPU if _names_cuda(device) else device)
+        return _Generator(_CPU if names_cuda(device) else device)
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, _Generator)
@@ -181,18 +183,27 @@ CUDA_CALLS: dict[str, object] = {
 def device_context(stock: Any) -> object:
     """Takes a GPU for the CPU in `with torch.device(...)` and `torch.set_default_device`."""
     find("torch.utils._device:_device_constructors")()  # it must cache the real factories
-    return lambda self, device: stock(self, _CPU if _names_cuda(device) else device)
+    return lambda self, device: stock(self, _CPU if names_cuda(device) else device)
 
 
-@wrapping(
-    "emulation",
-    Scope.CPU,
-    *under("torch:", *_FACTORIES),
-    *under("torch:Tensor.", *_METHOD_FACTORIES),
-)
+@wrapping("emulation", Scope.CPU, *FACTORIES)
 def tensor_factories(stock: Any) -> object:
     """Makes on the CPU the tensors that are asked for on a GPU or in pinned memory."""
     return _on_cpu(stock)
+
+
+@wrapping("emulation", Scope.CPU, "torch.jit._builtins:_find_builtin", needed_by=Feature())
+def scripted_factories(stock: Any) -> object:
+    """Shows TorchScript the factories beneath these patches. It knows an operator by identity."""
+
+    def find_builtin(function: Any) -> object:
+        while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
+            if function.__globals__.get("__package__") != __package__:
+                break
+            function = function.__wrapped__
+        return stock(function)
+
+    return find_builtin
 
 
 @patch(

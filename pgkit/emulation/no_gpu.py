@@ -160,6 +160,13 @@ def _on_gloo(arguments: dict[str, object]) -> None:
         arguments[name] = None
 
 
+def _meeting_by_members(arguments: dict[str, Any]) -> None:
+    """On NCCL, ranks may give one `new_group` call different lists, and so get one name for all."""
+    _on_gloo(arguments)
+    if (ranks := arguments["global_ranks_in_group"]) and arguments["group_name"].isdigit():
+        arguments["store"] = dist.PrefixStore(f"of {min(ranks)}", arguments["store"])
+
+
 def _on_cpu(arguments: dict[str, object]) -> None:
     if arguments["device_type"] == "cuda":
         arguments["device_type"] = "cpu"
@@ -170,6 +177,34 @@ def _flat(arguments: dict[str, object]) -> None:
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor) and value.is_contiguous():
             arguments[name] = value.view(-1)
+
+
+def _premultiplied(arguments: dict[str, Any]) -> None:
+    """gloo has no PREMUL_SUM, so the product comes first."""
+    if not isinstance(op := arguments.get("op"), dist.ReduceOp) or op != dist.ReduceOp.PREMUL_SUM:
+        return
+    state: Any = op.__getstate__()
+    arguments["op"], factor = dist.ReduceOp.SUM, state[1]
+    with torch.no_grad():
+        if "tensor" in arguments:
+            arguments["tensor"].mul_(factor)
+        elif "input" in arguments:
+            arguments["input"] = arguments["input"] * factor
+        else:
+            arguments["input_list"] = [each * factor for each in arguments["input_list"]]
+
+
+def _flat_and_premultiplied(arguments: dict[str, Any]) -> None:
+    _premultiplied(arguments)
+    _flat(arguments)
+
+
+_COLLECTIVES: dict[str, Callable[[dict[str, Any]], None]] = {
+    "all_gather_into_tensor": _flat,
+    "reduce_scatter_tensor": _flat_and_premultiplied,
+    **dict.fromkeys(("all_reduce", "reduce", "reduce_scatter"), _premultiplied),
+}
+_NEWER_COLLECTIVES = {"all_gather_single": _flat, "reduce_scatter_single": _flat_and_premultiplied}
 
 
 def _diverting(function: Any, edit: Callable[[dict[str, Any]], None]) -> Change:
@@ -183,26 +218,26 @@ def _diverting(function: Any, edit: Callable[[dict[str, Any]], None]) -> Change:
     *under(
         "torch.distributed.distributed_c10d:",
         "init_process_group",
-        "all_gather_into_tensor",
-        "reduce_scatter_tensor",
+        *_COLLECTIVES,
         "_new_process_group_helper",
         "_get_default_timeout",
     ),
     "torch.distributed:barrier",
     "torch.distributed.device_mesh:DeviceMesh.__init__",
+    where_present=under("torch.distributed.distributed_c10d:", *_NEWER_COLLECTIVES),
 )
 def gloo_in_place_of_nccl() -> list[Change]:
-    """Gives gloo to a request for NCCL, without its options and devices, and with NCCL's rule for
-    the shapes that gathers take."""
+    """Gives gloo to a request for NCCL, without its options and devices, and with NCCL's
+    `PREMUL_SUM` and its rules for the shapes of gathers and the lists of `new_group`."""
     # torch's own functions look these up on each call, so imports by name are reached too.
-    helpers = ("_new_process_group_helper", "_get_default_timeout")
+    helpers = {"_new_process_group_helper": _meeting_by_members, "_get_default_timeout": _on_gloo}
+    collectives = (_COLLECTIVES | _NEWER_COLLECTIVES).items()
     mesh = device_mesh.DeviceMesh
     return [
         (_in_use, {"on": True}),
         _diverting(c10d.init_process_group, lambda given: given.pop("device_id", None)),
-        _diverting(c10d.all_gather_into_tensor, _flat),
-        _diverting(c10d.reduce_scatter_tensor, _flat),
-        (c10d, {name: _editing(getattr(c10d, name), _on_gloo) for name in helpers}),
+        *(_diverting(vars(c10d)[name], edit) for name, edit in collectives if name in vars(c10d)),
+        (c10d, {name: _editing(getattr(c10d, name), edit) for name, edit in helpers.items()}),
         (dist, {"barrier": _editing(dist.barrier, lambda given: given.pop("device_ids", None))}),
         (mesh, {"__init__": _editing(mesh.__init__, _on_cpu)}),
     ]
@@ -232,41 +267,17 @@ def _on_no_device(arguments: dict[str, object]) -> None:
     arguments.update(dict.fromkeys(arguments.keys() & {"device_ids", "output_device"}))
 
 
-def _to_host(move: Callable[..., torch.Tensor], *, always: bool) -> Callable[..., torch.Tensor]:
-    """From a GPU that is a copy, which programs keep as a snapshot."""
-
-    @functools.wraps(move)
-    def to(tensor: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
-        moved, place = move(tensor, *args, **kwargs), args[0] if args else kwargs.get("device")
-        if moved is not tensor or not (always or (isinstance(place, str) and place == "cpu")):
-            return moved
-        caller = sys._getframe(1)
-        is_megatron = str(caller.f_globals.get("__name__")).startswith("megatron.")
-        return moved.clone() if is_program(caller) and not is_megatron else moved
-
-    return to
-
-
 @patch(
     "emulation",
     Scope.NO_GPU,
-    *under("torch:", "Tensor.cpu", "Tensor.to", "load"),
+    "torch:load",
     *under("torch.nn:", "Module.to", "parallel.DistributedDataParallel.__init__"),
 )
 def placement_on_the_cpu() -> list[Change]:
-    """Takes a GPU for the CPU when a module is moved, wrapped or loaded. The program's own `.cpu()`
-    gives a copy, as it would from a GPU."""
-    tensor, module, wrapper = (
-        torch.Tensor,
-        torch.nn.Module,
-        torch.nn.parallel.DistributedDataParallel,
-    )
+    """Takes a GPU for the CPU when a module is moved, wrapped or loaded."""
+    module, wrapper = torch.nn.Module, torch.nn.parallel.DistributedDataParallel
     return [
         (module, {"to": _module_to(module.to)}),
-        (
-            tensor,
-            {"cpu": _to_host(tensor.cpu, always=True), "to": _to_host(tensor.to, always=False)},
-        ),
         (torch, {"load": _editing(torch.load, _loaded_on_cpu)}),
         (wrapper, {"__init__": _editing(wrapper.__init__, _on_no_device)}),
     ]

@@ -1,9 +1,10 @@
 """What Megatron's own training programs need beside a CPU collection's patches."""
 
+import contextlib
 import copy
 import importlib.machinery
 import importlib.util
-import sys
+import io
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -16,7 +17,7 @@ from megatron.core.transformer import TransformerConfig, spec_utils
 
 from pgkit.errors import ConfigError
 from pgkit.upstream.bindings import Change, diverted, original_of
-from pgkit.upstream.patches import Feature, Scope, find, patch
+from pgkit.upstream.patches import Feature, Scope, find, patch, under
 
 
 @patch("glue", Scope.REPLACE_MPU, ".datasets.utils:compile_helpers", needed_by=Feature())
@@ -46,6 +47,27 @@ def naming_missing_layers() -> list[Change]:
         return stock(spec_or_module, *args, **kwargs)
 
     return [diverted(spec_utils.build_module, build_module)] if missing else []
+
+
+@patch(
+    "glue",
+    Scope.REPLACE_MPU,
+    *under("torch:", "UntypedStorage.__reduce__", "TypedStorage.__reduce__"),
+    uses=("torch.storage:_load_from_bytes",),
+    since=(0, 17),
+    needed_by=Feature(),
+)
+def pickled_tensors() -> list[Change]:
+    """Pickles a tensor's elements in torch's zip format. Megatron has `pickle` read them with
+    `weights_only`, which on torch 2.16 fails for the older format, and with it every save."""
+    if torch.__version__ < (2, 16):
+        return []
+
+    def reduce(storage: object) -> object:
+        torch.save(storage, stream := io.BytesIO())
+        return find("torch.storage:_load_from_bytes"), (stream.getvalue(),)
+
+    return [(kind, {"__reduce__": reduce}) for kind in (torch.UntypedStorage, torch.TypedStorage)]
 
 
 def shadowing_megatron() -> str | None:
@@ -87,6 +109,6 @@ def kernels_that_are_on_by_default() -> list[Change]:
         (norm, {"__new__": staticmethod(plain_norm)}),
         (layers, {"_grad_accum_fusion_available": True, "fused_weight_gradient_mlp_cuda": kernels}),
     ]
-    if compiler := sys.modules.get("megatron.legacy.fused_kernels"):  # it calls nvcc
-        changes.append((compiler, {"load": lambda args: None}))
+    with contextlib.suppress(ImportError):  # only an older checkout has it, and it calls nvcc
+        changes.append((find("megatron.legacy.fused_kernels"), {"load": lambda args: None}))
     return changes

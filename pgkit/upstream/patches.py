@@ -36,7 +36,7 @@ class Scope(enum.StrEnum):
     """For how long a patch holds."""
 
     COLLECTION = "Inside `activate()`, from the collection's own state"
-    ACTIVATE = "Inside `activate()`, on every device"
+    ACTIVATE = "Inside `activate()` and `replace_mpu()`, on every device"
     CPU = "Inside `activate()` on a CPU collection, and inside `replace_mpu()` with no GPU"
     REPLACE_MPU = "Inside `replace_mpu()`"
     NO_GPU = "Inside `replace_mpu()`, with no GPU"
@@ -171,7 +171,7 @@ class Patch:
 
 
 class PatchSet:
-    """All patches of one scope, as a context that is built once. It cannot be nested.
+    """All patches of one scope, as a context that is built once. Only its outermost block acts.
 
     `arguments` has the argument of each patch that takes one.
     """
@@ -179,14 +179,18 @@ class PatchSet:
     def __init__(self, scope: Scope, arguments: Mapping[Patch, object] | None = None) -> None:
         self._scope, self._arguments = scope, arguments or {}
         self._built: dict[frozenset[str], Bindings] = {}
-        self._entered = Bindings()
+        self._entered, self._depth = Bindings(), 0
 
     def __enter__(self) -> None:
-        self._entered = self._built.get(_switches.off) or self._build()
-        self._entered.__enter__()
+        if not self._depth:
+            self._entered = self._built.get(_switches.off) or self._build()
+            self._entered.__enter__()
+        self._depth += 1
 
     def __exit__(self, *error: object) -> None:
-        self._entered.__exit__()
+        self._depth -= 1
+        if not self._depth:
+            self._entered.__exit__()
 
     def _build(self) -> Bindings:
         members = [each for each in PATCHES.values() if each.scope is self._scope]
@@ -251,7 +255,7 @@ def editing(
 
 
 def turned_off(*names: str) -> Bindings:
-    """A context without these patches or kinds of patch. Enter it outside `activate()`."""
+    """A context without these patches or kinds of patch. Enter it before they are applied."""
     known = [*PATCHES, *get_args(Kind)]
     for name in set(names).difference(known):
         raise ConfigError(f"{name!r} is no patch and no kind of patch.{did_you_mean(name, known)}")

@@ -1,5 +1,6 @@
 import logging
 import os
+import pickle
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupColl
 from pgkit.testing import run_ranks
 from pgkit.upstream.torch.internals import is_alive
 from tests.collections.helpers import members, resources
-from tests.models import MOE, build, train
+from tests.models import MOE, build, tiny_config, train
 from tests.upstream.test_cpu import namespaces
 
 pytestmark = pytest.mark.newest
@@ -142,6 +143,99 @@ def test_common_ways_to_and_from_a_gpu_do_what_they_do_there(tmp_path):
         torch.optim.SGD(layer.parameters(), lr=1).step()
     assert output.dtype == torch.float16
     torch.testing.assert_close(before, [layer.weight + 1] * 3)
+
+
+@pytest.mark.ranks(1)
+def test_a_move_to_the_gpu_copies_what_is_on_the_host_and_nothing_else():
+    moves = [
+        lambda tensor: tensor.cuda(),
+        lambda tensor: tensor.to("cuda:0"),
+        lambda tensor: tensor.to(device=torch.cuda.current_device()),
+        lambda tensor: torch.as_tensor(tensor, device="cuda"),
+    ]
+    with replace_mpu():
+        layer = torch.nn.BatchNorm1d(2).cuda()
+        for move in moves:
+            host = torch.ones(2, 2)
+            moved = move(host).zero_()
+            assert host.sum() == 4
+            made = torch.ones(2, device="cuda")
+            for there in (moved, moved[1], made, layer.weight, layer.weight.data, layer(moved)):
+                assert move(there) is there
+        assert layer.running_mean.cuda() is layer.running_mean
+        assert torch.ones(1).to_sparse().cuda().is_sparse
+
+
+@pytest.mark.ranks(1)
+def test_moves_leave_weights_in_megatrons_buffers():
+    with replace_mpu():
+        initialize_model_parallel()
+        groups = ProcessGroupCollection.from_mpu()
+        model, optimizer = build(groups, **MOE)
+        places = [weight.data_ptr() for weight in model[0].parameters()]
+        model[0].cuda().to("cuda")
+        train(model, optimizer, groups, [0])  # the router moves its weight in each pass
+        assert [weight.data_ptr() for weight in model[0].parameters()] == places
+
+
+def counted_from(start: torch.Tensor) -> torch.Tensor:
+    return start + torch.arange(3) + torch.zeros_like(start)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.ranks(1)
+def test_torchscript_compiles_calls_of_factories():
+    with replace_mpu():
+        scripted = torch.jit.script(counted_from)
+    assert "aten::arange" in str(scripted.graph)
+    assert scripted(torch.ones(1)).tolist() == [1, 2, 3]
+
+
+@pytest.mark.patches
+@pytest.mark.ranks(2)
+def test_a_program_with_its_own_groups_gets_the_corrections_and_the_kernels():
+    from megatron.core.tensor_parallel import ColumnParallelLinear, vocab_parallel_cross_entropy
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    defaults = {"persist_layer_norm": True, "gradient_accumulation_fusion": True}
+    config = tiny_config(Layout(tp=2), sequence_parallel=True, **defaults)
+    config.perform_initialization = False
+    logits, target = torch.arange(4.0).square().view(1, 1, 4), torch.tensor([[1]])
+    with replace_mpu():
+        assert WrappedTorchNorm(config, 4).weight.sequence_parallel
+        ColumnParallelLinear(4, 4, config=config, init_method=None, tp_group=dist.group.WORLD)
+        read = ("_TENSOR_MODEL_PARALLEL_GROUP", "_DATA_PARALLEL_GROUP")  # by this loss, on 0.16
+        with mock.patch.multiple(mpu, **dict.fromkeys(read, dist.group.WORLD)):
+            loss = vocab_parallel_cross_entropy(logits.chunk(2, -1)[dist.get_rank()], target, 0.3)
+    wanted = torch.tensor([0.1, 0.7, 0.1, 0.1])
+    torch.testing.assert_close(loss, -logits.log_softmax(-1) @ wanted)
+
+
+@pytest.mark.ranks(2)
+def test_a_premultiplied_sum_scales_each_ranks_part_as_on_nccl():
+    own = torch.tensor([1.0, 10.0]) * (dist.get_rank() + 1)
+    before, total, parts = own.clone(), own.clone(), torch.empty(2, 1)
+    with replace_mpu():
+        op = dist._make_nccl_premul_sum(0.5 + dist.get_rank())
+        dist.all_reduce(total, op)
+        dist.reduce_scatter_tensor(parts[0], own, op=op, async_op=True).wait()
+        dist.reduce_scatter(parts[1], list(own.chunk(2)), op)
+    assert total.tolist() == [3.5, 35]
+    assert parts.flatten().tolist() == [total[dist.get_rank()]] * 2
+    assert torch.equal(own, before)
+
+
+@pytest.mark.ranks(4, timeout=30)
+def test_ranks_may_give_new_group_lists_of_their_own_as_on_nccl():
+    pair = [dist.get_rank() % 2, dist.get_rank() % 2 + 2]
+    with replace_mpu():
+        dist.all_reduce(total := torch.tensor(dist.get_rank()), group=dist.new_group(pair))
+    assert total == sum(pair)
+
+
+def test_a_tensor_survives_pickle_on_every_torch():
+    with replace_mpu():
+        assert pickle.loads(pickle.dumps(torch.arange(3))).tolist() == [0, 1, 2]
 
 
 @pytest.mark.ranks(2)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from pgkit.cli import main
 from pgkit.runner.launchers import rank_variables
@@ -153,7 +152,6 @@ PRETRAINING = """
 @pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.skipif(MEGATRON < (0, 21), reason="older wheels lack this megatron.training")
-@pytest.mark.skipif(torch.__version__ >= (2, 16), reason="it cannot unpickle a tensor there")
 def test_megatrons_training_loop_saves_at_tp_2_pp_2_and_resumes_on_one_rank(tmp_path):
     def losses(nproc, *flags):
         script = PROGRAM.with_name("pretraining.py")

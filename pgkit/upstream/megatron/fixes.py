@@ -144,16 +144,19 @@ def two_stage_message_order() -> list[Change]:
     ".optimizer:torch",
     needed_by=Feature((".optimizer:get_megatron_optimizer",)),
 )
-def optimizer_on_part_of_the_world(members: Callable[[], dist.ProcessGroup]) -> list[Change]:
+def optimizer_on_part_of_the_world(members: Callable[[], dist.ProcessGroup | None]) -> list[Change]:
     """Gathers an optimizer's parameter groups over the collection, and not over the whole world."""
 
-    def size(group: dist.ProcessGroup | None = None) -> int:
-        return (group or members()).size()
+    def over_members(name: str, place: int) -> Callable[..., object]:
+        def call(*args: object, **kwargs: object) -> object:
+            if len(args) <= place and kwargs.get("group") is None and (group := members()):
+                kwargs["group"] = group
+            return getattr(dist, name)(*args, **kwargs)
 
-    def gather(gathered: list[object], own: object, group: dist.ProcessGroup | None = None) -> None:
-        dist.all_gather_object(gathered, own, group or members())
+        return call
 
-    names = {"get_world_size": size, "all_gather_object": gather}
+    places = {"get_world_size": 0, "all_gather_object": 2}  # of the group among the arguments
+    names = {name: over_members(name, place) for name, place in places.items()}
     return [with_distributed(megatron.core.optimizer, **names)]
 
 
