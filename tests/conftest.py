@@ -14,6 +14,22 @@ settings.register_profile(
 settings.load_profile("pgkit")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated-gpu",
+        action="store_true",
+        help="give the tests and their ranks the simulated GPU of tests/simulated_gpu",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # before --rank-backend looks for a GPU
+def pytest_configure(config):
+    if config.getoption("simulated_gpu"):
+        from tests.simulated_gpu import session
+
+        session.begin()
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("rank_backend") != "nccl":
         return
@@ -25,3 +41,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    is_simulated = item.config.getoption("simulated_gpu")
+    if item.get_closest_marker("simulated_gpu") and not is_simulated:
+        pytest.skip("needs --simulated-gpu")
+    if item.get_closest_marker("real_gpu") and is_simulated:
+        pytest.skip("needs a real GPU")

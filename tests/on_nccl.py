@@ -32,7 +32,7 @@ ONLY_ON_GLOO = {
 
 
 def runs_on_nccl(item, tests_folder):
-    if item.get_closest_marker("cuda"):
+    if item.get_closest_marker("cuda") or item.get_closest_marker("simulated_gpu"):
         return True
     path = item.path.relative_to(tests_folder)
     names = {str(path), *map(str, path.parents), f"{path}::{item.originalname}"}

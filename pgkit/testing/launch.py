@@ -133,6 +133,13 @@ def run_ranks(
         return _gather(ranks, timeout, set(expendable))
 
 
+def process_context(cuda: bool, preloaded: list[str]) -> Any:
+    """How ranks start. CUDA does not survive a fork, so those that see GPUs start afresh."""
+    context = multiprocessing.get_context("spawn" if cuda else "forkserver")
+    context.set_forkserver_preload(preloaded)
+    return context
+
+
 @contextlib.contextmanager
 def _started(
     call: bytes, world_size: int, backend: str | None, cuda: bool, gpu_count: int, moved: bool
@@ -142,11 +149,10 @@ def _started(
 
     from pgkit.testing.rank import serve
 
-    context: Any = multiprocessing.get_context("spawn" if cuda else "forkserver")
     # Every rank imports the caller's module, so the server imports what that is likely to need.
     test_tools = [name for name in ("pytest", "hypothesis") if name in sys.modules]
     features = [name for name in _FEATURES if name in sys.modules]
-    context.set_forkserver_preload([*test_tools, "pgkit.testing.preload", *features])
+    context = process_context(cuda, [*test_tools, "pgkit.testing.preload", *features])
 
     # The caller hosts the store, as torchrun's agent does, so it outlives any rank.
     listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_LOCAL_RANKS)
