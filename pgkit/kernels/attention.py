@@ -39,6 +39,9 @@ class Attention:
         ahead: The same, after its position. It is 0 for causal attention.
         hidden: A further mask, true where a query must not see a key.
         watch: Called with each head's largest score in each block.
+        spans: [2, batch or 1, queries]: a further limit, as each query's first key and the end of
+            its keys. The result for a query that sees none is arbitrary, and finite.
+        bias: Added to the scores. It is as large as they are, so they are then kept.
     """
 
     runs: list[range]
@@ -49,6 +52,8 @@ class Attention:
     dropout: float
     softcap: float | None
     watch: Callable[[Tensor], None] | None
+    spans: Tensor | None = None
+    bias: Tensor | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         """`sinks` has, for each head, the score of one more key, which has no value."""
@@ -56,8 +61,10 @@ class Attention:
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             dtype = torch.get_autocast_dtype(kind)  # backward runs without autocast
             query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        if self.bias is not None:
+            return self._with_bias(self.bias, query, key, value, sinks)
         causal = self.ahead == 0 and self.runs == [range(length)]
-        sees_all_before = self.back is None or self.back >= length - 1
+        sees_all_before = self.spans is None and (self.back is None or self.back >= length - 1)
         plain = sees_all_before and (causal or self.ahead is None) and self.hidden is None
         if plain and not self._changes_scores(sinks) and not (self.dropout and query.is_cpu):
             return self._fused(query, key, value, None, causal=causal)
@@ -75,11 +82,30 @@ class Attention:
         for run in self.runs:
             for first in run[::size]:
                 count = min(size, run.stop - first)
-                keys = slice(max(first - back, 0), min(first + count + ahead, length))
-                if self.ahead is None:  # there may be more queries than keys
-                    keys = slice(keys.start, length)
-                yield _Block(slice(row, row + count), first, keys)
+                keys = slice(  # there may be more queries than keys
+                    0 if self.back is None else max(first - back, 0),
+                    length if self.ahead is None else min(first + count + ahead, length),
+                )
+                yield self._narrowed(_Block(slice(row, row + count), first, keys))
                 row += count
+
+    def _narrowed(self, block: _Block) -> _Block:
+        """Leave out the keys that `spans` hides from all, where reading it is no wait."""
+        if self.spans is None or not self.spans.is_cpu:
+            return block
+        first, end = self.spans[..., block.queries].clamp(block.keys.start, block.keys.stop)
+        first, end = first[first < end], end[first < end]
+        keys = slice(int(first.min()), int(end.max())) if len(first) else slice(0, 1)
+        return attrs.evolve(block, keys=keys)
+
+    def _with_bias(
+        self, bias: Tensor, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        contexts = []
+        for block in self.blocks(query, key, sinks):
+            own = attrs.evolve(self, bias=_within(block, bias))
+            contexts.append(own.of_block(block, *_parts(block, query, key, value, sinks)))
+        return torch.cat(contexts, dim=2)
 
     def of_block(
         self, block: _Block, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
@@ -90,7 +116,7 @@ class Attention:
         return self._fused(query, key, value, visible, causal=False)
 
     def _changes_scores(self, sinks: Tensor | None) -> bool:
-        return sinks is not None or self.softcap is not None or self.watch is not None
+        return any(each is not None for each in (sinks, self.softcap, self.watch, self.bias))
 
     def _needs_scores(self, sinks: Tensor | None) -> bool:
         """Backward must drop what forward did, and two of torch's kernels would not."""
@@ -103,12 +129,11 @@ class Attention:
             visible.tril_(own + self.ahead)
         if self.back is not None:
             visible.triu_(own - self.back)
-        if self.hidden is None:
-            return visible
-        hidden = self.hidden[..., block.keys]
-        if hidden.dim() > 1 and hidden.size(-2) > 1:
-            hidden = hidden[..., block.queries, :]
-        return visible & ~hidden.bool()
+        if self.spans is not None:
+            first, end = self.spans[:, :, None, block.queries, None]
+            keys = torch.arange(block.keys.start, block.keys.stop, device=key.device)
+            visible = visible & (first <= keys) & (keys < end)
+        return visible if self.hidden is None else visible & ~_within(block, self.hidden).bool()
 
     def _fused(
         self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, *, causal: bool
@@ -139,6 +164,8 @@ class Attention:
         scores = scores.to(_at_least_fp32(scores))
         if self.softcap is not None:
             scores = self.softcap * torch.tanh(scores / self.softcap)
+        if self.bias is not None:
+            scores = scores + self.bias
         scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
         if self.watch and scores.numel():
             self.watch(scores.detach().amax((0, 2, 3)))
@@ -199,6 +226,12 @@ def fits_flash_attention(query: Tensor) -> bool:
 def _parts(block: _Block, *tensors: Any) -> tuple[Any, ...]:
     query, key, value, sinks = tensors
     return query[:, :, block.queries], key[:, :, block.keys], value[:, :, block.keys], sinks
+
+
+def _within(block: _Block, pairs: Tensor) -> Tensor:
+    """A block's part of what has a value for each query, or one for all, and each key."""
+    pairs = pairs[..., block.keys]
+    return pairs[..., block.queries, :] if pairs.dim() > 1 and pairs.size(-2) > 1 else pairs
 
 
 def _at_least_fp32(tensor: Tensor) -> torch.dtype:

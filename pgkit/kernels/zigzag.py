@@ -19,7 +19,12 @@ def context_positions(length: int, cp_size: int, device: torch.device | None = N
 
 def packed_positions(cu_seqlens: Tensor, tokens: int, cp: ProcessGroup) -> tuple[Tensor, Tensor]:
     """For each of this rank's tokens, its sequence and its position in that."""
-    size, rank = cp.size(), cp.rank()
+    return positions_on_rank(cu_seqlens, tokens, cp.size(), cp.rank())
+
+
+def positions_on_rank(
+    cu_seqlens: Tensor, tokens: int, size: int, rank: int
+) -> tuple[Tensor, Tensor]:
     bounds, slots = cu_seqlens.long() // size, torch.arange(tokens, device=cu_seqlens.device)
     sequence = torch.searchsorted(bounds, slots, right=True) - 1
     positions = slots - bounds[sequence]
