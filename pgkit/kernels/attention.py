@@ -66,7 +66,9 @@ class Attention:
         causal = self.ahead == 0 and self.runs == [range(length)]
         sees_all_before = self.spans is None and (self.back is None or self.back >= length - 1)
         plain = sees_all_before and (causal or self.ahead is None) and self.hidden is None
-        if plain and not self._changes_scores(sinks) and not (self.dropout and query.is_cpu):
+        wider = value if value.size(-1) > query.size(-1) else query
+        fused = _has_general_kernel(query) or fits_flash_attention(wider)
+        if plain and fused and not (self._changes_scores(sinks) or (self.dropout and query.is_cpu)):
             return self._fused(query, key, value, None, causal=causal)
         context: Tensor = _InBlocks.apply(self, query, key, value, sinks)  # type: ignore[no-untyped-call]
         return context
@@ -75,7 +77,7 @@ class Attention:
         length = key.size(2)
         back, ahead = (length if side is None else side for side in (self.back, self.ahead))
         widest = min(length, back + ahead + _MOST_QUERIES)
-        copies = query.size(0) * (query.size(1) if self._needs_scores(sinks) else 1)
+        copies = query.size(0) * (query.size(1) if self._needs_scores(query, sinks) else 1)
         elements = _ELEMENTS_ON_CPU if query.is_cpu else _ELEMENTS_ON_GPU
         size = min(max(elements // max(widest * copies, 1), _FEWEST_QUERIES), _MOST_QUERIES)
         row = 0
@@ -111,16 +113,16 @@ class Attention:
         self, block: _Block, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
     ) -> Tensor:
         visible = self._visible(block, query, key)
-        if self._needs_scores(sinks):
+        if self._needs_scores(query, sinks):
             return self._by_scores(query, key, value, sinks, visible)
         return self._fused(query, key, value, visible, causal=False)
 
     def _changes_scores(self, sinks: Tensor | None) -> bool:
         return any(each is not None for each in (sinks, self.softcap, self.watch, self.bias))
 
-    def _needs_scores(self, sinks: Tensor | None) -> bool:
+    def _needs_scores(self, query: Tensor, sinks: Tensor | None) -> bool:
         """Backward must drop what forward did, and two of torch's kernels would not."""
-        return self._changes_scores(sinks) or self.dropout > 0
+        return self._changes_scores(sinks) or self.dropout > 0 or not _has_general_kernel(query)
 
     def _visible(self, block: _Block, query: Tensor, key: Tensor) -> Tensor:
         visible = query.new_ones(query.size(2), key.size(2), dtype=torch.bool)
@@ -218,9 +220,25 @@ class _InBlocks(torch.autograd.Function):
 
 
 def fits_flash_attention(query: Tensor) -> bool:
-    if query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0):
-        return False
-    return query.itemsize == 2 and query.size(-1) % _GPU_ALIGNMENT == 0 and query.size(-1) <= 256
+    """It is the only fused kernel that takes grouped heads on every GPU and version of torch."""
+    widest = 256
+    if query.is_cuda:
+        major, minor = torch.cuda.get_device_capability(query.device)
+        if major < 8 or not torch.backends.cuda.flash_sdp_enabled():
+            return False
+        if major == 12 or (major == 8 and minor > 0):  # these have less shared memory
+            widest = 192
+    size = query.size(-1)
+    return query.itemsize == 2 and size % _GPU_ALIGNMENT == 0 and size <= widest
+
+
+def _has_general_kernel(query: Tensor) -> bool:
+    """Whether torch has a fused kernel for any mask and head size: on CUDA, the efficient one."""
+    if not query.is_cuda:
+        return True
+    lacks_bf16 = torch.cuda.get_device_capability(query.device) < (8, 0)
+    lacking = (torch.float64, torch.bfloat16) if lacks_bf16 else (torch.float64,)
+    return query.dtype not in lacking and torch.backends.cuda.mem_efficient_sdp_enabled()
 
 
 def _parts(block: _Block, *tensors: Any) -> tuple[Any, ...]:

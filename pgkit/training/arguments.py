@@ -16,7 +16,7 @@ from pgkit.protocols import Chunk, Model, Optimizer
 from pgkit.upstream.megatron import ownership
 from pgkit.upstream.megatron.optimizers import grad_scalers
 from pgkit.upstream.megatron.set_weights import require_unconverted
-from pgkit.upstream.megatron.wrappers import chunks_of, inner_optimizers, is_ddp, unwrap
+from pgkit.upstream.megatron.wrappers import chunks_of, inner_optimizers, unwrap
 
 
 def runnable_chunks(
@@ -40,7 +40,7 @@ def runnable_chunks(
     require_functions(output_fn=output_fn)
     heads.adopt_head(chunks[-1])
     head = heads.own_head(chunks[-1])
-    if head is not None and not is_ddp(chunks[-1]):
+    if head is not None:
         head.to(groups.device)  # one that is added after get_model is on the host
     gives_one = getattr(head, "out_features", None) == 1 and not isinstance(head, heads.ScoreHead)
     if output_fn is None and gives_one:

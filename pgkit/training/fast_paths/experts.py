@@ -24,6 +24,16 @@ def _times_weights(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return functional.grouped_mm(tokens, weights, offs=ends) if len(tokens) else tokens @ weights[0]
 
 
+def _weight_gradients(grad: Tensor, tokens: Tensor, ends: Tensor) -> Tensor:
+    if not len(tokens):
+        return grad.new_zeros(len(ends), grad.size(1), tokens.size(1))
+    gradients = functional.grouped_mm(grad.T, tokens, offs=ends)
+    if not tokens.is_cpu:  # some GPUs' kernels leave that of an expert with no tokens unwritten
+        is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
+        gradients.masked_fill_(is_empty[:, None, None], 0)
+    return gradients
+
+
 class _GroupedLinear(torch.autograd.Function):
     """The weights are stacked again in backward, or every pass in flight would keep a copy."""
 
@@ -39,11 +49,7 @@ class _GroupedLinear(torch.autograd.Function):
         tokens, ends, *weights = ctx.saved_tensors
         to_tokens = _times_weights(grad := grad.contiguous(), torch.stack(weights), ends)
         if any(ctx.needs_input_grad[3:]):
-            to_weights = (
-                functional.grouped_mm(grad.T, tokens, offs=ends)
-                if len(tokens)
-                else grad.new_zeros(len(weights), *weights[0].shape)
-            )
+            to_weights = _weight_gradients(grad, tokens, ends)
             if not (ctx.in_place and all(map(_only_ddp_wants_gradient, weights))):
                 return to_tokens, None, None, *to_weights.unbind()
             sums = [weight.main_grad for weight in weights]
