@@ -79,6 +79,7 @@ class Family:
             first layer, from 0, and the `layer_options`. It changes the specs in place.
         layer_options: Takes the config and the `Architecture`, and gives keyword arguments for
             `layers`; or `None` if this model needs only Megatron's own modules.
+        layers_take_engine: Whether `layers` can also change Transformer Engine's specs.
         linear_attention: Gives the `WeightRow`s that replace those of attention and of its input
             norm, in the layers that `layer_types` or `full_attention_interval` makes linear.
         linear_heads: Those of `sizes` that count the heads of such a layer. TP must divide them.
@@ -107,6 +108,7 @@ class Family:
     layer_options: Callable[[Json, Architecture], Json | None] = attrs.field(
         default=lambda config, model: {}, kw_only=True
     )
+    layers_take_engine: bool = attrs.field(default=False, kw_only=True)
     linear_attention: Callable[[Architecture], Iterable[WeightRow]] | None = attrs.field(
         default=None, kw_only=True
     )

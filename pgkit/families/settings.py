@@ -55,6 +55,7 @@ class OwnLayers:
     Attributes:
         adapt: The family's `layers`, if this model needs them.
         options: The keyword arguments of `adapt`.
+        needs_torch: Whether `adapt` takes only torch's layers, and not Transformer Engine's.
         own_rotary: Whether they apply the rotary embedding themselves.
         router_normalizes: Whether a sigmoid router's weights add up to 1. It is set only where
             Megatron would weigh the experts, or choose their groups, in another way.
@@ -62,6 +63,7 @@ class OwnLayers:
 
     adapt: Callable[..., None] | str | None = None
     options: Json = attrs.Factory(dict)
+    needs_torch: bool = False
     own_rotary: bool = False
     router_normalizes: bool | None = None
 
@@ -163,6 +165,7 @@ def read_settings(config: object) -> Settings:
     own_layers = OwnLayers(
         adapt=None if options is None else family.layers,
         options=options or {},
+        needs_torch=bool(family.layers) and options is not None and not family.layers_take_engine,
         own_rotary=rotary.given.get("rope_type") in family.own_rotary,
         router_normalizes=model.pop("router_normalizes", None),
     )

@@ -54,12 +54,11 @@ def block_spec(
     if not use_engine:  # before 0.20 it is Apex's wherever that is installed, which refuses RMSNorm
         rms_norm = config.normalization == "RMSNorm"
         block.layer_norm = LocalSpecProvider().layer_norm(rms_norm=rms_norm)
-    own_attention = config.multi_latent_attention and use_engine
-    if not (own_attention or (config.use_kitchen and config.use_kitchen_attention)):
+    if not (config.use_kitchen and config.use_kitchen_attention):
         for layer in block.layer_specs:
             layer.submodules.self_attention.submodules.core_attention = attention
     own = own_layers_of(config)
-    if use_engine or not (own or config.multi_latent_attention):
+    if not (own or config.multi_latent_attention):
         return block
     block.layer_specs = [adapted_spec(s, config, own.router_normalizes) for s in block.layer_specs]
     if own.adapt:
@@ -75,14 +74,15 @@ def prediction_spec(
 ) -> object:
     """Multi-token prediction after `block`, with full attention even if that ends in linear."""
     last = block.layer_specs[-1]
-    use_engine = has_transformer_engine() and "Torch" not in str(block.layer_norm)
     own = own_layers_of(config)
+    plain_norms = own.needs_torch or "Torch" in str(block.layer_norm)
     if own and config.linear_attention_freq:
         plain = copy.copy(config)
         plain.linear_attention_freq = [0] * config.num_layers
         last = block_spec(plain, TorchAttention, vp_stage, stage, use_engine=False).layer_specs[-1]
     layers = TransformerBlockSubmodules([last])
-    spec = get_gpt_mtp_block_spec(config, layers, use_engine and not own, vp_stage, stage)
+    use_engine = has_transformer_engine() and not plain_norms
+    spec = get_gpt_mtp_block_spec(config, layers, use_engine, vp_stage, stage)
     for parts in (layer.submodules for layer in spec.layer_specs) if spec else ():
         parts.enorm = parts.hnorm = parts.layer_norm = block.layer_norm
     return spec

@@ -23,6 +23,7 @@ from pgkit.training.config_reading import (
     user_fields,
     with_precision,
 )
+from pgkit.training.engine_defaults import with_engine_defaults
 from pgkit.upstream.megatron.converted import (
     ACTIVATIONS,
     ConfigWithAbsentBiases,
@@ -31,6 +32,7 @@ from pgkit.upstream.megatron.converted import (
     Origin,
 )
 from pgkit.upstream.megatron.padding import PaddedVocab
+from pgkit.upstream.megatron.versions import has_transformer_engine
 
 # Other departures from the model are the user's choice, and only an export refuses them.
 _FIXED = (
@@ -62,6 +64,7 @@ def convert_config(
     """The `TransformerConfig` of a Hugging Face model of a family that pgkit knows.
 
     Its parallel sizes are the collection's. Layers that do not divide by them are spread unevenly.
+    On a GPU with Transformer Engine, grouped experts and the fusions that fit the model are on.
 
     Args:
         hf_config: A `transformers` config, a dict, or the path of a config.json or its folder.
@@ -77,7 +80,8 @@ def convert_config(
             the layout. The message names it. Or the hub fails to give the generation config.
         LayoutError: The model cannot take the layout. The message gives the sizes that fit.
     """
-    layout = resolve_collection(groups).layout
+    groups = resolve_collection(groups)
+    layout = groups.layout
     source = config_dict(hf_config)
     settings = read_settings(source)
     model = settings.architecture
@@ -102,6 +106,8 @@ def convert_config(
         settings.training | defaults | given | of_model | parallel_sizes(layout)
     )
     fields["sequence_parallel"] &= layout.tp > 1
+    if groups.device.type == "cuda" and has_transformer_engine():
+        fields = with_engine_defaults(fields, settings.own_layers)
     predictions = as_count("mtp_num_layers", given.get("mtp_num_layers") or 0, 0, MAX_PREDICTIONS)
     if not any(given.get(name) for name in _OWN_SPLIT):
         fields["pipeline_model_parallel_layout"] = _uneven_split(model, layout, predictions)

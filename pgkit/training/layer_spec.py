@@ -1,6 +1,7 @@
 """The layers of a GPT: Transformer Engine's, or Megatron's in plain torch."""
 
 import contextlib
+import logging
 from typing import Literal
 
 import torch
@@ -9,14 +10,17 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections.collection import open_collections
+from pgkit.collections.collection import members_of, open_collections
 from pgkit.collections.resolve import find_collection, get_pg_size
 from pgkit.errors import ConfigError, MissingGroupError, did_you_mean
 from pgkit.models.layers.attention import TorchAttention, require_torch_attention
 from pgkit.models.layers.engine_attention import engine_attention, why_no_backend
+from pgkit.models.layers.engine_versions import require_versions
 from pgkit.training.block_spec import block_spec, own_layers_of
+from pgkit.upstream.megatron.converted import origin_of
 from pgkit.upstream.megatron.versions import has_transformer_engine
 
+_log = logging.getLogger("pgkit.training")
 _LAYERS = ("torch", "transformer_engine")
 # Each asks for a kind of layer that Megatron's GPT spec does not build, or that pgkit cannot run.
 _OTHER_LAYERS = (
@@ -52,6 +56,8 @@ def gpt_layer_spec(
     groups = find_collection(groups) or _open_collection_for(config, layers)
     use_engine = _uses_engine(layers, config, groups.device if groups else _likely_device())
     _require_gpt_layers(config)
+    if use_engine and config.num_moe_experts:
+        _check_experts(config, groups)
     attention = _attention(config, groups, use_engine, may_fill_in=layers is None)
     with groups.activate() if groups else contextlib.nullcontext():
         stage = groups.pp.rank() if groups else 0
@@ -102,7 +108,7 @@ def _uses_engine(layers: object, config: TransformerConfig, device: torch.device
 
 
 def _why_no_engine(config: TransformerConfig, device: torch.device) -> str | None:
-    if own_layers_of(config):
+    if own_layers_of(config).needs_torch:
         return "lacks what this model's family adds to a layer. Leave it out"
     if not has_transformer_engine():
         return "needs Transformer Engine, which is not installed. Install it"
@@ -133,6 +139,19 @@ def _require_gpt_layers(config: TransformerConfig) -> None:
             )
 
 
+def _check_experts(config: TransformerConfig, groups: ProcessGroupCollection | None) -> None:
+    """In a config of the user's own, a False may be a choice or Megatron's default."""
+    several = config.num_moe_experts > config.expert_model_parallel_size
+    is_first = groups is not None and torch.distributed.get_rank() == members_of(groups).ranks[0]
+    if config.moe_grouped_gemm:
+        require_versions(["moe_grouped_gemm"])
+    elif several and not origin_of(config) and is_first:
+        _log.warning(
+            "Transformer Engine's layers will run the experts one by one. Set "
+            "moe_grouped_gemm=True in the config to run them in one product."
+        )
+
+
 def _attention(
     config: TransformerConfig,
     groups: ProcessGroupCollection | None,
@@ -146,7 +165,7 @@ def _attention(
             return engine_attention(config, groups)
         if not may_fill_in:
             raise ConfigError(
-                f"Transformer Engine has no attention for {settings}. Change one of them, or "
+                f"Transformer Engine has no attention for {settings}. Change that, or "
                 "leave layers out, which puts torch's attention in its layers."
             )
     require_torch_attention(config)

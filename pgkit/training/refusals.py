@@ -10,6 +10,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import members_of
 from pgkit.collections.collective import Collective, gather
 from pgkit.errors import ConfigError
+from pgkit.models.layers.engine_versions import FUSIONS, require_versions
 from pgkit.protocols import Chunk, Config
 from pgkit.refusals import SettingsView, refuse
 from pgkit.training import refused_model
@@ -27,6 +28,8 @@ def check_config(config: Config, groups: ProcessGroupCollection) -> None:
     on_gpu = groups.device.type == "cuda"
     settings = SettingsView(config, on_gpu=on_gpu, has_kernels=on_gpu and has_transformer_engine())
     refuse(refused_model.ANY_MODEL, settings)
+    if settings.has_kernels:
+        require_versions(name for name in FUSIONS if getattr(config, name))
     if config.pipeline_model_parallel_size > 1:
         refuse(refused_model.IN_A_PIPELINE, settings)
     if config.num_moe_experts:

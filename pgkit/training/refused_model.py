@@ -353,6 +353,17 @@ BY_THE_LAYERS = (
         "is ignored by this activation's kernel for bias_activation_fusion. Leave that out",
         _fusion_drops_the_clamp,
     ),
+    Refusal(
+        "bias_activation_fusion",
+        "clamps before it adds the bias, unless the experts are Transformer Engine's grouped ones. "
+        "Leave it out",
+        lambda c: (
+            c.activation_func is quick_gelu
+            and c.activation_func_clamp_value is not None
+            and c.add_bias_linear
+            and "SequentialMLP" in c.parts
+        ),
+    ),
 )
 
 IN_TRAINING = (
@@ -416,6 +427,18 @@ IN_TRAIN_STEP = (
         "overlap_moe_expert_parallel_comm delay_wgrad_compute defer_embedding_wgrad_compute "
         "qk_clip moe_paged_stash moe_expert_rank_capacity_factor moe_virtual_expert_load_balance",
         "needs work that train_step does not do. Leave it out",
+    ),
+    Refusal(
+        "apply_rope_fusion",
+        "drops rotary_interleaved on packed rows before Megatron 0.17, and YaRN's scale before "
+        "0.20. Leave it out",
+        lambda c: (
+            not c.multi_latent_attention
+            and (
+                (c.rotary_interleaved and MEGATRON < (0, 17))
+                or ((c.yarn_rotary_scaling_factor or 1) > 1 and MEGATRON < (0, 20))
+            )
+        ),
     ),
     Refusal(
         "tp_comm_overlap",

@@ -85,7 +85,7 @@ def test_the_layers_follow_the_device_unless_they_are_chosen(with_both):
 def test_attention_under_cp_is_completed_or_refused(with_both):
     found = dict(with_both["attention_under_cp"])
     assert "no attention for context_parallel_size=2 and fp32" in found.pop("fp32, asked for")
-    assert "with cp_comm_type='p2p'. Set cp_comm_type='a2a'" in found.pop("window, p2p")
+    assert "(3, 0). Set cp_comm_type='a2a'" in found.pop("window, p2p")
     assert found == {
         "bf16": ["p2p", "p2p"],
         "fp32": ["torch", "torch"],

@@ -1,17 +1,25 @@
 """`gpt_layer_spec` honours a setting, or refuses it by name."""
 
+import contextlib
 import dataclasses
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from megatron.core import utils
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
+from packaging.version import Version
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
+from pgkit.families.settings import OwnLayers
 from pgkit.models.layers.attention import TorchAttention
 from pgkit.models.layers.engine_attention import engine_attention, why_no_backend
+from pgkit.models.layers.engine_versions import LEAST_VERSIONS
 from pgkit.training import gpt_layer_spec, unwrap_model
+from pgkit.training.engine_defaults import with_engine_defaults
 from pgkit.upstream.megatron.versions import has_transformer_engine
 from tests.engine.on_ranks import model_of, steps, trainable
 from tests.models import BF16, MOE, tiny_config
@@ -137,9 +145,82 @@ def test_settings_that_leave_the_engine_no_attention(cp, settings, reason):
             {"cp_comm_type": ["a2a"] * 3 + ["p2p"], "window_size": (3, 0), "num_layers": 4},
             "window_size",
         ),
-        ({"softmax_type": "learnable", "num_query_groups": 1}, "with any cp_comm_type"),
     ],
 )
 def test_exchanges_that_the_engine_cannot_make(settings, message):
     with pytest.raises(ConfigError, match=message):
         engine_attention(config_with(Layout(cp=2), **settings), groups=None)
+
+
+@contextlib.contextmanager
+def installed(version):
+    with mock.patch.object(utils, "get_te_version", return_value=Version(version)):
+        yield
+
+
+WINDOW = {"window_size": (3, 0)}
+LATENT = {"multi_latent_attention": True, "qk_head_dim": 4, "qk_pos_emb_head_dim": 4}
+LATENT |= {"v_head_dim": 16}
+
+
+@pytest.mark.parametrize(
+    ("cp", "settings", "older", "least"),
+    [
+        (2, WINDOW, "2.9.0", "2.10"),
+        (2, WINDOW | {"num_query_groups": 1}, "2.17.1", "2.18"),
+        (1, {"softmax_type": "learnable"}, "2.11.0", "2.12"),
+        (2, LATENT, "2.4.0", "2.5"),
+    ],
+)
+def test_an_older_engine_has_no_attention_for(cp, settings, older, least):
+    config = config_with(Layout(cp=cp), **BF16, **settings)
+    with installed(older):
+        assert f"Engine {least} or later, and {older} is installed" in why_no_backend(config)
+    with installed(f"{least}.0+abc"):
+        assert why_no_backend(config) is None
+
+
+def test_sinks_have_no_exchange_for_heads_that_cp_does_not_divide():
+    config = config_with(Layout(cp=2), **BF16, softmax_type="learnable", num_query_groups=1)
+    assert "'a2a' cannot run 1 key-value heads" in why_no_backend(config)
+
+
+def test_an_exchange_that_was_asked_for_is_refused_with_its_version():
+    config = config_with(Layout(cp=2), **BF16, cp_comm_type="all_gather")
+    with installed("2.17.1"), pytest.raises(ConfigError, match=r"'all_gather' needs .* 2\.18 or"):
+        engine_attention(config, groups=None)
+
+
+GROUPED, PERMUTE = "moe_grouped_gemm", "moe_permute_fusion"
+ROPE, SWIGLU = "apply_rope_fusion", "bias_activation_fusion"
+
+
+@pytest.mark.parametrize(
+    ("version", "given", "off"),
+    [
+        ("2.1", {}, set()),
+        ("2.0", {}, {PERMUTE}),
+        ("1.11", {}, {PERMUTE, ROPE}),
+        ("2.21", {GROUPED: False, ROPE: False}, {GROUPED, ROPE}),
+        ("2.21", {"num_moe_experts": None, "add_bias_linear": True}, {GROUPED, PERMUTE}),
+        ("2.21", {"activation_func": torch.nn.functional.gelu}, {SWIGLU}),
+        ("2.21", {"use_te_activation_func": True, "batch_invariant_mode": True}, {SWIGLU, PERMUTE}),
+        ("2.21", {"transformer_impl": "local"}, {GROUPED, PERMUTE, ROPE, SWIGLU}),
+    ],
+)
+def test_a_default_steps_aside(version, given, off):
+    fields = {"num_moe_experts": 4, "activation_func": torch.nn.functional.silu} | given
+    with installed(version):
+        found = with_engine_defaults(fields, OwnLayers())
+    assert {name for name in (GROUPED, PERMUTE, ROPE, SWIGLU) if not found.get(name)} == off
+
+
+def test_a_fusion_that_was_asked_for_is_refused_with_its_version():
+    with installed("2.0"), pytest.raises(ConfigError, match=rf"{PERMUTE} needs .* 2\.1 or later"):
+        with_engine_defaults({PERMUTE: True}, OwnLayers())
+
+
+def test_the_docs_state_each_least_version():
+    page = (Path(__file__).parents[2] / "docs/transformer-engine.md").read_text().replace("`", "")
+    for choice, version in LEAST_VERSIONS.items():
+        assert f"| {choice} | {version} |" in page

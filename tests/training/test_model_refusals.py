@@ -23,6 +23,7 @@ from tests.training.model_fields import FULL
 FIELDS = {field.name for field in dataclasses.fields(TransformerConfig)}
 SHARED = MOE | {"moe_shared_expert_intermediate_size": 16}
 FUSED = {"bias_activation_fusion": True}
+CLAMPED = {"activation_func": quick_gelu, "activation_func_clamp_value": 1.0}
 FUSED_LOSS = {"cross_entropy_loss_fusion": True}
 CAPACITY = MOE | {"moe_expert_capacity_factor": 1.0}
 BALANCING = "moe_router_load_balancing_type"
@@ -76,6 +77,7 @@ ON_ANY_LAYOUT = [
     ("glu_linear_offset", 1.0, {"gated_linear_unit": False}),
     ("bias_activation_fusion", True, {"activation_func": quick_gelu}),
     ("bias_activation_fusion", True, MOE | {"add_bias_linear": True}),
+    ("bias_activation_fusion", True, MOE | CLAMPED | {"add_bias_linear": True}),
     ("activation_func_clamp_value", 1.0, FUSED | {"activation_func": torch.nn.functional.gelu}),
     ("recompute_modules", ["mlp"], {"recompute_granularity": "selective", "add_bias_linear": True}),
     ("add_bias_linear", True, SHARED),

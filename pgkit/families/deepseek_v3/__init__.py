@@ -82,6 +82,7 @@ FAMILY = Family(
     weights=_weights,
     settings=_settings,
     layers=f"{__name__}.layers:adapt",
+    layers_take_engine=True,
     layer_options=_layer_options,
     experts_field="n_routed_experts",
     prediction_names=PREDICTION_NAMES,

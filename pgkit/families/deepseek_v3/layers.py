@@ -15,6 +15,7 @@ def adapt(block: TransformerBlockSubmodules, config: Config, first: int, **optio
 class DeepseekV3Layer(TransformerLayer):  # type: ignore[misc]
     def __init__(self, *args: object, latent_epsilon: float, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        for name in ("q_layernorm", "kv_layernorm"):
-            if hasattr(self.self_attention, name):
+        # Transformer Engine's norms are part of the projections.
+        for name in ("q_layernorm", "kv_layernorm", "linear_q_up_proj", "linear_kv_up_proj"):
+            if hasattr(getattr(self.self_attention, name, None), "eps"):
                 getattr(self.self_attention, name).eps = latent_epsilon

@@ -24,5 +24,6 @@ FAMILY = Family(
     only={"clip_qkv": None},
     weights=_weights,
     layers=f"{__name__}.layers:adapt",
+    layers_take_engine=True,
     experts_field="num_experts",
 )

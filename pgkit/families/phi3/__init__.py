@@ -74,6 +74,7 @@ FAMILY = Family(
     window="all",
     weights=_weights,
     layers=f"{__name__}.layers:adapt",
+    layers_take_engine=True,
     layer_options=_layer_options,
     own_rotary=("longrope",),
 )

@@ -21,6 +21,7 @@ _BRIDGE_LORA: Json = {
 }
 _CONTENTS = {"model", "optimizer", "extra", "hf_model"}
 _BIAS_UPDATE_RATES = {"deepseek_v3": 1e-3, "kimi_k2": 1e-3}
+_WITH_SINKS = ("gpt_oss",)
 _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 
 
@@ -110,6 +111,9 @@ def megatron_fields(engine: EngineConfig, model: Any) -> Json:
         if backend not in AttnBackend.__members__:
             raise ConfigError(f"attention_backend={backend!r} is unknown. Give 'flash' or 'auto'.")
         fields["attention_backend"] = AttnBackend[backend]
+        # "flash" is verl's default, and FlashAttention has no attention sinks.
+        if backend == "flash" and read_architecture(model.hf_config).family in _WITH_SINKS:
+            del fields["attention_backend"]
     if model.enable_gradient_checkpointing and "recompute_granularity" not in fields:
         fields = _RECOMPUTE | {"recompute_num_layers": 1} | fields
     return {"sequence_parallel": engine.sequence_parallel} | _with_routing(fields, model)

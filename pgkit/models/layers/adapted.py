@@ -1,7 +1,8 @@
-"""Megatron's plain layer, with the corrections that latent attention, gates and routers need."""
+"""Megatron's layer, with the corrections that latent attention, gates and routers need."""
 
 import copy
 import functools
+from typing import Any
 
 import torch
 from megatron.core.transformer import multi_latent_attention
@@ -11,6 +12,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
+from pgkit.models.layers.attention import TorchAttention
 from pgkit.protocols import Config
 from pgkit.upstream.megatron.corrections import share_rotary_key
 from pgkit.upstream.megatron.versions import has_transformer_engine
@@ -37,14 +39,16 @@ _LATENT_KEYS = {
 
 
 def adapted_spec(spec: ModuleSpec, config: Config, router_normalizes: bool | None) -> ModuleSpec:
-    """A deep copy of the spec of one of torch's layers, which a family is free to change."""
+    """A deep copy of the spec of one layer, which a family is free to change."""
     spec = copy.deepcopy(spec)
     spec.params["router_normalizes"] = router_normalizes
     layer, attention = spec.submodules, spec.submodules.self_attention
     if config.multi_latent_attention:
-        layer.sharded_state_dict_keys_map = MLP_NORM_KEYS | _LATENT_KEYS
+        if config.transformer_impl == "local":
+            layer.sharded_state_dict_keys_map = MLP_NORM_KEYS | _LATENT_KEYS
         has_rank = getattr(config, "q_lora_rank", 0) is not None
-        attention.module = LatentAttention if has_rank else LatentAttentionWithoutQueryRank
+        if attention.module is multi_latent_attention.MLASelfAttention:
+            attention.module = LatentAttention if has_rank else LatentAttentionWithoutQueryRank
     if config.attention_output_gate:
         attention.module = GatedAttention
     return spec
@@ -66,10 +70,17 @@ class LatentAttention(multi_latent_attention.MLASelfAttention):  # type: ignore[
 
 
 @wrapping("glue", Scope.STEP, f"{_LATENT}:_prepare_mla_core_attention_value", since=(0, 18))
-def uncut_latent_values(stock: object) -> object:
+def uncut_latent_values(stock: Any) -> object:
     """Keeps the width of packed values in pgkit's latent attention. Megatron would give them the
     queries' width, and so cut wider ones."""
-    return lambda attention, query, value, packed: (value, False, value.size(-1), value.size(-1))
+
+    def prepare(attention: Any, query: Tensor, value: Tensor, packed: object) -> object:
+        width = value.size(-1)
+        if width < query.size(-1) and not isinstance(attention.core_attention, TorchAttention):
+            return stock(attention, query, value, packed)  # for Transformer Engine's kernels
+        return value, False, width, width
+
+    return prepare
 
 
 @wrapping("glue", Scope.BUILD, f"{_LATENT}:HAVE_TE", before=(0, 17))

@@ -1,0 +1,83 @@
+"""Transformer Engine's attention, with torch's for a call that has no fused kernel.
+
+Whether there is one depends on the GPU, and on the versions of cuDNN and FlashAttention. Without
+it the library would keep every score, or raise. It finds out before it computes or sends anything.
+"""
+
+import contextlib
+import copy
+import functools
+import logging
+from typing import Any
+
+import torch
+from megatron.core.transformer.enums import AttnMaskType
+from torch import Tensor
+
+from pgkit.models.layers.attention import TorchAttention
+
+_NO_BACKEND = "No dot product attention backend"  # how the library's error begins
+_log = logging.getLogger("pgkit.training")
+
+
+@functools.cache
+def with_fallback(engine_class: type) -> type:
+    """A subclass of Megatron's `TEDotProductAttention`, which exists only with the library."""
+    return type("EngineAttention", (_FallsBack, engine_class), {"__module__": __name__})
+
+
+class _FallsBack(torch.nn.Module):
+    softmax_offset: Tensor | None
+    current_max_attn_logits: Tensor | None
+
+    def __init__(self, config: Any, *args: object, **kwargs: object) -> None:
+        super().__init__(config, *args, **kwargs)
+        without_sinks = copy.copy(config)
+        without_sinks.softmax_type = "vanilla"  # each call lends it this module's
+        # It has no state of its own, so it is kept out of the module's children.
+        vars(self)["_torch_attention"] = TorchAttention(without_sinks, *args, **kwargs)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        attn_mask_type: AttnMaskType,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: object = None,
+        **more: object,
+    ) -> Any:
+        inputs = (query, key, value, attention_mask, attn_mask_type, attention_bias)
+        by_engine = functools.partial(super().forward, *inputs, packed_seq_params, **more)
+        if attention_bias is not None or "padding" in attn_mask_type.name:
+            return by_engine()
+        unfused = self._modules.get("unfused_attention")
+        try:
+            with (
+                unfused.register_forward_pre_hook(_decline) if unfused else contextlib.nullcontext()
+            ):
+                return by_engine()
+        except ValueError as error:
+            if not str(error).startswith(_NO_BACKEND):
+                raise
+        _warn_once()
+        attention = vars(self)["_torch_attention"].train(self.training)
+        vars(attention)["softmax_offset"] = getattr(self, "softmax_offset", None)
+        attention.current_max_attn_logits = getattr(self, "current_max_attn_logits", None)
+        # The library, too, reads no mask unless the type says so.
+        context = attention(query, key, value, None, attn_mask_type, None, packed_seq_params)
+        self.current_max_attn_logits = attention.current_max_attn_logits
+        return context
+
+
+def _decline(*unused: object) -> None:
+    raise ValueError(_NO_BACKEND)
+
+
+@functools.cache
+def _warn_once() -> None:
+    _log.warning(
+        "Transformer Engine has no fused attention for this call on this GPU, so torch's runs it. "
+        "NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 shows why."
+    )
