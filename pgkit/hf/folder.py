@@ -10,9 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import attrs
-import filelock
 
-from pgkit.checkpoint.storage.staging import sync
+from pgkit.checkpoint.storage.staging import locked, sync
 from pgkit.errors import ConfigError, listed
 from pgkit.families.fields import CONFIG, is_present, read_json
 from pgkit.families.hub import GENERATION_CONFIG
@@ -20,7 +19,6 @@ from pgkit.hf.errors import PretrainedError
 from pgkit.hf.files import is_derived, opened, read_headers
 from pgkit.hf.source import ADAPTER_CONFIG, ADAPTER_FILE, INDEX, VALUE_HEADS, files_listed
 
-_LOCK, _LOCK_SECONDS = ".saving.lock", 120
 _DOCUMENTS = "pgkit_documents"  # in a weight file's header: the JSON files written with it
 _SAFETENSORS = re.compile(r"model((\.safetensors)?-\d+-of-\d+)?\.safetensors")
 # A model's files that pgkit never writes, and that transformers or an engine would read.
@@ -61,7 +59,7 @@ class ExportFolder:
     def staging(self) -> Iterator[Path]:
         """A subfolder with the JSON files, for `publish`. It first refuses what that would."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with self._locked():
+        with locked(self.path):
             self._earlier_files()
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=self.path) as staging:
             for name in self.documents:
@@ -73,7 +71,7 @@ class ExportFolder:
         new = sorted(staging.iterdir(), key=lambda file: file.name == self.config)
         for file in new:
             sync(file)
-        with self._locked():
+        with locked(self.path):
             old = sorted(self._earlier_files(), key=lambda file: file.name != self.config)
             # Out of the clean-up's reach, so that neither model is lost whatever happens.
             saved = staging.rename(self.path / staging.name.replace(".saving-", "saved-"))
@@ -95,22 +93,6 @@ class ExportFolder:
 
     def _text(self, name: str) -> bytes:
         return (json.dumps(self.documents[name], indent=2) + "\n").encode()
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        lock = filelock.FileLock(self.path / _LOCK)
-        try:
-            lock.acquire(timeout=_LOCK_SECONDS)
-        except filelock.Timeout as error:
-            raise PretrainedError(
-                f"Another save has held the lock on {self.path} for {_LOCK_SECONDS} s. Its process "
-                "may be frozen: end it, or give another folder."
-            ) from error
-        try:
-            yield
-        finally:
-            (self.path / _LOCK).unlink(missing_ok=True)  # filelock takes no lock on a removed file
-            lock.release()
 
     def _earlier_files(self) -> set[Path]:
         """Those of the model in the folder. It refuses if the new one cannot take their place."""

@@ -26,7 +26,7 @@ def test_a_lock_that_a_frozen_save_holds_is_named_and_nothing_is_lost(tmp_path, 
     monkeypatch.setattr(staging, "_LOCK_SECONDS", 0.05)
     record = Record(1, Layout(1), {"seed": 0}, [None], {})
     waiting = Staging(tmp_path, 1)
-    with staging._exclusive(tmp_path):
+    with staging.locked(tmp_path):
         with pytest.raises(TimeoutError, match=r"held the lock on .* may be frozen"):
             waiting.commit(record, keep=None)
         waiting.close()

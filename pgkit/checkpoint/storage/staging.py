@@ -53,7 +53,7 @@ class Staging:
         _require_own_directory(directory)
         _make_synced(directory)
         _require_replaceable(self._target)
-        with _exclusive(directory):
+        with locked(directory):
             _set_debris_aside(directory)
             self._began_with = self._higher()
             self.path.mkdir()
@@ -71,7 +71,7 @@ class Staging:
             rollback = {"version": 1, "follows": list(self._began_with)}
             write_synced(self.path / ROLLBACK_FILE, json.dumps(rollback).encode())
         sync(self.path)
-        with _exclusive(directory):
+        with locked(directory):
             _require_replaceable(target)  # it may have come during the save
             write_synced(tracker, str(self._latest()).encode())
             if os.path.lexists(target):
@@ -99,7 +99,7 @@ class Staging:
         """Remove what the save no longer needs, whether it was committed or not."""
         self._claim.close()
         try:
-            with _exclusive(self._directory):
+            with locked(self._directory):
                 if self.path.exists():
                     _discard(self.path)
                 _set_debris_aside(self._directory)
@@ -211,7 +211,7 @@ def _opened(path: Path) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _exclusive(directory: Path) -> Iterator[None]:
+def locked(directory: Path) -> Iterator[None]:
     """Lock the directory itself. A `FileLock` may fall back to a file that outlives its holder."""
     with _opened(directory) as descriptor:
         if not any(_lock(descriptor) for _ in polls(_LOCK_SECONDS)):
