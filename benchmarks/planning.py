@@ -57,7 +57,7 @@ def plan(reader, weights, state):
     planner = ShardsPlanner(reader, strict=True)
     planner.add_weights(weights, from_masters=False)
     planner.add_optimizer_state(state)
-    assert len(planner.create_local_plan().items) == len(weights) + len(state)
+    assert len(planner.reads()) == len(weights) + len(state)
 
 
 def plan_with_torch(reader, weights):

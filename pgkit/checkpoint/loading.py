@@ -124,7 +124,6 @@ class Loading:
         if self.settings is not None:
             self._planner.add_optimizer_state(view.optimizer_state(optimizer, shards))
         self._write = view.write(optimizer, sets_masters=self.settings is not None)
-        self._plan = self._planner.create_local_plan()
 
     def report(self) -> LoadReport:
         missing = self._planner.missing | set(undeclared_parameters(self._contents))
@@ -186,7 +185,7 @@ class Loading:
         # These are small, so they are checked even where this load has no use for them.
         own_items = [key for key in reader.items if key.startswith(OWN_PREFIX)]
         reader.check_items(map(MetadataIndex, own_items[share]))
-        reader.check_items(item.storage_index for item in self._plan.items)
+        reader.check_items(read.item for read in self._planner.reads())
         for entry in self._contents.entries:
             if entry.ignored:
                 continue
@@ -218,7 +217,7 @@ class Loading:
         shards, without_state = self._contents.shards, self._planner.without_state
         with self._write as write:
             self._planner.zero_padding()
-            reader.read_data(self._plan, self._planner).wait()
+            reader.fill(self._planner.reads())
             for entry, value in self._values:
                 entry.put(value)
             with groups.activate():

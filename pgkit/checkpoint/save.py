@@ -13,9 +13,7 @@ from typing import NamedTuple
 import attrs
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
-from torch.distributed.checkpoint import SavePlan
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.storage import WriteResult
 
 from pgkit.arguments import as_count, as_directory, as_flag, truth_spelled
 from pgkit.checkpoint.background import BackgroundSave, SaveHandle, finish_earlier_saves
@@ -36,7 +34,7 @@ from pgkit.checkpoint.storage.pickles import encode
 from pgkit.checkpoint.storage.record import FileBlock, Record
 from pgkit.checkpoint.storage.retention import require_no_loss
 from pgkit.checkpoint.storage.staging import Staging, sync, write_synced
-from pgkit.checkpoint.storage.writer import ChecksumWriter, PartsPlanner
+from pgkit.checkpoint.storage.writer import ChecksumWriter, Written
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import Collective
 from pgkit.layout import Layout
@@ -157,19 +155,9 @@ def _merged(declared: list[_Intent]) -> dict[str, object]:
     return items
 
 
-class _Written(NamedTuple):
-    plan: SavePlan
-    results: list[WriteResult]
-    file: str
-    blocks: list[FileBlock]
-
-
 @attrs.define
 class _Save:
-    """One save. It may run on another thread, so it touches neither the model nor a collection.
-
-    Like Megatron, it drives torch's planner and writer itself.
-    """
+    """One save. It may run on another thread, so it touches neither the model nor a collection."""
 
     collective: Collective
     layout: Layout
@@ -194,14 +182,10 @@ class _Save:
             # With the save's own mark in the name, a reader never mixes two saves of an iteration.
             name = f"__{self.layout.ranks.index(self.rank)}_{folder.name.rpartition('-')[2]}.distcp"
             writer = ChecksumWriter(folder, name, cancelled)
-
-            def write() -> _Written:
-                planner = PartsPlanner(parts)
-                plan = planner.create_local_plan()
-                return _Written(plan, writer.write_data(plan, planner).wait(), name, writer.blocks)
-
             self.collective.step(
-                "write a checkpoint", write, lambda done: self._commit(writer, done)
+                "write a checkpoint",
+                lambda: writer.write_parts(parts),
+                lambda written: self._commit(writer, written),
             )
         finally:
             self._close_staging()
@@ -242,7 +226,7 @@ class _Save:
         self._staging = Staging(self.directory, self.iteration)
         return [(self._staging.path, own, lost) for own in chosen]
 
-    def _commit(self, writer: ChecksumWriter, written: list[_Written]) -> None:
+    def _commit(self, writer: ChecksumWriter, written: list[Written]) -> None:
         assert self._staging is not None
         folder = self._staging.path
         _, index = create_default_global_save_plan([member.plan for member in written])

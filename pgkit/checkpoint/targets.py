@@ -1,17 +1,15 @@
 """Match a rank's tensors with those in a checkpoint, and plan the reads."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, ReadItem
 from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.distributed.checkpoint.planner import LoadItemType
 
 from pgkit.checkpoint.storage.directory import INDEX_FILE
 from pgkit.checkpoint.storage.errors import CheckpointError, damaged
-from pgkit.checkpoint.storage.reader import CheckingReader
+from pgkit.checkpoint.storage.reader import CheckingReader, Read
 from pgkit.checkpoint.vocabulary import HEAD_PREFIX, RowMatch, StoredVocabulary, weight_key
 from pgkit.tensors.aliases import match_keys
 from pgkit.tensors.box import Box
@@ -21,8 +19,8 @@ from pgkit.tensors.optimizer import MASTER_PREFIX, weight_name
 from pgkit.tensors.shard import Shard
 
 
-class _Reads(NamedTuple):
-    """Where a shard is stored: each chunk of `key` that it overlaps, by number, and the overlap.
+class _Source(NamedTuple):
+    """Where a shard is stored: one read for each chunk that it overlaps.
 
     Attributes:
         written: The part of the shard that the load writes, if any.
@@ -30,13 +28,12 @@ class _Reads(NamedTuple):
     """
 
     shard: Shard
-    key: str
-    overlaps: list[tuple[int, Box]]
+    reads: list[Read]
     written: Box | None
     padded: bool
 
 
-class ShardsPlanner(DefaultLoadPlanner):
+class ShardsPlanner:
     """Collects the shards to fill, and the stored chunks that each is read from.
 
     Args:
@@ -53,11 +50,10 @@ class ShardsPlanner(DefaultLoadPlanner):
     def __init__(
         self, reader: CheckingReader, *, strict: bool, vocab_size: int | None = None
     ) -> None:
-        super().__init__()
         self._reader, self._strict = reader, strict
         are_zero = functools.cache(functools.partial(_are_zero, reader))
         self._vocabulary = StoredVocabulary(reader, vocab_size, are_zero, strict=strict)
-        self._sources: list[_Reads] = []
+        self._sources: list[_Source] = []
         self._indexes: dict[str, BoxIndex] = {}
         self.missing: set[str] = set()
         self.unexpected: set[str] = set()
@@ -89,27 +85,8 @@ class ShardsPlanner(DefaultLoadPlanner):
                 self.without_state.add(_weight_of(shard))
         self._sources += [s for s in moments if _weight_of(s.shard) not in self.without_state]
 
-    def create_local_plan(self) -> LoadPlan:
-        items = []
-        for number, (shard, key, overlaps, *_) in enumerate(self._sources):
-            chunks = self._reader.tensors[key].chunks
-            for at, part in overlaps:
-                item = ReadItem(
-                    LoadItemType.TENSOR,
-                    dest_index=MetadataIndex(key, shard.box.offset, number),
-                    dest_offsets=torch.Size(part.within(shard.box.offset).offset),
-                    storage_index=MetadataIndex(key, chunks[at].offsets, at),
-                    storage_offsets=torch.Size(part.within(chunks[at].offsets).offset),
-                    lengths=torch.Size(part.shape),
-                )
-                items.append(item)
-        return LoadPlan(items)
-
-    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        assert read_item.dest_index.index is not None
-        shard = self._sources[read_item.dest_index.index].shard
-        part = Box(tuple(read_item.dest_offsets), tuple(read_item.lengths))
-        return shard.tensor[part.slices_in(Box.whole(shard.box.shape))]
+    def reads(self) -> list[Read]:
+        return [read for source in self._sources for read in source.reads]
 
     def zero_padding(self) -> None:
         """Call it before reading: it clears the shards that the stored rows do not fill."""
@@ -121,7 +98,7 @@ class ShardsPlanner(DefaultLoadPlanner):
         """Each shard that the load writes to, and the part that it writes."""
         return [(source.shard, source.written) for source in self._sources if source.written]
 
-    def _first_of(self, shard: Shard, keys: Sequence[str]) -> _Reads | None:
+    def _first_of(self, shard: Shard, keys: Sequence[str]) -> _Source | None:
         for key in keys:
             if key in self._reader.tensors and (source := self._source(shard, key)):
                 return source
@@ -129,7 +106,7 @@ class ShardsPlanner(DefaultLoadPlanner):
         self.missing.add(f"{key}{index}" if index and key in self._reader.tensors else key)
         return None
 
-    def _source(self, shard: Shard, key: str) -> _Reads | None:
+    def _source(self, shard: Shard, key: str) -> _Source | None:
         """`None` if the key is stored for other layers only or, if not strict, another head."""
         stored = self._reader.tensors[key]
         shape = tuple(stored.size)
@@ -152,13 +129,19 @@ class ShardsPlanner(DefaultLoadPlanner):
             )
         wanted: Box | None = shard.box
         if rows:
-            wanted = shard.box.intersect(_rows(shape, shard.stacked_axes, 0, min(rows)))
+            wanted = shard.box.intersect(Box.whole(shape).along(shard.stacked_axes, 0, min(rows)))
             self._note_other_rows(key, rows)
-        overlaps = list(self._index(key).overlapping(wanted)) if wanted else []
-        if wanted and sum(part.numel for _, part in overlaps) < wanted.numel:
+        reads = list(self._reads_of(shard, key, wanted)) if wanted else []
+        if wanted and sum(read.part.numel for read in reads) < wanted.numel:
             return None
         padded = rows is not None and rows.saved >= rows.own
-        return _Reads(shard, key, overlaps, shard.box if padded else wanted, padded)
+        return _Source(shard, reads, shard.box if padded else wanted, padded)
+
+    def _reads_of(self, shard: Shard, key: str, wanted: Box) -> Iterator[Read]:
+        chunks = self._index(key)
+        for number, part in chunks.overlapping(wanted):
+            chunk, target = chunks.boxes[number], shard.tensor[part.slices_in(shard.box)]
+            yield Read(MetadataIndex(key, chunk.offset), chunk, part, target)
 
     def _note_other_rows(self, key: str, rows: RowMatch) -> None:
         if rows.saved != rows.own:
@@ -184,24 +167,18 @@ class ShardsPlanner(DefaultLoadPlanner):
         return others_agree and self._vocabulary.may_be_padded(key)
 
 
-def _rows(shape: tuple[int, ...], axis: int, start: int, stop: int) -> Box:
-    offset = tuple(start if at == axis else 0 for at in range(len(shape)))
-    return Box(offset, (*shape[:axis], stop - start, *shape[axis + 1 :]))
-
-
 def _are_zero(reader: CheckingReader, key: str, axis: int, start: int) -> bool:
     """Whether the stored rows from `start` on are. The last row is read first, and often tells."""
     stored = reader.tensors[key]
     shape = tuple(stored.size)
     for first in (shape[axis] - 1, start):
-        box = _rows(shape, axis, first, shape[axis])
+        box = Box.whole(shape).along(axis, first, shape[axis] - first)
         rows = torch.ones(box.shape, dtype=stored.properties.dtype, device="cpu")
         planner = ShardsPlanner(reader, strict=True)
         shard = Shard(key, shape, box, axis, rows, rows, (0,), padded=False)
         planner.add_weights([shard], from_masters=False)
-        plan = planner.create_local_plan()
-        reader.check_items(item.storage_index for item in plan.items)
-        reader.read_data(plan, planner).wait()
+        reader.check_items(read.item for read in planner.reads())
+        reader.fill(planner.reads())
         if rows.any():
             return False
     return True

@@ -202,4 +202,4 @@ def _index(place: Stored, box: Box) -> Index:
     stacked = len(place.shape) - len(box.shape)
     starts, lengths = (0,) * stacked + box.offset, (1,) * stacked + box.shape
     offset = tuple(a + b for a, b in zip(place.offset, starts, strict=True))
-    return Box(offset, lengths).slices_in(Box.whole(place.shape))
+    return Box(offset, lengths).slices

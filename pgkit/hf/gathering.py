@@ -93,7 +93,7 @@ class Reading:
         for work, slots in arriving:
             work.wait()
             for (name, box), slot in slots.items():
-                whole[name][box.slices_in(Box.whole(whole[name].shape))] = slot.view(box.shape)
+                whole[name][box.slices] = slot.view(box.shape)
         return {weight.name: whole[weight.name].view(weight.shape) for weight in weights}
 
     def _copy(self, slot: Tensor, shard: Shard) -> None:

@@ -38,6 +38,17 @@ class Box:
         """The same elements, counted from `origin`."""
         return Box(tuple(a - b for a, b in zip(self.offset, origin, strict=True)), self.shape)
 
+    def along(self, axis: int, start: int, length: int) -> "Box":
+        """The same box, with another span of one axis."""
+        offset, shape = list(self.offset), list(self.shape)
+        offset[axis], shape[axis] = start, length
+        return Box(tuple(offset), tuple(shape))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """The index of this box in the whole tensor."""
+        return self.slices_in(Box.whole(self.shape))
+
     def slices_in(self, outer: "Box") -> tuple[slice, ...]:
         """The index of this box in a tensor that holds `outer`."""
         return tuple(

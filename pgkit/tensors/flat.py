@@ -32,11 +32,5 @@ def split_box(box: Box, max_numel: int) -> list[Box]:
     axis = next(axis for axis, length in enumerate(box.shape) if length > 1)
     start, rows = box.offset[axis], box.shape[axis]
     step = max(1, max_numel // (box.numel // rows))
-    runs = (
-        Box(
-            (*box.offset[:axis], start + row, *box.offset[axis + 1 :]),
-            (*box.shape[:axis], min(step, rows - row), *box.shape[axis + 1 :]),
-        )
-        for row in range(0, rows, step)
-    )
+    runs = (box.along(axis, start + row, min(step, rows - row)) for row in range(0, rows, step))
     return [chunk for run in runs for chunk in split_box(run, max_numel)]

@@ -12,7 +12,7 @@ class BoxIndex:
     """Boxes of one tensor, in a tree with a level for each axis. Each level is bisected."""
 
     def __init__(self, boxes: Sequence[Box]) -> None:
-        self._boxes = boxes
+        self.boxes = boxes
         self._root = _Node(boxes, [number for number, box in enumerate(boxes) if box.numel], 0)
 
     def overlapping(self, box: Box) -> Iterator[tuple[int, Box]]:
@@ -21,7 +21,7 @@ class BoxIndex:
         for start, length in zip(box.offset, box.shape, strict=True):
             nodes = [branch for node in nodes for branch in node.crossing(start, start + length)]
         for number in (number for node in nodes for number in node.numbers):
-            if shared := self._boxes[number].intersect(box):
+            if shared := self.boxes[number].intersect(box):
                 yield number, shared
 
 

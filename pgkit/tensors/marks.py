@@ -13,7 +13,6 @@ from torch.distributed import ProcessGroup
 
 from pgkit.collections.collection import ProcessGroupCollection
 from pgkit.errors import ConfigError
-from pgkit.tensors.box import Box
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.megatron.declarations import Home
 
@@ -71,7 +70,7 @@ def _split(shard: Shard, group: ProcessGroup) -> Iterator[Shard]:
         yield attrs.evolve(
             shard,
             global_shape=_with(shard.global_shape, axis, owner.shape[dim] * group.size()),
-            box=Box(_with(shard.box.offset, axis, start), _with(shard.box.shape, axis, length)),
+            box=shard.box.along(axis, start, length),
             tensor=shard.tensor.narrow(axis, run * length, length),
             replica_id=tuple(0 if at == 1 else n for at, n in enumerate(shard.replica_id)),
         )
@@ -85,7 +84,7 @@ def _among_experts(shard: Shard, groups: ProcessGroupCollection) -> Shard:
     return attrs.evolve(
         shard,
         global_shape=_with(shard.global_shape, axis, rows * groups.ep.size()),
-        box=Box(_with(shard.box.offset, axis, start), shard.box.shape),
+        box=shard.box.along(axis, start, shard.box.shape[axis]),
         replica_id=(*shard.replica_id[:-1], groups.expt_dp.rank()),
     )
 

@@ -1,4 +1,4 @@
-"""A `torch.distributed.checkpoint` reader that checks what it reads, and runs no stored code."""
+"""Read the files of `torch.distributed.checkpoint`, with checks, and run no stored code."""
 
 import io
 import itertools
@@ -6,20 +6,12 @@ import json
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint import (
-    FileSystemReader,
-    LoadPlan,
-    LoadPlanner,
-    Metadata,
-    ReadItem,
-    TensorStorageMetadata,
-)
+from torch.distributed.checkpoint import TensorStorageMetadata
 from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.futures import Future
 from xxhash import xxh3_64
 
 from pgkit.checkpoint.storage.directory import CONFIG_FILE, INDEX_FILE, iteration_in
@@ -34,11 +26,19 @@ from pgkit.upstream.megatron.dist_checkpoint import COMMON_FILE, COMMON_ITEM
 _PIECE_BYTES = 256 << 10  # hashed while it is still in the processor's cache
 
 
-class CheckingReader(FileSystemReader):
+class Read(NamedTuple):
+    """`part` of a whole tensor, which lies in its stored `chunk`, is to fill `target`."""
+
+    item: MetadataIndex
+    chunk: Box
+    part: Box
+    target: torch.Tensor
+
+
+class CheckingReader:
     """One checkpoint folder. `record` is `None` if Megatron wrote it."""
 
     def __init__(self, folder: Path, allow: Sequence[object] = ()) -> None:
-        super().__init__(folder)
         self.folder, self._allow = folder, allow
         self.record = Record.read(folder) if (folder / RECORD_FILE).exists() else None
         self._blocks: dict[tuple[str, int], FileBlock] = {}
@@ -47,15 +47,12 @@ class CheckingReader(FileSystemReader):
             self._blocks.update(zip(((name, start) for start in starts), blocks, strict=False))
         self._require_torch_dist()
         with reading(folder / INDEX_FILE):
-            self.metadata = decode_metadata(self._whole_file(INDEX_FILE))
-            self.storage_data = dict(self.metadata.storage_data)
-            self.items = dict(self.metadata.state_dict_metadata)
+            metadata = decode_metadata(self._whole_file(INDEX_FILE))
+            self.storage_data = dict(metadata.storage_data)
+            self.items = dict(metadata.state_dict_metadata)
         if self.record is None and MARK_ITEM in self.items:
             raise damaged(folder / RECORD_FILE, "is missing")
         self.tensors = {k: v for k, v in self.items.items() if isinstance(v, TensorStorageMetadata)}
-
-    def read_metadata(self, *args: object, **kwargs: object) -> Metadata:
-        return self.metadata
 
     def iteration(self) -> int | None:
         return self.record.iteration if self.record else iteration_in(self.folder.name)
@@ -111,28 +108,24 @@ class CheckingReader(FileSystemReader):
                 else:
                     self._checked_bytes(file, index)
 
-    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        """Fill tensors. Call `check_items` first: this does not check pgkit's bytes again."""
-        for file, index, item in self._by_file((item.storage_index, item) for item in plan.items):
-            target = planner.resolve_tensor(item)
+    def fill(self, reads: Iterable[Read]) -> None:
+        """Call `check_items` first: this does not check pgkit's bytes again."""
+        for file, index, read in self._by_file((read.item, read) for read in reads):
             with reading(Path(file.name)):
                 if self.record:
-                    self._read_elements(file, item, target)
+                    self._read_elements(file, read)
                 else:
-                    chunk = self._chunk(index)
-                    stored = decode(self._checked_bytes(file, index), index.fqn).view(chunk.shape)
-                    wanted = Box(tuple(item.storage_offsets), tuple(item.lengths))
-                    target.copy_(stored[wanted.slices_in(Box.whole(chunk.shape))])
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
+                    stored = decode(self._checked_bytes(file, index), index.fqn)
+                    chunk = stored.view(read.chunk.shape)
+                    read.target.copy_(chunk[read.part.slices_in(read.chunk)])
 
-    def _read_elements(self, file: io.BufferedReader, item: ReadItem, target: torch.Tensor) -> None:
+    def _read_elements(self, file: io.BufferedReader, read: Read) -> None:
         """Read from the first element wanted to the last, straight into `target` if that fits."""
-        at, dtype = self.storage_data[item.storage_index], self._dtype(item.storage_index)
-        strides = torch.empty(self._chunk(item.storage_index).shape, device="meta").stride()
-        first = sum(a * b for a, b in zip(item.storage_offsets, strides, strict=True))
-        count = 1 + sum((a - 1) * b for a, b in zip(item.lengths, strides, strict=True))
+        index, chunk, part, target = read
+        at, dtype = self.storage_data[index], self.tensors[index.fqn].properties.dtype
+        strides = torch.empty(chunk.shape, device="meta").stride()
+        first = sum(a * b for a, b in zip(part.within(chunk.offset).offset, strides, strict=True))
+        count = 1 + sum((a - 1) * b for a, b in zip(part.shape, strides, strict=True))
         direct = target.is_cpu and target.is_contiguous() and target.dtype == dtype
         if direct and count == target.numel():
             run = target
@@ -140,9 +133,9 @@ class CheckingReader(FileSystemReader):
             run = torch.from_numpy(np.empty(count * dtype.itemsize, np.uint8)).view(dtype)
         data_start = self._blocks[at.relative_path, at.offset].data_start
         file.seek(at.offset + data_start + first * dtype.itemsize)
-        _fill(file, bytes_of(run))
+        _read_into(file, bytes_of(run))
         if run is not target:
-            target.copy_(run.as_strided(item.lengths, strides))
+            target.copy_(run.as_strided(part.shape, strides))
 
     def _check_block(
         self, file: io.BufferedReader, index: MetadataIndex, piece: memoryview
@@ -150,7 +143,7 @@ class CheckingReader(FileSystemReader):
         at, digest = self.storage_data[index], xxh3_64()
         file.seek(at.offset)
         for start in range(0, at.length, len(piece)):
-            digest.update(_fill(file, piece[: at.length - start]))
+            digest.update(_read_into(file, piece[: at.length - start]))
         self._require_checksum(digest.hexdigest(), at.relative_path, at.offset, index.fqn)
 
     def _checked_bytes(self, file: io.BufferedReader, index: MetadataIndex) -> bytes:
@@ -205,16 +198,8 @@ class CheckingReader(FileSystemReader):
             raise damaged(self.folder / INDEX_FILE, f"points to {name!r}, outside its folder")
         return self.folder / name
 
-    def _chunk(self, index: MetadataIndex) -> Box:
-        assert index.index is not None
-        chunk = self.tensors[index.fqn].chunks[index.index]
-        return Box(tuple(chunk.offsets), tuple(chunk.sizes))
 
-    def _dtype(self, index: MetadataIndex) -> torch.dtype:
-        return self.tensors[index.fqn].properties.dtype
-
-
-def _fill(file: io.BufferedReader, memory: memoryview) -> memoryview:
+def _read_into(file: io.BufferedReader, memory: memoryview) -> memoryview:
     if file.readinto(memory) != len(memory):
         raise damaged(Path(file.name), "ends too soon")
     return memory

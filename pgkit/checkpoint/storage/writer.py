@@ -1,27 +1,19 @@
-"""A `torch.distributed.checkpoint` planner and writer that checksum and copy nothing."""
+"""A `torch.distributed.checkpoint` writer that checksums what it writes, and copies nothing."""
 
 import contextlib
 import functools
 import io
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint import (
-    ChunkStorageMetadata,
-    DefaultSavePlanner,
-    FileSystemWriter,
-    SavePlan,
-    SavePlanner,
-    WriteItem,
-)
+from torch.distributed.checkpoint import ChunkStorageMetadata, FileSystemWriter, SavePlan, WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
 from xxhash import xxh3_64
 
 from pgkit.checkpoint.storage.errors import CheckpointError
@@ -43,87 +35,72 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return flat.view(torch.uint8).numpy().data
 
 
-class PartsPlanner(DefaultSavePlanner):
-    """Plans the parts that this rank was given."""
+class Written(NamedTuple):
+    """One rank's file, as torch's index and pgkit's record describe it."""
 
-    def __init__(self, parts: Iterable[Part]) -> None:
-        super().__init__()
-        self._items: list[WriteItem] = []
-        self._data: dict[MetadataIndex, torch.Tensor | io.BytesIO] = {}
-        for part in parts:
-            if isinstance(part, Shard):
-                self._add_chunks(part)
-            else:
-                self._items.append(WriteItem(MetadataIndex(part[0]), WriteItemType.BYTE_IO))
-                self._data[MetadataIndex(part[0])] = io.BytesIO(part[1])
-
-    def create_local_plan(self) -> SavePlan:
-        return SavePlan(self._items)
-
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
-        return self._data[write_item.index]
-
-    def _add_chunks(self, shard: Shard) -> None:
-        properties, size = TensorProperties(shard.tensor.dtype), torch.Size(shard.global_shape)
-        for box in split_box(shard.box, CHUNK_BYTES // shard.tensor.itemsize):
-            index = MetadataIndex(shard.key, box.offset)
-            chunk = ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape))
-            described = TensorWriteData(chunk, properties, size)
-            self._items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=described))
-            self._data[index] = shard.tensor[box.slices_in(shard.box)]
+    file: str
+    plan: SavePlan
+    results: list[WriteResult]
+    blocks: list[FileBlock]
 
 
 class ChecksumWriter(FileSystemWriter):
-    """Writes one file, `name`, that torch's own reader can read, and keeps its `blocks`."""
+    """Writes one file, `name`, that torch's own reader can read."""
 
     def __init__(self, folder: Path, name: str, cancelled: threading.Event) -> None:
         super().__init__(folder)
-        self.name, self.blocks = name, list[FileBlock]()
-        self._cancelled = cancelled
+        self.name, self._cancelled = name, cancelled
 
     def storage_meta(self) -> StorageMeta:
         """torch's would record the path of the hidden folder."""
         return StorageMeta(save_id=self.save_id)
 
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+    def write_parts(self, parts: Iterable[Part]) -> Written:
         path = Path(self.path) / self.name
-        done: Future[list[WriteResult]] = Future()
         try:
             with path.open("xb") as file:
-                done.set_result(self._write_items(file, plan, planner))
+                written = self._write(file, parts)
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
             hint = "" if path.parent.exists() else " All ranks must see the same file system."
             raise CheckpointError(f"Could not write {path}: {error.strerror}.{hint}") from error
-        return done
+        return written
 
-    def _write_items(
-        self, file: io.BufferedWriter, plan: SavePlan, planner: SavePlanner
-    ) -> list[WriteResult]:
-        results, offset, handed_over = [], 0, 0
-        for item in plan.items:
+    def _write(self, file: io.BufferedWriter, parts: Iterable[Part]) -> Written:
+        items, results, blocks, offset, handed_over = [], [], [], 0, 0
+        for item, pieces in (each for part in parts for each in _items_of(part)):
             if self._cancelled.is_set():
                 raise CheckpointError("The save was abandoned, as its collection was aborted.")
-            pieces, digest = _pieces(planner.resolve_data(item)), xxh3_64()
+            digest = xxh3_64()
             for piece in pieces:
                 digest.update(piece)
                 file.write(piece)
             length = sum(map(len, pieces))
-            self.blocks.append(FileBlock(length, digest.hexdigest(), len(pieces[0])))
+            items.append(item)
+            blocks.append(FileBlock(length, digest.hexdigest(), len(pieces[0])))
             results.append(WriteResult(item.index, length, storage_info(self.name, offset, length)))
             offset += length
             if offset - handed_over >= _WRITEBACK_BYTES:
                 _start_writeback(file, handed_over, offset - handed_over)
                 handed_over = offset
-        return results
+        return Written(self.name, SavePlan(items), results, blocks)
 
 
-def _pieces(data: torch.Tensor | io.BytesIO) -> tuple[bytes, bytes | memoryview, bytes]:
-    if isinstance(data, io.BytesIO):
-        return b"", data.getvalue(), b""
-    before, after = _frame(data.dtype, data.shape)
-    return before, bytes_of(data.contiguous().cpu()), after
+def _items_of(part: Part) -> Iterator[tuple[WriteItem, tuple[bytes | memoryview, ...]]]:
+    """Each item, with its bytes in pieces. The first piece is what comes before the data."""
+    if not isinstance(part, Shard):
+        key, data = part
+        yield WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO), (b"", data)
+        return
+    properties, size = TensorProperties(part.tensor.dtype), torch.Size(part.global_shape)
+    for box in split_box(part.box, CHUNK_BYTES // part.tensor.itemsize):
+        index, values = MetadataIndex(part.key, box.offset), part.tensor[box.slices_in(part.box)]
+        chunk = ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape))
+        described = TensorWriteData(chunk, properties, size)
+        item = WriteItem(index, WriteItemType.SHARD, tensor_data=described)
+        before, after = _frame(values.dtype, values.shape)
+        yield item, (before, bytes_of(values.contiguous().cpu()), after)
 
 
 def _start_writeback(file: io.BufferedWriter, offset: int, length: int) -> None:

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pgkit.models.pinned import host_bytes
-from pgkit.tensors.box import Box
 from pgkit.tensors.flat import boxes_of_range
 from pgkit.tensors.transfer.holdings import Block
 from pgkit.tensors.transfer.planner import RankPlan
@@ -166,5 +165,4 @@ def _slots(messages: Sequence[Message], bucket: Tensor) -> dict[int, Tensor]:
 def _flat_range(view: Tensor, start: int, stop: int, is_flat: bool) -> list[Tensor]:
     if is_flat:
         return [view.view(-1)[start:stop]]
-    whole = Box.whole(tuple(view.shape))
-    return [view[box.slices_in(whole)] for box in boxes_of_range(whole.shape, start, stop)]
+    return [view[box.slices] for box in boxes_of_range(tuple(view.shape), start, stop)]
