@@ -77,7 +77,7 @@ class BackgroundSave(threading.Thread):
             self._closers.remove(self._close)
         if self in _unfinished:
             _unfinished.remove(self)
-            self.call.release()
+            self.call.close()
         if self._error:
             raise self._error
 

@@ -34,7 +34,7 @@ class CallGroups:
     def collective(self, channel: str = "reports") -> Collective:
         return Collective(members_of(self.groups), CheckpointError, PgkitError, channel)
 
-    def release(self) -> None:
+    def close(self) -> None:
         if self.temporary:
             self.groups.close()
 

@@ -1,29 +1,23 @@
-"""Which keys the members miss in a checkpoint, and which of its keys none of them takes."""
+"""Which keys of a checkpoint no member takes."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
 from torch.distributed.checkpoint import TensorStorageMetadata
 
 from pgkit.checkpoint.storage.keys import is_optimizer_key
 from pgkit.tensors.stacks import Stacks
 
-
-class Keys(NamedTuple):
-    """One member's. `held` has, for each stored key that it holds, which layers or experts."""
-
-    held: dict[str, set[tuple[int, ...]]]
-    missing: set[str]
+Held = dict[str, set[tuple[int, ...]]]  # for each stored key, which of its layers or experts
 
 
 def unexpected_keys(
-    stored: Mapping[str, TensorStorageMetadata], members: Sequence[Keys]
+    stored: Mapping[str, TensorStorageMetadata], members: Iterable[Held]
 ) -> list[str]:
     """Whole keys, and the layers of a key that are in the model but lack that weight."""
-    held: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+    held: Held = defaultdict(set)
     for member in members:
-        for key, indexes in member.held.items():
+        for key, indexes in member.items():
             held[key] |= indexes
     counts = {key: tuple(stored[key].size[: len(min(indexes))]) for key, indexes in held.items()}
     stacks = Stacks()

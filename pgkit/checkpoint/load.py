@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
@@ -92,8 +93,7 @@ def load_checkpoint(
         NoCheckpointError: The directory is absent, or holds no checkpoint.
         CheckpointError: On every member, naming the damaged file or the key that does not fit.
     """
-    call = resolve_call_groups(model, groups, tp_group, pp_group, dp_cp_group)
-    try:
+    with closing(resolve_call_groups(model, groups, tp_group, pp_group, dp_cp_group)) as call:
         collective = call.collective()
         own: dict[str, Any] = {}
 
@@ -127,8 +127,6 @@ def load_checkpoint(
         verdict = collective.step("match a checkpoint", job.report, job.compare)
         collective.step("check a checkpoint", job.check)
         collective.step("read a checkpoint", lambda: job.apply(verdict))
-    finally:
-        call.release()
     if later := [number for number, certain in others.items() if certain or not job.is_older]:
         warnings.warn(
             f"Loaded {folder}, as {TRACKER_FILE} says, though iterations {listed(later)} were "

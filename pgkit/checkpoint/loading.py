@@ -13,7 +13,7 @@ from pgkit.checkpoint.contents import Entry, contents_of, view_of
 from pgkit.checkpoint.extra import all_extras, own_extra
 from pgkit.checkpoint.groups import CallGroups
 from pgkit.checkpoint.hyperparameters import Change, changed_groups, require_unchanged
-from pgkit.checkpoint.keys import Keys, unexpected_keys
+from pgkit.checkpoint.keys import Held, unexpected_keys
 from pgkit.checkpoint.left_out import Parts, differing, sketch_left_out, whole_sketches
 from pgkit.checkpoint.partial import with_new_groups
 from pgkit.checkpoint.replicas import undeclared_parameters
@@ -66,7 +66,8 @@ class LoadOptions(NamedTuple):
 
 
 class LoadReport(NamedTuple):
-    keys: Keys
+    held: Held
+    missing: set[str]
     seed: ProcessSeed
     never_saved: set[str]
     unexpected_rows: set[str]
@@ -148,13 +149,12 @@ class Loading:
         groups, relies = self._call.groups, LEFT_OUT_ITEM in self._reader.items
         left_out = sketch_left_out(self._contents, groups.layout) if relies else {}
         findings = (never_saved, self._planner.unexpected, left_out)
-        return LoadReport(Keys(held, missing), process_seed(groups), *findings)
+        return LoadReport(held, missing, process_seed(groups), *findings)
 
     def compare(self, reports: list[LoadReport]) -> Verdict:
         """The missing and the unexpected keys, over all members."""
-        keys = [report.keys for report in reports]
-        missing = sorted(set().union(*(member.missing for member in keys)))
-        untaken = unexpected_keys(self._reader.tensors, keys)
+        missing = sorted(set().union(*(report.missing for report in reports)))
+        untaken = unexpected_keys(self._reader.tensors, (report.held for report in reports))
         passed_over = WITNESS_KEYS.values() if self._weights_alone else ()
         unexpected = [key for key in untaken if key not in passed_over]
         unexpected += sorted(set().union(*(report.unexpected_rows for report in reports)))

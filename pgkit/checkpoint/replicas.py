@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from pgkit.checkpoint.contents import Contents
-from pgkit.checkpoint.storage.record import checksum
-from pgkit.checkpoint.storage.writer import bytes_of
+from pgkit.checkpoint.fingerprint import fingerprint
 from pgkit.errors import listed
 from pgkit.tensors.box import Box
 from pgkit.tensors.shard import Shard
@@ -23,7 +22,7 @@ def sample_parameters(shards: Iterable[Shard]) -> Samples:
     Buffers, such as running means, may differ, but a whole pipeline stage's is not lost in silence.
     """
     return {
-        (shard.key, shard.box): checksum(bytes_of(_grid(shard.tensor).contiguous().cpu()))
+        (shard.key, shard.box): fingerprint(_grid(shard.tensor))
         for shard in shards
         if shard.stage or type(shard.owner) is torch.nn.Parameter
     }

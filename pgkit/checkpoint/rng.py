@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,11 +37,8 @@ def get_rng_state(
         pp_group: The pipeline-parallel group, likewise.
         dp_cp_group: The data- and context-parallel group, likewise.
     """
-    call = resolve_call_groups(None, groups, tp_group, pp_group, dp_cp_group)
-    try:
+    with closing(resolve_call_groups(None, groups, tp_group, pp_group, dp_cp_group)) as call:
         return rng_object(call.groups)
-    finally:
-        call.release()
 
 
 def rng_object(groups: ProcessGroupCollection) -> ShardedObject:

@@ -5,10 +5,9 @@ import json
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple
 
 import attrs
 import torch.distributed as dist
@@ -19,9 +18,9 @@ from pgkit.arguments import as_count, as_directory, as_flag, truth_spelled
 from pgkit.checkpoint.background import BackgroundSave, SaveHandle, finish_earlier_saves
 from pgkit.checkpoint.contents import view_of
 from pgkit.checkpoint.groups import resolve_call_groups
-from pgkit.checkpoint.left_out import Parts, whole_sketches
-from pgkit.checkpoint.plan import Candidate, plan_writes
-from pgkit.checkpoint.replicas import Samples, data_loss_warnings
+from pgkit.checkpoint.left_out import whole_sketches
+from pgkit.checkpoint.plan import plan_writes
+from pgkit.checkpoint.replicas import data_loss_warnings
 from pgkit.checkpoint.snapshot import Snapshot, take_snapshot
 from pgkit.checkpoint.storage.directory import CONFIG_FILE, INDEX_FILE, folder_name
 from pgkit.checkpoint.storage.keys import (
@@ -41,6 +40,7 @@ from pgkit.layout import Layout
 from pgkit.tensors.optimizer import merge_settings
 from pgkit.upstream.megatron.dist_checkpoint import COMMON_FILE
 
+_Intent = tuple[Mapping[str, object], Snapshot]
 _SAVE, _PLAN_STEP = "save a checkpoint", "plan a save"
 _CHANNEL = "checkpoint"  # apart from other calls', since a save may go on during them
 _MEGATRON_CONFIG = {
@@ -96,7 +96,7 @@ def save_checkpoint(
     """
     call = resolve_call_groups(model, groups, tp_group, pp_group, dp_cp_group)
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(call.release)
+        cleanup.callback(call.close)
         groups, collective, opening = call.groups, call.collective(_CHANNEL), None
         failure = finish_earlier_saves(groups, directory)
         if truth_spelled(async_save) and collective.members.has_side_group(_CHANNEL):
@@ -132,18 +132,7 @@ def save_checkpoint(
         return SaveHandle(path, save)
 
 
-class _Intent(NamedTuple):
-    arguments: dict[str, object]
-    candidates: list[Candidate]
-    settings: dict[str, object] | None
-    extra_key: str | None
-    samples: Samples
-    undeclared: list[str]
-    real_rows: dict[str, int | None]
-    left_out: Parts
-
-
-def _merged(declared: list[_Intent]) -> dict[str, object]:
+def _merged(declared: Sequence[Snapshot]) -> dict[str, object]:
     """The items of which each member knows a part, by key."""
     items: dict[str, object] = {
         VOCABULARY_ITEM: {key: n for member in declared for key, n in member.real_rows.items()}
@@ -193,6 +182,7 @@ class _Save:
             warnings.warn(message, stacklevel=3)
 
     def _declare(self) -> _Intent:
+        """What the first member needs to plan: the arguments, and the snapshot without its data."""
         snapshot = self.snapshot
         arguments = {
             "directory": str(self.directory),
@@ -202,19 +192,11 @@ class _Save:
             "optimizer is None": snapshot.settings is None,
             "opt_param_scheduler is None": not self.has_scheduler,
         }
-        return _Intent(
-            arguments,
-            snapshot.candidates,
-            snapshot.settings,
-            snapshot.extra_key,
-            snapshot.samples,
-            snapshot.undeclared,
-            snapshot.real_rows,
-            snapshot.left_out,
-        )
+        return arguments, attrs.evolve(snapshot, parts=[], metadata={})
 
-    def _plan(self, declared: list[_Intent]) -> list[tuple[Path, list[int], list[str]]]:
-        self.collective.require_same([member.arguments for member in declared])
+    def _plan(self, intents: list[_Intent]) -> list[tuple[Path, list[int], list[str]]]:
+        arguments, declared = zip(*intents, strict=True)
+        self.collective.require_same(arguments)
         chosen = plan_writes([member.candidates for member in declared])
         self._extra_keys = [member.extra_key for member in declared]
         merged = _merged(declared)

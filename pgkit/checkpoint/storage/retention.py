@@ -1,5 +1,6 @@
 """Which checkpoints a new one makes needless. It can stand in only for what it holds itself."""
 
+import functools
 from collections.abc import Collection
 from pathlib import Path
 
@@ -28,13 +29,7 @@ def superseded(directory: Path, latest: int, keep: int) -> list[Path]:
     linked = {path.resolve() for path in directory.iterdir() if path.is_symlink()}
     candidates = [folder for folder in earlier[keep - 1 :] if folder.resolve() not in linked]
     staying = [found[latest], *earlier[: keep - 1]]
-    inventories: dict[Path, set[str]] = {}
-
-    def inventory(folder: Path) -> set[str]:
-        if folder not in inventories:
-            inventories[folder] = _inventory(folder)
-        return inventories[folder]
-
+    inventory = functools.cache(_inventory)
     for folder in candidates:
         if not any(inventory(folder) <= inventory(newer) for newer in staying):
             staying.append(folder)
