@@ -6,7 +6,7 @@ from pgkit.families.family import Family
 from pgkit.families.registry import register_family
 from pgkit.families.table import WeightRow
 from pgkit.hf.errors import PretrainedError
-from pgkit.hf.gather import iter_weights, weight_metadata
+from pgkit.hf.export import iter_weights, weight_metadata
 from pgkit.hf.load import from_pretrained
 from pgkit.hf.lora import adapter_disabled
 from pgkit.hf.save import save_pretrained

@@ -2,7 +2,8 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Self
 
 import attrs
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import gather
 from pgkit.errors import ConfigError
 from pgkit.families.weights import Weight
@@ -19,28 +21,63 @@ from pgkit.tensors.box import Box
 from pgkit.tensors.shard import Shard
 from pgkit.tensors.view import ModelView
 
-NamedBox = tuple[str, Box]
-Senders = dict[str, dict[Box, int]]  # for each weight and box, the sender's rank in the group
+_NamedBox = tuple[str, Box]
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
-def parts_by_rank(
-    weights: Iterable[Weight], shards: Iterable[Shard], group: dist.ProcessGroup
-) -> list[list[NamedBox]]:
-    """The parts of `weights` that each rank of `group` holds. All of them call it."""
-    names = {weight.name for weight in weights}
-    own = [(shard.key, shard.box) for shard in shards if shard.key in names]
-    return list(gather(own, group).values())
+def batches(
+    weights: Iterable[Weight], most: int, size: Callable[[Weight], int] = attrgetter("numel")
+) -> list[list[Weight]]:
+    """Runs of weights whose sizes add up to `most` or less. A larger weight is alone in its run."""
+    runs: list[list[Weight]] = []
+    room = 0
+    for weight in weights:
+        if size(weight) > room:
+            runs.append([])
+            room = most
+        runs[-1].append(weight)
+        room -= size(weight)
+    return runs
 
 
-def first_holders(weights: Iterable[Weight], held: Sequence[Sequence[NamedBox]]) -> Senders:
-    """For those of `weights` that the group has whole. `held` has each rank's parts."""
-    chosen: Senders = defaultdict(dict)
-    for rank, parts in enumerate(held):
-        for name, box in parts:
-            chosen[name].setdefault(box, rank)
-    whole = (w for w in weights if sum(box.numel for box in chosen[w.name]) == w.numel)
-    return {weight.name: chosen[weight.name] for weight in whole}
+def whole_replica(weight: Weight) -> str:
+    """The role whose group holds one copy of every such weight."""
+    return "tp_ep_pp" if weight.of_experts else "mp"
+
+
+class Senders:
+    """Which rank sends each part of `weights`: the first that holds it. All members make it.
+
+    Args:
+        role_of: Names the group that puts a weight together.
+
+    Attributes:
+        parts: For each weight that this rank's group has whole, its boxes and their senders there.
+    """
+
+    def __init__(
+        self,
+        weights: Iterable[Weight],
+        shards: Sequence[Shard],
+        groups: ProcessGroupCollection,
+        role_of: Callable[[Weight], str] = whole_replica,
+    ) -> None:
+        self._groups, self._role_of = groups, role_of
+        self.parts: dict[str, dict[Box, int]] = {}
+        for group, members in self.by_group(weights):
+            chosen: dict[str, dict[Box, int]] = {weight.name: {} for weight in members}
+            own = [(shard.key, shard.box) for shard in shards if shard.key in chosen]
+            for rank, held in enumerate(gather(own, group).values()):
+                for name, box in held:
+                    chosen[name].setdefault(box, rank)
+            whole = (w for w in members if sum(box.numel for box in chosen[w.name]) == w.numel)
+            self.parts |= {weight.name: chosen[weight.name] for weight in whole}
+
+    def by_group(self, weights: Iterable[Weight]) -> list[tuple[dist.ProcessGroup, list[Weight]]]:
+        roles = defaultdict(list)
+        for weight in weights:
+            roles[self._role_of(weight)].append(weight)
+        return [(getattr(self._groups, role), members) for role, members in roles.items()]
 
 
 class Reading:
@@ -71,14 +108,24 @@ class Reading:
         return Checksums.of(list(dict.fromkeys(inputs)))
 
     def gather(
-        self, weights: Sequence[Weight], senders: Senders, group: dist.ProcessGroup
+        self, weights: Iterable[Weight], senders: Senders, to: int | None = None
+    ) -> dict[str, Tensor]:
+        """The whole `weights`, by name. Given `to`, only the groups of that rank take part."""
+        whole: dict[str, Tensor] = {}
+        for group, members in senders.by_group(weights):
+            if to is None or to in dist.get_process_group_ranks(group):
+                whole |= self._gather_in(group, members, senders)
+        return whole
+
+    def _gather_in(
+        self, group: dist.ProcessGroup, weights: Sequence[Weight], senders: Senders
     ) -> dict[str, Tensor]:
         """All ranks of `group` call it, and each gets all of `weights`."""
         empty = functools.partial(torch.empty, device=self._device)
         whole = {w.name: empty(w.grid, dtype=self._source.dtype_of(w)) for w in weights}
-        by_sender: dict[tuple[int, int], list[NamedBox]] = defaultdict(list)
+        by_sender: dict[tuple[int, int], list[_NamedBox]] = defaultdict(list)
         for name, tensor in whole.items():
-            for box, sender in senders[name].items():
+            for box, sender in senders.parts[name].items():
                 by_sender[sender, tensor.itemsize].append((name, box))
         arriving = []
         for (sender, _), parts in sorted(by_sender.items()):

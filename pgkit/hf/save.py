@@ -21,8 +21,8 @@ from pgkit.families.weights import Weight
 from pgkit.families.writing import portable_config, with_predictions
 from pgkit.hf.built import config_as_built
 from pgkit.hf.errors import collective_of, extra
+from pgkit.hf.export import BUCKET_BYTES, Export, as_asked
 from pgkit.hf.folder import ExportFolder
-from pgkit.hf.gather import BUCKET_BYTES, Export, as_asked
 from pgkit.hf.head import BY_SEQUENCE, BY_TOKEN
 from pgkit.hf.lora import changed_base
 from pgkit.hf.progress import progress_bar

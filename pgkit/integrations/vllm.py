@@ -13,7 +13,7 @@ from pgkit.collections.collective import Collective, gather
 from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError
 from pgkit.families.weights import Weight
-from pgkit.hf.gathering import Checksums, Reading, Senders, first_holders, parts_by_rank
+from pgkit.hf.gathering import Checksums, Reading, Senders, whole_replica
 from pgkit.hf.pretrained import Pretrained, names_in_source, require_same_weights
 from pgkit.models.lora import changes_of
 from pgkit.models.record import require_on_device
@@ -55,11 +55,8 @@ class ModelSource(WeightSource):  # type: ignore[misc]
         listed = {named(each.name): each for each in hf.weight_metadata(model, dtype=dtype)}
         ordered = (name for group in layerwise_groups(list(listed)) for name in group)
         self._metadata = [ParamMeta(n, listed[n].dtype, listed[n].shape) for n in ordered]
-        self._senders: Senders = {}
-        for role, weights in self._by_role(list(self._weights)).items():
-            held = parts_by_rank(weights, shards, getattr(groups, role))
-            self._senders |= first_holders(weights, held)
-        self._held = dict.fromkeys(map(named, self._senders))
+        self._senders = Senders(self._source.weights, shards, groups, self._role)
+        self._held = dict.fromkeys(map(named, self._senders.parts))
 
     def metadata(self) -> list[ParamMeta]:
         """Every weight of the whole model, layer by layer. It moves none."""
@@ -85,9 +82,8 @@ class ModelSource(WeightSource):  # type: ignore[misc]
     ) -> Iterator[tuple[str, Tensor | None]]:
         for names, checksums in at_call:
             self._require_unchanged(checksums)
-            whole: dict[str, Tensor] = {}
-            for role, weights in self._by_role([n for n in names if n in self._held]).items():
-                whole |= reading.gather(weights, self._senders, getattr(self._groups, role))
+            held = (self._weights[name] for name in names if name in self._held)
+            whole = reading.gather(held, self._senders)
             yield from ((name, whole.pop(self._weights[name].name, None)) for name in names)
 
     def _require_unchanged(self, checksums: Checksums) -> None:
@@ -102,15 +98,11 @@ class ModelSource(WeightSource):  # type: ignore[misc]
         for said in filter(None, gather(failure, group).values()):
             raise ConfigError(said)
 
-    def _by_role(self, names: list[str]) -> dict[str, list[Weight]]:
-        roles: dict[str, list[Weight]] = {}
-        for weight in map(self._weights.__getitem__, names):
-            roles.setdefault(self._role(weight), []).append(weight)
-        return roles
-
     def _role(self, weight: Weight) -> str:
         """The group that puts it together."""
+        if not self._sharded:
+            return whole_replica(weight)
         if not weight.of_experts:
-            return "tp" if self._sharded else "mp"
+            return "tp"
         stacked = weight.runs[0].address.expert != weight.runs[-1].address.expert
-        return "tp_ep_pp" if not self._sharded else "tp_ep" if stacked else "expt_tp"
+        return "tp_ep" if stacked else "expt_tp"

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from pgkit.families.fields import read_architecture
 from pgkit.families.weights import weights_of
-from pgkit.hf.plan import batches
+from pgkit.hf.gathering import batches
 from tests.hf import tiny
 
 WEIGHTS = weights_of(read_architecture(tiny.config_of("qwen3_moe")))

@@ -1,22 +1,21 @@
-"""Put a sharded model's weights together under their Hugging Face names."""
+"""`iter_weights`, and the checks and the plan that every export begins with."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from pgkit.arguments import as_count
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.resolve import collection_to_tell, resolve_collection
+from pgkit.errors import ConfigError, listed
 from pgkit.families.weights import Weight
 from pgkit.hf.built import refuse_further_tokens
 from pgkit.hf.errors import collective_of
-from pgkit.hf.gathering import Checksums, Reading, Senders, parts_by_rank
+from pgkit.hf.gathering import Checksums, Reading, Senders, batches
 from pgkit.hf.lazy import OnePass
-from pgkit.hf.plan import batches, senders
 from pgkit.hf.pretrained import Pretrained, require_same_weights
 from pgkit.models.record import require_on_device
 from pgkit.protocols import Model
@@ -116,7 +115,6 @@ class Export:
 
     Attributes:
         limits: The caller's sizes, in bytes.
-        senders: For each weight and box, the sender's rank in the weight's group.
     """
 
     model: Model
@@ -149,13 +147,11 @@ class Export:
         collective.agree_on(STEP, shared | limits | {"merge_lora": not source.lora})
         view = ModelView.of(model, groups)
         shards = collective.run(STEP, lambda: source.shards(view))
-        chosen: Senders = {}
-        for role, weights in _by_role(source.weights).items():
-            held = parts_by_rank(weights, shards, getattr(groups, role))
-            chosen |= collective.run(STEP, functools.partial(senders, weights, held))
+        senders = Senders(source.weights, shards, groups)
+        collective.run(STEP, lambda: _require_whole(source.weights, senders))
         collective.run(STEP, lambda: require_same_weights(model, source.config))
         reading = Reading(view, source, shards, () if source.lora else None)
-        return cls(model, groups, source, limits, reading, chosen)
+        return cls(model, groups, source, limits, reading, senders)
 
     def nbytes(self, weight: Weight) -> int:
         return weight.numel * self.source.dtype_of(weight).itemsize
@@ -168,17 +164,13 @@ class Export:
     ) -> Iterator[tuple[str, Tensor]]:
         """Given `to`, only that rank's replica takes part."""
         for bucket in self.batches(weights, most_bytes):
-            whole: dict[str, Tensor] = {}
-            for role, members in _by_role(bucket).items():
-                group = getattr(self.groups, role)
-                if to is None or to in dist.get_process_group_ranks(group):
-                    whole |= self.reading.gather(members, self.senders, group)
+            whole = self.reading.gather(bucket, self.senders, to)
             yield from ((w.name, whole.pop(w.name)) for w in bucket if w.name in whole)
 
 
-def _by_role(weights: Iterable[Weight]) -> dict[str, list[Weight]]:
-    """The weights by the group that holds one whole copy of them."""
-    roles: dict[str, list[Weight]] = {}
-    for weight in weights:
-        roles.setdefault("tp_ep_pp" if weight.of_experts else "mp", []).append(weight)
-    return roles
+def _require_whole(weights: Iterable[Weight], senders: Senders) -> None:
+    if lacking := [weight.name for weight in weights if weight.name not in senders.parts]:
+        raise ConfigError(
+            f"The model does not hold all of {listed(lacking, 4)}. Pass all its chunks, and the "
+            "config that it was built from."
+        )
