@@ -1,6 +1,6 @@
 """The one shape of a table of refused settings. docs/refused-settings.md lists the tables."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pgkit.errors import ConfigError
@@ -38,11 +38,17 @@ class Refusal(NamedTuple):
     allowed: tuple[object, ...] | None = None
 
 
-def refuse(table: Iterable[Refusal], settings: SettingsView) -> None:
-    """Raise `ConfigError` for the first setting that a row refuses."""
+def refused_in(table: Iterable[Refusal], settings: SettingsView) -> Iterator[tuple[str, Refusal]]:
+    """The name of each setting that a row refuses, and that row."""
     for row in table:
         for name in row.names.split():
             value = getattr(settings, name)
             is_set = bool(value) if row.allowed is None else value not in row.allowed
             if is_set and row.applies(settings):
-                raise ConfigError(f"{name}={value!r} {row.reason}.")
+                yield name, row
+
+
+def refuse(table: Iterable[Refusal], settings: SettingsView) -> None:
+    """Raise `ConfigError` for the first setting that a row refuses."""
+    for name, row in refused_in(table, settings):
+        raise ConfigError(f"{name}={getattr(settings, name)!r:.200} {row.reason}.")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pgkit.families import refused
 from pgkit.integrations import refused_verl
 from pgkit.training import refused_model, refused_optimizer
 
@@ -16,6 +17,7 @@ pgkit refuses a setting that Megatron would ignore, get wrong or fail on. Every 
 A number or a flag that is given as a string in a `TransformerConfig`, and a misspelled choice, are
 refused too. So is whatever Megatron's own constructors refuse.
 """
+EMPTY = (None, {}, [])
 SECTIONS = {
     "Any model": refused_model.ANY_MODEL,
     "A model under pipeline parallelism": refused_model.IN_A_PIPELINE,
@@ -27,6 +29,9 @@ SECTIONS = {
     + refused_optimizer.OUT_OF_RANGE
     + refused_optimizer.BY_THE_MODEL,
     "`ddp_config`": refused_optimizer.ANY_DDP + refused_optimizer.DDP_BY_THE_MODEL,
+    "A Hugging Face config": refused.IN_THE_CONFIG,
+    "By `convert_config` and `from_pretrained`, unless the family sets it": refused.IN_A_CONVERSION,
+    "By `save_pretrained`, as are those above, unless the family sets it": refused.IN_AN_EXPORT,
     "verl": refused_verl.REFUSED,
 }
 
@@ -36,7 +41,7 @@ def page():
     for title, table in SECTIONS.items():
         by_reason = {}
         for row in table:
-            values = [f"`{value!r}`" for value in row.allowed or () if value is not None]
+            values = [f"`{value!r}`" for value in row.allowed or () if value not in EMPTY]
             unless = f" (other than {' or '.join(values)})" if values else ""
             names = [f"`{name}`{unless}" for name in row.names.split()]
             by_reason.setdefault(row.reason, []).extend(names)
@@ -48,11 +53,15 @@ def page():
 
 def test_the_page_is_current_and_has_every_table():
     assert PAGE.read_text() == page()
-    shown = {row for table in SECTIONS.values() for row in table}
-    for module in (refused_model, refused_optimizer, refused_verl):
+    shown = [row for table in SECTIONS.values() for row in table]
+    for module in (refused, refused_model, refused_optimizer, refused_verl):
         for name, table in vars(module).items():
-            if name.isupper() and not name.startswith("_") and name != "MEGATRON":
-                assert set(table) <= shown, name
+            if (
+                name.isupper()
+                and not name.startswith("_")
+                and name not in ("MEGATRON", "NO_EQUIVALENT")
+            ):
+                assert all(row in shown for row in table), name
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """A Hugging Face config under Megatron's names, or the field that has no equivalent there."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
 
 from pgkit.arguments import Json, number_spelled, truth_spelled
+from pgkit.families import refused
 from pgkit.families.architecture import Architecture, LayerKind, kinds_of_layers, one_of
 from pgkit.families.family import Family, rows_of_layer
 from pgkit.families.fields import config_dict, family_fields, read_architecture
@@ -13,39 +14,9 @@ from pgkit.families.reads import NO_EQUIVALENT, Fields
 from pgkit.families.registry import FAMILIES
 from pgkit.families.rotary import read_rotary, refuse_lost_base
 from pgkit.layout.ranks import divisors
+from pgkit.refusals import Refusal, SettingsView, refuse, refused_in
 
-ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "quick_gelu", "relu")
-_DEQUANTISED = ("fp8", "mxfp4")
-# Field, the values that change nothing, and the way out.
-_REFUSED: tuple[tuple[str, tuple[object, ...], str], ...] = (
-    ("per_layer_config", ({}, []), "Use a model whose layers are alike."),
-    ("is_causal", (True,), "Use a causal model."),
-    ("configuration_files", ([],), "Pass the one of those files that you mean as the config."),
-)
-# Megatron's ways to compute something else from the same weights, and the values that leave each
-# off. An export would lose them. Not every version of Megatron has them all.
-_OFF: dict[str, tuple[object, ...]] = {
-    "softmax_scale": (None,),
-    "softmax_type": ("vanilla", "learnable"),  # the latter is refused for its weights
-    "attn_logit_softcapping": (None,),
-    "attention_output_gate": (False,),
-    "multi_latent_attention": (False,),
-    "experimental_attention_variant": (None,),
-    "qk_l2_norm": (False,),
-    "apply_residual_connection_post_layernorm": (False,),
-    "glu_linear_offset": (0.0,),
-    "activation_func_clamp_value": (None,),
-    "activation_func_tanh_clamp_scale": (None,),
-    "activation_func_tanh_clamp_scale_linear": (None,),
-    "use_mup": (False,),
-    "mup_embedding_mult": (1.0,),
-    "mup_output_mult": (1.0,),
-    "moe_router_group_topk": (None,),
-    "moe_router_topk_scaling_factor": (None, 1.0),
-    "moe_apply_probs_on_input": (False,),
-    "moe_shortcut_connection": (False,),
-    "moe_mlp_glu_interleave_size": (None,),
-}
+_SWITCHES = refused.IN_A_CONVERSION + refused.IN_AN_EXPORT
 
 
 @attrs.frozen(eq=False)
@@ -79,7 +50,7 @@ class Settings:
     """What Megatron needs to compute what transformers does.
 
     Attributes:
-        activation: One of `ACTIVATIONS`.
+        activation: The config's `hidden_act`.
         model: Fields of `TransformerConfig` that the weights depend on.
         training: Fields of it that a user may set otherwise.
         yarn: What `GPTModel` reads from its config, though `TransformerConfig` has no such fields.
@@ -100,24 +71,17 @@ class Settings:
 
     def switches(self) -> dict[str, object]:
         """Those of Megatron's ways to compute something else that the family takes."""
-        return {name: self.model[name] for name in (*_OFF, "no_rope_freq") if name in self.model}
+        names = (name for row in _SWITCHES for name in row.names.split())
+        return {name: self.model[name] for name in names if name in self.model}
 
-    def departures(self, fields: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    def departures(
+        self, fields: Mapping[str, Any], table: Iterable[Refusal] = _SWITCHES
+    ) -> Iterator[tuple[str, object]]:
         """Each of Megatron's `fields` that adds what the family lacks, and its value when off."""
-        shape = self.architecture
-        fields = {name: value for name, value in fields.items() if name not in self.model}
-        for name, off in _OFF.items():
-            if fields.get(name, off[0]) not in off and (shape.experts or "moe_" not in name):
-                yield name, off[0]
-        skipped = fields.get("no_rope_freq")
-        if any(skipped) if isinstance(skipped, list) else skipped:
-            yield "no_rope_freq", None
-        # It also weighs the chosen experts in its own way.
-        if shape.experts and "sinkhorn" in fields.get("moe_router_load_balancing_type", ""):
-            yield "moe_router_load_balancing_type", "aux_loss"
-        # The fused kernel is the tanh approximation.
-        if self.activation == "gelu" and fields.get("bias_activation_fusion"):
-            yield "bias_activation_fusion", False
+        view = SettingsView(fields, shape=self.architecture, hidden_act=self.activation)
+        for name, row in refused_in(table, view):
+            if row.allowed and name in fields and name not in self.model:
+                yield name, row.allowed[0]
 
 
 def read_settings(config: object) -> Settings:
@@ -125,7 +89,7 @@ def read_settings(config: object) -> Settings:
     fields, shape = family_fields(config), read_architecture(config)
     family = FAMILIES[shape.family]
     _refuse_other_values(Fields(config_dict(config)), family)
-    _refuse_what_cannot_be_carried(fields, shape)
+    refuse(refused.IN_THE_CONFIG, SettingsView(fields.values, shape=shape))
     refuse_lost_base(config_dict(config))
     model: Json = {
         "num_layers": shape.layers,
@@ -189,36 +153,6 @@ def _refuse_other_values(given: Fields, family: Family) -> None:
         said = value is not None or (only is True and name in given.values)  # null is false there
         if said and value != only and (only is None or spelled != only):
             raise given.refuse(name, f"{NO_EQUIVALENT} It takes only {only}.")
-
-
-def _refuse_what_cannot_be_carried(fields: Fields, shape: Architecture) -> None:
-    for name, harmless, way_out in _REFUSED:
-        if fields.get(name) not in (None, *harmless):
-            raise fields.refuse(name, f"{NO_EQUIVALENT} {way_out}")
-    quantised = fields.get("quantization_config")
-    if quantised and not (
-        isinstance(quantised, dict) and quantised.get("quant_method") in _DEQUANTISED
-    ):
-        raise fields.refuse(
-            "quantization_config",
-            "is neither block-scaled FP8 nor MXFP4, which pgkit reads. Use the unquantized model.",
-        )
-    if fields.get("hidden_act") not in ACTIVATIONS:
-        raise fields.refuse("hidden_act", f"is not supported. Give {', '.join(ACTIVATIONS)}.")
-    if shape.experts and shape.proj_bias and not shape.mlp_bias:
-        raise fields.refuse(
-            "attention_bias",
-            f"{NO_EQUIVALENT} It would give the router and the experts biases too. "
-            "Use a model without it.",
-        )
-    if shape.linear_layers and shape.proj_bias:
-        raise fields.refuse("attention_bias", f"{NO_EQUIVALENT} Use a model without it.")
-    if fields.number("router_jitter_noise", 0, zero=True):
-        raise fields.refuse(
-            "router_jitter_noise",
-            f"{NO_EQUIVALENT} Its moe_input_jitter_eps leaves the experts' input alone. "
-            "Set it to 0, which changes only training.",
-        )
 
 
 def _window(fields: Fields, family: Family, layers: int) -> dict[str, object]:

@@ -13,6 +13,7 @@ from pgkit.families.architecture import Architecture, check_layout, layers_per_c
 from pgkit.families.fields import config_dict
 from pgkit.families.hub import generation_config_of
 from pgkit.families.limits import MAX_PREDICTIONS
+from pgkit.families.refused import IN_A_CONVERSION
 from pgkit.families.registry import FAMILIES
 from pgkit.families.settings import read_settings
 from pgkit.layout import Layout
@@ -34,18 +35,6 @@ from pgkit.upstream.megatron.converted import (
 from pgkit.upstream.megatron.padding import PaddedVocab
 from pgkit.upstream.megatron.versions import has_transformer_engine
 
-# Other departures from the model are the user's choice, and only an export refuses them.
-_FIXED = (
-    "softmax_scale",
-    "apply_residual_connection_post_layernorm",
-    "glu_linear_offset",
-    "activation_func_clamp_value",
-    "qk_l2_norm",
-    "no_rope_freq",
-    "moe_router_group_topk",
-    "moe_router_topk_scaling_factor",
-    "bias_activation_fusion",  # meant as a hint for speed, it would replace the exact GELU
-)
 _OWN_SPLIT = (
     "pipeline_model_parallel_layout",
     "num_layers_in_first_pipeline_stage",
@@ -91,7 +80,7 @@ def convert_config(
     if given.get("virtual_pipeline_model_parallel_size") == 1:
         given["virtual_pipeline_model_parallel_size"] = None
     of_model = settings.model | {"activation_func": ACTIVATIONS[settings.activation]}
-    unchanged = of_model | {n: off for n, off in settings.departures(given) if n in _FIXED}
+    unchanged = of_model | dict(settings.departures(given, IN_A_CONVERSION))
     for owner, fixed in ((repr(layout), parallel_sizes(layout)), ("the model", unchanged)):
         for name, value in fixed.items():
             if given.get(name, value) != value:
