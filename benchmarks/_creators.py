@@ -6,10 +6,11 @@ from megatron.core.hyper_comm_grid import HyperCommGrid
 from torch.distributed.device_mesh import init_device_mesh
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.layout.drawing.nodes import DISTINCT_ROLES
+from pgkit.layout.drawing.nodes import distinct_roles
 from pgkit.layout.roles import DENSE_AXES, EXPERT_AXES, ROLES
 from pgkit.upstream.megatron import parallel_state
 
+DISTINCT_ROLES = distinct_roles(Layout())
 _EMBEDDINGS = ("embd", "pos_embd")
 _AXES = {role: ROLES[role].axes for role in DISTINCT_ROLES if role not in _EMBEDDINGS}
 

@@ -7,27 +7,10 @@ from typing import Any
 from pgkit.collections.options import ROLE_NAMES, read_yaml
 from pgkit.errors import ConfigError, LayoutError
 from pgkit.layout import Layout
+from pgkit.layout.megatron_names import SETTING_NAMED
 from pgkit.upstream.megatron.versions import MEGATRON
 
-# Layout.from_config reads these.
-_SIZES = (
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-    "context_parallel_size",
-    "virtual_pipeline_model_parallel_size",
-    "hierarchical_context_parallel_sizes",
-    "order",
-    "expert_model_parallel_size",
-    "expert_tensor_parallel_size",
-    "num_distributed_optimizer_instances",
-    "expert_num_distributed_optimizer_instances",
-    "hybrid_context_parallel",
-    "dynamic_context_parallel",
-    "min_dynamic_context_parallel_size",
-    "gtp_remat_size",
-    "expert_gtp_remat_size",
-    "gtp_remat_num_sequence_shards",
-)
+_SIZES = (*SETTING_NAMED, "order")  # Layout.from_config reads these
 _STAGES = {"get_embedding_ranks": "embd_stages", "get_position_embedding_ranks": "pos_embd_stages"}
 KNOWN_ARGUMENTS = (
     *_SIZES,

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from pgkit.families.architecture import Architecture, LayerKind, kinds_of_layers, layers_per_chunk
+from pgkit.families.architecture import Architecture, LayerKind, kinds_of_layers, stages_of_layers
 from pgkit.families.blocks import end_rows
 from pgkit.families.family import rows_of_layer
 from pgkit.families.registry import FAMILIES
@@ -71,8 +71,7 @@ def _expert_size(model: Architecture, expt_tp: int) -> int:
 @functools.cache
 def _stages(model: Architecture, tp: int, pp: int, vpp: int | None) -> list[tuple[int, int, int]]:
     """Each stage, a rank's parameters there but the experts', and how many MoE layers it has."""
-    chunks = enumerate(layers_per_chunk(model, Layout(pp=pp, vpp=vpp)))
-    stage_of_layer = [chunk % pp for chunk, count in chunks for _ in range(count)]
+    stage_of_layer = stages_of_layers(model, Layout(pp=pp, vpp=vpp))
     kinds = kinds_of_layers(model)
     sizes = {k: _elements((r for r in _rows(model, k) if not r.per_expert), tp) for k in set(kinds)}
     dense = Counter({stage: _elements(end_rows(model, pp, stage), tp) for stage in (0, pp - 1)})

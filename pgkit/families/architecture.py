@@ -134,6 +134,12 @@ def layers_per_chunk(architecture: Architecture, layout: Layout) -> tuple[int, .
     return tuple(each + (start <= chunk < start + spare) for chunk in range(chunks))
 
 
+def stages_of_layers(architecture: Architecture, layout: Layout) -> list[int]:
+    """The pipeline stage of each layer."""
+    chunks = enumerate(layers_per_chunk(architecture, layout))
+    return [chunk % layout.pp for chunk, count in chunks for _ in range(count)]
+
+
 def padded_vocab(architecture: Architecture, tp: int) -> int:
     """The least vocabulary that holds the real one and divides by `tp`."""
     return -(-architecture.vocab // tp) * tp

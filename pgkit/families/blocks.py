@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pgkit.arguments import ITEMSIZES, as_weight_dtype
-from pgkit.families.architecture import Architecture, kinds_of_layers, layers_per_chunk
+from pgkit.families.architecture import Architecture, kinds_of_layers, stages_of_layers
 from pgkit.families.family import rows_of_layer
 from pgkit.families.registry import FAMILIES
 from pgkit.families.table import WeightRow, first_rows, last_rows
@@ -27,7 +27,8 @@ def rank_blocks(
     rows = {kind: rows_of_layer(FAMILIES[model.family], model, kind) for kind in set(kinds)}
     # Megatron stacks the layers along a first axis only if they are all alike.
     alike = len(rows) == 1 and not model.linear_layers
-    for layer in _own_layers(model, layout, at.pp):
+    own = (layer for layer, stage in enumerate(stages_of_layers(model, layout)) if stage == at.pp)
+    for layer in own:
         prefix = "decoder.layers." if alike else f"decoder.layers.{layer}."
         stack = ((layer, model.layers),) if alike else ()
         for row in rows[kinds[layer]]:
@@ -42,14 +43,6 @@ def end_rows(model: Architecture, pp: int, stage: int) -> list[WeightRow]:
     """A tied output layer is a second copy of the embedding, unless one stage has both."""
     rows = first_rows(model) * (stage == 0) + last_rows(model) * (stage == pp - 1)
     return list({row.key: row for row in rows}.values())
-
-
-def _own_layers(model: Architecture, layout: Layout, stage: int) -> Iterator[int]:
-    first = 0
-    for chunk, count in enumerate(layers_per_chunk(model, layout)):
-        if chunk % layout.pp == stage:
-            yield from range(first, first + count)
-        first += count
 
 
 def _blocks(

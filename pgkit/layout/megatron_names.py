@@ -8,7 +8,7 @@ from pgkit.layout.checks import flag, unquoted
 from pgkit.layout.ranks import whole_number
 
 # The names in its configs, in its command line, and among `initialize_model_parallel`'s arguments.
-_SETTING_NAMED = {
+SETTING_NAMED = {
     "tensor_model_parallel_size": "tp",
     "pipeline_model_parallel_size": "pp",
     "virtual_pipeline_model_parallel_size": "vpp",
@@ -37,14 +37,14 @@ _UNRESOLVED = {
     "tensor_parallel_num_sequence_shards": "gtp_weight_remat_size",
 }
 _OTHERS = ("world_size", "data_parallel_size", "order", "use_tp_pp_dp_mapping")
-_SHORT_NAMES = {short: name for name, short in reversed(_SETTING_NAMED.items())}
+_SHORT_NAMES = {short: name for name, short in reversed(SETTING_NAMED.items())}
 
 
 def settings_in(config: object, world_size: int | None) -> dict[str, Any]:
     """Arguments for `Layout.from_dict`."""
     held = _values_in(config)
     settings: dict[str, Any] = {}
-    for name, setting in _SETTING_NAMED.items():
+    for name, setting in SETTING_NAMED.items():
         value = unquoted(setting, held.get(name))
         # Where Megatron has two names, the one that is not used holds its default.
         if value is not None and value is not False and settings.get(setting, 1) == 1:
@@ -69,7 +69,7 @@ def settings_in(config: object, world_size: int | None) -> dict[str, Any]:
 
 
 def _values_in(config: object) -> dict[str, object]:
-    names = (*_SETTING_NAMED, *_UNRESOLVED, *_OTHERS)
+    names = (*SETTING_NAMED, *_UNRESOLVED, *_OTHERS)
     if isinstance(config, Mapping):
         held = {name: config[name] for name in names if name in config}
         for key in config:
@@ -101,15 +101,15 @@ def _values_in(config: object) -> dict[str, object]:
 
 
 def _has_sizes(section: Mapping[str, object]) -> bool:
-    return not _SETTING_NAMED.keys().isdisjoint(section)
+    return not SETTING_NAMED.keys().isdisjoint(section)
 
 
 def _refuse_misspelling(key: object, held: Mapping[str, object]) -> None:
     """Refuse a key that looks like a size. If it were ignored, that size would silently be 1."""
-    if (short := str(key).removesuffix("_size")) in _SHORT_NAMES and key not in _SETTING_NAMED:
+    if (short := str(key).removesuffix("_size")) in _SHORT_NAMES and key not in SETTING_NAMED:
         raise LayoutError(
             f"The config has {key!r}, which Megatron calls {_SHORT_NAMES[short]!r}. Rename it, or "
             "use Layout.from_dict()."
         )
-    if key not in held and (hint := did_you_mean(key, _SETTING_NAMED.keys() - held.keys())):
+    if key not in held and (hint := did_you_mean(key, SETTING_NAMED.keys() - held.keys())):
         raise LayoutError(f"The config has {key!r}, which is not one of Megatron's sizes.{hint}")

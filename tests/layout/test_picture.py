@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rich.color import Color, ColorSystem
 
 from pgkit import Layout
-from pgkit.layout.drawing.nodes import DISTINCT_ROLES, crossing_warnings
+from pgkit.layout.drawing.nodes import crossing_warnings, distinct_roles
 from pgkit.layout.drawing.picture import MAX_DRAWN_RANKS, PALETTE, Gap, panel_of
 from pgkit.layout.drawing.svg import draw
 from pgkit.layout.ranks import abbreviate
@@ -38,7 +38,11 @@ def test_the_readme_picture_is_current():
 
 
 @settings(max_examples=40)
-@given(layouts(32, vary=EVERYTHING), st.sampled_from(DISTINCT_ROLES), st.sampled_from([3, 8, 72]))
+@given(
+    layouts(32, vary=EVERYTHING),
+    st.sampled_from(distinct_roles(Layout())),
+    st.sampled_from([3, 8, 72]),
+)
 def test_a_colour_is_exactly_one_group(layout, role, gpus_per_node):
     picture = draw(layout, gpus_per_node, [role])
     assert ranks_by_colour(picture, role) == sorted(map(sorted, layout.groups(role)))
@@ -57,7 +61,7 @@ def test_a_chosen_rank_has_only_its_groups_coloured():
 
 
 @settings(max_examples=40)
-@given(layouts(2048), st.sampled_from(DISTINCT_ROLES), st.integers(1, 300), st.data())
+@given(layouts(2048), st.sampled_from(distinct_roles(Layout())), st.integers(1, 300), st.data())
 def test_a_panel_stays_short_and_accounts_for_every_rank(layout, role, gpus_per_node, data):
     rank = data.draw(st.none() | st.sampled_from(layout.ranks))
     panel = panel_of(layout, role, gpus_per_node, rank=rank)

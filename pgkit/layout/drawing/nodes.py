@@ -4,14 +4,12 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from pgkit.layout.roles import ROLES, TWINS, feature_roles, twin_of
+from pgkit.layout.roles import ROLES, feature_roles, twin_of
 
 if TYPE_CHECKING:
     from pgkit.layout import Layout
 
 USUAL_GPUS_PER_NODE = 8
-# Without further features, the others are copies of these or have one rank.
-DISTINCT_ROLES = tuple(name for name, role in ROLES.items() if role.axes and name not in TWINS)
 TENSOR_ROLES = ("tp", "expt_tp")
 
 
