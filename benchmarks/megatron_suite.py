@@ -4,13 +4,15 @@
 
 It goes on from what the results file holds. A test that fails on some ranks leaves the others
 waiting, so those are ended, and new ranks take up the rest of that file. A failure also leaves
-state behind for later tests, so `--again` runs each failed test once more, on fresh ranks.
+state behind for later tests, so `--again` runs each failed test once more, on fresh ranks. Limits
+are in CPU seconds of all ranks together, so that a busy machine gives the same count.
 """
 
 import argparse
 import contextlib
 import faulthandler
 import json
+import multiprocessing.forkserver
 import os
 import re
 import sys
@@ -20,7 +22,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
+import torch.distributed as dist
 
 from pgkit.testing import RankError, run_ranks
 
@@ -29,14 +33,13 @@ AREAS = (
     *("test_parallel_state.py", "tensor_parallel", "pipeline_parallel", "distributed"),
     *("test_optimizer*.py", "optimizer", "transformer", "models"),
 )
-SECONDS_PER_TEST, SECONDS_AFTER_A_FAILURE = 75, 6
-# What the error or the skip says when a test needs something that only exists for CUDA.
-CUDA_ONLY = re.compile(
-    r"transformer.?engine|\bTE\b|'TE[A-Z]\w+'|\bte_|apex|flash.?attn|triton|grouped.?gemm|deep.?ep"
-    r"|mamba.?ssm|causal.?conv1d|\bfla\b|hadamard|modelopt|kitchen|nvshmem|need a GPU"
-    r"|FP8GlobalStateManager|get_te_version|cudagraphs|not_none\(TE|Mock object has no",
-    re.IGNORECASE,
-)
+LEFT_OUT = "test_optimizer_cpu_offloading.py"  # 72 slow tests that use no groups
+IDLE_SECONDS = 4  # of the clock, in which no rank computes: they wait for each other
+NOT_RUN = "not run"
+WORST_LAST = (NOT_RUN, "passed", "skipped", "unfinished", "not collected", "failed")
+IMPORTS = re.compile(r"^\s*(?:from|import) ((?:megatron|torch)[\w.]*)", re.MULTILINE)
+PLUGINS = ("pytest_mock", "pgkit.testing.plugin")
+Note = dict[str, str]
 
 
 class Recorder:
@@ -45,27 +48,40 @@ class Recorder:
     That file cannot be used, since it downloads data.
     """
 
-    def __init__(self, folder: Path, done: set[str]) -> None:
-        self.folder, self.done, self.running = folder, done, None
-        self.notes = (folder / f"{os.environ['RANK']}.jsonl").open("a", buffering=1)
-        threading.Thread(target=self.watch, daemon=True).start()
+    def __init__(self, folder: Path, done: set[str], limits: argparse.Namespace) -> None:
+        self.folder, self.done, self.limits = folder, done, limits
+        self.rank, self.failed, self.test_began = os.environ["RANK"], False, None
+        self.notes = (folder / f"{self.rank}.jsonl").open("a", buffering=1)
+        self.store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        self.ranks = [psutil.Process(int(pid)) for pid in self.gather("pid", os.getpid())]
+        if self.rank == "0":
+            threading.Thread(target=self.watch, daemon=True).start()
+
+    def gather(self, key: str, own: object) -> list[bytes]:
+        self.store.set(f"suite/{key}/{self.rank}", str(own))
+        return self.store.multi_get([f"suite/{key}/{rank}" for rank in range(RANKS)])
 
     def note(self, test: str, outcome: str, why: str = "") -> None:
-        print(json.dumps({"test": test, "outcome": outcome, "why": why}), file=self.notes)
+        self.notes.write(json.dumps({"test": test, "outcome": outcome, "why": why}) + "\n")
 
-    def watch(self) -> None:
-        while not time.sleep(1):
-            if self.running:
-                test, began = self.running
-                failure = self.folder / "failure"
-                left = failure.exists() and failure.read_text() == test
-                waited = time.time() - (failure.stat().st_mtime if left else began)
-                if waited > (SECONDS_AFTER_A_FAILURE if left else SECONDS_PER_TEST):
-                    faulthandler.dump_traceback(self.stacks)
-                    os._exit(1)
+    def cpu_seconds(self) -> float:
+        return sum(sum(rank.cpu_times()[:2]) for rank in self.ranks)
 
-    def pytest_configure(self) -> None:
-        self.stacks = (self.folder / f"{os.environ['RANK']}.stack").open("w")
+    def watch(self, sleep=time.sleep) -> None:  # a test may mock it
+        before, idle_for = 0.0, 0
+        while not sleep(1):
+            now = self.cpu_seconds()
+            (self.folder / "seconds").write_text(str(now))
+            is_busy = now - before > 0.05 or any(r.status() == "running" for r in self.ranks)
+            before, idle_for = now, 0 if is_busy else idle_for + 1
+            if self.test_began is None:
+                continue
+            is_idle = idle_for >= IDLE_SECONDS
+            if is_idle or now - self.test_began > self.limits.seconds_per_test:
+                with (self.folder / "stack").open("w") as stack:
+                    print("Idle." if is_idle else "Too slow.", file=stack, flush=True)
+                    faulthandler.dump_traceback(stack)
+                os._exit(1)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -73,16 +89,24 @@ class Recorder:
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if item.nodeid not in self.done]
+        for item in items:
+            self.note(item.nodeid, NOT_RUN)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self.running = nodeid, time.time()
+        self.failed, self.test_began = False, self.cpu_seconds() if self.rank == "0" else None
         self.note(nodeid, "unfinished")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.failed:
-            (self.folder / "failure").write_text(report.nodeid)
+        self.failed |= report.failed
         if report.when == "call" or not report.passed:
             self.note(report.nodeid, report.outcome, why_of(report))
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        """Ranks that failed alike go on together. Otherwise their collectives are out of step."""
+        out_of_time = self.rank == "0" and self.cpu_seconds() > self.limits.seconds_left
+        verdicts = set(self.gather(nodeid, "stop" if out_of_time else self.failed))
+        if len(verdicts) > 1 or (self.failed and self.limits.again):
+            pytest.exit("New ranks take up the rest.")
 
     @pytest.fixture(autouse=True)
     def own_environment(self):
@@ -101,50 +125,62 @@ def why_of(report: pytest.TestReport | pytest.CollectReport) -> str:
     return report.longreprtext[-2500:]
 
 
-def on_rank(checkout: Path, file: str, folder: Path, done: set[str], more: list[str]) -> None:
-    os.chdir(checkout)
-    sys.path.insert(0, str(checkout))  # its `tests` package, and not pgkit's
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as in Megatron's CI
+def on_rank(file: str, folder: Path, done: set[str], limits: argparse.Namespace) -> None:
+    os.chdir(limits.checkout)
+    sys.path.insert(0, str(limits.checkout))  # its `tests` package, and not pgkit's
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
         os.dup2(nowhere.fileno(), 2)
-    flags = ["--replace-mpu", "--noconftest", "--tb=short", "-p", "no:cacheprovider"]
+    flags = ["--replace-mpu", "--noconftest", "--tb=native", "--no-summary"]
+    flags += [f"-p{plugin}" for plugin in (*PLUGINS, "no:cacheprovider")]
     flags += ["-o", "addopts=", "-m", "not flaky and not flaky_in_dev"]  # as in Megatron's CI
-    pytest.main([*flags, *more, file], plugins=[Recorder(folder, done)])
+    recorder = Recorder(folder, done, limits)
+    pytest.main([*flags, file], plugins=[recorder])
+    if recorder.rank == "0":
+        recorder.test_began = None
+        (folder / "seconds").write_text(str(recorder.cpu_seconds()))
 
 
-def run_file(
-    checkout: Path, file: str, done: set[str], more: list[str]
-) -> tuple[list[dict[str, str]], bool]:
-    """Each test's worst outcome on any rank, and whether the ranks reached the file's end."""
-    worst: dict[str, dict[str, str]] = {}
-    order = ["passed", "skipped", "unfinished", "not collected", "failed"]
+def run_file(file: str, done: set[str], limits: argparse.Namespace) -> tuple[list[Note], float]:
+    """Each test's worst outcome on any rank, and the CPU seconds that the ranks took."""
+    by_test: dict[str, dict[Path, Note]] = {}
     with tempfile.TemporaryDirectory() as name:
-        folder, finished = Path(name), False
+        folder = Path(name)
         with contextlib.suppress(RankError):
-            run_ranks(
-                on_rank, RANKS, checkout, file, folder, done, more, backend=None, timeout=3600
-            )
-            finished = True
-        ranks = []
-        for path in sorted(folder.glob("*.jsonl")):
-            own: dict[str, dict[str, str]] = {}
-            for note in map(json.loads, path.read_text().splitlines()):
-                if own.get(note["test"], {}).get("outcome") != "failed":
-                    own[note["test"]] = note
-            ranks.append(own)
-        stacks = "".join(path.read_text()[-1500:] for path in folder.glob("*.stack"))
-    for note in (note for own in ranks for note in own.values()):
-        if all(note["test"] in own for own in ranks):  # or else some ranks were left behind
-            note["why"] = note["why"] or stacks * (note["outcome"] == "unfinished")
-            known = worst.get(note["test"], note)
-            worst[note["test"]] = max(known, note, key=lambda n: order.index(n["outcome"]))
-    return list(worst.values()), finished
+            run_ranks(on_rank, RANKS, file, folder, done, limits, backend=None, timeout=3600)
+        for rank in folder.glob("*.jsonl"):
+            for note in map(json.loads, rank.read_text().splitlines()):
+                notes = by_test.setdefault(note["test"], {})
+                if notes.get(rank, {}).get("outcome") != "failed":
+                    notes[rank] = note
+        stack, seconds = (
+            path.read_text() if path.exists() else ""
+            for path in (folder / "stack", folder / "seconds")
+        )
+    return [worst_of(list(notes.values()), stack) for notes in by_test.values()], float(
+        seconds or 0
+    )
 
 
-def kind_of(note: dict[str, str]) -> str:
-    needs_cuda = note["outcome"] != "passed" and CUDA_ONLY.search(note["why"])
-    return f"{note['outcome']}, needs CUDA" if needs_cuda else note["outcome"]
+def worst_of(notes: list[Note], stack: str) -> Note:
+    worst = max(notes, key=lambda note: WORST_LAST.index(note["outcome"]))
+    passes = sum(note["outcome"] == "passed" for note in notes)
+    if worst["outcome"] == "unfinished" or (worst["outcome"] == "passed" and passes < RANKS):
+        return worst | {"outcome": "unfinished", "why": stack[:4000]}
+    return worst
+
+
+def start_forkserver(sources: list[Path]) -> None:
+    """`run_ranks` takes the server that is running, and this one has what the tests import."""
+    modules = {name for path in sources for name in IMPORTS.findall(path.read_text())}
+    os.environ.update(
+        MEGATRON_SUITE_IMPORTS=" ".join([*sorted(modules), *PLUGINS, "pgkit.testing.rank"]),
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
+        HF_HUB_OFFLINE="1",
+        CUDA_DEVICE_MAX_CONNECTIONS="1",  # as in Megatron's CI
+    )
+    multiprocessing.set_forkserver_preload(["benchmarks._megatron_preload"])
+    multiprocessing.forkserver.ensure_running()
 
 
 def main() -> None:
@@ -153,31 +189,36 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("areas", nargs="*", default=AREAS)
     parser.add_argument("--again", action="store_true")
+    parser.add_argument("--seconds-per-test", type=float, default=60)
+    parser.add_argument("--seconds-per-file", type=float, default=600)
     arguments = parser.parse_intermixed_args()
     root, results = arguments.checkout / "tests" / "unit_tests", arguments.results
     results.touch()
-    notes = list(map(json.loads, results.read_text().splitlines()))
+    notes = {note["test"]: note for note in map(json.loads, results.read_text().splitlines())}
     found = (path for area in arguments.areas for path in sorted(root.glob(area)))
-    paths = (file for each in found for file in sorted(each.rglob("test_*.py")) or [each])
-    files = [str(path.relative_to(arguments.checkout)) for path in paths]
-    if arguments.again:
-        failed = [
-            note for note in notes if kind_of(note) in ("failed", "unfinished", "not collected")
-        ]
-        failed = [note for note in failed if note["test"].partition("::")[0] in files]
-        notes = [note for note in notes if note not in failed]
-        files = sorted({note["test"].partition("::")[0] for note in failed})
-    for file in files:
-        finished = False
-        while not finished:
-            done = {note["test"] for note in notes}
-            new, finished = run_file(arguments.checkout, file, done, ["-x"] * arguments.again)
-            new = [note for note in new if note["test"] not in done]
-            notes += new
-            results.write_text("".join(json.dumps(note) + "\n" for note in notes))
-            print(file, dict(Counter(map(kind_of, new))), flush=True)
-            finished = (finished and not arguments.again) or not new
-    print(dict(Counter(map(kind_of, notes))))
+    paths = [file for each in found for file in sorted(each.rglob("test_*.py")) or [each]]
+    start_forkserver(paths)
+    settled = ("passed", "skipped") if arguments.again else WORST_LAST[1:]
+    done = {test for test, note in notes.items() if note["outcome"] in settled}
+    for path in paths:
+        file = str(path.relative_to(arguments.checkout))
+        own = {test for test in notes if test.partition("::")[0] == file}
+        if path.name == LEFT_OUT or (own and own <= done):
+            continue
+        arguments.seconds_left = arguments.seconds_per_file
+        while arguments.seconds_left > 0:
+            new, seconds = run_file(file, done, arguments)
+            arguments.seconds_left -= seconds
+            ran = {note["test"] for note in new if note["outcome"] != NOT_RUN}
+            if new:
+                notes.pop(file, None)  # it says that the file was not collected
+            notes |= {n["test"]: n for n in new if n["test"] in ran or n["test"] not in notes}
+            done |= ran
+            results.write_text("".join(json.dumps(note) + "\n" for note in notes.values()))
+            print(file, dict(Counter(n["outcome"] for n in new)), f"{seconds:.0f} s", flush=True)
+            if len(ran) in (0, len(new)):
+                break
+    print(dict(Counter(note["outcome"] for note in notes.values())))
 
 
 if __name__ == "__main__":
