@@ -18,7 +18,8 @@ from pgkit.collections.activation import MEGATRON_PATCHES, active_collection
 from pgkit.collections.borrowing import groups_by_name
 from pgkit.collections.collection import ProcessGroupCollection, close_collection, state_of
 from pgkit.collections.communicators import require_distributed
-from pgkit.emulation import cpu, no_gpu, programs, two_devices
+from pgkit.emulation import cpu, cpu_kernels, no_gpu, programs, two_devices
+from pgkit.emulation.engine import supply
 from pgkit.errors import ConfigError, GroupError, LayoutError
 from pgkit.upstream.megatron import parallel_state, quiet
 
@@ -37,7 +38,8 @@ def replace_mpu() -> Iterator[None]:
 
     Inside the block, `mpu.initialize_model_parallel` creates and activates a collection, which
     `ProcessGroupCollection.from_mpu()` returns. `mpu.destroy_model_parallel` closes it, as does the
-    end of the block. With no GPU, a request for NCCL gets gloo, and CUDA calls land on the CPU.
+    end of the block. With no GPU, a request for NCCL gets gloo, CUDA calls land on the CPU, and
+    Transformer Engine is supplied in plain torch. Import Megatron's layers of it inside the block.
 
     ```python
     with pgkit.replace_mpu():
@@ -50,8 +52,13 @@ def replace_mpu() -> Iterator[None]:
     block = _Replacement(on_cpu=not torch.cuda.is_available())
     quiet.hide_warnings(on_cpu=block.on_cpu)
     with contextlib.ExitStack() as entered:
+        # First, since it looks for the mocks that Megatron has without Transformer Engine.
+        entered.enter_context(programs.naming_missing_layers(block.on_cpu))
         if block.on_cpu:
             _say_that_there_is_no_gpu()
+            entered.callback(cpu.switch, cpu.switch(False))
+            entered.enter_context(supply.supplied())
+            entered.enter_context(cpu_kernels.leaving_the_engines_kernels())
             entered.callback(cpu.switch, cpu.switch(True))
             entered.enter_context(no_gpu.stand_ins())
             entered.enter_context(two_devices.host_and_device())
@@ -64,7 +71,7 @@ def replace_mpu() -> Iterator[None]:
         entered.enter_context(
             parallel_state.initializing_a_collection(block.initialize, block.destroy)
         )
-        entered.enter_context(programs.built_dataset_helpers() + programs.naming_missing_layers())
+        entered.enter_context(programs.built_dataset_helpers())
         _blocks.append(block)
         entered.callback(_blocks.pop)
         entered.push(lambda failed, *_: block.end(abort=bool(failed)))
@@ -74,7 +81,10 @@ def replace_mpu() -> Iterator[None]:
 @functools.cache
 def _say_that_there_is_no_gpu() -> None:
     if not (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK") or 0)):
-        _log.warning("pgkit: there is no GPU, so NCCL is gloo, and CUDA calls land on the CPU.")
+        _log.warning(
+            "pgkit: there is no GPU, so NCCL is gloo, CUDA calls land on the CPU, and Transformer "
+            "Engine is pgkit's, in plain torch."
+        )
 
 
 @attrs.define

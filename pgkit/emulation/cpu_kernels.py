@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from megatron.core import utils
 
-from pgkit.upstream.bindings import Change
-from pgkit.upstream.patches import Feature, Scope, find, patch, under
+from pgkit.emulation.engine.supply import is_supplied
+from pgkit.upstream.bindings import Bindings, Change
+from pgkit.upstream.patches import Feature, Scope, find, patch, turned_off, under
 
 _NORM = ".models.backends:WrappedTorchNorm"
 _BLOCK = ".transformer.transformer_block"
@@ -99,10 +100,9 @@ def _layer_norm(self: Any, input: torch.Tensor) -> torch.Tensor:
 def torch_norms() -> list[Change]:
     """Takes torch's norms. Even Megatron's local layers take Apex's, and a block ends in either
     library's."""
-    changes: list[Change] = [
-        *_differing(_BLOCK, LayerNormImpl=find(_NORM)),
-        *_differing(".models.gpt.gpt_layer_specs", LNImpl=find(_NORM)),
-    ]
+    changes = _differing(".models.gpt.gpt_layer_specs", LNImpl=find(_NORM))
+    if not is_supplied():
+        changes += _differing(_BLOCK, LayerNormImpl=find(_NORM))
     if find(_BLOCK).HAVE_APEX:
         changes += [
             (find(".models.backends:LocalSpecProvider"), {"layer_norm": _torch_norm}),
@@ -151,12 +151,18 @@ def no_engine_helpers() -> list[Change]:
     "emulation",
     Scope.CPU,
     ".models.vision.clip_vit_model:CLIPViTModel.__init__",
-    uses=(_NORM, ".models.vision.clip_vit_model:NORM_IMPL"),
+    uses=(f"{_BLOCK}:LayerNormImpl",),
     needed_by=Feature(),
 )
-def torch_vision_norm() -> list[Change]:
-    """Makes torch's norm the vision model's default, in place of one that it cannot build."""
-    home = find(".models.vision.clip_vit_model")
-    init = home.CLIPViTModel.__init__
-    defaults = tuple(find(_NORM) if each is home.NORM_IMPL else each for each in init.__defaults__)
+def vision_norm() -> list[Change]:
+    """Makes a block's final norm the vision model's default, in place of one that it cannot
+    build."""
+    init = find(".models.vision.clip_vit_model:CLIPViTModel.__init__")
+    norm = find(f"{_BLOCK}:LayerNormImpl")
+    defaults = tuple(norm if isinstance(each, type) else each for each in init.__defaults__)
     return [(init, {"__defaults__": defaults})]
+
+
+def leaving_the_engines_kernels() -> Bindings:
+    """For while Transformer Engine is supplied, whose kernels take a CPU's tensors."""
+    return turned_off(torch_optimizers.name, torch_multi_tensor_calls.name, no_engine_helpers.name)

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import functools
 import importlib.machinery
 import importlib.util
 import io
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NoReturn
 from unittest.mock import Mock
 
 import megatron.core
@@ -18,6 +20,15 @@ from megatron.core.transformer import TransformerConfig, spec_utils
 from pgkit.errors import ConfigError
 from pgkit.upstream.bindings import Change, diverted, original_of
 from pgkit.upstream.patches import Feature, Scope, find, patch, under
+
+_NOT_INSTALLED = (
+    "{} needs Transformer Engine, which is not installed. Install it, or use Megatron's local "
+    "layers, as with --transformer-impl local."
+)
+_IMPORTED_EARLY = (
+    "{} needs Transformer Engine, and was imported before replace_mpu() supplied that. Import it, "
+    "and make its spec, inside the block, or start the program with `pgkit run`."
+)
 
 
 @patch("glue", Scope.REPLACE_MPU, ".datasets.utils:compile_helpers", needed_by=Feature())
@@ -31,22 +42,24 @@ def built_dataset_helpers() -> list[Change]:
 
 
 @patch("glue", Scope.REPLACE_MPU, ".transformer.spec_utils:build_module", needed_by=Feature())
-def naming_missing_layers() -> list[Change]:
+def naming_missing_layers(supplied: bool) -> list[Change]:
     """Raises an error that names Transformer Engine for the mocks that stand for its classes, which
     would fail obscurely."""
-    missing = {id(value): name for name, value in vars(engine).items() if isinstance(value, Mock)}
+    mocks = {value: name for name, value in vars(engine).items() if isinstance(value, Mock)}
     stock = original_of(spec_utils.build_module)
+
+    def refuse(mock: Mock, /, *args: object, **kwargs: object) -> NoReturn:
+        raise ConfigError((_IMPORTED_EARLY if supplied else _NOT_INSTALLED).format(mocks[mock]))
 
     def build_module(spec_or_module: object, *args: object, **kwargs: object) -> object:
         is_spec = isinstance(spec_or_module, spec_utils.ModuleSpec)
-        if name := missing.get(id(vars(spec_or_module)["module"] if is_spec else spec_or_module)):
-            raise ConfigError(
-                f"{name} needs Transformer Engine, which is not installed. Use Megatron's local "
-                "layers, as with --transformer-impl local."
-            )
+        layer = vars(spec_or_module)["module"] if is_spec else spec_or_module
+        if isinstance(layer, Mock) and layer in mocks:
+            refuse(layer)
         return stock(spec_or_module, *args, **kwargs)
 
-    return [diverted(spec_utils.build_module, build_module)] if missing else []
+    calls = [(mock, {"_mock_side_effect": functools.partial(refuse, mock)}) for mock in mocks]
+    return [*calls, diverted(spec_utils.build_module, build_module)] if mocks else []
 
 
 @patch(

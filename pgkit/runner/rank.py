@@ -17,6 +17,12 @@ def run_program(target: str, arguments: Sequence[str], *, module: bool, audit: b
     sys.argv = [target, *arguments]
     # Before Megatron is imported, since a checkout of Megatron-LM has its own beside its scripts.
     sys.path[0] = os.getcwd() if module else str(Path(target).resolve().parent)
+    import torch
+
+    from pgkit.emulation.engine.supply import supplied
+
+    if not torch.cuda.is_available():  # Megatron looks for Transformer Engine as it is imported
+        _for_the_process.enter_context(supplied())
     from pgkit.collections import replace_mpu
     from pgkit.runner.reads import reported_at_the_end
 

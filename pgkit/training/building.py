@@ -19,6 +19,7 @@ from pgkit.training.model_settings import field_blamed_by
 from pgkit.upstream.bindings import Change
 from pgkit.upstream.megatron import ddp_settings, fixes
 from pgkit.upstream.megatron.parallel_state import NativeCollection
+from pgkit.upstream.megatron.versions import is_from_transformer_engine
 from pgkit.upstream.megatron.wrappers import inner_optimizers
 from pgkit.upstream.patches import Scope, editing, patch
 
@@ -146,7 +147,7 @@ def validate(config: OptimizerConfig | DistributedDataParallelConfig) -> None:
 
 
 def has_transformer_engine_adam() -> bool:
-    return bool(megatron_optimizer.Adam.__module__.startswith("transformer_engine"))
+    return is_from_transformer_engine(megatron_optimizer.Adam)
 
 
 def measures_optimizer(timers: object) -> bool:

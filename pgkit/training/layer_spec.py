@@ -12,6 +12,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import members_of, open_collections
 from pgkit.collections.resolve import find_collection, get_pg_size
+from pgkit.emulation.engine.supply import engine_runs_on
 from pgkit.errors import ConfigError, MissingGroupError, did_you_mean
 from pgkit.models.layers.attention import TorchAttention, require_torch_attention
 from pgkit.models.layers.engine_attention import engine_attention, why_no_backend
@@ -96,7 +97,8 @@ def _open_collection_for(
 
 def _uses_engine(layers: object, config: TransformerConfig, device: torch.device) -> bool:
     if layers is None:
-        return _why_no_engine(config, device) is None and config.transformer_impl != "local"
+        wanted = device.type == "cuda" and config.transformer_impl != "local"
+        return wanted and _why_no_engine(config, device) is None
     if layers not in _LAYERS:
         raise ConfigError(
             f"layers={layers!r} is unknown.{did_you_mean(layers, _LAYERS)} "
@@ -112,7 +114,7 @@ def _why_no_engine(config: TransformerConfig, device: torch.device) -> str | Non
         return "lacks what this model's family adds to a layer. Leave it out"
     if not has_transformer_engine():
         return "needs Transformer Engine, which is not installed. Install it"
-    if device.type != "cuda":
+    if not engine_runs_on(device):
         return f"needs a GPU, and the collection is on {device}. Create it on NCCL"
     return None
 

@@ -9,6 +9,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import members_of
 from pgkit.collections.collective import Collective, gather
+from pgkit.emulation.engine.supply import engine_runs_on
 from pgkit.errors import ConfigError
 from pgkit.models.layers.engine_versions import FUSIONS, require_versions
 from pgkit.protocols import Chunk, Config
@@ -16,7 +17,6 @@ from pgkit.refusals import SettingsView, refuse
 from pgkit.training import refused_model
 from pgkit.training.block_spec import own_layers_of
 from pgkit.training.model_settings import parts_of
-from pgkit.upstream.megatron.versions import has_transformer_engine
 from pgkit.upstream.megatron.wrappers import unwrap
 
 
@@ -26,7 +26,7 @@ def check_config(config: Config, groups: ProcessGroupCollection) -> None:
         return
     _check_spelling(config)
     on_gpu = groups.device.type == "cuda"
-    settings = SettingsView(config, on_gpu=on_gpu, has_kernels=on_gpu and has_transformer_engine())
+    settings = SettingsView(config, on_gpu=on_gpu, has_kernels=engine_runs_on(groups.device))
     refuse(refused_model.ANY_MODEL, settings)
     if settings.has_kernels:
         require_versions(name for name in FUSIONS if getattr(config, name))

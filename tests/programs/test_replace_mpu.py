@@ -297,16 +297,6 @@ def test_a_gather_takes_any_shape_of_the_right_size_as_on_nccl():
     assert (whole.tolist(), own.sum()) == ([0] * 4 + [1] * 4, 8 * dist.get_rank())
 
 
-def test_a_layer_of_transformer_engine_is_named_as_missing():
-    from megatron.core.extensions.transformer_engine import TELinear
-    from megatron.core.transformer.spec_utils import ModuleSpec, build_module
-
-    if TELinear is None or isinstance(TELinear, type):
-        pytest.skip("Megatron has no mock for it")
-    with replace_mpu(), pytest.raises(ConfigError, match="TELinear needs Transformer Engine"):
-        build_module(ModuleSpec(TELinear))
-
-
 @pytest.mark.ranks(1)
 def test_a_choice_of_gpus_that_comes_too_late_is_refused():
     with mock.patch("torch.cuda.is_available", return_value=True), replace_mpu():

@@ -9,6 +9,7 @@ import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch.distributed.checkpoint import metadata, planner
 
+from pgkit.upstream.megatron.versions import is_from_transformer_engine
 from pgkit.upstream.patches import Patch, Scope, find
 
 _FORMAT = Patch(
@@ -48,7 +49,7 @@ def storage_info(file: str, offset: int, length: int) -> object:
 
 def is_engine_module(module: object) -> bool:
     """Whether it is Transformer Engine's, whose `_extra_state` holds only FP8 scaling history."""
-    return any(kind.__module__.startswith("transformer_engine.") for kind in type(module).__mro__)
+    return any(map(is_from_transformer_engine, type(module).__mro__))
 
 
 def ignores_extra_state(module: object) -> bool:

@@ -12,3 +12,8 @@ def has_transformer_engine() -> bool:
     Don't keep the answer: with no GPU, it is true inside `replace_mpu()`.
     """
     return bool(engine.HAVE_TE)
+
+
+def is_from_transformer_engine(kind: type) -> bool:
+    """Whether the class is the library's, or that of pgkit's version of it for a CPU."""
+    return kind.__module__.startswith(("transformer_engine.", "pgkit.emulation.engine."))
