@@ -129,6 +129,7 @@ class _ClusterCheck:
     def _create_groups(self) -> bool:
         # Not at the top: a rank that cannot import Megatron must come to the roll call to say so.
         from pgkit.collections import ProcessGroupCollection
+        from pgkit.collections.backends import gpu_to_bind
 
         def create() -> Json:
             # The step's own limit must come first: at its timeout NCCL ends the process.
@@ -139,6 +140,7 @@ class _ClusterCheck:
                 rank=self._env.rank,
                 world_size=self._env.world_size,
                 timeout=patience,
+                device_id=gpu_to_bind(self._backend),
             )
             self._groups = ProcessGroupCollection.create(self._layout, timeout=patience)
             return {}

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store
 
-from pgkit.collections.backends import backend_of, is_fake, is_nccl
+from pgkit.collections.backends import backend_of, gpu_to_bind, is_fake, is_nccl
 from pgkit.errors import ConfigError, absence_error
 from pgkit.layout.ranks import describe_ranks
 from pgkit.meeting.board import is_plain
@@ -50,7 +50,7 @@ def require_real_peers(ranks: Sequence[int]) -> None:
         )
 
 
-def _join_world(backend: str | None) -> None:
+def _join_world(backend: str) -> None:
     """`init_process_group` from the environment, under a prefix that no earlier attempt used.
 
     `torchrun` keeps its store across restarts, where gloo would find the addresses of dead ranks.
@@ -58,7 +58,8 @@ def _join_world(backend: str | None) -> None:
     """
     store, rank, world_size = next(dist.rendezvous("env://", timeout=START_TIMEOUT))
     store = PrefixStore(fresh_name(store, rank, range(world_size)), store)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    gpu = gpu_to_bind(backend)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, device_id=gpu)
 
 
 def fresh_name(store: Store, rank: int, ranks: Sequence[int]) -> str:

@@ -13,7 +13,7 @@ from pgkit.arguments import as_count
 from pgkit.errors import ConfigError
 from pgkit.rollout.meeting import Meeting
 from pgkit.rollout.owners import Owners, moved
-from pgkit.rollout.targets import require_own_memory, tensors_in, wanted_blocks
+from pgkit.rollout.targets import main_gpu, require_own_memory, tensors_in, wanted_blocks
 from pgkit.rollout.transfer import PLAN, Transfer, seconds_of, terms_of
 from pgkit.tensors.transfer.holdings import Block
 from pgkit.tensors.transfer.rounds import DEFAULT_BUCKET_BYTES
@@ -36,7 +36,8 @@ class WeightReceiver:
         count: How many receivers there are.
         bucket_bytes: A hand-over takes at most two of these in extra memory. The least that any
             process gives counts.
-        backend: `"gloo"` or `"nccl"`. The default is as for the sender.
+        backend: `"gloo"` or `"nccl"`. The default is as for the sender. NCCL runs on the GPU
+            that holds most of the targets, whichever is the current one.
         timeout: Seconds or a `timedelta`, for the others to come to each call.
 
     Attributes:
@@ -68,7 +69,8 @@ class WeightReceiver:
         meeting = Meeting.join(store, "receiver", as_count("index", index, 0, last), seconds)
         self._targets = targets
         self._given = {name: (each, each.detach()) for name, each in tensors_in(targets).items()}
-        about = {"on_gpu": any(tensor.is_cuda for tensor, _ in self._given.values())}
+        gpu = main_gpu(tensor for tensor, _ in self._given.values())
+        about = {"on_gpu": gpu is not None}
         terms = meeting.exchange(PLAN, lambda: terms_of(backend, bucket_bytes, count) | about)
         self._views: dict[Block, list[Tensor]] = defaultdict(list)
 
@@ -79,7 +81,7 @@ class WeightReceiver:
             self._owners = Owners({name: view for name, (_, view) in self._given.items()})
             return list(self._views)
 
-        self._transfer = Transfer(meeting, terms, blocks)
+        self._transfer = Transfer(meeting, terms, blocks, gpu)
         self.version, self.received_bytes = None, self._transfer.plan.received_bytes
 
     def receive(self) -> int:

@@ -77,6 +77,7 @@ class WeightSender:
             meeting = Meeting.lead(store, groups.layout.world_size, receivers, seconds)
         self._blocks: list[Block] = []
         self._places: Places | None = None
+        gpu = groups.device if groups.device.type == "cuda" else None
 
         def own_terms() -> dict[str, object]:
             # The model may hold more than its family has, since receivers say what they want.
@@ -89,12 +90,11 @@ class WeightSender:
             self._blocks = list(map(block_of, shards))
             self._places = Places(view, shards, "model", "WeightSender")
             catalogue = None if index else meeting.publish(catalogue_of(source.weights))
-            about = {"catalogue": catalogue, "on_gpu": groups.device.type == "cuda"}
+            about = {"catalogue": catalogue, "on_gpu": gpu is not None}
             return terms_of(backend, bucket_bytes, receivers) | about
 
-        self._transfer = Transfer(
-            meeting, meeting.exchange(PLAN, own_terms), lambda: list(dict.fromkeys(self._blocks))
-        )
+        terms = meeting.exchange(PLAN, own_terms)
+        self._transfer = Transfer(meeting, terms, lambda: list(dict.fromkeys(self._blocks)), gpu)
         self.version, self.sent_bytes = 0, self._transfer.plan.sent_bytes
 
     def send(self, version: int | None = None) -> int:

@@ -2,10 +2,11 @@
 
 import json
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pgkit.arguments import dtype_spelled
@@ -61,6 +62,15 @@ def tensors_in(targets: object) -> dict[str, Tensor]:
         for part in (each if isinstance(each, tuple | list) else [each])[:1]
         if isinstance(part, Tensor)
     }
+
+
+def main_gpu(tensors: Iterable[Tensor]) -> torch.device | None:
+    """The one that holds most of their elements."""
+    held = Counter[torch.device]()
+    for tensor in tensors:
+        if tensor.is_cuda:
+            held[tensor.device] += tensor.numel()
+    return max(held, key=held.__getitem__, default=None)
 
 
 def require_own_memory(views: Mapping[Block, list[Tensor]]) -> None:

@@ -20,6 +20,9 @@ from pgkit.tensors.transfer.rounds import RoundCuts, rounds_of
 from pgkit.upstream.torch.link import Link
 
 PLAN = "plan the hand-over"
+# The part of the timeout that a message may take. NCCL does not tell a process that its peer has
+# failed, so the peer must wait longer than that for its report, and takes the rest.
+_LINK_SHARE = 0.4
 
 
 def seconds_of(store: object, timeout: object) -> float:
@@ -41,15 +44,19 @@ def terms_of(backend: object, bucket_bytes: object, receivers: object) -> dict[s
 
 
 class Transfer:
-    """All senders and receivers make it. Each has either blocks that it holds, or that it needs."""
+    """All senders and receivers make it. Each has either blocks that it holds, or that it needs.
+
+    `gpu` is the one that they are on, which need not be the current one.
+    """
 
     def __init__(
         self,
         meeting: Meeting,
         terms: Sequence[Mapping[str, object]],
         blocks: Callable[[], Sequence[Block]],
+        gpu: torch.device | None,
     ) -> None:
-        self._meeting, self._link = meeting, None
+        self._meeting, self._link, self._gpu = meeting, None, gpu
         backend, bucket_bytes = _agreed(meeting, terms)
         own: list[Block] = []
 
@@ -70,12 +77,10 @@ class Transfer:
         self._rounds = rounds_of(self.plan, RoundCuts.of(bucket_bytes, *most))
 
         def connect() -> None:
-            # Half of the timeout is left to find out who is missing.
-            store, half = (
-                dist.PrefixStore("link", meeting.store),
-                timedelta(seconds=meeting.seconds / 2),
-            )
-            self._link = Link(backend, store, meeting.place, len(names), half)
+            store = dist.PrefixStore("link", meeting.store)
+            timeout = timedelta(seconds=meeting.seconds * _LINK_SHARE)
+            with self._on_own_gpu():
+                self._link = Link(backend, store, meeting.place, len(names), timeout, gpu)
 
         meeting.exchange("connect", connect, GroupError)
 
@@ -100,7 +105,9 @@ class Transfer:
         link, failure = self._link, None
         assert link is not None
         try:
-            Executor(source, target, link.post, link.device, read()).run(self.plan, self._rounds)
+            with self._on_own_gpu():
+                executor = Executor(source, target, link.post, link.device, read())
+                executor.run(self.plan, self._rounds)
         except Exception as error:
             failure, self._link = error, None
             link.close(abort=True)
@@ -110,7 +117,8 @@ class Transfer:
                 raise failure
 
         try:
-            self._meeting.exchange("move the weights", report, GroupError, 0.5 if failure else 1)
+            share = 1 - _LINK_SHARE if failure else 1
+            self._meeting.exchange("move the weights", report, GroupError, share)
         except BaseException:
             self.close(abort=True)
             raise
@@ -122,6 +130,10 @@ class Transfer:
             # The store's host may have gone first.
             with contextlib.suppress(RuntimeError):
                 self._meeting.leave()
+
+    def _on_own_gpu(self) -> contextlib.AbstractContextManager[object]:
+        """Or else NCCL and the locking of memory would take memory on the current GPU too."""
+        return torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext()
 
 
 def _agreed(meeting: Meeting, terms: Sequence[Mapping[str, Any]]) -> tuple[str, int]:

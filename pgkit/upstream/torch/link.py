@@ -1,6 +1,8 @@
 """Point-to-point messages between processes that share no world, and may have none."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -12,18 +14,25 @@ from pgkit.upstream.torch.aborting import close_sockets
 
 
 class Link:
-    """A bare backend, since torch's `new_group` and `batch_isend_irecv` need a default group."""
+    """A bare backend, since torch's `new_group` and `batch_isend_irecv` need a default group.
+
+    NCCL runs on `gpu`, or else on the current one.
+    """
 
     def __init__(
-        self, backend: str, store: dist.Store, rank: int, size: int, timeout: timedelta
+        self,
+        backend: str,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout: timedelta,
+        gpu: torch.device | None = None,
     ) -> None:
         self._timeout, self._on_nccl = timeout, backend == "nccl"
         self._backend: Any
         if self._on_nccl:
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            self.device = torch.device("cuda", torch.cuda.current_device())
-            self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
+            self.device = gpu or torch.device("cuda", torch.cuda.current_device())
+            self._backend = _nccl(store, rank, size, timeout, self.device)
             # The first call connects, and needs every rank. A later batch may leave some out.
             self._backend.allreduce([torch.zeros(1, device=self.device)]).wait(timeout)
         else:
@@ -55,3 +64,31 @@ class Link:
             (backend.abort if abort else backend.shutdown)()
         elif abort:
             close_sockets(backend)
+
+
+def _nccl(store: dist.Store, rank: int, size: int, timeout: timedelta, gpu: torch.device) -> Any:
+    kind: Any = dist.ProcessGroupNCCL
+    options = kind.Options()
+    options._timeout = timeout
+    with _raising_on_errors():
+        try:  # torch 2.16 connects here, and would guess the GPU from `rank`
+            return kind(store, rank, size, options, device_id=gpu)
+        except TypeError:  # the older backend takes the GPU of its first tensor
+            return kind(store, rank, size, options)
+
+
+@contextlib.contextmanager
+def _raising_on_errors() -> Iterator[None]:
+    """A backend made in the block raises in `wait`. By default its watchdog ends the process.
+
+    torch reads these as it makes a backend, so the process's other groups keep their own.
+    """
+    settings = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            os.environ.pop(name, None)
+        os.environ.update(before)
