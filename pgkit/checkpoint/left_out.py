@@ -9,7 +9,7 @@ from pgkit.layout import Layout
 from pgkit.tensors.aliases import canonical_key
 from pgkit.tensors.box import Box
 from pgkit.tensors.optimizer import weight_name
-from pgkit.tensors.sketch import Sketch
+from pgkit.tensors.sketch import Sketch, sketches
 
 Parts = dict[tuple[str, Box], Sketch]
 
@@ -19,7 +19,7 @@ def sketch_left_out(contents: Contents, layout: Layout) -> Parts:
     parts = {}
     for shard in filter(is_main, contents.base):
         _, box, tensor = shard.unstacked()
-        parts[canonical_key(weight_name(shard)).removesuffix("[]"), box] = Sketch.of(tensor, box)
+        parts[canonical_key(weight_name(shard)).removesuffix("[]"), box] = tensor, box
     # Nothing says where these lie in the whole model, so each is named by the rank's place.
     at = layout.coords(dist.get_rank())
     place = f"tp {at.tp}/{layout.tp}, pp {at.pp}/{layout.pp}, ep {at.ep}/{layout.ep}"
@@ -28,8 +28,8 @@ def sketch_left_out(contents: Contents, layout: Layout) -> Parts:
         if not parameter.requires_grad and parameter.is_floating_point() and not parameter.is_meta:
             box = Box.whole(tuple(parameter.shape))
             named = f"{name} ({place}, chunk {chunk}/{len(contents.modules)})"
-            parts[named, box] = Sketch.of(parameter.detach(), box)
-    return parts
+            parts[named, box] = parameter.detach(), box
+    return sketches(parts)
 
 
 def whole_sketches(members: Iterable[Parts]) -> dict[str, tuple[float, ...]]:

@@ -10,6 +10,7 @@ from pgkit.checkpoint.fingerprint import fingerprint
 from pgkit.errors import listed
 from pgkit.tensors.box import Box
 from pgkit.tensors.shard import Shard
+from pgkit.upstream.torch.copies import to_host
 
 Samples = dict[tuple[str, Box], str]
 
@@ -21,11 +22,9 @@ def sample_parameters(shards: Iterable[Shard]) -> Samples:
 
     Buffers, such as running means, may differ, but a whole pipeline stage's is not lost in silence.
     """
-    return {
-        (shard.key, shard.box): fingerprint(_grid(shard.tensor))
-        for shard in shards
-        if shard.stage or type(shard.owner) is torch.nn.Parameter
-    }
+    sampled = [s for s in shards if s.stage or type(s.owner) is torch.nn.Parameter]
+    grids = to_host(_grid(shard.tensor).contiguous() for shard in sampled)
+    return {(s.key, s.box): fingerprint(g) for s, g in zip(sampled, grids, strict=True)}
 
 
 def _grid(tensor: torch.Tensor) -> torch.Tensor:

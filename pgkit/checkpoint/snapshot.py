@@ -39,6 +39,7 @@ from pgkit.protocols import Model
 from pgkit.tensors.box import Box
 from pgkit.tensors.optimizer import optimizer_settings
 from pgkit.tensors.shard import Shard
+from pgkit.upstream.torch.copies import Copies
 
 _ALIGNMENT = 64
 _ORIGIN = ("seed", "seeded", "vary_across_replicas", "device")
@@ -93,10 +94,12 @@ class Snapshot:
         starts = list(itertools.accumulate(sizes, initial=0))
         devices = [shard.tensor.device for shard in shards.values() if not shard.tensor.is_cpu]
         memory = host_bytes(starts[-1] + _ALIGNMENT, devices[0] if devices else HOST)
+        copies = Copies()
         for (index, shard), start in zip(shards.items(), starts, strict=False):
             live = shard.tensor
             held = memory[start : start + live.nbytes].view(live.dtype).view(live.shape)
-            self.parts[index] = attrs.evolve(shard, tensor=held.copy_(live), owner=held)
+            self.parts[index] = attrs.evolve(shard, tensor=copies.copy(held, live), owner=held)
+        copies.wait()
 
 
 def take_snapshot(

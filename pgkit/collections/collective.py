@@ -30,6 +30,7 @@ from pgkit.collections.members import Members
 from pgkit.errors import ConfigError, GroupError, PgkitError, absence_error
 from pgkit.layout.ranks import name_ranks
 from pgkit.upstream.torch.aborting import abort_groups
+from pgkit.upstream.torch.copies import to_device
 from pgkit.upstream.torch.pickling import dumps
 
 T = TypeVar("T")
@@ -98,6 +99,7 @@ class Collective:
                 interruption = error
                 self._give_up_votes(votes)
                 report = _Report(name, failure=self._lost(f"Not all ranks came to {name}: {error}"))
+        table = table.cpu()
         failed, checksum, negated = table[0, :_HEADER].tolist()
         if interruption or checksum != -negated:
             self._decide(report, interruption or cause, None, since=started)
@@ -247,7 +249,8 @@ class Collective:
         table[0, :_HEADER] = failed, checksum, -checksum
         table[self.members.replica, _HEADER : _HEADER + len(values)] = values
         with torch.inference_mode(False):  # gloo's thread could not write to an inference tensor
-            return torch.from_numpy(table).to(self.members.device)
+            ballot = torch.from_numpy(table)
+            return to_device(ballot, self.members.device) if len(self.members.ranks) > 1 else ballot
 
     def _report(self, name: str, value: bytes | None, error: Exception | None) -> _Report:
         if error is None:

@@ -56,9 +56,9 @@ def describe(error: BaseException | None) -> str | None:
 
 @attrs.define
 class Work:
-    """The block sets `is_torn` while a failure would leave members' weights at different steps."""
+    """`is_torn` is set while a failure would leave members' weights at different steps."""
 
-    is_torn: bool = False
+    is_torn: bool
 
     @property
     def advice(self) -> str:
@@ -74,12 +74,14 @@ class Work:
 
 
 @contextlib.contextmanager
-def failing_together(groups: ProcessGroupCollection, name: str) -> Iterator[Work]:
+def failing_together(
+    groups: ProcessGroupCollection, name: str, *, is_torn: bool = False
+) -> Iterator[Work]:
     """If the block raises on one member, or one dies in it, all raise. It costs one all-reduce.
 
     `name` completes "Rank 3 failed to ...". The groups stay usable only if all fail at one line.
     """
-    members, work = members_of(groups), Work()
+    members, work = members_of(groups), Work(is_torn)
     if len(members.ranks) == 1 or members.is_watched or is_fake(backend_of()):
         yield work
         return

@@ -36,8 +36,9 @@ from pgkit.protocols import Chunk, Model
 from pgkit.rng.seeds import derive_seed
 from pgkit.tensors.optimizer import weight_name
 from pgkit.tensors.shard import Shard
-from pgkit.tensors.sketch import Sketch
+from pgkit.tensors.sketch import sketches
 from pgkit.tensors.view import ModelView
+from pgkit.upstream.torch.copies import to_device
 
 
 @contextlib.contextmanager
@@ -127,9 +128,8 @@ def add_adapters(
             head.requires_grad_(True)
         record_of(chunk).extensions.append(lora)
     keep_base_head(chunks)
-    for shard in shards:
-        if shard.tensor.is_floating_point() and not shard.owner.requires_grad:
-            lora.base[weight_name(shard), shard.box] = Sketch.of(shard.tensor, shard.box)
+    frozen = (s for s in shards if s.tensor.is_floating_point() and not s.owner.requires_grad)
+    lora.base.update(sketches({(weight_name(s), s.box): (s.tensor, s.box) for s in frozen}))
     modules = (module for chunk in chunks for module in chunk.modules())
     hosts: dict[torch.Tensor, tuple[torch.nn.Module, str]]
     hosts = {p: (m, name) for m in modules for name, p in m.named_parameters(recurse=False)}
@@ -145,11 +145,12 @@ def add_adapters(
                 held[shard.owner].append((placed, shard))
         for owner, parts in held.items():
             (host, attribute), (placed, shard) = hosts[owner], parts[0]
-            of_expert, device = placed.row.per_expert, groups.device
+            of_expert, device, rows = placed.row.per_expert, groups.device, _rows(target, parts)
             site = Site(
                 attribute,
                 "whole" if placed.row.split is None else "row" if placed.row.split else "column",
-                _rows(target, parts, device),
+                (to_device(rows[0], device), to_device(rows[1], device)),
+                rows,
                 shard.box.offset[-1],
                 groups.expt_tp if of_expert else groups.tp,
                 split and not of_expert,
@@ -165,18 +166,15 @@ def add_adapters(
 def changed_base(view: ModelView) -> set[str]:
     """The keys of this rank's frozen weights that are not those that `from_pretrained` loaded."""
     base = lora.base if (lora := lora_of(view.chunks)) else {}
-    changed = set()
-    for shard in view.weights():
-        if loaded := base.get((weight_name(shard), shard.box)):
-            present = Sketch.of(shard.tensor, shard.box)
-            if not (present.agrees_with(loaded) or present.is_rounding_of(loaded)):
-                changed.add(shard.key)
-    return changed
+    loaded = {s: base[place] for s in view.weights() if (place := (weight_name(s), s.box)) in base}
+    return {
+        shard.key
+        for shard, present in sketches({s: (s.tensor, s.box) for s in loaded}).items()
+        if not (present.agrees_with(loaded[shard]) or present.is_rounding_of(loaded[shard]))
+    }
 
 
-def _rows(
-    target: Target, parts: list[tuple[Placed, Shard]], device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _rows(target: Target, parts: list[tuple[Placed, Shard]]) -> tuple[torch.Tensor, torch.Tensor]:
     theirs = torch.full((len(parts[0][1].owner),), -1)
     for placed, shard in parts:
         _, box, view = shard.unstacked()
@@ -184,7 +182,7 @@ def _rows(
         rows = target.rows_in(placed)[box.offset[0] :][: len(view)]
         theirs[first : first + len(view)] = torch.tensor(rows)
     own = (theirs >= 0).nonzero().flatten()
-    return own.to(device), theirs[own].to(device)
+    return own, theirs[own]
 
 
 def _drawn(target: Target, start: object, seed: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from pgkit.models.pinned import host_copy
+from pgkit.upstream.torch.copies import Copies
 
 HOST = torch.device("cpu")
 
@@ -31,20 +32,20 @@ class _Moved:
     kept: UntypedStorage | None
 
     @classmethod
-    def of(cls, tensor: Tensor, viewers: Iterable[Tensor]) -> "_Moved":
+    def of(cls, tensor: Tensor, viewers: Iterable[Tensor], copies: Copies) -> "_Moved":
         storage = tensor.untyped_storage()
-        host = host_copy(_bytes_of(storage))
+        host = host_copy(_bytes_of(storage), copies)
         views = [(each, _placed_like(each, host)) for each in _distinct(viewers)]
         for each, place in views:
             each.data = place
         return cls(host, views, weakref.ref(storage), None if storage.resizable() else storage)
 
-    def bring_back(self, device: torch.device) -> None:
+    def bring_back(self, device: torch.device, copies: Copies) -> None:
         storage = self.old()
         memory = (
             torch.empty_like(self.host, device=device) if storage is None else _bytes_of(storage)
         )
-        memory.copy_(self.host)
+        copies.copy(memory, self.host)
         for tensor, place in self.views:
             if _is_at(tensor, place):
                 tensor.data = _placed_like(place, memory)
@@ -74,25 +75,26 @@ class Offloaded:
         self, flats: Iterable[Tensor], tensors: Iterable[Tensor], viewers: dict[int, list[Tensor]]
     ) -> None:
         """`viewers` has the process's tensors, under the `id` of their storage."""
-        own = defaultdict(list)
+        own, copies = defaultdict(list), Copies()
         for tensor in _distinct(tensors):
             if tensor.device == self.device:
                 own[id(tensor.untyped_storage())].append(tensor)
         for flat in (flat for flat in flats if flat.numel()):
             key = id(flat.untyped_storage())
             inside = own.pop(key, [])
-            self._moved.append(_Moved.of(flat, [flat, *inside, *viewers.pop(key, [])]))
+            self._moved.append(_Moved.of(flat, [flat, *inside, *viewers.pop(key, [])], copies))
             self._places += [(tensor, tensor.data) for tensor in inside]
             self.emptied.append((flat, flat.data))
             flat.data = torch.empty(0, dtype=flat.dtype, device=self.device)
         for key, sharing in own.items():
             if _moves_whole(sharing, others := viewers.pop(key, [])):
-                self._moved.append(_Moved.of(sharing[0], [*sharing, *others]))
+                self._moved.append(_Moved.of(sharing[0], [*sharing, *others], copies))
                 self._alone += [(tensor, tensor.data) for tensor in sharing]
                 continue
             for tensor in sharing:
                 self.loose.append(tensor)
-                tensor.data = host_copy(tensor)
+                tensor.data = host_copy(tensor, copies)
+        copies.wait()
 
     @torch.inference_mode(False)
     def bring_back(self) -> None:
@@ -103,10 +105,14 @@ class Offloaded:
                 tensor.data = place.copy_(tensor.data)
         for flat, host in self.emptied:
             flat.data = host
+        copies = Copies()
         for moved in self._moved:
-            moved.bring_back(self.device)
+            moved.bring_back(self.device, copies)
         for tensor in (*self.loose, *replaced):
-            tensor.data = tensor.data.to(self.device, copy=True)
+            tensor.data = copies.copy(
+                torch.empty_like(tensor.data, device=self.device), tensor.data
+            )
+        copies.wait()
 
 
 def _moves_whole(sharing: list[Tensor], viewers: list[Tensor]) -> bool:

@@ -24,7 +24,8 @@ from pgkit.models.record import ModelExtension, extensions_of
 from pgkit.protocols import Model
 from pgkit.upstream.megatron.wrappers import chunks_of
 
-_MERGED_AT_ONCE = 1 << 18  # elements
+# In elements. A CPU's block stays in its cache, and a GPU's hides its kernels' launches.
+_CPU_BLOCK, _GPU_BLOCK = 1 << 18, 1 << 22
 
 
 @attrs.frozen(eq=False)
@@ -54,7 +55,8 @@ class Site:
     Attributes:
         attribute: The name of the weight in its module.
         kind: How the weight is split: by its outputs, by its inputs, or not at all.
-        rows: Rows of this rank's weight, and for each the row of `lora_B`.
+        rows: Rows of this rank's weight, in order, and for each the row of `lora_B`.
+        host_rows: The same on the host, which can look at them without waiting for a GPU.
         first_column: The column of `lora_A` for this rank's first.
         group: The ranks that share the weight.
         of_expert: Whether the token dispatcher does the communication around it.
@@ -63,10 +65,17 @@ class Site:
     attribute: str
     kind: Literal["column", "row", "whole"]
     rows: tuple[Tensor, Tensor]
+    host_rows: tuple[Tensor, Tensor]
     first_column: int
     group: ProcessGroup
     sequence_parallel: bool
     of_expert: bool
+
+    def rows_between(self, start: int, stop: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The part of `rows` for these of the weight, which are counted from `start`."""
+        first, last = torch.searchsorted(self.host_rows[0], torch.tensor([start, stop])).tolist()
+        own, theirs = self.host_rows if device.type == "cpu" else self.rows
+        return own[first:last].to(device) - start, theirs[first:last].to(device)
 
 
 class Adapter(torch.nn.Module):
@@ -233,14 +242,14 @@ class Merge:
             target, view = target[None], view[None]
         if view.stride(1) != 1 and view.size(1) > 1:
             target, view = target.T, view.T
-        step = max(_MERGED_AT_ONCE // view.size(1), 1)
+        step = max((_CPU_BLOCK if view.is_cpu else _GPU_BLOCK) // view.size(1), 1)
         for start in range(0, len(view), step):
             merged = view[start : start + step].to(torch.float32, copy=True)
             for adapter in adapters:
-                own, theirs = (index.to(view.device) for index in adapter.site.rows)
-                inside = (own >= row + start) & (own < row + start + len(merged))
+                first = row + start
+                own, theirs = adapter.site.rows_between(first, first + len(merged), view.device)
                 a = adapter.lora_A.narrow(1, adapter.site.first_column + column, view.size(1))
                 with torch.autocast(view.device.type, enabled=False):
-                    delta = adapter.lora_B[theirs[inside]] @ a
-                merged.index_add_(0, own[inside] - row - start, delta, alpha=adapter.scale)
+                    delta = adapter.lora_B[theirs] @ a
+                merged.index_add_(0, own, delta, alpha=adapter.scale)
             target[start : start + step] = merged.type_as(weight)

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from pgkit.arguments import as_count
+from pgkit.upstream.torch.copies import Copies
 
 CAP_VARIABLE = "PGKIT_PINNED_BYTES"
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "RAY_LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE")
-_SMALLEST = 1 << 16  # below this, a copy's time is its launch
+_SMALLEST = 1 << 16  # torch's own allocator serves smaller buffers
 
 
 @attrs.define(eq=False)
@@ -101,16 +102,24 @@ def pool_for(device: torch.device) -> Pool | None:
     return _cuda_pool() if device.type == "cuda" else None
 
 
+def _pinned_bytes(size: int, device: torch.device) -> Tensor | None:
+    if (pool := pool_for(device)) is None:
+        return None
+    if device.type == "cuda" and 0 < size < min(_SMALLEST, pool.cap):
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    return pool.take(size)
+
+
 def host_bytes(size: int, device: torch.device) -> Tensor:
     """A buffer on the host, for copies to and from `device`."""
-    pool = pool_for(device)
-    pinned = pool.take(size) if pool else None
+    pinned = _pinned_bytes(size, device)
     # NumPy asks for huge pages, and page faults are most of the cost of a first copy.
     return torch.from_numpy(np.empty(size + 1, np.uint8))[:size] if pinned is None else pinned
 
 
-def host_copy(tensor: Tensor) -> Tensor:
-    pool = pool_for(tensor.device) if tensor.is_contiguous() else None
-    if (pinned := pool.take(tensor.nbytes) if pool else None) is None:
+def host_copy(tensor: Tensor, copies: Copies) -> Tensor:
+    """It has its values once `copies` have been waited for."""
+    pinned = _pinned_bytes(tensor.nbytes, tensor.device) if tensor.is_contiguous() else None
+    if pinned is None:
         return tensor.detach().to("cpu", copy=True)
-    return pinned.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return copies.copy(pinned.view(tensor.dtype).view(tensor.shape), tensor.detach())

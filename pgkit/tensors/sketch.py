@@ -4,13 +4,18 @@ A sketch is a sum of a weight's elements, each times a fixed pseudo-random numbe
 its place in the whole tensor. So the parts of any layout add up to the same sketch.
 """
 
+import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from pgkit.tensors.box import Box
 from pgkit.tensors.flat import split_box
+from pgkit.upstream.torch.copies import to_host
+
+Key = TypeVar("Key")
 
 _AT_ONCE = 1 << 22  # elements
 _PRIME, _MULTIPLIER = 2**31 - 1, 48271
@@ -34,23 +39,6 @@ class Sketch(NamedTuple):
     projection: float
     as_bf16: float
     as_fp16: float
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor, box: Box) -> "Sketch":
-        """`tensor` is the part `box` of the weight."""
-        roundings = (tensor.dtype, *(_NARROW if tensor.itemsize > 2 else ()))
-        sums = torch.zeros(4, dtype=torch.float64, device=tensor.device)
-        for run in split_box(box, _AT_ONCE):
-            spans = enumerate(zip(run.offset, run.shape, strict=True))
-            factors = [_factors(axis, *span, tensor.device) for axis, span in spans]
-            for at, dtype in enumerate(roundings, 1):
-                values = tensor[run.slices_in(box)].to(dtype).double()
-                if dtype == tensor.dtype:
-                    sums[0] += values.square().sum()
-                for along_axis in reversed(factors):
-                    values = values @ along_axis
-                sums[at] += values
-        return cls(torch.finfo(tensor.dtype).eps, *sums.tolist())
 
     def joined(self, other: "Sketch") -> "Sketch":
         """That of both parts together."""
@@ -77,6 +65,31 @@ class Sketch(NamedTuple):
     def _near(self, one: float, other: float, share: float = _SUMMING_ERROR) -> bool:
         # Written so that an infinite weight, which tells nothing, is near.
         return not abs(one - other) > share * math.sqrt(self.squares)
+
+
+def sketches(parts: Mapping[Key, tuple[torch.Tensor, Box]]) -> dict[Key, Sketch]:
+    """Each tensor is the part `box` of a weight. The host waits for a GPU once."""
+    sums = to_host(itertools.starmap(_sums, parts.values()))
+    return {
+        key: Sketch(torch.finfo(tensor.dtype).eps, *own.tolist())
+        for (key, (tensor, _)), own in zip(parts.items(), sums, strict=True)
+    }
+
+
+def _sums(tensor: torch.Tensor, box: Box) -> torch.Tensor:
+    roundings = (tensor.dtype, *(_NARROW if tensor.itemsize > 2 else ()))
+    sums = torch.zeros(4, dtype=torch.float64, device=tensor.device)
+    for run in split_box(box, _AT_ONCE):
+        spans = enumerate(zip(run.offset, run.shape, strict=True))
+        factors = [_factors(axis, *span, tensor.device) for axis, span in spans]
+        for at, dtype in enumerate(roundings, 1):
+            values = tensor[run.slices_in(box)].to(dtype).double()
+            if dtype == tensor.dtype:
+                sums[0] += values.square().sum()
+            for along_axis in reversed(factors):
+                values = values @ along_axis
+            sums[at] += values
+    return sums
 
 
 def _factors(axis: int, start: int, count: int, device: torch.device) -> torch.Tensor:

@@ -28,7 +28,7 @@ from pgkit.upstream.megatron.optimizers import (
     master_slots,
     slots_by_optimizer,
 )
-from pgkit.upstream.megatron.set_weights import adopt_set_weights
+from pgkit.upstream.megatron.set_weights import SetWeights
 from pgkit.upstream.megatron.wrappers import chunks_of, refresh_caches
 
 
@@ -74,7 +74,7 @@ class ModelView:
     def read_optimizer(self, optimizer: object, shards: Sequence[Shard]) -> list[Shard]:
         """The state that the next step would start from, with any weights that the user has set."""
         state = self.optimizer_state(optimizer, shards)
-        adopt_set_weights(optimizer, move_parameters=False)
+        SetWeights(optimizer, move_parameters=False).adopt()
         return state
 
     def optimizer_state(self, optimizer: object, shards: Sequence[Shard]) -> list[Shard]:

@@ -2,48 +2,36 @@
 
 import contextlib
 
-import attrs
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections.collection import members_of
-from pgkit.collections.collective import Collective, gather
-from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk, Optimizer
 from pgkit.training.batch import Batch, ForwardPass
 from pgkit.training.hooks import register_pre_decoder_hook
-from pgkit.training.loss import Metrics, loss_sum, means
+from pgkit.training.loss import Metrics, loss_sum
 from pgkit.training.microbatch import Microbatch
 from pgkit.training.prediction import prediction_weight, with_predictions
 from pgkit.training.routers import Routers
 from pgkit.training.routes import Routes, routed_here
 from pgkit.training.schedule import in_mode, run_schedule
+from pgkit.training.totals import Totals
 from pgkit.upstream.megatron import stepping
-
-
-@attrs.frozen
-class BatchResult:
-    """What `forward_backward` gives on every rank. The fields are those of `StepResult`."""
-
-    loss: float
-    tokens: float
-    metrics: dict[str, float] = attrs.field(hash=False)
 
 
 class _Losses:
     """Weighs each of this rank's losses so that the sum of all ranks' gradients is right."""
 
     def __init__(
-        self, batch: Batch, optimizer: Optimizer, groups: ProcessGroupCollection, routers: Routers
+        self,
+        batch: Batch,
+        optimizer: Optimizer,
+        groups: ProcessGroupCollection,
+        routers: Routers,
+        prediction_divisors: Tensor | None,
     ) -> None:
-        self._batch, self._optimizer, self._groups, self._routers = (
-            batch,
-            optimizer,
-            groups,
-            routers,
-        )
+        self._batch, self._optimizer, self._groups = batch, optimizer, groups
+        self._routers, self._prediction_divisors = routers, prediction_divisors
         self._config = batch.chunks[0].config
         # DDP averages over replicas unless told that the loss is per token. Here they must add up.
         self._summed = 1 if self._config.calculate_per_token_loss else groups.dp_cp.size()
@@ -57,7 +45,9 @@ class _Losses:
         self.total.add_(share.detach() / self._groups.tp_cp.size())
         return share * self._summed
 
-    def weigh_prediction(self, loss: Tensor) -> Tensor:
+    def weigh_prediction(self, sums: Tensor) -> Tensor:
+        assert self._prediction_divisors is not None
+        loss = (sums / self._prediction_divisors).mean()
         self.predicted.add("mtp_loss", "step", loss / self._groups.tp.size(), 0.0)
         return loss * (prediction_weight(self._config) * self._summed)
 
@@ -76,10 +66,10 @@ def run_backward(
     routers: Routers,
     *,
     reduce: bool,
-) -> BatchResult:
+) -> Totals:
     """Without `reduce`, each rank keeps its own gradients, so that more can be added to them."""
-    batch, chunks = with_predictions(batch, groups), batch.chunks
-    losses = _Losses(batch, optimizer, groups, routers)
+    (batch, divisors), chunks = with_predictions(batch, groups), batch.chunks
+    losses = _Losses(batch, optimizer, groups, routers, divisors)
     with (
         in_mode(chunks, training=True),
         stepping.training_settings(chunks, optimizer, reduce=reduce),
@@ -87,26 +77,10 @@ def run_backward(
         _recompute_reaches_every_layer(chunks),
     ):
         met = run_schedule(batch, groups, losses.finish, Routes(batch, groups), losses)
-    # A replica's TP and CP ranks all call loss_fn, on the same values.
-    sums = losses.predicted.sums() | ({} if groups.tp_cp.rank() else losses.metrics.sums())
-    counts = [0, met.failure is not None, met.attached, met.detached, len(sums)]
-    totals, members = losses.total.new_tensor(counts), members_of(groups).group()
-    totals[0] = losses.total
-    if members.size() > 1:
-        dist.all_reduce(totals, group=members)
-    loss, failed, attached, detached, reported = totals.tolist()
-    if failed:
-        with Collective.of(groups).checking(call):
-            if met.failure:
-                raise met.failure
-    if detached and not attached:
-        raise ConfigError(
-            "No microbatch's loss depends on a trainable parameter, so only weight decay and "
-            "momentum would move the weights. Look in loss_fn and output_fn for .detach(), .item() "
-            "or torch.no_grad(). To count no token, pass a loss_mask of zeros."
-        )
-    everyone = gather(sums, members).values() if reported and members.size() > 1 else [sums]
-    return BatchResult(float(loss), batch.loss_tokens, means(everyone))
+    sums = losses.predicted.sums(groups.device)
+    if groups.tp_cp.rank() == 0:  # a replica's TP and CP ranks all call loss_fn, on the same values
+        sums |= losses.metrics.sums(groups.device)
+    return Totals(call, groups, losses.total, batch.loss_tokens, met, sums)
 
 
 def _recompute_reaches_every_layer(

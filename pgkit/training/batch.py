@@ -14,7 +14,8 @@ from pgkit.errors import ConfigError
 from pgkit.models.record import record_of
 from pgkit.protocols import Chunk, Config
 from pgkit.training.block_spec import own_layers_of
-from pgkit.training.microbatch import Microbatch, read_microbatch
+from pgkit.training.conventions import in_own_keys
+from pgkit.training.microbatch import Microbatch, read_microbatch, with_host_copies
 from pgkit.training.model_inputs import check_model_inputs
 from pgkit.training.options import StepOptions
 from pgkit.training.placement import Placement, Split
@@ -88,10 +89,11 @@ def _passes_of(
         raise ConfigError("microbatches is a dict. Give a list of dicts.")
     own: list[ForwardPass] = []
     try:
-        for given in microbatches:
-            microbatch = read_microbatch(given, chunk, options)
+        for given, on_host in with_host_copies(microbatches):
+            microbatch = read_microbatch(on_host, chunk, options)
+            microbatch = attrs.evolve(microbatch, given=in_own_keys(given))
             for extension in record_of(chunk).extensions:
-                extension.check_microbatch(chunk, given, microbatch.kept)
+                extension.check_microbatch(chunk, on_host, microbatch.kept)
             placement = Placement.of(microbatch, split)
             check_model_inputs(microbatch, placement, chunk)
             own.append(ForwardPass(microbatch, placement))

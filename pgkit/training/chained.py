@@ -14,7 +14,7 @@ import torch.distributed as dist
 from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
 
 from pgkit.upstream.bindings import temporarily
-from pgkit.upstream.megatron.set_weights import adopt_set_weights
+from pgkit.upstream.megatron.set_weights import SetWeights
 from pgkit.upstream.patches import Patch, Scope, under
 
 _log = logging.getLogger("pgkit.training")
@@ -54,6 +54,7 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
         super().__init__(parts)
         self._members, self._check_for_nan, self._activate = members, check_for_nan, activate
         self._grad_norm: float | None = None
+        self._set_weights: SetWeights | None = None
         # Each part would move a scale of its own, though the loss is scaled by the first one's.
         self._scaler = getattr(parts[0], "grad_scaler", None)
         if self._scaler is not None:
@@ -61,8 +62,12 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
                 part.grad_scaler = self._scaler
 
     def step(self, *args: object, **kwargs: object) -> object:
-        with self._activate():
-            return super().step(*args, **kwargs)
+        try:
+            with self._activate():
+                self._set_weights = SetWeights(self)  # adopted after the wait for the norm
+                return super().step(*args, **kwargs)
+        finally:
+            self._set_weights = None
 
     def state_dict(self) -> object:
         with self._activate():
@@ -77,7 +82,8 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
             return super().sharded_state_dict(*args, **kwargs)
 
     def prepare_grads(self) -> bool:
-        adopt_set_weights(self)
+        if self._set_weights is None:
+            SetWeights(self).adopt()
         self._grad_norm = None
         if self._scaler is None:
             return bool(super().prepare_grads())
@@ -104,6 +110,8 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
                 return False
             if norm > threshold:
                 return False
+        if self._set_weights:
+            self._set_weights.adopt()
         return bool(super().step_with_ready_grads())
 
     def count_zeros(self) -> object:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pgkit.errors import ConfigError, did_you_mean
+from pgkit.upstream.torch.copies import is_dense
 
 IGNORED_LABEL = -100
 _SAME_MEANING = {
@@ -32,6 +33,12 @@ def in_own_keys(given: Mapping[str, object]) -> Mapping[str, object]:
         if given.get(theirs) is not None and (own == "labels" or given.get(own) is None):
             renamed[own] = given[theirs]
     return {**given, **renamed} if renamed else given
+
+
+def may_be_read(key: object, value: Tensor) -> bool:
+    """Whether a check may look at its values. That is not so for an image, or for `loss_fn`'s."""
+    marks_tokens = not value.is_floating_point() or bool(_WEIGHTS.fullmatch(str(key)))
+    return is_dense(value) and (key in OWN_KEYS or (marks_tokens and value.dim() <= 2))
 
 
 def check_attention_mask(mask: Tensor) -> None:

@@ -9,16 +9,18 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.errors import ConfigError
 from pgkit.models.record import record_of, state_modules
 from pgkit.protocols import Chunk, Optimizer
-from pgkit.training.backward import BatchResult, run_backward
+from pgkit.training.backward import run_backward
 from pgkit.training.batch import Batch
 from pgkit.training.chained import UnanimousOptimizer
 from pgkit.training.fast_paths.fewer_calls import fewer_optimizer_calls
 from pgkit.training.routers import Routers
 from pgkit.training.schedule import in_mode
+from pgkit.training.totals import Totals
 from pgkit.upstream.megatron import stepping
 from pgkit.upstream.megatron.buffers import SavedBuffers
+from pgkit.upstream.megatron.optimizers import grad_scalers
 from pgkit.upstream.megatron.parallel_state import clear_aux_loss_log
-from pgkit.upstream.megatron.set_weights import adopt_set_weights
+from pgkit.upstream.megatron.set_weights import SetWeights
 from pgkit.upstream.megatron.wrappers import finish_reductions
 
 
@@ -53,9 +55,11 @@ class Gradients:
 
     def add(
         self, call: str, batch: Batch, groups: ProcessGroupCollection, *, reduce: bool
-    ) -> BatchResult:
+    ) -> Totals:
         try:
-            result = run_backward(call, batch, self.optimizer, groups, self._routers, reduce=reduce)
+            totals = run_backward(call, batch, self.optimizer, groups, self._routers, reduce=reduce)
+            if not reduce:
+                totals.result()
         except BaseException:
             self._buffers.restore()
             self.spoiled = True
@@ -64,7 +68,7 @@ class Gradients:
         self._tokens += batch.loss_tokens
         if self.calls == 1 and not reduce:
             self._hold()
-        return result
+        return totals
 
     def _hold(self) -> None:
         def drop() -> None:
@@ -84,17 +88,39 @@ class Gradients:
         with in_mode(self.chunks, training=True), self._routers.bindings():
             stepping.reduce_gradients(self.chunks, groups)
 
-    def apply(self) -> UpdateResult:
+    def apply(self, totals: Totals | None = None) -> UpdateResult:
+        """Unless the batch's `totals` are sound, the step is skipped."""
         applied = False
         grad_norm: float | None = 0.0
-        if self._tokens:  # or else only weight decay and momentum would move the weights
-            if not isinstance(self.optimizer, UnanimousOptimizer):  # which does it by itself
-                adopt_set_weights(self.optimizer)
-            with stepping.skipping_non_finite_steps(self.optimizer), fewer_optimizer_calls():
-                applied, grad_norm, _ = self.optimizer.step()
+        scales = [(scaler, scaler.state_dict()) for scaler in grad_scalers(self.optimizer)]
+        try:
+            if self._tokens:  # or else only weight decay and momentum would move the weights
+                applied, grad_norm = self._step(totals)
+        except Exception:
+            if totals is None or totals.all_came():  # or else the groups were aborted before this
+                raise
+        if totals and not totals.are_sound():
+            applied = False
+            for scaler, state in scales:
+                scaler.load_state_dict(state)
         if not applied:
             self._buffers.restore()
         return UpdateResult(math.nan if grad_norm is None else float(grad_norm), not applied)
+
+    def _step(self, totals: Totals | None) -> tuple[bool, float | None]:
+        optimizer = self.optimizer
+        finds_them_itself = isinstance(optimizer, UnanimousOptimizer)
+        set_weights = None if finds_them_itself else SetWeights(optimizer)
+
+        def is_ready() -> bool:
+            """The host has waited for the norm, so these two have arrived without another wait."""
+            if set_weights:
+                set_weights.adopt()
+            return totals is None or totals.are_sound()
+
+        with stepping.skipping_non_finite_steps(optimizer, is_ready), fewer_optimizer_calls():
+            applied, grad_norm, _ = optimizer.step()
+        return applied, grad_norm
 
 
 def pending_in(chunks: list[Chunk], optimizer: Optimizer) -> Gradients | None:

@@ -13,6 +13,7 @@ from pgkit.training.options import StepOptions
 from pgkit.training.scores import scores_of_hidden, scores_of_logits
 from pgkit.upstream.megatron import output_layer
 from pgkit.upstream.megatron.wrappers import unwrap
+from pgkit.upstream.torch.copies import to_device
 
 
 @attrs.define
@@ -20,14 +21,14 @@ class Head:
     """Scores are [rows, slots, 2]: each label's log-probability, and the entropy.
 
     Attributes:
-        prediction_loss: This rank's part of the loss of multi-token prediction, once it has run.
+        prediction_sums: Of this rank's losses in each layer of multi-token prediction, once run.
     """
 
     chunk: Chunk
     item: ForwardPass
     options: StepOptions
     groups: ProcessGroupCollection
-    prediction_loss: Tensor | None = None
+    prediction_sums: Tensor | None = None
     _is_plain: bool = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
@@ -54,7 +55,7 @@ class Head:
             return -output
         if not self._is_plain:
             labels, scales = (
-                x.to(output.device) for x in (self.item.own("labels"), self._scales())
+                to_device(x, output.device) for x in (self.item.own("labels"), self._scales())
             )
             output = scores_of_logits(output, labels, scales, self._words, self.groups.tp)
         return output if self.options.entropy else output[..., 0]
@@ -83,8 +84,8 @@ class Head:
             scores = self._scores(
                 hidden, labels, weights > 0, torch.ones_like(weights), detached=detached
             )
-            losses.append(-(scores[..., 0] * weights.to(scores.device)).sum())
-        self.prediction_loss = torch.stack(losses).sum()
+            losses.append(-(scores[..., 0] * to_device(weights, scores.device)).sum())
+        self.prediction_sums = torch.stack(losses)
 
     def _scores(
         self,
@@ -99,12 +100,13 @@ class Head:
         device, tp = hidden.device, self.groups.tp
         if not self._is_plain:
             logits = output_layer.logits_of(self.model, hidden, detached=detached)
-            return scores_of_logits(logits, labels.to(device), scales.to(device), self._words, tp)
+            labels, scales = to_device(labels, device), to_device(scales, device)
+            return scores_of_logits(logits, labels, scales, self._words, tp)
         # Chosen on the host, where the masks are, so that it need not wait for a GPU.
         index = wanted.T.flatten().nonzero().flatten()
         scales = scales * output_layer.logit_scale(self.model)
-        targets = [each.T.flatten()[index].to(device) for each in (labels, scales)]
-        index = index.to(device)
+        targets = [to_device(each.T.flatten()[index], device) for each in (labels, scales)]
+        index = to_device(index, device)
 
         def head(whole: Tensor, weight: Tensor) -> Tensor:
             tokens = whole.flatten(0, 1)

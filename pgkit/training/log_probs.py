@@ -73,8 +73,7 @@ def compute_log_probs(
         batch = agree_on_batch(_RUN, check, microbatches, options, groups)
         if not batch.items:
             return []
-        with failing_together(groups, _RUN) as work:
-            work.is_torn = gathers_late(batch.chunks)
+        with failing_together(groups, _RUN, is_torn=gathers_late(batch.chunks)):
             return _values_of(batch, groups)
 
 

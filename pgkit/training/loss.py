@@ -11,21 +11,30 @@ from pgkit.errors import ConfigError
 from pgkit.training.microbatch import Microbatch, drop_non_finite_grads
 from pgkit.training.options import Reduction, StepOptions
 from pgkit.training.values import TokenValues
+from pgkit.upstream.torch.copies import to_device
 
-Sums = dict[tuple[str, str], tuple[float, float]]  # by name and kind: a sum, and its weight
+MetricKey = tuple[str, str]  # its name, and what it has one number for
+Sums = dict[MetricKey, tuple[float, float]]  # a sum, and its weight
 
 
 @attrs.define
 class Metrics:
     """They stay tensors until the step ends, so that the host does not wait for a GPU."""
 
-    _entries: list[tuple[str, str, Tensor, float]] = attrs.Factory(list)
+    _sums: dict[MetricKey, tuple[Tensor, float]] = attrs.Factory(dict)
 
     def add(self, name: str, kind: str, total: Tensor, weight: float) -> None:
-        self._entries.append((name, kind, total.detach(), weight))
+        before = self._sums.get((name, kind), (0.0, 0.0))
+        self._sums[name, kind] = total.detach().double() + before[0], weight + before[1]
 
-    def sums(self) -> Sums:
-        return _added({(name, kind): (float(t), w)} for name, kind, t, w in self._entries)
+    def sums(self, device: torch.device) -> dict[MetricKey, Tensor]:
+        """For each, its sum, its weight, and a 1 that counts the ranks which have it."""
+
+        def row(total: Tensor, weight: float) -> Tensor:
+            parts = total[None], torch.tensor([weight, 1], dtype=total.dtype)
+            return torch.cat([to_device(part, device) for part in parts])
+
+        return {key: row(*each) for key, each in self._sums.items()}
 
 
 def _added(parts: Iterable[Sums]) -> Sums:
@@ -55,7 +64,7 @@ def loss_sum(
         loss = -(values[..., 0] if options.entropy else values)
     else:
         on_device = {
-            key: value.to(values.device) if isinstance(value, Tensor) else value
+            key: to_device(value, values.device) if isinstance(value, Tensor) else value
             for key, value in microbatch.given.items()
         }
         drop_non_finite_grads(values, microbatch.weights == 0)
@@ -113,8 +122,8 @@ def _weights(kind: str, reduction: Reduction, microbatch: Microbatch) -> Tensor:
 
 def _total(values: Tensor, kind: str, weights: Tensor, microbatch: Microbatch) -> Tensor:
     if kind == "sequence":
-        values = values[microbatch.sequence.to(values.device)]
-    weights = weights.to(values.device)
+        values = values[to_device(microbatch.sequence, values.device)]
+    weights = to_device(weights, values.device)
     # A value, like its gradient, may well be NaN on a token that does not count.
     return (torch.where(weights > 0, values, 0) * weights).sum()
 

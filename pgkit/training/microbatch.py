@@ -1,6 +1,7 @@
 """Check a user's microbatch and find its sequences. It needs no processes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import attrs
 import torch
@@ -13,6 +14,7 @@ from pgkit.training import conventions
 from pgkit.training.conventions import IGNORED_LABEL
 from pgkit.training.options import StepOptions
 from pgkit.training.routing import read_routed_experts
+from pgkit.upstream.torch.copies import Copies, to_device
 
 
 @attrs.frozen(eq=False)
@@ -69,7 +71,7 @@ class Microbatch:
 
 def per_value(mask: Tensor, values: Tensor) -> Tensor:
     """A [batch, sequence] mask that lines up with `values`, which may be a vector per token."""
-    return mask.to(values.device).view(*mask.shape, *(1 for _ in values.shape[2:]))
+    return to_device(mask, values.device).view(*mask.shape, *(1 for _ in values.shape[2:]))
 
 
 def drop_non_finite_grads(values: Tensor, uncounted: Tensor) -> None:
@@ -77,6 +79,26 @@ def drop_non_finite_grads(values: Tensor, uncounted: Tensor) -> None:
     if values.requires_grad and uncounted.any():
         mask = per_value(uncounted, values)
         values.register_hook(lambda grad: torch.where(mask, grad.nan_to_num(0, 0, 0), grad))
+
+
+def with_host_copies(microbatches: Iterable[object]) -> Iterator[tuple[Any, Any]]:
+    """Each one, and the same with the tensors that pgkit reads on the host. It takes one wait."""
+    copies, remaining = Copies(), iter(microbatches)
+
+    def pair(given: object) -> tuple[object, object]:
+        if not isinstance(given, Mapping):
+            return given, given
+        copied = {
+            key: copies.to_host(value)
+            for key, value in given.items()
+            if isinstance(value, Tensor) and value.is_cuda and conventions.may_be_read(key, value)
+        }
+        return ({**given}, {**given, **copied}) if copied else (given, given)
+
+    for given, on_host in map(pair, remaining):
+        later = [] if on_host is given else list(map(pair, remaining))
+        copies.wait()
+        yield from [(given, on_host), *later]
 
 
 def read_microbatch(given: object, chunk: Chunk, options: StepOptions) -> Microbatch:

@@ -13,6 +13,7 @@ from pgkit.errors import ConfigError
 from pgkit.training.conventions import OWN_KEYS
 from pgkit.training.microbatch import Microbatch
 from pgkit.training.placement import Placement
+from pgkit.upstream.torch.copies import to_device
 
 _MEDIA = re.compile(
     r"(\w+_)?pixel_values\w*|images?|videos?|audios?|input_features|input_values"
@@ -50,7 +51,7 @@ def model_inputs(
         value = microbatch.given[key]
         if isinstance(value, Tensor):
             per_token = _is_per_token(key, value, microbatch.input_ids.shape)
-            value = (placement.pick(value) if per_token else value).to(device)
+            value = to_device(placement.pick(value) if per_token else value, device)
         inputs[key] = value
     return inputs
 

@@ -4,6 +4,7 @@ import math
 from typing import Literal, Self, get_args
 
 import attrs
+from torch import Tensor
 
 from pgkit.arguments import as_flag, number_spelled, require_functions
 from pgkit.errors import ConfigError, did_you_mean
@@ -11,6 +12,11 @@ from pgkit.protocols import LossFn, OutputFn
 
 Reduction = Literal["token_mean", "sequence_mean", "sum"]
 _REDUCTIONS = get_args(Reduction)
+
+
+def head_values(output: Tensor, _labels: Tensor) -> Tensor:
+    """A head's outputs are the values, without their last axis if it has one label."""
+    return output.squeeze(-1)
 
 
 @attrs.frozen
@@ -47,13 +53,10 @@ class StepOptions:
         return attrs.evolve(self, temperature=temperature, entropy=entropy, routing=routing)
 
     def for_a_head(self) -> Self:
-        """A head's outputs are the values, without their last axis if it has one label."""
         if self.entropy or self.temperature != 1:
             name = "entropy=True" if self.entropy else f"temperature={self.temperature}"
             raise ConfigError(f"{name} needs a language model, and this has a head. Leave it out.")
-        return attrs.evolve(
-            self, output_fn=self.output_fn or (lambda values, _: values.squeeze(-1))
-        )
+        return attrs.evolve(self, output_fn=self.output_fn or head_values)
 
     @property
     def shared(self) -> tuple[object, ...]:

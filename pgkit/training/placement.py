@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pgkit.kernels.zigzag import context_positions
 from pgkit.training.microbatch import Microbatch
+from pgkit.upstream.torch.copies import to_device
 
 _PADDING = -1
 
@@ -87,12 +88,13 @@ class Placement:
     def pick(self, values: Tensor, fill: int = 0) -> Tensor:
         """From the user's [batch, sequence] to this rank's [rows, slots], with any further axes."""
         padded = torch.cat([values.flatten(0, 1), values.new_full((1, *values.shape[2:]), fill)])
-        return padded[self.index.to(values.device)]
+        return padded[to_device(self.index, values.device)]
 
     def put_back(self, values: Tensor, shape: torch.Size) -> Tensor:
         """The inverse of `pick`, with any further axes. Tokens held elsewhere are zero."""
         tokens = shape.numel()
-        index = self.index.flatten().to(values.device) % (tokens + 1)  # padding goes to a spare row
+        # Padding goes to a spare row.
+        index = to_device(self.index.flatten() % (tokens + 1), values.device)
         flat = values.flatten(0, 1)
         whole = flat.new_zeros(tokens + 1, *flat.shape[1:]).index_add(0, index, flat)
         return whole[:tokens].view(*shape, *flat.shape[1:])

@@ -9,14 +9,15 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.training.batch import Batch
 from pgkit.training.microbatch import Microbatch
 from pgkit.training.options import Reduction
+from pgkit.upstream.torch.copies import to_device
 
 
-def with_predictions(batch: Batch, groups: ProcessGroupCollection) -> Batch:
-    """Each layer's loss is reduced as the main loss is. All members call it."""
+def with_predictions(batch: Batch, groups: ProcessGroupCollection) -> tuple[Batch, Tensor | None]:
+    """Also gives what each layer's sum is divided by, as the main loss is. All members call it."""
     config, reduction = batch.chunks[0].config, batch.options.reduction
     depth = getattr(config, "mtp_num_layers", None)
     if not depth:
-        return batch
+        return batch, None
     if reduction == "sum" and batch.options.loss_fn:
         reduction = "token_mean"  # loss_fn normalises by itself, by a number that only it knows
     targets = [
@@ -28,20 +29,15 @@ def with_predictions(batch: Batch, groups: ProcessGroupCollection) -> Batch:
     totals = torch.zeros(depth, dtype=torch.float64)
     for layers in filter(None, targets):
         totals += torch.stack([weights.sum(dtype=torch.float64) for _, weights in layers])
-    dist.all_reduce(totals := totals.to(groups.device), group=groups.dp)
-    divisors = [total or 1 for total in totals.tolist()]
+    dist.all_reduce(totals := to_device(totals, groups.device), group=groups.dp)
     if reduction == "sum" or getattr(config, "mtp_normalize_loss_by_main_tokens", False):
-        whole = batch.divisor if reduction == batch.options.reduction else batch.loss_tokens
-        divisors = [whole or 1] * depth
+        totals.fill_(batch.divisor if reduction == batch.options.reduction else batch.loss_tokens)
     items = []
     for item, layers in zip(batch.items, targets, strict=True):
         pick, nothing = item.placement.pick, torch.zeros_like(item.placement.index)
-        own = [
-            (pick(labels), pick(weights) / (divisor * depth))
-            for (labels, weights), divisor in zip(layers, divisors, strict=False)
-        ]
+        own = [(pick(labels), pick(weights)) for labels, weights in layers]
         items.append(attrs.evolve(item, predictions=own or [(nothing, nothing.float())] * depth))
-    return attrs.evolve(batch, items=items)
+    return attrs.evolve(batch, items=items), totals.masked_fill(totals == 0, 1).float()
 
 
 def prediction_weight(config: object) -> float:

@@ -11,6 +11,7 @@ from pgkit.protocols import Config
 from pgkit.training.batch import Batch, ForwardPass
 from pgkit.upstream.megatron.replay import FREE, Replay, moe_layers
 from pgkit.upstream.megatron.wrappers import unwrap
+from pgkit.upstream.torch.copies import to_device
 
 
 def routed_here(values: Tensor, config: Config, groups: ProcessGroupCollection) -> Tensor:
@@ -43,7 +44,7 @@ class Routes:
             routes = item.microbatch.routed_experts if item.microbatch else None
             if routes is not None:
                 own = routed_here(item.placement.pick(routes, FREE), self._config, self._groups)
-                routes = own.to(self._groups.device)
+                routes = to_device(own, self._groups.device)
             self._replay.force(routes)
 
     def note_taken(self, item: ForwardPass) -> None:

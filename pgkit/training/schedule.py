@@ -25,10 +25,12 @@ from pgkit.training.fast_paths.fewer_calls import fewer_calls
 from pgkit.training.head import Head
 from pgkit.training.microbatch import Microbatch, drop_non_finite_grads
 from pgkit.training.model_inputs import model_inputs
+from pgkit.training.options import head_values
 from pgkit.training.routers import giving_routers
 from pgkit.training.routes import Routes, routed_here
 from pgkit.upstream.megatron.pipeline import communicator_for, schedule_settings, sends_on_the_world
 from pgkit.upstream.megatron.wrappers import unwrap
+from pgkit.upstream.torch.copies import to_device
 
 
 class _PeerFailedError(Exception):
@@ -54,8 +56,8 @@ class Backward(Protocol):
     def before_pass(self, item: ForwardPass) -> None:
         """Called before either direction."""
 
-    def weigh_prediction(self, loss: Tensor) -> Tensor:
-        """What to differentiate for this rank's part of the loss of multi-token prediction."""
+    def weigh_prediction(self, sums: Tensor) -> Tensor:
+        """What to differentiate for `Head.prediction_sums`."""
 
 
 def run_schedule(
@@ -85,7 +87,7 @@ def run_schedule(
     ) -> tuple[Tensor, Callable[[Tensor], object]]:
         item, inner = next(items), unwrap(chunk)
         inputs, head = _inputs(item, inner, groups.device), Head(chunk, item, batch.options, groups)
-        labels = item.own("labels").to(groups.device)
+        labels = to_device(item.own("labels"), groups.device)
         if head.model_scores_labels:
             inputs["labels"] = labels
         before_pass(item)
@@ -123,8 +125,8 @@ def run_schedule(
             if value is None or not through_output:
                 zero = output[:0].sum()  # backward must still run: peers wait for it
                 value = zero if value is None else value + zero
-            if backward and head.prediction_loss is not None:
-                value = value + backward.weigh_prediction(head.prediction_loss)
+            if backward and head.prediction_sums is not None:
+                value = value + backward.weigh_prediction(head.prediction_sums)
             return value * undo_scaling, None
 
         return output, loss
@@ -174,12 +176,12 @@ def _sources(loss: Tensor, output_nodes: set[object]) -> tuple[bool, bool]:
 
 def _inputs(item: ForwardPass, chunk: Chunk, device: torch.device) -> dict[str, object]:
     inputs: dict[str, object] = {
-        "input_ids": item.own("input_ids").to(device),
-        "position_ids": item.own("positions").to(device),
+        "input_ids": to_device(item.own("input_ids"), device),
+        "position_ids": to_device(item.own("positions"), device),
         "attention_mask": None,
     }
     if lengths := item.placement.lengths:
-        bounds = torch.tensor(item.placement.bounds, dtype=torch.int32, device=device)
+        bounds = to_device(torch.tensor(item.placement.bounds, dtype=torch.int32), device)
         inputs["packed_seq_params"] = PackedSeqParams(
             qkv_format="thd",
             cu_seqlens_q=bounds,
@@ -189,6 +191,7 @@ def _inputs(item: ForwardPass, chunk: Chunk, device: torch.device) -> dict[str, 
             max_seqlen_q=max(lengths),
             max_seqlen_kv=max(lengths),
         )
+        vars(inputs["packed_seq_params"])["padded_lengths"] = lengths
         if item.microbatch is not None:
             vars(inputs["packed_seq_params"])["real_lengths"] = item.microbatch.real_lengths
     if not getattr(chunk, "parallel_output", True):
@@ -208,15 +211,16 @@ def _routers_skip_padding(
         item.tokens and item.placement.padded and getattr(chunk.config, "num_moe_experts", None)
     ):
         return contextlib.nullcontext()
-    return giving_routers(
-        chunk, routed_here(item.placement.is_padding, chunk.config, groups).to(groups.device)
-    )
+    is_padding = routed_here(item.placement.is_padding, chunk.config, groups)
+    return giving_routers(chunk, to_device(is_padding, groups.device))
 
 
 def _values_of(
     output_fn: OutputFn, output: Tensor, labels: Tensor, groups: ProcessGroupCollection
 ) -> Tensor:
     """If this raises on one CP rank it raises on its peers, who would wait for its values."""
+    if output_fn is head_values:  # it cannot fail, so the host need not wait for the peers
+        return head_values(output, labels)
     failed = torch.ones((), device=groups.device)
     try:
         values = output_fn(output, labels)

@@ -15,12 +15,12 @@ from pgkit.errors import ConfigError
 from pgkit.models.record import extensions_of, record_of, require_trainable
 from pgkit.protocols import Chunk, LossFn, Model, Optimizer, OutputFn
 from pgkit.training.arguments import check_optimizer, runnable_chunks
-from pgkit.training.backward import BatchResult
 from pgkit.training.batch import Batch, agree_on_batch
 from pgkit.training.fast_paths.reductions import in_place_reductions
 from pgkit.training.gradients import Gradients, UpdateResult, pending_in
 from pgkit.training.options import Reduction, StepOptions
 from pgkit.training.refusals import check_steppable
+from pgkit.training.totals import BatchResult
 from pgkit.upstream.megatron.wrappers import gathers_late
 
 
@@ -95,13 +95,14 @@ def train_step(
     options = StepOptions(loss_fn, output_fn, temperature, entropy, reduction=reduction)
     with (
         _agreed("train_step", model, optimizer, microbatches, options, groups) as (batch, groups),
-        failing_together(groups, "run train_step") as work,
+        failing_together(groups, "run train_step", is_torn=gathers_late(batch.chunks)) as work,
     ):
-        work.is_torn = gathers_late(batch.chunks)
         gradients = Gradients(batch.chunks, optimizer)
-        done = gradients.add("run train_step", batch, groups, reduce=True)
-        work.is_torn = True
-        update = gradients.apply()
+        totals = gradients.add("run train_step", batch, groups, reduce=True)
+        was_torn, work.is_torn = work.is_torn, True
+        update = gradients.apply(totals)
+        work.is_torn = was_torn or totals.all_came()
+        done = totals.result()
     return StepResult(done.loss, update.grad_norm, done.tokens, update.skipped, done.metrics)
 
 
@@ -134,11 +135,10 @@ def forward_backward(
     name = "forward_backward"
     with (
         _agreed(name, model, optimizer, microbatches, options, groups) as (batch, groups),
-        failing_together(groups, f"run {name}") as work,
+        failing_together(groups, f"run {name}", is_torn=gathers_late(batch.chunks)),
     ):
-        work.is_torn = gathers_late(batch.chunks)
         gradients = pending_in(batch.chunks, optimizer) or Gradients(batch.chunks, optimizer)
-        return gradients.add(f"run {name}", batch, groups, reduce=False)
+        return gradients.add(f"run {name}", batch, groups, reduce=False).result()
 
 
 def optimizer_step(
@@ -161,8 +161,7 @@ def optimizer_step(
             check_optimizer(optimizer, chunks)
             if (gradients := pending_in(chunks, optimizer)) is None:
                 raise ConfigError("No gradients are pending. Call forward_backward first.")
-        with failing_together(groups, "run optimizer_step") as work:
-            work.is_torn = True
+        with failing_together(groups, "run optimizer_step", is_torn=True):
             gradients.reduce(groups)
             return gradients.apply()
 

@@ -15,6 +15,7 @@ from pgkit.models.record import ModelExtension, Pick, record_of
 from pgkit.protocols import Chunk, Config, Optimizer
 from pgkit.training.model_settings import setting_that_skips_hooks
 from pgkit.upstream.megatron.decoder import PreDecoderHook
+from pgkit.upstream.torch.copies import to_device
 from pgkit.witness.ids import NO_ID, check_range, check_shape, check_tensor, like_activations
 from pgkit.witness.probe import Probe
 from pgkit.witness.recorder import Recorder
@@ -87,10 +88,10 @@ class WitnessExtension(ModelExtension):
     def inputs(self, microbatch: Mapping[str, Any], pick: Pick) -> dict[str, object]:
         if (given := microbatch.get("witness_ids")) is None:
             return {}
-        ids = counted = given.long()
+        ids = counted = to_device(given.long(), self.recorder.groups.device)
         for name, left_out in (("labels", _IGNORED_LABEL), ("loss_mask", 0)):
             if (values := microbatch.get(name)) is not None:
-                counted = counted.masked_fill((values == left_out).to(ids.device), NO_ID)
+                counted = counted.masked_fill(to_device(values == left_out, ids.device), NO_ID)
         return {"witness_ids": _Checked(pick(ids, NO_ID), pick(counted, NO_ID))}
 
     def loss_is_detached(self) -> None:
@@ -122,7 +123,7 @@ class WitnessExtension(ModelExtension):
             groups = self.recorder.groups
             sp = groups.tp if chunk.config.sequence_parallel else None
             ids = like_activations(self.ids, hidden.shape, groups.cp, sp, self.bounds)
-            ids = ids.to(hidden.device)
+            ids = to_device(ids, hidden.device)
             self.ids, self.of_output = ids.chunk(get_pg_size(sp))[get_pg_rank(sp)], ids.T
         return self.head(hidden, self.ids)
 
@@ -147,7 +148,7 @@ class WitnessExtension(ModelExtension):
         if not (isinstance(output, Tensor) and output.requires_grad) or self.of_output is None:
             return output
         if self.counted is not None:
-            self.counted = self.counted.to(output.device)
+            self.counted = to_device(self.counted, output.device)
             return self.tail(output, self.counted, counted=True)
         by_token = output.shape[:2] == self.of_output.shape
         return self.tail(output, self.of_output) if by_token else output

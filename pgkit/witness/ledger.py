@@ -67,10 +67,10 @@ class Ledger(torch.nn.Module):
         """A step applied `ids`, except where `missed`, which is [places, ids], says otherwise."""
         self.steps[ids] += 1
         if missed is None:
-            self.reached[ids] = 2**_BITS - 1
+            self.reached.index_fill_(0, ids, 2**_BITS - 1)
             return
         for mask, missed_here in zip(self.masks, missed, strict=True):
-            self.reached[ids[~missed_here]] |= mask
+            self.reached[ids] |= mask * ~missed_here[:, None]
 
     def at(self, place: int) -> tuple[Tensor, Tensor]:
         """For each id, whether it reached all of a place's share of the depth, and any of it."""

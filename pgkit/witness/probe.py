@@ -39,7 +39,7 @@ class _Join(torch.autograd.Function):
         reached = grad.new_zeros(ctx.capacity + 1, dtype=ctx.dtype)
         if ctx.ids is not None:
             ids = ctx.ids if ctx.counted else ids_with_gradient(grad, ctx.ids)
-            reached[ids] = 1  # the spare row takes -1, which is no id
+            reached.index_fill_(0, ids.flatten(), 1)  # the spare row takes -1, which is no id
         return grad, reached[:-1], None, None
 
 

@@ -46,7 +46,7 @@ class Recorder(torch.nn.Module):
         """`hidden` is the last layer's output. Its gradient reaches all layers, as a residual."""
 
         def note(grad: Tensor) -> None:
-            self._entered[ids_with_gradient(grad, ids)] = True
+            self._entered.index_fill_(0, ids_with_gradient(grad, ids).flatten(), True)
 
         if hidden.requires_grad:
             hidden.register_hook(note)
@@ -69,8 +69,9 @@ class Recorder(torch.nn.Module):
             missed_here[part] = ~arrived
             grad.zero_()
         seen, missed_somewhere = on_any_rank(torch.stack([seen, missed.amax(0)]), self.groups)
-        ids, where = seen.nonzero().flatten(), None
-        if missed_somewhere[ids].any():
+        count, partly = torch.stack([seen.sum(), (seen & missed_somewhere).any()]).tolist()
+        ids, where = seen.nonzero_static(size=count).flatten(), None  # with no second wait
+        if partly:
             own = {p.place: here[ids] for p, here in zip(self.probes, missed, strict=True)}
             where = by_place(own, len(self.ledger.masks), self.groups)
             idle = ~(on_any_rank(self._entered[ids], self.groups) | where[-1])

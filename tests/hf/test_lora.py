@@ -47,7 +47,7 @@ def resume_and_merge(model, folder):
 
 
 def train_and_hand_over(layout, folder, options):
-    lora_module._MERGED_AT_ONCE = 100
+    lora_module._CPU_BLOCK = lora_module._GPU_BLOCK = 100
     source, lora = folder / "source", folder / "adapter"
     with ProcessGroupCollection.create(layout, timeout=60) as groups:
         model = load(source, groups=groups, lora=lora, **options)

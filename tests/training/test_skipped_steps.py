@@ -15,6 +15,7 @@ from pgkit.training import (
     train_step,
     unwrap_model,
 )
+from pgkit.upstream.megatron.optimizers import grad_scalers
 from pgkit.upstream.megatron.wrappers import inner_optimizers
 from tests.models import BF16, MOE, build, global_batch, provider, tiny_config
 
@@ -91,8 +92,10 @@ def test_a_step_that_is_not_taken_changes_nothing():
             assert train_step(model, optimizer, BATCH, loss_fn=nan_on_rank_1).skipped
             empty = train_step(model, optimizer, uncounted)
             assert (empty.skipped, empty.loss, empty.grad_norm, empty.tokens) == (True, 0, 0, 0)
+            scales = [scaler.state_dict() for scaler in grad_scalers(optimizer)]
             with pytest.raises((KeyError, ConfigError), match="absent"):
                 train_step(model, optimizer, BATCH, loss_fn=lambda _, given: given["absent"])
+            assert [scaler.state_dict() for scaler in grad_scalers(optimizer)] == scales
             compute_log_probs(model, BATCH)
             torch.testing.assert_close(everything(model, optimizer), before, rtol=0, atol=0)
             assert not train_step(model, optimizer, BATCH).skipped
@@ -139,3 +142,25 @@ def test_masked_tokens_are_zero_on_every_path():
             assert result.loss == pytest.approx(expected.loss, rel=1e-5)
             assert result.grad_norm == pytest.approx(expected.grad_norm, rel=1e-5)
             assert not train_step(model, optimizer, [masked], loss_fn=squares).skipped
+
+
+@pytest.mark.ranks(2)
+def test_each_step_has_its_own_metrics_and_one_of_two_shapes_stops_it():
+    def reporting(metrics):
+        return {"loss_fn": lambda values, _: (-values, metrics(values))}
+
+    with create(Layout(2), timeout=60) as groups:
+        (model, optimizer), rank = with_statistics(groups, {}), dist.get_rank()
+        for by_rank, expected in [
+            ([{"a": 1}, {"a": 3}], {"a": 2}),
+            ([{"a": 5}, {"b": 7}], {"a": 5, "b": 7}),
+            ([{}, {"b": 0}], {"b": 0}),
+            ([{}, {}], {}),
+        ]:
+            options = reporting(lambda _, own=by_rank[rank]: own)
+            assert train_step(model, optimizer, BATCH, **options).metrics == expected
+        before = everything(model, optimizer)
+        for _ in range(2):  # the second time, both shapes are known
+            with pytest.raises(ConfigError, match="'a' is both per microbatch and token"):
+                train_step(model, optimizer, BATCH, **reporting(lambda x: {"a": x if rank else 1}))
+        torch.testing.assert_close(everything(model, optimizer), before, rtol=0, atol=0)

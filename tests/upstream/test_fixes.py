@@ -189,7 +189,7 @@ def test_a_trained_moe_model_is_never_freed_without_the_fix():
 
 @pytest.mark.ranks(1)
 def test_megatron_applies_nan_gradients_unless_told_to_skip_them():
-    stepping.skipping_non_finite_steps = lambda optimizer: contextlib.nullcontext()
+    stepping.skipping_non_finite_steps = lambda *_: contextlib.nullcontext()
     with create(Layout()) as groups:
         model, optimizer = build(groups)
         train(model, optimizer, groups, [0], ragged, loss_fn=lambda values, _: values * torch.nan)

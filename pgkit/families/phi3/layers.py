@@ -12,6 +12,7 @@ from pgkit.families.phi3 import LongRope
 from pgkit.kernels.zigzag import packed_positions
 from pgkit.models.layers.attention import TorchAttention, packed_bounds
 from pgkit.protocols import Config
+from pgkit.upstream.torch.copies import to_device
 
 
 def adapt(block: TransformerBlockSubmodules, config: Config, first: int, **options: Any) -> None:
@@ -30,14 +31,16 @@ class LongRopeAttention(TorchAttention):
     def forward(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         rope, cp = self.long_rope, self.pg_collection.cp
         if (packed := kwargs.get("packed_seq_params")) is None:
-            bounds = torch.tensor([0, len(key) * cp.size()], device=key.device)
+            bounds = to_device(torch.tensor([0, len(key) * cp.size()]), key.device)
         else:
             bounds = packed_bounds(packed)
-        lengths = torch.as_tensor(getattr(packed, "real_lengths", bounds.diff()), device=key.device)
+        lengths = to_device(
+            torch.as_tensor(getattr(packed, "real_lengths", bounds.diff())), key.device
+        )
         sequence, positions = packed_positions(bounds, len(key), cp)
         size = 2 * len(rope.short)
         periods = rope.base ** (torch.arange(0, size, 2, device=key.device) / size)
-        frequencies = 1 / (torch.tensor([rope.short, rope.long], device=key.device) * periods)
+        frequencies = 1 / (to_device(torch.tensor([rope.short, rope.long]), key.device) * periods)
         angles = positions[:, None] * frequencies[(lengths > rope.context).long()[sequence]]
         angles = angles.repeat(1, 2).view(len(key), *(1,) * (key.dim() - 2), size)
         # With a key-value cache there are fewer queries than keys: the last ones.

@@ -16,10 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 from pgkit.errors import ConfigError
 from pgkit.kernels.zigzag import context_positions
-from pgkit.models.layers.attention import packed_bounds
+from pgkit.models.layers.attention import packed_lengths
 from pgkit.upstream.bindings import Change
 from pgkit.upstream.megatron.versions import MEGATRON
 from pgkit.upstream.patches import Scope, patch
+from pgkit.upstream.torch.copies import to_device
 
 _CHUNK, _SEGMENT, _EPSILON = 64, 512, 1e-6
 
@@ -60,11 +61,12 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
         projected, cp = self.in_proj(hidden_states)[0], self.pg_collection.cp
         lengths = [len(projected) * cp.size()]
         if packed_seq_params is not None:
-            lengths = packed_bounds(packed_seq_params).diff().tolist()
+            lengths = packed_lengths(packed_seq_params)
         if cp.size() == 1:
             return self.out_proj(torch.cat(list(map(self._mix, projected.split(lengths)))))
         pieces = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
         held = torch.cat([start + context_positions(n, cp.size()) for start, n in pieces], dim=1)
+        held = to_device(held, projected.device)
         whole = tensor_parallel.gather_from_sequence_parallel_region(
             projected, tensor_parallel_output_grad=True, group=cp
         )[held.flatten().argsort()]

@@ -26,6 +26,11 @@ def packed_bounds(packed: PackedSeqParams) -> Tensor:
     return packed.cu_seqlens_q if padded is None else padded
 
 
+def packed_lengths(packed: PackedSeqParams) -> list[int]:
+    """Those between `packed_bounds`. A step gives them, so that the host need not wait."""
+    return getattr(packed, "padded_lengths", None) or packed_bounds(packed).diff().tolist()
+
+
 def refused_by_torch_attention(config: TransformerConfig) -> list[str]:
     """The settings that `TorchAttention` would pass over."""
     layout = getattr(config, "attention_cp_layout", "zigzag")
@@ -93,7 +98,7 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
         if not query.is_cpu and self._has_packed_kernel(query, value):
             longest = int(packed_seq_params.max_seqlen_q or len(query))
             return self._attend_packed(query, key[0], value[0], bounds, longest, causal).flatten(1)
-        lengths = (bounds.diff() // cp_size).tolist()
+        lengths = [length // cp_size for length in packed_lengths(packed_seq_params)]
         sequences = zip(
             query[:, None].split(lengths),
             key[:, :, None].split(lengths, dim=1),

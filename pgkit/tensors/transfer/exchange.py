@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pgkit.arguments import dtype_spelled
-from pgkit.collections.backends import device_of
 from pgkit.collections.collective import Collective, gather
 from pgkit.tensors.shard import Shard
 from pgkit.tensors.transfer.executor import Executor, SourceReader, posting_on
@@ -41,7 +40,8 @@ class Exchange:
     ) -> None:
         self._group = group = collective.members.group()
         self._held, self._needed = list(map(block_of, source)), list(map(block_of, target))
-        holdings = _holdings(self._held, group), _holdings(self._needed, group)
+        self._device = device = collective.members.device
+        holdings = _holdings(self._held, group, device), _holdings(self._needed, group, device)
 
         def plan() -> list[int]:
             own = plan_rank(dist.get_rank(), self._held, self._needed, *holdings, one_vocabulary)
@@ -65,7 +65,7 @@ class Exchange:
         filled = dict(zip(self._needed, target, strict=True))
         held = dict(zip(self._held, source, strict=True))
         by_block = {self._held[number]: merge for number, merge in (merges or {}).items()}
-        executor = Executor(held, filled, posting_on(self._group), device_of(self._group), by_block)
+        executor = Executor(held, filled, posting_on(self._group), self._device, by_block)
         executor.run(self.plan, self._rounds)
         for block, tensor in zip(self._needed, target, strict=True):
             if tensor is not filled[block]:  # a rank that holds a block twice receives it once
@@ -86,14 +86,14 @@ def block_of(shard: Shard) -> Block:
     return Block(shard.key, shard.global_shape, shard.box, name, dtype.itemsize, shard.padded)
 
 
-def _holdings(blocks: Sequence[Block], group: dist.ProcessGroup) -> Holdings:
+def _holdings(blocks: Sequence[Block], group: dist.ProcessGroup, device: torch.device) -> Holdings:
     """Replicas find each other by a digest, and only the first of them lists what they hold."""
     own = pack_blocks(blocks)
     replicas: dict[tuple[bytes, int], list[int]] = defaultdict(list)
     for rank, summary in gather((hashlib.sha256(own).digest(), len(own)), group).items():
         replicas[summary].append(rank)
     lengths = [length for _, length in replicas]
-    listed = torch.zeros(sum(lengths), dtype=torch.uint8, device=device_of(group))
+    listed = torch.zeros(sum(lengths), dtype=torch.uint8, device=device)
     for ranks, part in zip(replicas.values(), listed.split(lengths), strict=True):
         if ranks[0] == dist.get_rank():
             part.copy_(torch.frombuffer(bytearray(own), dtype=torch.uint8))

@@ -16,6 +16,7 @@ from pgkit.tensors.transfer.holdings import Block
 from pgkit.tensors.transfer.planner import RankPlan
 from pgkit.tensors.transfer.rounds import BUCKETS, Message
 from pgkit.tensors.transfer.streams import Segment
+from pgkit.upstream.torch.copies import Copies
 
 Operation = tuple[Tensor, int, bool]  # the bytes, the peer, and whether they go out
 Post = Callable[[list[Operation]], Callable[[], None]]  # starts them, and gives the call that waits
@@ -56,6 +57,7 @@ class Executor:
     post: Post
     device: torch.device
     merges: Mapping[Block, SourceReader] = attrs.Factory(dict)
+    _copies: Copies = attrs.field(init=False, factory=Copies)
 
     def run(self, plan: RankPlan, rounds: Sequence[Sequence[Message]]) -> None:
         in_place = [[self._in_place(message) for message in messages] for messages in rounds]
@@ -71,6 +73,7 @@ class Executor:
             flying.popleft()()
             if following := next(waiting, None):
                 flying.append(self._post(*following))
+        self._copies.wait()
 
     def _bucket(self, size: int) -> Tensor:
         held = itertools.chain(self.source.values(), self.target.values())
@@ -82,13 +85,19 @@ class Executor:
         for piece in plan.copies:
             held = self.source[piece.source][piece.box.slices_in(piece.source.box)]
             needed = self.target[piece.target][piece.box.slices_in(piece.target.box)]
-            self._reader(piece.source)(needed, held)
+            self._read(piece.source, held, into=needed)
         for block, box in plan.zeros:
             self.target[block][box.slices_in(block.box)].zero_()
 
-    def _reader(self, block: Block) -> Callable[[Tensor, Tensor], object]:
-        """What copies a view of the source's `block`, which is its second argument."""
-        return self.merges[block].copy if self.merges and block in self.merges else Tensor.copy_
+    def _read(self, block: Block, view: Tensor, into: Tensor) -> None:
+        """Copy a view of the source's `block`."""
+        if not (self.merges and block in self.merges):
+            self._copies.copy(into, view)
+        elif into.device == view.device:
+            self.merges[block].copy(into, view)
+        else:
+            self.merges[block].copy(merged := torch.empty_like(into, device=view.device), view)
+            self._copies.copy(into, merged)
 
     def _is_flat(self, view: Tensor, segment: Segment, outgoing: bool) -> bool:
         """Whether its memory holds the values that travel, in their order."""
@@ -101,15 +110,17 @@ class Executor:
         """Start a round. Returns the call that finishes it."""
         staged = [m for m, tensor in zip(messages, in_place, strict=True) if tensor is None]
         slots = _slots(staged, bucket)
+        self._settle(bucket)
         operations = []
         for message, tensor in zip(messages, in_place, strict=True):
             if tensor is None:
                 tensor = slots[id(message)]
                 if message.outgoing:
                     for block, own, slot in self._pairs(message, tensor):
-                        self._reader(block)(slot, own)
+                        self._read(block, own, into=slot)
             # As bytes, which every backend carries, whatever dtypes it knows.
             operations.append((tensor.view(torch.uint8), message.peer, message.outgoing))
+        self._settle(bucket)
         wait = self.post(operations)
 
         def finish() -> None:
@@ -117,9 +128,14 @@ class Executor:
             for message in staged:
                 if not message.outgoing:
                     for _, own, slot in self._pairs(message, slots[id(message)]):
-                        own.copy_(slot)
+                        self._copies.copy(own, slot)
 
         return finish
+
+    def _settle(self, bucket: Tensor) -> None:
+        """Neither the host nor gloo would wait for what a GPU still copies to or from `bucket`."""
+        if bucket.is_cpu:
+            self._copies.wait()
 
     def _in_place(self, message: Message) -> Tensor | None:
         """The message's own memory in the model, if it can travel straight from or to there."""

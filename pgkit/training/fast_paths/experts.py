@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from pgkit.upstream.bindings import Change
 from pgkit.upstream.patches import Scope, patch
+from pgkit.upstream.torch.copies import to_device
 
 _one_by_one = SequentialMLP.forward
 _ALIGNMENT = 16  # bytes, of each row that torch's kernel takes
@@ -98,7 +99,7 @@ def _forward(
 ) -> object:
     if not _can_be_grouped(self, tokens):
         return _one_by_one(self, tokens, counts, probs)
-    counts = counts.to(tokens.device, non_blocking=True)
+    counts = to_device(counts, tokens.device)
     ends, first = counts.cumsum(0, dtype=torch.int32), self.local_experts[0]
 
     def grouped(name: str, scale_bias: bool) -> Change:

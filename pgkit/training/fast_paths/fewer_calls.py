@@ -21,6 +21,7 @@ from pgkit.training.fast_paths.swiglu import lean_swiglu
 from pgkit.upstream.bindings import Bindings, Change
 from pgkit.upstream.megatron.wrappers import is_ddp
 from pgkit.upstream.patches import Scope, patch, under, wrapping
+from pgkit.upstream.torch.copies import to_device
 
 _ROTARY = ".models.common.embeddings.rope_utils:_apply_rotary_pos_emb"
 
@@ -39,7 +40,7 @@ def _sorted_chunks(
     if bool((order.diff() > 0).all()):
         return input, probs
     moves = (sizes.cumsum(0)[order] - sizes[order].cumsum(0)).repeat_interleave(sizes[order])
-    rows = (moves + torch.arange(len(moves))).to(input.device)
+    rows = to_device(moves + torch.arange(len(moves)), input.device)
     return input.index_select(0, rows), None if probs is None else probs.index_select(0, rows)
 
 

@@ -4,6 +4,8 @@ A step copies the optimizer's fp32 master weights over a 16-bit model. Writes th
 no trace on a parameter, so the two are compared.
 """
 
+import itertools
+
 import torch
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
 from torch import Tensor
@@ -12,33 +14,50 @@ from pgkit.errors import ConfigError
 from pgkit.upstream.megatron.optimizers import opaque_setting, slots_by_optimizer
 from pgkit.upstream.megatron.wrappers import inner_optimizers
 from pgkit.upstream.patches import Scope, editing
+from pgkit.upstream.torch.copies import Copies
 
 _ELEMENTS_AT_ONCE = 2**24
 
 
+class SetWeights:
+    """Making it starts the comparison. The host waits for that only in `adopt`, if at all."""
+
+    @torch.no_grad()
+    def __init__(self, optimizer: object, *, move_parameters: bool = True) -> None:
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        # torch's own optimizers step the weights themselves.
+        for inner in (
+            () if isinstance(optimizer, torch.optim.Optimizer) else inner_optimizers(optimizer)
+        ):
+            if move_parameters:  # otherwise either side may be offloaded
+                _return_to_buffers(inner)
+            for _, slots in () if opaque_setting(inner) else slots_by_optimizer(inner):
+                self._pairs += [
+                    (_own_part(slot.parameter, slot.start, slot.stepped), slot.stepped)
+                    for slot in slots
+                    if slot.is_master and slot.stepped.numel()
+                ]
+        self._copies = Copies()
+        # There is more than one device if only some chunks are offloaded.
+        runs = itertools.groupby(_largest_gaps(self._pairs), lambda gap: gap.device)
+        self._gaps = [self._copies.to_host(torch.stack(list(run))) for _, run in runs]
+
+    def adopt(self) -> None:
+        """A second call does nothing."""
+        self._copies.wait()
+        gaps = [gap for run in self._gaps for gap in run.tolist()]
+        adopt_set_weights([pair for pair, gap in zip(self._pairs, gaps, strict=True) if gap != 0])
+        self._pairs, self._gaps = [], []
+
+
 @editing("glue", Scope.STEP)
 @torch.no_grad()
-def adopt_set_weights(optimizer: object, *, move_parameters: bool = True) -> None:
+def adopt_set_weights(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Copies weights that the user has set into the optimizer's fp32 copies, or its step would undo
     them. Only the changed elements lose precision, and nothing is communicated."""
-    if isinstance(optimizer, torch.optim.Optimizer):  # it steps the weights themselves
-        return
-    pairs: list[tuple[Tensor, Tensor]] = []
-    for inner in inner_optimizers(optimizer):
-        if move_parameters:  # otherwise either side may be offloaded
-            _return_to_buffers(inner)
-        if opaque_setting(inner):
-            continue
-        for _, slots in slots_by_optimizer(inner):
-            for slot in slots:
-                if slot.is_master and slot.stepped.numel():
-                    pairs.append(
-                        (_own_part(slot.parameter, slot.start, slot.stepped), slot.stepped)
-                    )
-    for (weight, master), differs in zip(pairs, _differing(pairs), strict=True):
-        if differs:
-            beside = weight.to(master.device)
-            master.copy_(master.where(master.to(weight.dtype) == beside, beside))
+    for weight, master in pairs:
+        beside = weight.to(master.device)
+        master.copy_(master.where(master.to(weight.dtype) == beside, beside))
 
 
 def _own_part(parameter: Tensor, start: int, master: Tensor) -> Tensor:
@@ -47,8 +66,8 @@ def _own_part(parameter: Tensor, start: int, master: Tensor) -> Tensor:
     return parameter.view(-1)[start : start + master.numel()]
 
 
-def _differing(pairs: list[tuple[Tensor, Tensor]]) -> list[bool]:
-    """A few calls for many tensors, and one wait for a GPU."""
+def _largest_gaps(pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """Between each weight and its rounded master, in a few calls for many tensors."""
     batches: list[list[tuple[Tensor, Tensor]]] = []
     room = 0
     for weight, master in pairs:
@@ -64,9 +83,7 @@ def _differing(pairs: list[tuple[Tensor, Tensor]]) -> list[bool]:
         torch._foreach_sub_(rounded, weights)
         torch._foreach_abs_(rounded)
         gaps += torch._foreach_max(rounded)
-    if len({gap.device for gap in gaps}) > 1:  # only some chunks are offloaded
-        gaps = [gap.cpu() for gap in gaps]
-    return (torch.stack(gaps) != 0).tolist() if gaps else []
+    return gaps
 
 
 def _return_to_buffers(inner: MegatronOptimizer) -> None:

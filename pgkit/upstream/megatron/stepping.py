@@ -98,7 +98,9 @@ def token_alignment(config: TransformerConfig) -> int:
         "clip_grad_norm",
     ),
 )
-def skipping_non_finite_steps(optimizer: MegatronOptimizer) -> list[Change]:
+def skipping_non_finite_steps(
+    optimizer: MegatronOptimizer, is_ready: Callable[[], bool]
+) -> list[Change]:
     """Skips a step whose gradients are not finite, which Megatron applies unless it has a loss
     scaler. It also measures the norm without clipping, and has a rank with no parameters heed
     `grad_norm_skip_threshold`."""
@@ -115,7 +117,7 @@ def skipping_non_finite_steps(optimizer: MegatronOptimizer) -> list[Change]:
 
     def step_with_ready_grads() -> object:
         norm = float(norms[-1] if norms else optimizer.get_grad_norm())
-        return math.isfinite(norm) and norm <= limit and apply()
+        return math.isfinite(norm) and norm <= limit and is_ready() and apply()
 
     def step_with_norm() -> tuple[object, object, object]:
         applied, norm, zeros = step()
