@@ -1,40 +1,71 @@
-"""Which tests `pytest --rank-backend nccl` runs: those that start ranks, but for the ones here.
+"""Which tests `make test-gpu` and `make test-simulated-gpu` run, with `--rank-backend nccl`.
 
-A test marked `cuda` always runs.
+Ranks that see a GPU start slowly, so besides the tests marked `cuda` or `simulated_gpu`, they run
+only those below, which were written for gloo. These kinds are left out:
+
+- The device cannot matter to refusals, to the format and safety of files, or to planning.
+- The slow tests repeat quick ones on more layouts.
+- `pgkit run`, the commands, verl, the docs' examples and the hand-over choose their own backend.
+- The patches' tests provoke Megatron's faults, which NCCL answers with a hang.
+- Most tests of a lost rank count on gloo, which sees at once that a peer has gone.
 """
 
-# A folder, a file, or `file::test`, under tests/.
-ONLY_ON_GLOO = {
-    "programs": "they test programs for GPUs on a machine that has none",
-    "rollout": "its receivers are in no world, and NCCL needs a GPU for each of them",
-    "integrations": "verl chooses its own backend",
-    "cli": "the commands choose their own backend",
-    "testing": "the launcher itself is tested, and test_gpus.py does that on GPUs",
-    "engine": "its stand-ins for Transformer Engine run on the CPU",
-    "test_docs.py": "the examples are written for a laptop",
-    "test_whole_scripts.py": "the script loads its model back to the CPU",
-    "upstream/test_cpu.py": "it tests what only a CPU collection gets",
-    "upstream/test_fixes.py": "it provokes Megatron's faults, which NCCL answers with a hang",
-    "collections/test_nccl.py": "its ranks pretend to have GPUs",
-    "collections/test_set_ups.py": "it names each backend itself",
-    "collections/test_create.py::test_creating_and_closing_200_times_leaks_nothing": (
-        "it counts threads and descriptors, some of which CUDA and NCCL keep"
-    ),
-    "collections/test_create.py::test_training_leaves_nothing_that_keeps_groups_alive": (
-        "it counts threads and descriptors, some of which CUDA and NCCL keep"
-    ),
-    "recovery/test_errors.py::test_gloo_still_needs_aborting": "it tests gloo",
-    "recovery/test_errors.py::test_nccl_is_told_to_spare_the_process_before_its_first_group_is_made": (  # noqa: E501
-        "it needs ranks that have no GPU"
-    ),
-    "recovery/test_faults.py::test_the_same_loop_resumes_under_torchrun": "torchrun starts them",
+# For each file under tests/, how its chosen tests' names begin, after `test_`.
+ON_NCCL = {
+    "checkpoint/test_background.py": ["training_goes_on", "saves_in_a_row"],
+    "checkpoint/test_contents.py": [
+        "masters_follow",
+        "frozen_parameters",
+        "an_offloaded_model",
+        "a_run_changes_precision",
+        "going_back",
+    ],
+    "checkpoint/test_groups.py": ["a_model_built_on_mpu"],
+    "checkpoint/test_layouts.py": ["resuming_with_ep_2", "a_vocabulary_padded"],
+    "checkpoint/test_partial.py": ["a_new_weight"],
+    "checkpoint/test_resuming.py": ["a_background_save"],
+    "collections/test_borrow.py": ["from_mpu_borrows", "device_mesh"],
+    "collections/test_collective.py": ["calls_out_of_step"],
+    "collections/test_create.py": ["real_collectives", "only_members_call", "plain_new_group"],
+    "collections/test_options.py": ["each_feature"],
+    "hf/test_files.py": ["dtype_is_that_asked_for", "a_layer_added"],
+    "hf/test_heads.py": ["a_reward_model"],
+    "hf/test_lazy.py": ["late_weights"],
+    "hf/test_lora.py": ["it_equals_peft", "dropout_acts", "autocast_rounds"],
+    "hf/test_newer_families.py": ["gpt_oss_clamps", "replay_overrules", "latent_values"],
+    "hf/test_published_files.py": ["block_scaled_fp8", "mxfp4"],
+    "hf/test_training.py": ["a_step_equals", "export_is_of_the_latest", "yarn_and_windows"],
+    "recovery/test_errors.py": ["a_bug_is_raised_on_every_rank"],
+    "recovery/test_faults.py": ["the_distributed_optimizer_goes_back"],
+    "reshard/test_exchange.py": ["odd_tensors", "a_distributed_optimizers_state"],
+    "reshard/test_resharder.py": ["placements", "a_cast", "the_latest_step", "either_side"],
+    "rng/test_rng.py": ["real_draws", "collections_keep", "stock_layers", "recompute_replays"],
+    "tensors/test_optimizer.py": ["a_fresh_optimizer"],
+    "test_model_record.py": ["a_copy_of_an_offloaded_model"],
+    "training/test_build.py": ["without_a_seed", "a_seed_fixes"],
+    "training/test_critic.py": ["a_critic_gives"],
+    "training/test_failures.py": ["the_others_quote", "an_error_that_all_meet"],
+    "training/test_freezing_and_faults.py": ["a_nan_on_uncounted", "training_goes_on"],
+    "training/test_halves.py": ["the_halves_make_a_step", "a_loss_for_each_pair"],
+    "training/test_offload.py": ["everything_moves", "views_that_were_taken"],
+    "training/test_optimizer.py": ["one_overflow", "a_nan_on_one_rank", "zeros_are_counted"],
+    "training/test_packing.py": ["packed_samples"],
+    "training/test_parity.py": ["each_kind_of_parallelism", "log_probabilities"],
+    "training/test_prediction.py": ["it_keeps_its_weight"],
+    "training/test_router_statistics.py": ["only_the_tokens", "seq_aux_loss"],
+    "training/test_set_weights.py": ["weights_set_after"],
+    "training/test_skipped_steps.py": ["a_step_that_is_not_taken", "masked_tokens"],
+    "training/test_speed_paths.py": ["copies_by_bucket", "a_rank_whose_experts"],
+    "training/test_step.py": ["a_users_loss", "bad_input_on_one_rank", "fp16_skips", "unbatched"],
+    "training/test_two_collections.py": ["a_teacher_runs"],
+    "witness/test_audit.py": ["dropped_foreign", "each_token_lines_up", "inference_offload"],
+    "witness/test_saved_state.py": ["a_miss_on_one_stage"],
 }
 
 
 def runs_on_nccl(item, tests_folder):
     if item.get_closest_marker("cuda") or item.get_closest_marker("simulated_gpu"):
         return True
-    path = item.path.relative_to(tests_folder)
-    names = {str(path), *map(str, path.parents), f"{path}::{item.originalname}"}
-    starts_ranks = item.get_closest_marker("ranks") or hasattr(item.module, "run_ranks")
-    return bool(starts_ranks) and names.isdisjoint(ONLY_ON_GLOO)
+    beginnings = ON_NCCL.get(str(item.path.relative_to(tests_folder)), [])
+    is_chosen = item.name.removeprefix("test_").startswith(tuple(beginnings))
+    return is_chosen and not item.get_closest_marker("slow")

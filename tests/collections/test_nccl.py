@@ -1,4 +1,4 @@
-"""What pgkit decides for NCCL. Without a GPU, gloo carries the traffic under NCCL's names."""
+"""What pgkit decides for NCCL."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from pgkit import Layout, ProcessGroupCollection
-from pgkit.collections.backends import checked_backend, device_of
+from pgkit.collections.backends import device_of
 from pgkit.collections.collection import members_of
 from pgkit.collections.collective import Collective
 from pgkit.collections.members import Members
@@ -25,89 +25,73 @@ create = ProcessGroupCollection.create
 needs_nccl2 = pytest.mark.skipif(not hasattr(c10d, "ProcessGroupNCCL2"), reason="needs nccl2")
 
 
-def pretend_gpus(count):
-    """For the rest of this rank's life."""
-    chosen = []
-    torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: count
-    torch.cuda.is_initialized, torch.cuda.set_device = lambda: True, chosen.append  # as by imports
-    torch._C._cuda_hasPrimaryContext = chosen.__contains__
-    internals.current_cuda_index = lambda: chosen[-1] if chosen else 0
-    return chosen
+def device_and_recovery_settings(backend):
+    dist.init_process_group(backend)
+    kind = ProcessGroupCollection(dp=dist.group.WORLD).device.type
+    assert Members.of(dist.group.WORLD).device.type == kind
+    with mock.patch.object(logging.getLogger("pgkit.recovery"), "warning") as warning:
+        prepare_world(None)
+    return kind, warning.called, os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == "2"
 
 
-def pretend_world(name, config):
-    world = dist.group.WORLD
-    c10d._world.pg_map[world] = (name, c10d._world.pg_map[world][1])
-    c10d._world.pg_backend_config[world] = config
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "backend", ["cuda:nccl", "cpu:gloo,cuda:nccl", pytest.param("nccl2", marks=needs_nccl2)]
+)
+def test_every_spelling_of_nccl_gets_the_gpu_and_recoverys_settings(backend):
+    found = run_ranks(device_and_recovery_settings, 1, backend, backend=None, cuda=True)
+    assert found == [("cuda", True, True)]
 
 
-@pytest.mark.ranks(1)
-def test_every_spelling_of_nccl_gets_the_gpu_and_recoverys_settings():
-    pretend_gpus(1)
-    for name, config, kind in [
-        ("undefined", "cuda:nccl", "cuda"),
-        ("nccl2", "cuda:nccl2", "cuda"),
-        ("cpu:gloo,cuda:nccl", "cpu:gloo,cuda:nccl", "cuda"),
-        ("undefined", "cpu:gloo", "cpu"),
-        ("gloo", "cpu:gloo,cuda:gloo", "cpu"),
-    ]:
-        pretend_world(name, config)
-        assert ProcessGroupCollection(dp=dist.group.WORLD).device.type == kind
-        assert Members.of(dist.group.WORLD).device.type == kind
-        logger = logging.getLogger("pgkit.recovery")
-        with mock.patch.dict(os.environ), mock.patch.object(logger, "warning") as warning:
-            prepare_world(None)
-            spared = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == "2"
-        assert spared == warning.called == (kind == "cuda")
+@pytest.mark.cuda
+def test_gloo_gets_the_cpu_beside_a_gpu():
+    found = run_ranks(
+        device_and_recovery_settings, 1, "cpu:gloo,cuda:gloo", backend=None, cuda=True
+    )
+    assert found == [("cpu", False, False)]
 
 
-@pytest.mark.ranks(1)
+@pytest.mark.cuda
+@pytest.mark.ranks(1, backend="nccl")
 def test_a_cpu_collection_in_an_nccl_world_gets_further_groups_on_gloo():
-    own = dist.new_group(backend="gloo")
-    pretend_world("nccl", "cuda:nccl")
-    with ProcessGroupCollection(dp=own) as groups:
+    with ProcessGroupCollection(dp=dist.new_group(backend="gloo")) as groups:
         assert dist.get_backend(members_of(groups).group()) == "gloo"
 
 
-@pytest.mark.ranks(1)
-def test_the_gpu_is_the_chosen_one_or_the_bound_one_or_local_ranks():
-    chosen = pretend_gpus(4)
-    pretend_world("nccl", "cuda:nccl")
-    os.environ["LOCAL_RANK"] = "5"
-    assert device_of().index == 1
-    dist.group.WORLD.bound_device_id = torch.device("cuda", 3)
-    assert device_of().index == 1
-    chosen.clear()
-    assert device_of().index == 3
-    for index in (0, 2):
-        chosen[:] = [index]
-        assert device_of().index == index
-    chosen.clear()
-    dist.group.WORLD.bound_device_id = None
+def index_of_gpu(variables, chosen):
+    """The world is on gloo, where torch chooses no GPU by itself."""
     del os.environ["LOCAL_RANK"]
-    os.environ["SLURM_LOCALID"] = "2"
-    assert device_of().index == 2
+    os.environ.update(variables)
+    torch.cuda.get_device_properties(0)  # initialises CUDA, as some imports do
+    if chosen is not None:
+        torch.cuda.set_device(chosen)
+    with create(Layout(), backend="nccl") as groups:
+        dist.all_reduce(value := torch.ones(1, device="cuda"), group=groups.dp)
+        assert value.device == groups.device
+        return value.device.index
 
 
-@needs_nccl2
-@pytest.mark.ranks(1)
-def test_nccl2_is_bound_to_the_chosen_gpu_and_not_split_from_the_world():
-    class Reached(Exception):
-        pass
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize(
+    ("variables", "chosen", "index"),
+    [
+        ({"LOCAL_RANK": "5"}, None, 1),
+        ({"SLURM_LOCALID": "2"}, None, 2),
+        ({"LOCAL_RANK": "1"}, 0, 0),
+        ({"LOCAL_RANK": "1"}, 2, 2),
+    ],
+)
+def test_the_gpu_is_the_chosen_one_or_local_ranks(variables, chosen, index):
+    assert run_ranks(index_of_gpu, 1, variables, chosen, backend="cpu:gloo", cuda=True) == [index]
 
-    def constructor(store, rank, size, options, device):
-        raise Reached(str(device))
 
-    pretend_gpus(4).append(2)
-    dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
-    with mock.patch.multiple(c10d, ProcessGroupNCCL2=constructor, ProcessGroupNCCLLazy=constructor):
-        for backend in ("nccl", "nccl2", "nccl-lazy", "cuda:nccl"):
-            assert checked_backend(backend) == backend
-            with pytest.raises(Reached, match="cuda:2"):
-                create(Layout(), backend=backend)
-        with pytest.raises(Reached, match="cuda:0"):  # once this fails, torch needs no telling
-            internals.new_named_group("left", [0], "nccl", dist.default_pg_timeout, "alone")
-    assert dist.group.WORLD.bound_device_id == torch.device("cuda", 0)
+@pytest.mark.simulated_gpu
+@pytest.mark.ranks(1, backend="cpu:gloo", cuda=True)
+def test_without_a_choice_it_is_the_gpu_that_the_world_is_bound_to():
+    dist.destroy_process_group()
+    options = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("nccl", device_id=torch.device("cuda", 3), **options)
+    assert device_of().index == 3
 
 
 def group_on(backend):

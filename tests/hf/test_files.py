@@ -193,7 +193,7 @@ def test_a_layer_added_on_the_models_config_is_initialised(source):
     with ProcessGroupCollection.create(Layout()) as groups, groups.activate():
         config = load(source, groups)[0].config
         head = ColumnParallelLinear(32, 1, config=config, init_method=torch.nn.init.ones_)
-    assert head.weight.equal(torch.ones(1, 32))
+    assert head.weight.cpu().equal(torch.ones(1, 32))
 
 
 def save_twice_on_part_of_the_world(source, folder):

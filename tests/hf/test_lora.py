@@ -43,7 +43,8 @@ def resume_and_merge(model, folder):
         state = training.get_optimizer(resumed, oracle.ADAMW)
         assert checkpoint.load_checkpoint(folder / "saves", resumed, state).optimizer_restored
         for copy in (resumed, plain):
-            torch.testing.assert_close(dict(hf.iter_weights(copy)), tiny.stored(folder / "merged"))
+            found, merged = dict(hf.iter_weights(copy)), tiny.stored(folder / "merged")
+            torch.testing.assert_close(found, merged, check_device=False)
 
 
 def train_and_hand_over(layout, folder, options):

@@ -184,4 +184,4 @@ def assert_same_bits(found, expected):
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
         assert found[name].dtype == tensor.dtype, name
-        assert found[name].cpu().view(torch.uint8).equal(tensor.view(torch.uint8)), name
+        assert found[name].cpu().view(torch.uint8).equal(tensor.cpu().view(torch.uint8)), name

@@ -31,8 +31,9 @@ _SIGNATURES = {
     "unpin": (None, [c_void_p]),
     "resize_storage": (c_bool, [c_void_p, c_size_t]),
     "listen_to_waits": (None, [WaitListener]),
-    "last_copy": (c_int64, []),
-    "deliver_copies": (None, [c_int, c_int64]),
+    "record_event": (c_int64, []),
+    "has_reached": (c_bool, [c_int, c_int64]),
+    "advance_to": (None, [c_int, c_int64]),
     "release_tensors": (None, [c_int64, c_int64]),
 }
 

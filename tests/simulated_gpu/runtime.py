@@ -11,7 +11,7 @@ from tests.simulated_gpu.streams import Event, Stream, index_of, wait_for_device
 
 MEMORY = 80 << 30
 MOST_DEVICES = 16
-_stock_resize = torch.UntypedStorage.resize_
+_stock_resize, _stock_tolist = torch.UntypedStorage.resize_, torch.Tensor.tolist
 
 
 def install():
@@ -56,6 +56,7 @@ def install():
     checks = (torch.cuda._check_capability, torch.cuda._check_cubins)
     torch.cuda._queued_calls[:] = [c for c in torch.cuda._queued_calls if c[0] not in checks]
     torch.Tensor.record_stream = _nothing
+    torch.Tensor.tolist = _tolist
     torch.UntypedStorage.resize_ = _resize_storage
 
 
@@ -108,6 +109,11 @@ def _properties(index):
 def _memory_stats(index):
     counts = {"current": native().bytes_allocated(index), "peak": native().bytes_at_peak(index)}
     return {"allocated_bytes": {"all": counts}, "reserved_bytes": {"all": counts}}
+
+
+def _tolist(tensor):
+    """torch's own reads the host's memory with no operator, so no late copy would be noticed."""
+    return _stock_tolist(tensor.clone() if tensor.is_cpu else tensor)
 
 
 def _resize_storage(storage, size):

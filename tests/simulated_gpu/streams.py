@@ -15,7 +15,7 @@ def index_of(device):
 
 def wait_for_device(index, reason):
     native().make_context(index)
-    native().deliver_copies(index, native().last_copy())
+    native().advance_to(index, native().record_event())
     note_wait(reason)
 
 
@@ -49,30 +49,36 @@ class Stream(contextlib.nullcontext):
         return event
 
     def query(self):
-        return self.record_event().query()
+        self.synchronize()
+        return True
 
     def synchronize(self):
         wait_for_device(self.device_index, "synchronize")
 
 
 class Event:
+    """The device is always behind, so it reaches an event only when the host waits."""
+
     def __init__(self, enable_timing=False, blocking=False, interprocess=False, external=False):
-        self._device_index, self._last_copy, self._time = 0, 0, None
+        self._device_index, self._number, self._time, self._was_polled = 0, 0, None, False
 
     def record(self, stream=None):
-        self._device_index = (stream or Stream()).device_index
-        self._last_copy, self._time = native().last_copy(), time.perf_counter()
+        self._device_index, self._was_polled = (stream or Stream()).device_index, False
+        self._number, self._time = native().record_event(), time.perf_counter()
 
     def wait(self, stream=None):
         pass
 
     def query(self):
-        native().deliver_copies(self._device_index, self._last_copy)
-        return True
+        if self._was_polled:  # to ask again is to wait
+            self.synchronize()
+        self._was_polled = True
+        return native().has_reached(self._device_index, self._number)
 
     def synchronize(self):
-        self.query()
-        note_wait("synchronize")
+        if not native().has_reached(self._device_index, self._number):
+            native().advance_to(self._device_index, self._number)
+            note_wait("synchronize")
 
     def elapsed_time(self, end):
         return (end._time - self._time) * 1000

@@ -68,7 +68,7 @@ def test_freed_memory():
 
 
 @pytest.mark.parametrize(
-    "read", [torch.Tensor.tolist, torch.sum, torch.clone, lambda x: x[1].item()]
+    "read", [lambda x: x.tolist(), torch.sum, torch.clone, lambda x: x[1].item()]
 )
 def test_a_copy_to_the_host_that_was_not_waited_for(read):
     first = ones("cuda:1").to("cpu", non_blocking=True)
@@ -83,6 +83,13 @@ def test_a_copy_to_the_host_that_was_not_waited_for(read):
         read(second)
     torch.cuda.synchronize(1)
     assert first.tolist() == second.tolist() == [1] * 4
+
+
+def test_an_array_of_a_late_copy_holds_junk_until_the_wait():
+    array = ones().to("cpu", non_blocking=True).numpy()
+    assert 1 not in array
+    torch.cuda.synchronize()
+    assert array.tolist() == [1] * 4
 
 
 def test_a_copy_back_to_the_device_needs_no_wait():

@@ -1,10 +1,13 @@
 """The simulated GPU computes what the CPU and gloo do, and its records name the right lines."""
 
 import inspect
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 from torch.nn.attention import varlen
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -26,6 +29,14 @@ def trained(device):
 
 def test_training_equals_the_cpus():
     torch.testing.assert_close(trained("cuda:1"), trained("cpu"), check_device=False)
+
+
+@pytest.mark.ranks(1, backend="cpu:gloo", cuda=True)
+def test_importing_a_newer_megatron_initialises_cuda_and_chooses_no_device():
+    assert torch.cuda.is_initialized() == (Version(version("megatron-core")) >= Version("0.20"))
+    assert not torch._C._cuda_hasPrimaryContext(0)
+    torch.ones(1, device="cuda")
+    assert [torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)] == [True, False]
 
 
 def every_collective(device):
@@ -71,16 +82,18 @@ def test_waits_are_counted_by_line():
             values.sum().item()
         values[values > 1].sum().backward()
         torch.tensor([1], device="cuda")
-        torch.ones(1).to("cuda", non_blocking=True).mul(2).softmax(0)
+        torch.ones(1).to("cuda", non_blocking=True)
+        torch.ones(1).pin_memory().to("cuda", non_blocking=True).mul(2).softmax(0)
+        event = torch.cuda.current_stream().record_event()
+        assert [event.query() for _ in range(3)] == [False, True, True]
     values.cpu()
-    here = "tests/simulated_gpu/test_results.py"
-    assert {
-        (place.replace(here, "test_results.py"), why): n for (place, why), n in waits.items()
-    } == {
+    assert {(Path(place).name, reason): count for (place, reason), count in waits.items()} == {
         (f"test_results.py:{line + 2}", "aten::_local_scalar_dense"): 3,
         (f"test_results.py:{line + 3}", "indexing by a mask"): 1,
         ("backward", "indexing by a mask"): 1,
         (f"test_results.py:{line + 4}", "copy to the device"): 1,
+        (f"test_results.py:{line + 5}", "copy of memory that is not pinned"): 1,
+        (f"test_results.py:{line + 8}", "synchronize"): 1,
     }
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.testing import run_ranks
 from pgkit.testing.gpus import sharing_variables
-from tests.on_nccl import ONLY_ON_GLOO, runs_on_nccl
+from tests.on_nccl import ON_NCCL, runs_on_nccl
 
 TESTS = Path(__file__).parents[1]
 
@@ -34,68 +34,29 @@ def test_nccl_without_a_gpu_is_a_clear_error(monkeypatch, pytester):
     result.stderr.fnmatch_lines(["*--rank-backend nccl needs a GPU*"])
 
 
-# Python runs this in each new process. It answers for one GPU, and puts gloo under NCCL's name.
-ONE_PRETENDED_GPU = """
-import torch, torch.distributed as dist
-torch.cuda.device_count = lambda: 1
-torch.cuda.set_device = lambda index: setattr(torch, "chosen", index)
-real = dist.init_process_group
-def init_process_group(backend, **options):
-    torch.asked = backend
-    real("gloo", **options)
-dist.init_process_group = init_process_group
-"""
-WRITTEN_FOR_GLOO = """
-import os, pytest, torch, torch.distributed as dist
-from pgkit.testing import run_ranks
-
-def seat(*backend):
-    if not dist.is_initialized():
-        dist.init_process_group(*backend)
-    return torch.asked, torch.chosen, os.environ["LOCAL_RANK"], "NCCL_HOSTID" in os.environ
-
-@pytest.mark.ranks(2)
-def test_marker():
-    assert seat() == ("cpu:gloo,cuda:nccl", 0, "0", True)
-
-def test_a_rank_that_joins_by_itself():
-    assert run_ranks(seat, 1, "gloo", backend=None) == [("cpu:gloo,cuda:nccl", 0, "0", False)]
-"""
+def test_the_tests_that_are_chosen_for_nccl_exist():
+    for path, beginnings in ON_NCCL.items():
+        source = (TESTS / path).read_text()
+        assert [each for each in beginnings if f"def test_{each}" not in source] == [], path
 
 
-@pytest.mark.slow
-def test_the_option_moves_ranks_to_nccl(pytester):
-    pytester.makepyfile(sitecustomize=ONE_PRETENDED_GPU, test_suite=WRITTEN_FOR_GLOO)
-    pytester.runpytest_subprocess("--rank-backend", "nccl").assert_outcomes(passed=2)
-
-
-def test_the_tests_that_stay_on_gloo_exist():
-    for entry in ONLY_ON_GLOO:
-        path, _, name = entry.partition("::")
-        assert (TESTS / path).exists(), entry
-        assert not name or f"def {name}(" in (TESTS / path).read_text(), entry
-
-
-def test_nccl_gets_the_tests_that_start_ranks(pytester):
-    for folder in ("cli", "training"):
-        pytester.mkdir(folder)
-    marked = """
+def test_nccl_gets_the_chosen_tests_and_those_for_gpus(pytester):
+    pytester.mkdir("training")
+    tests = """
         import pytest
-        def test_plain(): ...
-        @pytest.mark.ranks(1)
-        def test_ranks(): ...
+        def test_packed_samples(): ...
+        @pytest.mark.slow
+        def test_packed_samples_on_more_layouts(): ...
         @pytest.mark.cuda
         def test_cuda(): ...
     """
-    direct = "from pgkit.testing import run_ranks\ndef test_direct(): ..."
-    pytester.makeini("[pytest]\nmarkers = cuda")
-    pytester.makepyfile(**{"cli/test_a": marked, "training/test_b": marked, "test_c": direct})
+    pytester.makeini("[pytest]\nmarkers =\n cuda\n slow")
+    pytester.makepyfile(**{"training/test_packing": tests, "test_other": tests})
     items, _ = pytester.inline_genitems()
     assert {item.nodeid for item in items if runs_on_nccl(item, pytester.path)} == {
-        "cli/test_a.py::test_cuda",
-        "training/test_b.py::test_cuda",
-        "training/test_b.py::test_ranks",
-        "test_c.py::test_direct",
+        "training/test_packing.py::test_packed_samples",
+        "training/test_packing.py::test_cuda",
+        "test_other.py::test_cuda",
     }
 
 
@@ -121,6 +82,7 @@ def test_a_suite_for_gloo_runs_on_gpus(pytester):
         from pgkit.testing import run_ranks
 
         def totals():
+            dist.init_process_group("gloo")
             with ProcessGroupCollection.create(Layout(2)) as groups:
                 assert groups.device.type == "cuda"
                 values = [torch.ones(1), torch.ones(1, device=groups.device)]
@@ -129,6 +91,7 @@ def test_a_suite_for_gloo_runs_on_gpus(pytester):
                 return values
 
         def test_totals():
-            torch.testing.assert_close(run_ranks(totals, 2), [[torch.tensor([2.0])] * 2] * 2)
+            found = run_ranks(totals, 2, backend=None)
+            torch.testing.assert_close(found, [[torch.tensor([2.0])] * 2] * 2)
     """)
     pytester.runpytest_subprocess("--rank-backend", "nccl").assert_outcomes(passed=1)

@@ -26,13 +26,14 @@ struct LateCopy {
 
 inline std::recursive_mutex late_lock;
 inline auto& late_copies = *new std::list<LateCopy>;
-inline std::atomic<int64_t> copies_started = 0;
+// Copies and events are numbered. A device has come only as far as the host has waited for it.
+inline std::atomic<int64_t> last_number = 0, reached[kMostDevices];
 inline std::atomic<void (*)(const char*)> on_host_wait = nullptr;
 
 // Takes back the values that were just copied into `target`.
 inline void delay_copy(const Tensor& target, int device) {
   Tensor alias = tensor_on(target.storage(), target);
-  LateCopy copy{++copies_started, device, alias, alias.clone()};
+  LateCopy copy{++last_number, device, alias, alias.clone()};
   alias.fill_(kJunk);
   std::lock_guard<std::recursive_mutex> locked(late_lock);
   late_copies.push_back(std::move(copy));
@@ -51,10 +52,9 @@ void deliver_if(Predicate has_arrived) {
   }
 }
 
-inline void deliver(int device, int64_t last_number) {
-  deliver_if([&](const LateCopy& copy) {
-    return copy.device == device && copy.number <= last_number;
-  });
+inline void advance_device(int device, int64_t number) {
+  deliver_if([&](const LateCopy& copy) { return copy.device == device && copy.number <= number; });
+  if (number > reached[device]) reached[device] = number;
 }
 
 // For a copy back to the device, which comes after the late copy in the device's own order.
@@ -62,9 +62,13 @@ inline void deliver_to(const Tensor& host) {
   deliver_if([&](const LateCopy& copy) { return Span(copy.target).overlaps(Span(host)); });
 }
 
-inline void host_waits(int device, const char* reason) {
-  deliver(device, copies_started);
+inline void note_wait(const char* reason) {
   if (auto* tell = on_host_wait.load()) tell(reason);
+}
+
+inline void host_waits(int device, const char* reason) {
+  advance_device(device, last_number);
+  note_wait(reason);
 }
 
 inline bool returns_view(const c10::FunctionSchema& schema) {
@@ -91,11 +95,9 @@ void for_each_tensor(const c10::IValue& value, const Visitor& visit) {
 
 inline void require_arrived(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   const std::string& name = op.schema().name();
-  // Other operators end in these. `tolist` calls only `resolve_conj`.
-  const bool reads = (op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
-                      touches_elements(op.schema())) ||
-                     name == "aten::copy_" || name == "aten::resolve_conj";
-  if (!reads) return;
+  const bool is_copy = name == "aten::copy_";
+  const bool is_kernel = is_copy || op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+  if (!is_kernel || !touches_elements(op.schema())) return;  // other operators end in kernels
   bool on_device = false, is_early = false;
   std::lock_guard<std::recursive_mutex> locked(late_lock);
   for (const auto& argument : arguments) {
@@ -105,7 +107,7 @@ inline void require_arrived(const c10::OperatorHandle& op, c10::ArrayRef<c10::IV
       for (const auto& copy : late_copies) is_early |= Span(copy.target).overlaps(Span(tensor));
     });
   }
-  TORCH_CHECK(!is_early || (on_device && name == "aten::copy_"), name,
+  TORCH_CHECK(!is_early || (on_device && is_copy), name,
               " uses the target of a non-blocking copy to the host that was not waited for");
 }
 

@@ -30,7 +30,11 @@ class Launch {
 
   void run() {
     device_ = find_device();
-    if (const char* reason = reason_to_wait()) host_waits(device_.index(), reason);
+    if (const char* reason = reason_to_wait()) {
+      host_waits(device_.index(), reason);
+    } else if (is_copy_ && (is_pageable(argument(0)) || is_pageable(argument(1)))) {
+      note_wait("copy of memory that is not pinned");  // CUDA may wait, but need not
+    }
     const bool is_late = is_copy_ && argument(0).toTensor().is_cpu() && argument(2).toBool();
     if (is_copy_ && argument(1).toTensor().is_cpu()) deliver_to(argument(1).toTensor());
     for (size_t i = 0; i < schema_.arguments().size(); i++) {
@@ -67,6 +71,11 @@ class Launch {
       if (stack_[i].isDevice() && stack_[i].toDevice().is_cuda()) found = stack_[i].toDevice();
     }
     return use_device(found ? found->index() : -1);
+  }
+
+  static bool is_pageable(const c10::IValue& value) {
+    const Tensor& tensor = value.toTensor();
+    return tensor.is_cpu() && tensor.numel() && !PinnedAllocator::is_pinned(tensor.const_data_ptr());
   }
 
   const char* reason_to_wait() {

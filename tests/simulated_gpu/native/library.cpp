@@ -108,9 +108,10 @@ bool resize_storage(c10::StorageImpl* storage, size_t size) {
 }
 
 void listen_to_waits(void (*listener)(const char*)) { on_host_wait = listener; }
-int64_t last_copy() { return copies_started; }
-void deliver_copies(int index, int64_t last_number) { deliver(index, last_number); }
-void release_tensors(int64_t stream, int64_t last_number) { release(stream, last_number); }
+int64_t record_event() { return ++last_number; }
+bool has_reached(int index, int64_t event) { return reached[index] >= event; }
+void advance_to(int index, int64_t event) { advance_device(index, event); }
+void release_tensors(int64_t stream, int64_t number) { release(stream, number); }
 
 }  // extern "C"
 }  // namespace simulated

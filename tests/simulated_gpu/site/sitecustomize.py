@@ -1,6 +1,6 @@
 """With this folder on PYTHONPATH, a process gets the simulated GPU when it imports torch."""
 
-import importlib.util
+import importlib.machinery
 import sys
 from pathlib import Path
 
