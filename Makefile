@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 test test-slow test-newest test-verl test-minors: export OMP_NUM_THREADS = 1
 
 .PHONY: demo test test-slow test-newest test-verl test-vllm test-minors test-installs test-gpu
-.PHONY: lint docs bench bench-gpu
+.PHONY: test-signatures lint docs bench bench-gpu
 .SECONDARY:
 
 demo: $(VENV)/.ready
@@ -46,6 +46,10 @@ test-verl: .venv-verl/.ready
 # vLLM has no wheel for a CPU, so the test reads the classes that it needs from this one.
 test-vllm: .venv-vllm/.fetched
 	VLLM_WHEEL=$$(echo $(abspath $(<D))/*.whl) $(BIN)/python -m pytest tests/integrations/test_vllm.py
+
+# Transformer Engine cannot be imported without CUDA, so the test parses its wheel.
+test-signatures: .venv-engine/.fetched
+	ENGINE_WHEEL=$$(echo $(abspath $(<D))/*.whl) $(BIN)/python -m pytest tests/engine/test_signatures.py
 
 test-minors: $(MINORS:%=test-megatron-%)
 
@@ -97,4 +101,9 @@ $(BIN)/uv:
 .venv-vllm/.fetched: | .venv/.ready
 	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) \
 		--python-version 3.12 --platform manylinux_2_28_x86_64 vllm==0.32.0
+	touch $@
+
+.venv-engine/.fetched: | .venv/.ready
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) \
+		transformer-engine==2.21.0
 	touch $@

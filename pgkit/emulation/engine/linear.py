@@ -103,10 +103,12 @@ class _Projection(TransformerEngineBaseModule):
                 vars(parameter).update(marks)
 
     def reset_parameters(self, defer_init: bool = False) -> None:
+        if not defer_init:
+            self._initialize()
+            self._mark_how_split()
+
+    def _mark_how_split(self) -> None:
         """The library marks every weight as split, even with no `parallel_mode`."""
-        if defer_init:
-            return
-        self._initialize()
         split = {"tensor_model_parallel": True, "partition_stride": 1}
         self._mark(self.weight_names, **split, partition_dim=int(self.parallel_mode == "row"))
         if self.parallel_mode == "column":
@@ -334,6 +336,9 @@ class GroupedLinear(_Projection):
             return result
         biases = zip(self._biases(result.dtype), rows, strict=True)
         return result + torch.cat([bias.expand(n, -1) for bias, n in biases]).view_as(result)
+
+    def _mark_how_split(self) -> None:
+        """From version 2.13, the library leaves the experts' marks to its caller."""
 
     def backward_dw(self) -> None:
         if self.wgrad_store.waiting:

@@ -43,8 +43,9 @@ _PERMUTATION = _of(
     "moe_permute moe_permute_with_probs moe_permute_and_pad_with_probs moe_unpermute "
     "moe_sort_chunks_by_index moe_sort_chunks_by_index_with_probs",
 )
-_CONTEXTS = _of(lacking, "autocast fp8_autocast fp8_model_init quantized_model_init")
-_FP8 = _CONTEXTS | _of(lacking, "FP8GlobalStateManager check_fp8_support check_mxfp8_support")
+_FP8_CONTEXTS = _of(lacking, "fp8_autocast fp8_model_init")
+_CONTEXTS = _FP8_CONTEXTS | _of(lacking, "autocast quantized_model_init")
+_FP8 = _FP8_CONTEXTS | _of(lacking, "FP8GlobalStateManager check_fp8_support check_mxfp8_support")
 
 NAMES: dict[str, dict[str, object]] = {
     "transformer_engine.pytorch": (
@@ -99,7 +100,7 @@ NAMES: dict[str, dict[str, object]] = {
     "transformer_engine.pytorch.float8_tensor": _refused("Float8Tensor"),
     "transformer_engine.pytorch.fp8": _FP8,
     "transformer_engine.pytorch.ops": _refused("Sequential FusibleOperation"),
-    "transformer_engine.pytorch.quantization": _FP8,
+    "transformer_engine.pytorch.quantization": _FP8 | _CONTEXTS,
     "transformer_engine.pytorch.quantized_tensor": _refused("QuantizedTensor"),
     "transformer_engine.pytorch.tensor": _refused("QuantizedTensor"),
     "transformer_engine.pytorch.tensor.float8_tensor": _refused("Float8Tensor Float8Quantizer"),

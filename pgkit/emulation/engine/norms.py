@@ -69,8 +69,10 @@ class _Norm(EngineModule):
             for parameter in self.parameters(recurse=False):
                 vars(parameter).update(sequence_parallel=self.sequence_parallel)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, *extra_inputs: Tensor, **kwargs: object) -> Tensor:
         """The result has the weight's dtype, whatever the input's."""
+        if extra_inputs or kwargs:
+            raise TypeError(f"{type(self).__name__} takes one tensor, and nothing else.")
         dtype = autocast_dtype(input) or self.weight.dtype
         bias = self.bias.to(dtype) if self._has_bias else None
         weight = self.weight.to(dtype)

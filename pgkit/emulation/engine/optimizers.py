@@ -154,9 +154,8 @@ class FusedAdam(torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)  # it casts each state to its parameter's dtype
+        super().load_state_dict(state_dict | {"state": {}})  # it would cast each state
         for param, key in self._with_states(state_dict):
-            self.state[param] = {}
             for name, value in state_dict["state"][key].items():
                 if value is not None:
                     value = value if self._is_remainder(param, name) else value.float()

@@ -198,8 +198,9 @@ def absorbed_rotary_key(stock: Any) -> object:
     test=_TEST,
 )
 def split_parameters_in_the_norm(stock: Any) -> object:
-    """Notes attention sinks (before 0.21) and weights that Megatron did not draw (before 0.18) as
-    split, or the gradient norm would count only TP rank 0's part of them."""
+    """Notes as split attention sinks (before 0.21), weights that Megatron did not draw (before
+    0.18), and grouped experts, which Transformer Engine leaves unmarked from 2.13. Otherwise the
+    gradient norm would count only TP rank 0's part of them."""
 
     @functools.wraps(stock)
     def parameter_groups(model_chunks: list[Chunk], *args: object, **kwargs: object) -> object:
@@ -214,8 +215,12 @@ def split_parameters_in_the_norm(stock: Any) -> object:
 
 
 def _split_parameters(chunk: torch.nn.Module) -> Iterator[tuple[Tensor, int]]:
-    for module in chunk.modules():
+    for path, module in chunk.named_modules():
         own = dict(module.named_parameters(recurse=False))
+        if hasattr(module, "num_gemms") and path.endswith("linear_fc1"):
+            yield from ((parameter, 0) for parameter in own.values())
+        if hasattr(module, "num_gemms") and path.endswith("linear_fc2"):
+            yield from ((own[name], 1) for name in own if name.startswith("weight"))
         if "softmax_offset" in own:
             yield own["softmax_offset"], 0
         for kind, axis in _SPLIT_WEIGHTS:
