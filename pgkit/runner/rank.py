@@ -19,10 +19,10 @@ def run_program(target: str, arguments: Sequence[str], *, module: bool, audit: b
     sys.path[0] = os.getcwd() if module else str(Path(target).resolve().parent)
     import torch
 
-    from pgkit.emulation.engine.supply import supplied
+    from pgkit.emulation.engine.supply import supply
 
     if not torch.cuda.is_available():  # Megatron looks for Transformer Engine as it is imported
-        _for_the_process.enter_context(supplied())
+        supply()
     from pgkit.collections import replace_mpu
     from pgkit.runner.reads import reported_at_the_end
 

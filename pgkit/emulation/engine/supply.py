@@ -1,4 +1,4 @@
-"""Make Transformer Engine on a CPU importable under the library's name, for a while.
+"""Make Transformer Engine on a CPU importable under the library's name.
 
 Importing this loads neither Megatron nor the layers, so `pgkit run` can act before Megatron does.
 """
@@ -36,17 +36,23 @@ def engine_runs_on(device: torch.device) -> bool:
     return bool(installed) and (device.type == "cuda" or is_supplied())
 
 
+def supply() -> None:
+    """For a process with no GPU. It replaces a real library, whose kernels could not run."""
+    _take_from_sys_modules()
+    install()
+    _state.supplied = True
+    transformer_engine_on_a_cpu()
+
+
 @contextlib.contextmanager
 def supplied() -> Iterator[None]:
-    """For a machine with no GPU. A real library, whose kernels could not run, is set aside."""
+    """`supply()`, until the block ends."""
     if _state.supplied:
         yield
         return
     real = _take_from_sys_modules()
-    install()
-    _state.supplied = True
     try:
-        transformer_engine_on_a_cpu()
+        supply()
         yield
     finally:
         _state.supplied = False
