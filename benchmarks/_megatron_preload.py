@@ -20,4 +20,5 @@ if modules := os.environ.get("MEGATRON_SUITE_IMPORTS"):
             with contextlib.suppress(Exception):  # the file that needs it reports that
                 import_module(module)
     gc.freeze()
+    atexit.register(_for_the_process.close)
     atexit.register(gc.unfreeze)  # or triton reports its frozen objects as leaks

@@ -67,12 +67,19 @@ class Recorder:
     def cpu_seconds(self) -> float:
         return sum(sum(rank.cpu_times()[:2]) for rank in self.ranks)
 
+    def any_is_running(self) -> bool:
+        """A rank may wait for a process of its own, as Megatron's saves do."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family = (each for rank in self.ranks for each in (rank, *rank.children()))
+            return any(each.status() == psutil.STATUS_RUNNING for each in family)
+        return True
+
     def watch(self, sleep=time.sleep) -> None:  # a test may mock it
         before, idle_for = 0.0, 0
         while not sleep(1):
             now = self.cpu_seconds()
             (self.folder / "seconds").write_text(str(now))
-            is_busy = now - before > 0.05 or any(r.status() == "running" for r in self.ranks)
+            is_busy = now - before > 0.05 or self.any_is_running()
             before, idle_for = now, 0 if is_busy else idle_for + 1
             if self.test_began is None:
                 continue
@@ -89,7 +96,9 @@ class Recorder:
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if item.nodeid not in self.done]
-        for item in items:
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        for item in session.items:
             self.note(item.nodeid, NOT_RUN)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
