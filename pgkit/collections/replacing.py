@@ -18,7 +18,7 @@ from pgkit.collections.activation import MEGATRON_PATCHES, active_collection
 from pgkit.collections.borrowing import groups_by_name
 from pgkit.collections.collection import ProcessGroupCollection, close_collection, state_of
 from pgkit.collections.communicators import require_distributed
-from pgkit.emulation import cpu, cpu_kernels, no_gpu, programs, two_devices
+from pgkit.emulation import cpu, cpu_kernels, no_gpu, programs, triton_kernels, two_devices
 from pgkit.emulation.engine import supply
 from pgkit.errors import ConfigError, GroupError, LayoutError
 from pgkit.upstream.megatron import parallel_state, quiet
@@ -61,13 +61,13 @@ def replace_mpu() -> Iterator[None]:
             entered.enter_context(cpu_kernels.leaving_the_engines_kernels())
             entered.callback(cpu.switch, cpu.switch(True))
             entered.enter_context(no_gpu.stand_ins())
-            entered.enter_context(two_devices.host_and_device())
-            entered.enter_context(two_devices.copies_between_devices())
-            entered.enter_context(two_devices.made_on_the_gpu())
+            entered.enter_context(two_devices.told_apart())
+            entered.enter_context(triton_kernels.torch_for_triton())
         entered.enter_context(MEGATRON_PATCHES)  # the program may never initialize `mpu`
         entered.enter_context(programs.pickled_tensors())
         if block.on_cpu:
             entered.enter_context(programs.kernels_that_are_on_by_default())
+            entered.enter_context(programs.no_flash_attention())
         entered.enter_context(
             parallel_state.initializing_a_collection(block.initialize, block.destroy)
         )

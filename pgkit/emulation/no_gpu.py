@@ -181,10 +181,10 @@ def _flat(arguments: dict[str, object]) -> None:
 
 def _premultiplied(arguments: dict[str, Any]) -> None:
     """gloo has no PREMUL_SUM, so the product comes first."""
-    if not isinstance(op := arguments.get("op"), dist.ReduceOp) or op != dist.ReduceOp.PREMUL_SUM:
+    op: Any = arguments.get("op")
+    if op is None or op != dist.ReduceOp.PREMUL_SUM:
         return
-    state: Any = op.__getstate__()
-    arguments["op"], factor = dist.ReduceOp.SUM, state[1]
+    arguments["op"], factor = dist.ReduceOp.SUM, op.__getstate__()[1]
     with torch.no_grad():
         if "tensor" in arguments:
             arguments["tensor"].mul_(factor)

@@ -16,10 +16,11 @@ import torch
 from megatron.core.extensions import transformer_engine as engine
 from megatron.core.tensor_parallel import layers
 from megatron.core.transformer import TransformerConfig, spec_utils
+from packaging.version import Version
 
 from pgkit.errors import ConfigError
 from pgkit.upstream.bindings import Change, diverted, original_of
-from pgkit.upstream.patches import Feature, Scope, find, patch, under
+from pgkit.upstream.patches import Feature, Scope, find, patch, under, wrapping
 
 _NOT_INSTALLED = (
     "{} needs Transformer Engine, which is not installed. Install it, or use Megatron's local "
@@ -73,7 +74,7 @@ def naming_missing_layers(supplied: bool) -> list[Change]:
 def pickled_tensors() -> list[Change]:
     """Pickles a tensor's elements in torch's zip format. Megatron has `pickle` read them with
     `weights_only`, which on torch 2.16 fails for the older format, and with it every save."""
-    if torch.__version__ < (2, 16):
+    if torch.__version__ < "2.16.dev0":
         return []
 
     def reduce(storage: object) -> object:
@@ -125,3 +126,9 @@ def kernels_that_are_on_by_default() -> list[Change]:
     with contextlib.suppress(ImportError):  # only an older checkout has it, and it calls nvcc
         changes.append((find("megatron.legacy.fused_kernels"), {"load": lambda args: None}))
     return changes
+
+
+@wrapping("emulation", Scope.NO_GPU, ".utils:_fa_version", needed_by=Feature())
+def no_flash_attention(stock: object) -> object:
+    """Has Megatron find FlashAttention too old for everything, where asking would raise."""
+    return Version("0")

@@ -5,11 +5,13 @@ for it and for the user's code, that is true unless a tensor is pinned. The rest
 pick CUDA's kernels.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -166,3 +168,33 @@ def made_on_the_gpu(stock: Any) -> object:
         return _arrived(made, made, sys._getframe(1)) if shares_memory else _placed_on_the_gpu(made)
 
     return make
+
+
+@wrapping(
+    "emulation",
+    Scope.NO_GPU,
+    "torch.utils.data.dataloader:_BaseDataLoaderIter.__init__",
+    needed_by=Feature(),
+)
+def seeds_of_loaders(stock: Any) -> object:
+    """Lets a data loader draw its workers' seed without moving the generator, which is the GPU's
+    too. A resumed run starts its loader after the load, and would get other dropout."""
+    epochs: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+
+    @functools.wraps(stock)
+    def start(iterator: Any, loader: Any) -> None:
+        state = torch.default_generator.get_state()
+        stock(iterator, loader)
+        torch.default_generator.set_state(state)
+        if loader.generator is None:  # or else two epochs could get one seed
+            epochs[loader] = epochs.get(loader, -1) + 1
+            vars(iterator)["_base_seed"] ^= epochs[loader] << 16
+
+    return start
+
+
+@contextlib.contextmanager
+def told_apart() -> Iterator[None]:
+    """All of these. Each is made while the others hold, since two wrap one name."""
+    with host_and_device(), copies_between_devices(), made_on_the_gpu(), seeds_of_loaders():
+        yield

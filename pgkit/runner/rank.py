@@ -1,6 +1,7 @@
 """Run a program as one rank, as `python` would."""
 
 import contextlib
+import ctypes
 import os
 import runpy
 import sys
@@ -11,6 +12,8 @@ from types import ModuleType
 
 # Never closed: the program's threads and exit handlers run after its last line.
 _for_the_process = contextlib.ExitStack()
+# Nor is it freed, which would close it while Python takes its modules apart.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_for_the_process))
 
 
 def run_program(target: str, arguments: Sequence[str], *, module: bool, audit: bool) -> None:

@@ -107,6 +107,16 @@ def test_dropout_is_only_for_training():
     assert_close(layer.eval()(q, k, v), expected)
 
 
+def test_dropout_moves_the_generator_alike_whatever_the_length():
+    def state_after(length):
+        layer, (q, k, v) = attention(attention_dropout=0.5), inputs(length, length, 1)
+        torch.manual_seed(0)
+        assert not torch.equal(layer(q, k, v), layer(q, k, v))
+        return torch.get_rng_state()
+
+    assert torch.equal(state_after(4), state_after(20))
+
+
 def check_packed(layer, rows, window):
     """Sequences with padding between them, an empty one, and tokens after the last."""
     starts, lengths = [0, 8, 8, 32, 36], [5, 0, 24, 3]

@@ -1,9 +1,11 @@
 """The least that drives `megatron.training` in megatron-core 0.21, unaware of pgkit."""
 
 import torch
+from megatron.core import mpu
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig, MockGPTDataset
 from megatron.core.enums import ModelType
+from megatron.core.utils import get_batch_on_this_cp_rank
 from megatron.training import argument_utils, get_args, get_tokenizer, global_vars, pretrain
 from megatron.training.arguments import parse_and_validate_args
 
@@ -19,6 +21,7 @@ def datasets(sizes, vp_stage=None):
 
 def forward_step(batches, model):
     batch = {name: value.cuda(non_blocking=True) for name, value in next(batches).items()}
+    batch = get_batch_on_this_cp_rank(batch, False, mpu.get_context_parallel_group())
     losses = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
 
     def summed(losses):

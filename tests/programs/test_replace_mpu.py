@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state as mpu
+from megatron.core import utils
 from megatron.core.parallel_state import destroy_model_parallel, initialize_model_parallel
 from torch.distributed import init_process_group
 
@@ -176,6 +177,19 @@ def test_moves_leave_weights_in_megatrons_buffers():
         model[0].cuda().to("cuda")
         train(model, optimizer, groups, [0])  # the router moves its weight in each pass
         assert [weight.data_ptr() for weight in model[0].parameters()] == places
+
+
+def test_a_data_loader_leaves_the_gpus_draws_alone_and_seeds_each_epoch_anew():
+    loader = torch.utils.data.DataLoader(range(2))
+    with replace_mpu():
+        before = torch.cuda.get_rng_state()
+        assert iter(loader)._base_seed != iter(loader)._base_seed
+        assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+def test_megatron_may_ask_for_the_version_of_flash_attention():
+    with replace_mpu():
+        assert not utils.is_fa_min_version("2.7.3")
 
 
 def counted_from(start: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from pgkit.cli import main
 from pgkit.runner.launchers import rank_variables
@@ -25,7 +26,7 @@ def start(*words, **variables):
 
 def finish(process, status=0):
     try:
-        out, err = process.communicate(timeout=300)
+        out, err = process.communicate(timeout=600)
     finally:
         process.terminate()
     assert process.returncode == status, err
@@ -145,21 +146,44 @@ PRETRAINING = """
     --max-position-embeddings 16 --micro-batch-size 2 --global-batch-size 4 --train-iters 4
     --lr 1e-2 --lr-decay-style constant --hidden-dropout 0 --attention-dropout 0 --log-interval 1
     --mock-data --tokenizer-type NullTokenizer --vocab-size 127 --make-vocab-size-divisible-by 64
-    --transformer-impl local --eval-iters 0 --eval-interval 9 --num-workers 0 --save-interval 2
+    --eval-iters 0 --eval-interval 9 --num-workers 0 --save-interval 2
 """
+ON_NEWEST_TORCH = torch.__version__ >= (2, 16)
+needs_the_loop = pytest.mark.skipif(MEGATRON < (0, 21), reason="older wheels lack this loop")
+
+
+def pretrained(nproc, *flags):
+    """Each step's loss and gradient norm, as `megatron.training` prints them."""
+    script = PROGRAM.with_name("pretraining.py")
+    out, err = finish(start(*RUN, "--nproc", nproc, script, *PRETRAINING.split(), *flags))
+    assert "Exception ignored" not in err
+    steps = re.findall(r"lm loss: (\S+).*grad norm: (\S+)", out)
+    return [(float(loss), float(norm)) for loss, norm in steps]
 
 
 @pytest.mark.slow
 @pytest.mark.newest
-@pytest.mark.skipif(MEGATRON < (0, 21), reason="older wheels lack this megatron.training")
+@needs_the_loop
+@pytest.mark.skipif(ON_NEWEST_TORCH, reason="it is slow, and the next test runs there")
 def test_megatrons_training_loop_saves_at_tp_2_pp_2_and_resumes_on_one_rank(tmp_path):
-    def losses(nproc, *flags):
-        script = PROGRAM.with_name("pretraining.py")
-        out, _ = finish(start(*RUN, "--nproc", nproc, script, *PRETRAINING.split(), *flags))
-        return list(map(float, re.findall(r"lm loss: (\S+)", out)))
-
+    local = ("--transformer-impl", "local")
     sizes = ("--tensor-model-parallel-size", "2", "--pipeline-model-parallel-size", "2")
-    whole = losses("4", *sizes, "--save", tmp_path)
-    resumed = losses("1", "--load", tmp_path, "--ckpt-step", "2")
+    whole = [loss for loss, _ in pretrained("4", *local, *sizes, "--save", tmp_path)]
+    resumed = [loss for loss, _ in pretrained("1", *local, "--load", tmp_path, "--ckpt-step", "2")]
     assert len(whole) == 4
     assert resumed == pytest.approx(whole[2:], rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+@needs_the_loop
+@pytest.mark.skipif(not ON_NEWEST_TORCH, reason="it is slow, and the last test runs there")
+def test_a_gpu_users_flags_train_at_tp_2_cp_2_and_a_resumed_run_equals_an_unbroken_one(tmp_path):
+    flags = """
+        --bf16 --position-embedding-type rope --use-distributed-optimizer --sequence-parallel
+        --tensor-model-parallel-size 2 --context-parallel-size 2
+        --hidden-dropout 0.1 --attention-dropout 0.1
+    """
+    whole = pretrained("4", *flags.split(), "--save", tmp_path)
+    assert len(whole) == 4
+    assert pretrained("4", *flags.split(), "--load", tmp_path, "--ckpt-step", "2") == whole[2:]

@@ -6,7 +6,7 @@ Under context parallelism a rank keeps its queries and gathers all keys and valu
 
 import contextlib
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -370,12 +370,28 @@ class DotProductAttention(TransformerEngineBaseModule):
     def _attend(self, attention: Attention, *inputs: Tensor) -> Tensor:
         query, key, value = (each.permute(1, 2, 0, 3) for each in inputs)
         tracker = self._tracker if attention.dropout else None
-        with tracker().fork() if tracker else contextlib.nullcontext():
+        with (
+            tracker().fork() if tracker else contextlib.nullcontext(),
+            _as_one_draw() if attention.dropout and query.is_cpu else contextlib.nullcontext(),
+        ):
             context = attention(query, key, value, self.softmax_offset)
         if attention.spans is not None:  # padding, and any other query that sees no key
             first, end = attention.spans[:, :, None, :, None]
             context = context.masked_fill(first >= end, 0)
         return context.permute(2, 0, 1, 3)
+
+
+@contextlib.contextmanager
+def _as_one_draw() -> Iterator[None]:
+    """Move the generator alike on every rank, as the library's kernels do, however many keys its
+    queries see. Megatron's checkpoints keep one state for all DP and CP ranks."""
+    generator, seed = torch.default_generator, int(torch.randint(1 << 62, ()))
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
 
 
 def _bounds(cu_seqlens: Tensor | None, padded: Tensor | None) -> tuple[Tensor, Tensor]:

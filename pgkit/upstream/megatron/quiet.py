@@ -19,7 +19,10 @@ _IN_USE = (
     # Megatron makes these calls, and torch blames its own wrapper.
     r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated",
 )
-_ON_A_CPU = ("When using (sequence parallelism|async grad allreduce) it is recommended",)
+_ON_A_CPU = (
+    "When using (sequence parallelism|async grad allreduce) it is recommended",
+    "'pin_memory' argument is set as true",
+)
 _SOURCES = r"megatron\.|pgkit\.(upstream|emulation|models|training)|torch\.distributed\.c10d_logger"
 
 
