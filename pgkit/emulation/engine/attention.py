@@ -137,7 +137,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         else:
             raise ValueError(f"softmax_type={softmax_type!r} is unknown.")
         self.fused_attention = torch.nn.Module()  # Megatron puts a hook on it
-        self.register_load_state_dict_post_hook(_pardon_extra_state)
+        self.register_load_state_dict_post_hook(_pardon_extra_state)  # type: ignore[no-untyped-call]
 
     def set_context_parallel_group(
         self,

@@ -44,7 +44,7 @@ def parallel_cross_entropy(
     mean = logits.mean(-1) / size if label_smoothing else torch.zeros_like(picked)
     sums = torch.stack([logits.exp().sum(-1), picked, mean])
     exponentials, picked, mean = sums if group is None else exchanges.summed(sums, group)
-    loss = exponentials.log() - (1 - label_smoothing) * picked - label_smoothing * mean
+    loss: Tensor = exponentials.log() - (1 - label_smoothing) * picked - label_smoothing * mean
     loss = loss.masked_fill(target == ignore_idx, 0)
     if reduce_loss:
         loss = loss.sum() / (target != ignore_idx).sum().clamp(min=1)[None]

@@ -28,8 +28,13 @@ def with_summed_gradient(tensor: Tensor, group: ProcessGroup) -> Tensor:
     return _exchanged(tensor, group, _same, _all_reduce)
 
 
-def _exchanged(tensor: Tensor, group: ProcessGroup, there: _Collective, back: _Collective) -> Any:
-    return tensor if group.size() == 1 else _Exchange.apply(tensor, group, there, back)
+def _exchanged(
+    tensor: Tensor, group: ProcessGroup, there: _Collective, back: _Collective
+) -> Tensor:
+    if group.size() == 1:
+        return tensor
+    result: Tensor = _Exchange.apply(tensor, group, there, back)  # type: ignore[no-untyped-call]
+    return result
 
 
 class _Exchange(torch.autograd.Function):

@@ -121,7 +121,7 @@ class _Projection(TransformerEngineBaseModule):
     def _products(self, inp: Tensor, rows: list[int], first: bool | None) -> Tensor:
         weights = [getattr(self, name) for name in self.weight_names]
         fused = self.fuse_wgrad_accumulation
-        out: Tensor = WeightProducts.apply(inp, rows, self.wgrad_store, fused, first, *weights)
+        out: Tensor = WeightProducts.apply(inp, rows, self.wgrad_store, fused, first, *weights)  # type: ignore[no-untyped-call]
         return out
 
     def _biases(self, dtype: torch.dtype) -> list[Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import required  # type: ignore[attr-defined]
+from torch.optim.optimizer import required
 
 from pgkit.emulation.engine.base import refuse
 from pgkit.emulation.engine.multi_tensor import local_part
@@ -219,7 +219,7 @@ class FusedSGD(torch.optim.Optimizer):
     def __init__(
         self,
         params: Any,
-        lr: float = required,
+        lr: Any = required,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,

@@ -64,7 +64,7 @@ class WeightProducts(torch.autograd.Function):
 
 
 def _runs(tensor: Tensor, rows: list[int]) -> Sequence[Tensor]:
-    return tensor.reshape(-1, tensor.size(-1)).split(rows)
+    return torch.split(tensor.reshape(-1, tensor.size(-1)), rows)
 
 
 def _by_runs(tensor: Tensor, rows: list[int], matrices: Sequence[Tensor]) -> Tensor:
