@@ -22,6 +22,7 @@ from pgkit.tensors.box import Box
 from pgkit.tensors.flat import boxes_of_range
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.megatron.optimizers import Slot, grad_scalers, slots_by_optimizer
+from pgkit.upstream.torch.copies import to_host
 
 PREFIX = "optimizer.state."
 MASTER_PREFIX = f"{PREFIX}fp32_param."
@@ -65,8 +66,9 @@ def optimizer_settings(optimizer: object, shards: Sequence[Shard]) -> dict[str, 
             terms = {"settings": plain_settings(group), "defaults": plain_settings(inner.defaults)}
             # torch's Adam does not count a step in which a parameter had no gradient.
             by_step: dict[int, list[str]] = defaultdict(list)
-            for stepped, weights in weights_of.items():
-                step = inner.state.get(stepped, {}).get("step", group.get("step", 0))
+            states = (inner.state.get(stepped, {}) for stepped in weights_of)
+            steps = (torch.as_tensor(state.get("step", group.get("step", 0))) for state in states)
+            for step, weights in zip(to_host(steps), weights_of.values(), strict=True):
                 by_step[int(step)] += weights
             groups += [terms | {"step": s, "weights": w} for s, w in by_step.items()]
     scalers = [

@@ -19,6 +19,7 @@ from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError
 from pgkit.training.bins import plan
 from pgkit.training.values import TokenValues, map_values
+from pgkit.upstream.torch.copies import Copies, to_device, to_host
 
 _ADDED = _BOUNDS, _INDICES, _COUNT = "cu_seqlens", "sample_indices", "sample_count"
 _SAMPLES_COMPARED = 64  # by their tokens. The rest are compared by their lengths.
@@ -57,7 +58,7 @@ def pack(
         real = _real_tokens(columns, lengths, budget)
         numbers = _numbers(columns)
     some = columns["input_ids"][:: len(lengths) // _SAMPLES_COMPARED + 1]
-    compared = np.concatenate([[budget], real, *(ids.cpu().numpy() for ids in some)])
+    compared = np.concatenate([[budget], real, *(ids.numpy() for ids in to_host(some))])
     own = zlib.crc32(compared.astype(np.int64).tobytes())
     most, negated = map(max, Collective.of(groups).maxima("pack samples", lambda: [own, -own]))
     if most != -negated:
@@ -216,7 +217,9 @@ def unpack(
                 f"There are {len(values)} values for {len(microbatches)} microbatches. "
                 "Give one for each."
             )
-        own = list(itertools.starmap(_labelled, zip(values, microbatches, strict=True)))
+        copies = Copies()
+        own = [_labelled(*pair, copies) for pair in zip(values, microbatches, strict=True)]
+        copies.wait()
     with failing_together(groups, "unpack values"):
         everyone = gather(own, groups.dp).values() if groups.dp.size() > 1 else [own]
     found = [
@@ -234,7 +237,9 @@ def unpack(
     return [each for _, each in found]
 
 
-def _labelled(values: object, microbatch: object) -> tuple[list[int], list[int], object, int]:
+def _labelled(
+    values: object, microbatch: object, copies: Copies
+) -> tuple[list[int], list[int], object, int]:
     if not isinstance(microbatch, Mapping) or not set(_ADDED) <= microbatch.keys():
         raise ConfigError(f"A microbatch lacks one of {_ADDED}. Pass those that pack returned.")
     sizes = microbatch[_BOUNDS].diff().tolist()
@@ -245,7 +250,7 @@ def _labelled(values: object, microbatch: object) -> tuple[list[int], list[int],
                 f"A microbatch's values are of {_described(tensor)}. Give a tensor whose shape "
                 f"starts with {[1, sum(sizes)]}."
             )
-        return tensor[0].detach().to("cpu", copy=True)  # a view would be sent with its storage
+        return copies.to_host(tensor[0].detach().clone())  # a view would be sent with its storage
 
     rows = map_values(row, values) if isinstance(values, TokenValues) else row(values)  # type: ignore[arg-type]
     return microbatch[_INDICES].tolist(), sizes, rows, int(microbatch[_COUNT])
@@ -253,7 +258,7 @@ def _labelled(values: object, microbatch: object) -> tuple[list[int], list[int],
 
 def _split(packed: Any, sizes: list[int], device: torch.device) -> Sequence[object]:
     if isinstance(packed, Tensor):
-        return torch.split(packed.to(device), sizes)
+        return torch.split(to_device(packed, device), sizes)
     fields = attrs.astuple(packed, recurse=False)
     parts = (
         [None] * len(sizes) if each is None else _split(each, sizes, device) for each in fields

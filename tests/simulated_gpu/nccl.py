@@ -165,7 +165,7 @@ class EagerBackend(Backend):
     def __init__(self, store, rank, size, options=None, device_id=None):
         super().__init__(store, rank, size, options)
         self._is_eager, self._device = True, device_id
-        if not self.options.lazy_init:
+        if not getattr(self.options, "lazy_init", False):
             self._communicator(device_id or torch.device("cuda", rank % torch.cuda.device_count()))
 
     def name(self):
