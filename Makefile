@@ -18,10 +18,10 @@ PYTEST := -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal 
 unexport PYTHONDONTWRITEBYTECODE
 
 # The tests' tensors are tiny, and the workers and their ranks fill the cores already.
-test test-slow test-newest test-verl test-minors: export OMP_NUM_THREADS = 1
+test test-slow test-newest test-verl test-bridge test-minors: export OMP_NUM_THREADS = 1
 
 .PHONY: demo test test-slow test-newest test-verl test-vllm test-minors test-installs test-gpu
-.PHONY: test-signatures lint docs bench bench-gpu
+.PHONY: test-bridge test-signatures lint docs bench bench-gpu
 .SECONDARY:
 
 demo: $(VENV)/.ready
@@ -50,6 +50,9 @@ test-vllm: .venv-vllm/.fetched
 # Transformer Engine cannot be imported without CUDA, so the test parses its wheel.
 test-signatures: .venv-engine/.fetched
 	ENGINE_WHEEL=$$(echo $(abspath $(<D))/*.whl) $(BIN)/python -m pytest tests/engine/test_signatures.py
+
+test-bridge: .venv-bridge/.installed
+	PYTHONPATH=$(abspath $(<D)) .venv-verl/bin/python -m pytest tests/integrations/test_bridge.py
 
 test-minors: $(MINORS:%=test-megatron-%)
 
@@ -96,6 +99,10 @@ $(BIN)/uv:
 
 .venv-megatron-%/.installed: | .venv-verl/.ready
 	$(UV_INSTALL) --python .venv-verl --no-deps --target $(@D) megatron-core==$*
+	touch $@
+
+.venv-bridge/.installed: requirements/bridge.txt | .venv-verl/.ready
+	$(UV_INSTALL) --python .venv-verl --no-deps --target $(@D) -r $<
 	touch $@
 
 .venv-vllm/.fetched: | .venv/.ready

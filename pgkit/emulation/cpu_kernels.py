@@ -1,6 +1,7 @@
 """Give a CPU collection what Megatron would have picked without Transformer Engine and Apex.
 
-Megatron picks their kernels once, at import, and those take CUDA tensors only.
+Megatron picks their kernels once, at import, and those take CUDA tensors only. Where pgkit supplies
+Transformer Engine, Megatron keeps that library's optimizers and final norm.
 tests/engine/test_installed.py fails when one of these groups of names is no longer needed.
 """
 
