@@ -19,9 +19,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # The tests' tensors are tiny, and the workers and their ranks fill the cores already.
 test test-slow test-newest test-verl test-bridge test-minors: export OMP_NUM_THREADS = 1
+test-gpu test-simulated-gpu: export OMP_NUM_THREADS = 1
 
 .PHONY: demo test test-slow test-newest test-verl test-vllm test-minors test-installs test-gpu
-.PHONY: test-bridge test-signatures lint docs bench bench-gpu
+.PHONY: test-bridge test-signatures test-simulated-gpu lint docs bench bench-gpu
 .SECONDARY:
 
 demo: $(VENV)/.ready
@@ -61,7 +62,14 @@ test-megatron-%: .venv-megatron-%/.installed
 
 # One GPU is enough, since ranks share it.
 test-gpu: $(VENV)/.ready
-	$(VENV)/bin/python -m pytest --rank-backend nccl
+	$(VENV)/bin/python $(PYTEST) --rank-backend nccl
+
+# The same tests with no GPU, which needs a C++ compiler. The newest torch chooses and connects
+# devices in another way, so those tests run on it too.
+test-simulated-gpu: $(VENV)/.ready .venv-newest/.ready
+	$(VENV)/bin/python $(PYTEST) --simulated-gpu --rank-backend nccl
+	.venv-newest/bin/python $(PYTEST) --simulated-gpu -m "cuda or simulated_gpu" \
+		tests/collections/test_nccl.py tests/simulated_gpu/test_results.py
 
 test-installs: .venv/.ready .venv-newest/.ready .venv-verl/.ready .venv-megatron-0.20.1/.installed
 	.ci/installs

@@ -52,7 +52,7 @@ def _register_backend(stock, group, device, backend_type, backend=None):
         _backends[group] = backend
         if group.bound_device_id:
             backend.eager_connect_single_device(group.bound_device_id)
-        backend = FakeProcessGroup._create_internal(group.rank(), group.size())
+        backend = FakeProcessGroup._create_internal(backend.rank(), backend.size())
     stock(group, device, backend_type, backend)
 
 

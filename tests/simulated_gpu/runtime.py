@@ -57,6 +57,7 @@ def install():
     torch.cuda._queued_calls[:] = [c for c in torch.cuda._queued_calls if c[0] not in checks]
     torch.Tensor.record_stream = _nothing
     torch.Tensor.tolist = _tolist
+    torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch.UntypedStorage.resize_ = _resize_storage
 
 
@@ -114,6 +115,14 @@ def _memory_stats(index):
 def _tolist(tensor):
     """torch's own reads the host's memory with no operator, so no late copy would be noticed."""
     return _stock_tolist(tensor.clone() if tensor.is_cpu else tensor)
+
+
+def _new_storage(cls, *args, **kwargs):
+    """torch's own asks CUDA's allocator by name, or else knows of none."""
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != "cuda":
+        return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+    return torch.empty(*args or [0], dtype=torch.uint8, device=device).untyped_storage()
 
 
 def _resize_storage(storage, size):

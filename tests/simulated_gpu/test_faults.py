@@ -136,7 +136,7 @@ def sum_on_first_device(poses_as_host):
     if poses_as_host:
         os.environ["NCCL_HOSTID"] = os.environ["RANK"]
     dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
-    dist.all_reduce(total := ones())
+    dist.all_reduce(total := ones("cuda:0"))
     return total.tolist()
 
 

@@ -24,7 +24,7 @@ def torchrun(folder, *arguments):
 
 
 def test_the_readmes_example(tmp_path):
-    [(_, code)] = BLOCK.findall((ROOT / "README.md").read_text())
+    code = BLOCK.search((ROOT / "README.md").read_text())[2]
     name = re.search(r'from_pretrained\("(.*?)"', code)[1]  # a folder of that name comes first
     model = tiny.reference("llama", vocab_size=VOCAB, num_hidden_layers=2, attention_dropout=0.0)
     model.save_pretrained(tmp_path / name)

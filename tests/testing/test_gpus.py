@@ -37,7 +37,8 @@ def test_nccl_without_a_gpu_is_a_clear_error(monkeypatch, pytester):
 def test_the_tests_that_are_chosen_for_nccl_exist():
     for path, beginnings in ON_NCCL.items():
         source = (TESTS / path).read_text()
-        assert [each for each in beginnings if f"def test_{each}" not in source] == [], path
+        for beginning in beginnings:
+            assert f"def test_{beginning.partition('[')[0]}" in source, (path, beginning)
 
 
 def test_nccl_gets_the_chosen_tests_and_those_for_gpus(pytester):

@@ -59,8 +59,8 @@ ON_GPUS = [
     (PRECISION_AWARE | OFFLOAD | {"use_torch_optimizer_for_cpu_offload": True}, {}),
     (PRECISION_AWARE | OFFLOAD | {"overlap_cpu_optimizer_d2h_h2d": True}, {}),
     (OFFLOAD, {}),
-    ({}, {"nccl_ub": True, "disable_symmetric_registration": True}),
 ]
+NCCLS_ALLOCATOR = ({}, {"nccl_ub": True, "disable_symmetric_registration": True})
 # The first setting of each must be named in the error.
 REFUSED = [
     *(({"optimizer": name}, {}) for name in ("muon", "dist_muon", "lion", "soap", "adma")),
@@ -139,7 +139,7 @@ def known(cases):
 
 @pytest.mark.patches
 def test_every_field_is_classified():
-    cases = [*CHANGE_THE_RESULT, *KEEP_THE_RESULT, *ON_GPUS, *REFUSED]
+    cases = [*CHANGE_THE_RESULT, *KEEP_THE_RESULT, *ON_GPUS, NCCLS_ALLOCATOR, *REFUSED]
     others = FOLLOW_THE_MODEL | HAVE_TESTS_OF_THEIR_OWN
     assert not OPTIMIZER.difference(others, UNREAD_BY_OPTIMIZER.split(), *(o for o, _ in cases))
     assert not DDP.difference(others, UNREAD_BY_DDP.split(), *(ddp for _, ddp in cases))
@@ -316,7 +316,11 @@ def test_a_config_object_is_read_like_a_dict_and_left_as_it_was():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("case", ON_GPUS, ids=lambda case: "-".join(case[0] | case[1]))
+@pytest.mark.parametrize(
+    "case",
+    [*ON_GPUS, pytest.param(NCCLS_ALLOCATOR, marks=pytest.mark.real_gpu)],
+    ids=lambda case: "-".join(case[0] | case[1]),
+)
 @pytest.mark.ranks(2, backend="nccl")
 def test_gpu_settings_give_the_single_rank_answer_or_are_refused(case):
     with create(Layout(2)) as groups, alone() as single:

@@ -68,7 +68,7 @@ def test_only_the_tokens_of_the_step_are_counted_and_only_once():
         model, optimizer = build(groups, **BIAS | options)
         compute_log_probs(model, batch)
         with groups.activate():
-            model[0](batch[0]["input_ids"], None, None)
+            model[0](batch[0]["input_ids"].to(groups.device), None, None)
         return counted(model, optimizer, batch)
 
     with create(Layout()) as groups:

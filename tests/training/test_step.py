@@ -187,7 +187,7 @@ def test_a_users_loss_matches_plain_autograd():
     with create(Layout(ranks=[dist.get_rank()])) as groups, groups.activate():
         groups.rng.seed(7)
         (gpt,) = get_model(provider(tiny_config(Layout())), wrap_with_ddp=False)
-        logits = [gpt(m["input_ids"], None, None) for m in batch]
+        logits = [gpt(m["input_ids"].to(groups.device), None, None).cpu() for m in batch]
         picked = [
             x.log_softmax(-1).gather(-1, m["labels"][..., None])
             for x, m in zip(logits, batch, strict=True)
@@ -205,7 +205,7 @@ def test_a_users_loss_matches_plain_autograd():
             own = own_share(batch, groups)
             values = compute_log_probs(model, own, output_fn=first_logit)
             expected = own_share([x[..., 0].detach() for x in logits], groups)
-            torch.testing.assert_close(values, expected, rtol=0, atol=1e-5)
+            torch.testing.assert_close(values, expected, rtol=0, atol=1e-5, check_device=False)
             result = train_step(model, optimizer, own, loss_fn=loss_fn)
             close((result.loss, result.grad_norm), (loss.item(), norm))
 
