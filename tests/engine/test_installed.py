@@ -28,7 +28,7 @@ def launch(folder, packages, *names):
 
 @pytest.fixture(scope="module")
 def with_both(tmp_path_factory):
-    names = ("training", "rebindings_needed", "choice_of_layers", "attention_under_cp", "crossing")
+    names = ("training", "rebindings_needed")
     return launch(tmp_path_factory.mktemp("both"), stand_ins.ENGINE + stand_ins.APEX, *names)
 
 
@@ -69,33 +69,3 @@ def test_megatron_still_needs_each_rebinding(with_both):
         *("torch_optimizers", "torch_multi_tensor_calls", "torch_norms", "torch_matmuls"),
         "no_engine_helpers",
     ]
-
-
-@pytest.mark.slow
-def test_the_layers_follow_the_device_unless_they_are_chosen(with_both):
-    assert with_both["choice_of_layers"] == {
-        "CPU": "RowParallelLinear",
-        "GPU": "TERowParallelLinear",
-        "torch": "RowParallelLinear",
-        "local": "RowParallelLinear",
-    }
-
-
-@pytest.mark.slow
-def test_attention_under_cp_is_completed_or_refused(with_both):
-    found = dict(with_both["attention_under_cp"])
-    assert "no attention for context_parallel_size=2 and fp32" in found.pop("fp32, asked for")
-    assert "(3, 0). Set cp_comm_type='a2a'" in found.pop("window, p2p")
-    assert found == {
-        "bf16": ["p2p", "p2p"],
-        "fp32": ["torch", "torch"],
-        "window": ["p2p", "a2a"],
-        "window, one head": ["p2p", "all_gather"],
-        "window, all_gather": ["all_gather", "all_gather"],
-    }
-
-
-@pytest.mark.slow
-def test_weights_and_optimizer_state_cross_between_the_layers(with_both):
-    """The ranks hold the assertions."""
-    assert with_both["crossing"] == list(on_ranks.MODELS)

@@ -19,11 +19,11 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 OTHER = Layout(pp=2)
 
 
-def with_adapter(family, kind="CausalLM", **fields):
+def with_adapter(family, kind="CausalLM", base=None, **fields):
     """Neither of its matrices starts at zero."""
     import peft
 
-    base = tiny.reference(family, kind, attention_dropout=0.0)
+    base = base or tiny.reference(family, kind, attention_dropout=0.0)
     torch.manual_seed(0)
     config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "init_lora_weights": False} | fields)
     return peft.get_peft_model(base, config)

@@ -37,10 +37,9 @@ def train_and_export(folder):
     return found
 
 
-def test_a_pipeline_trains_and_exports_as_one_stage_does(tmp_path):
-    fields = {"num_hidden_layers": 2, "tie_word_embeddings": True, "attention_dropout": 0.0}
-    tiny.reference("glm4_moe", **fields).save_pretrained(tmp_path)
-    tensors, layer = tiny.stored(tmp_path), "model.layers.2."
+def add_prediction_layer(folder):
+    """To the files of a glm4_moe with two layers."""
+    tensors, layer = tiny.stored(folder), "model.layers.2."
     last = {name: each for name, each in tensors.items() if ".layers.1." in name}
     tensors |= {name.replace(".layers.1.", ".layers.2."): -each for name, each in last.items()}
     for name in ("enorm", "hnorm", "shared_head.norm"):
@@ -49,7 +48,14 @@ def test_a_pipeline_trains_and_exports_as_one_stage_does(tmp_path):
         tensors[f"{layer}{name}.weight"] = tensors["model.embed_tokens.weight"].clone()
     tensors[f"{layer}eh_proj.weight"] = torch.randn(32, 64) / 5
     tensors |= {name: each.abs() for name, each in tensors.items() if "e_score" in name}
-    save_file(tensors, tmp_path / "model.safetensors")
+    save_file(tensors, folder / "model.safetensors")
+    return tensors
+
+
+def test_a_pipeline_trains_and_exports_as_one_stage_does(tmp_path):
+    fields = {"num_hidden_layers": 2, "tie_word_embeddings": True, "attention_dropout": 0.0}
+    tiny.reference("glm4_moe", **fields).save_pretrained(tmp_path)
+    tensors = add_prediction_layer(tmp_path)
     for alone, staged in run_ranks(train_and_export, 2, tmp_path):
         torch.testing.assert_close(staged, alone, atol=1e-5, rtol=1e-5)
     tiny.assert_same_bits(tiny.stored(tmp_path / "with"), tensors)

@@ -369,12 +369,15 @@ class DotProductAttention(TransformerEngineBaseModule):
 
     def _attend(self, attention: Attention, *inputs: Tensor) -> Tensor:
         query, key, value = (each.permute(1, 2, 0, 3) for each in inputs)
+        sinks = self.softmax_offset
+        for group in self._cp_groups:  # the library gives every rank the sinks' whole gradient
+            sinks = sinks if sinks is None else exchanges.with_summed_gradient(sinks, group)
         tracker = self._tracker if attention.dropout else None
         with (
             tracker().fork() if tracker else contextlib.nullcontext(),
             _as_one_draw() if attention.dropout and query.is_cpu else contextlib.nullcontext(),
         ):
-            context = attention(query, key, value, self.softmax_offset)
+            context = attention(query, key, value, sinks)
         if attention.spans is not None:  # padding, and any other query that sees no key
             first, end = attention.spans[:, :, None, :, None]
             context = context.masked_fill(first >= end, 0)

@@ -27,7 +27,7 @@ def with_fallback(engine_class: type) -> type:
 
 
 class _FallsBack(torch.nn.Module):
-    softmax_offset: Tensor | None
+    config: Any
     current_max_attn_logits: Tensor | None
 
     def __init__(self, config: Any, *args: object, **kwargs: object) -> None:
@@ -49,17 +49,15 @@ class _FallsBack(torch.nn.Module):
         **more: object,
     ) -> Any:
         inputs = (query, key, value, attention_mask, attn_mask_type, attention_bias)
-        by_engine = functools.partial(super().forward, *inputs, packed_seq_params, **more)
-        if attention_bias is not None or "padding" in attn_mask_type.name:
-            return by_engine()
-        unfused = self._modules.get("unfused_attention")
+        torch_can = attention_bias is None and "padding" not in attn_mask_type.name
         try:
-            with (
-                unfused.register_forward_pre_hook(_decline) if unfused else contextlib.nullcontext()
-            ):
-                return by_engine()
+            with contextlib.ExitStack() as undo:
+                self._share_gradient_of_sinks(undo)
+                if torch_can and (unfused := self._modules.get("unfused_attention")):
+                    undo.enter_context(unfused.register_forward_pre_hook(_decline))
+                return super().forward(*inputs, packed_seq_params, **more)
         except ValueError as error:
-            if not str(error).startswith(_NO_BACKEND):
+            if not (torch_can and str(error).startswith(_NO_BACKEND)):
                 raise
         _warn_once()
         attention = vars(self)["_torch_attention"].train(self.training)
@@ -69,6 +67,14 @@ class _FallsBack(torch.nn.Module):
         context = attention(query, key, value, None, attn_mask_type, None, packed_seq_params)
         self.current_max_attn_logits = attention.current_max_attn_logits
         return context
+
+    def _share_gradient_of_sinks(self, undo: contextlib.ExitStack) -> None:
+        """The library gives each CP rank the whole gradient, and Megatron sums over those ranks."""
+        sinks, size = self._parameters.get("softmax_offset"), self.config.context_parallel_size
+        if sinks is not None and size > 1 and (view := sinks.view_as(sinks)).requires_grad:
+            view.register_hook(lambda gradient: gradient / size)  # type: ignore[no-untyped-call]
+            vars(self)["softmax_offset"] = view  # it hides the parameter
+            undo.callback(vars(self).pop, "softmax_offset")
 
 
 def _decline(*unused: object) -> None:

@@ -200,7 +200,8 @@ def absorbed_rotary_key(stock: Any) -> object:
 def split_parameters_in_the_norm(stock: Any) -> object:
     """Notes as split attention sinks (before 0.21), weights that Megatron did not draw (before
     0.18), and grouped experts, which Transformer Engine leaves unmarked from 2.13. Otherwise the
-    gradient norm would count only TP rank 0's part of them."""
+    gradient norm would count only TP rank 0's part of them. Notes that library's duplicated
+    linears as whole (before 0.17), or it would count every rank's copy."""
 
     @functools.wraps(stock)
     def parameter_groups(model_chunks: list[Chunk], *args: object, **kwargs: object) -> object:
@@ -209,6 +210,9 @@ def split_parameters_in_the_norm(stock: Any) -> object:
                 if not getattr(parameter, "tensor_model_parallel", False):
                     vars(parameter).update(tensor_model_parallel=True, partition_dim=axis)
                     vars(parameter).setdefault("partition_stride", 1)
+            for module in chunk.modules():
+                if type(module).__name__ == "TELinear" and module.parallel_mode is None:
+                    vars(module.weight)["tensor_model_parallel"] = False
         return stock(model_chunks, *args, **kwargs)
 
     return parameter_groups
