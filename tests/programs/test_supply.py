@@ -147,6 +147,13 @@ def test_it_is_there_only_inside_the_block_and_refuses_what_it_lacks():
             with pytest.raises(ConfigError, match=r"TELinear needs .* which is not installed"):
                 build()
 
+    real = importlib.util.module_from_spec(importlib.util.spec_from_loader("real", None))
+    sys.modules["transformer_engine"] = real
+    for has_gpu in (True, False):
+        with mock.patch("torch.cuda.is_available", return_value=has_gpu), replace_mpu():
+            assert (import_module("transformer_engine") is real) == has_gpu
+    assert sys.modules.pop("transformer_engine") is real
+
 
 @pytest.mark.slow
 @pytest.mark.ranks(1)
