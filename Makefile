@@ -69,7 +69,7 @@ test-gpu: $(VENV)/.ready
 test-simulated-gpu: $(VENV)/.ready .venv-newest/.ready
 	$(VENV)/bin/python $(PYTEST) --simulated-gpu --rank-backend nccl
 	.venv-newest/bin/python $(PYTEST) --simulated-gpu -m "cuda or simulated_gpu" \
-		tests/collections/test_nccl.py tests/simulated_gpu/test_results.py
+		tests/collections/test_nccl.py tests/rollout/test_on_gpus.py tests/simulated_gpu/test_results.py
 
 test-installs: .venv/.ready .venv-newest/.ready .venv-verl/.ready .venv-megatron-0.20.1/.installed
 	.ci/installs
