@@ -7,7 +7,7 @@ from pgkit.kernels.zigzag import positions_on_rank
 from pgkit.upstream.bindings import Change, diverted
 from pgkit.upstream.patches import Feature, Scope, find, patch, under
 
-_ROTARY = under(".fusions.fused_mla_yarn_rope_apply:fused_apply_mla_rope_for_", "q", "kv")
+_ROTARY = ".fusions.fused_mla_yarn_rope_apply:fused_apply_mla_rope_for"
 _MULTIHOT = ".fusions.fused_indices_converter:fused_indices_to_multihot"
 
 
@@ -71,9 +71,12 @@ def _multihot(
     return chosen[:, :spare].contiguous(), probs[:, :spare].contiguous()
 
 
-@patch("emulation", Scope.NO_GPU, *_ROTARY, _MULTIHOT, needed_by=Feature())
+@patch("emulation", Scope.NO_GPU, *under(_ROTARY, "_q", "_kv"), _MULTIHOT, needed_by=Feature())
 def torch_for_triton() -> list[Change]:
     """Takes torch's operations for the Triton kernels of latent attention's fused rotary embedding,
     and of the conversion from experts' indices to a routing map."""
-    stand_ins = zip((*_ROTARY, _MULTIHOT), (_query, _key_and_value, _multihot), strict=True)
-    return [diverted(find(target), stand_in) for target, stand_in in stand_ins]
+    return [
+        diverted(find(f"{_ROTARY}_q"), _query),
+        diverted(find(f"{_ROTARY}_kv"), _key_and_value),
+        diverted(find(_MULTIHOT), _multihot),
+    ]
