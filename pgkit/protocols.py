@@ -21,6 +21,7 @@ class Config(Protocol):
     fp16: bool
     bf16: bool
     attention_dropout: float
+    transformer_impl: str
     calculate_per_token_loss: bool
     sequence_parallel: bool
     tensor_model_parallel_size: int

@@ -72,7 +72,7 @@ class _FallsBack(torch.nn.Module):
         """The library gives each CP rank the whole gradient, and Megatron sums over those ranks."""
         sinks, size = self._parameters.get("softmax_offset"), self.config.context_parallel_size
         if sinks is not None and size > 1 and (view := sinks.view_as(sinks)).requires_grad:
-            view.register_hook(lambda gradient: gradient / size)  # type: ignore[no-untyped-call]
+            view.register_hook(lambda gradient: gradient / size)
             vars(self)["softmax_offset"] = view  # it hides the parameter
             undo.callback(vars(self).pop, "softmax_offset")
 

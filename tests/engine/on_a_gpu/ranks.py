@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from unittest import mock
 
 import pytest
@@ -24,6 +25,10 @@ load = functools.partial(hf.from_pretrained, progress=False)
 DEFAULTS = ("moe_grouped_gemm", "moe_permute_fusion", "apply_rope_fusion", "bias_activation_fusion")
 ADAMW = oracle.ADAMW | {"max_grad_norm": oracle.MAX_NORM}
 LOCAL = {"transformer_impl": "local"}
+# The simulated GPU cannot run newer Megatron's own Triton kernels, which have forms in torch.
+for _name, _module in list(sys.modules.items()):
+    if _name.startswith("megatron.core.fusions.") and hasattr(_module, "HAVE_TRITON"):
+        _module.HAVE_TRITON = False
 
 
 def described(model):
