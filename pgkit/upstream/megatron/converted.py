@@ -11,6 +11,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from torch.nn import functional
 
 from pgkit.upstream.bindings import temporarily
+from pgkit.upstream.megatron.versions import has_transformer_engine
 
 _TANH_GELU = functools.partial(functional.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
@@ -81,6 +82,14 @@ def widen_float32(chunk: torch.nn.Module) -> None:
     for name, parameter in chunk.named_parameters() if origin and origin.float32 else ():
         if origin and name.endswith(origin.float32):
             parameter.data = parameter.data.float()
+            if name.endswith("router.weight") and has_transformer_engine():
+                router = chunk.get_submodule(name.removesuffix(".weight"))
+                router.register_forward_pre_hook(_with_input_in_float32)
+
+
+def _with_input_in_float32(_router: object, inputs: tuple[torch.Tensor, ...]) -> object:
+    """Transformer Engine computes a router's product, and takes only operands of one dtype."""
+    return inputs[0].float(), *inputs[1:]
 
 
 def origin_of(config: object) -> Origin | None:
