@@ -52,10 +52,11 @@ MODELS = {
 }
 ON_TORCHS_LAYERS = ("gemma3_text", "qwen3_next", "qwen3_5_text")
 # fp32 has no fused attention, so the engine's runs in fp16, which rounds less than bf16.
-TOLERANCES = {"fp32": 256 * torch.finfo().eps, "fp16": 32 * torch.finfo(torch.float16).eps}
+TOLERANCES = {"fp32": 256 * torch.finfo().eps, "fp16": 16 * torch.finfo(torch.float16).eps}
 STEPS = [(name, dtype, None) for name in MODELS for dtype in TOLERANCES]
 STEPS += [("mixtral", "fp16", "an_older_engine")]
 STEPS += [("gpt_oss", "fp16", "no_backend"), ("deepseek_v3", "fp16", "only_the_unfused_backend")]
+LOSS_SCALE = 128  # as on the ranks
 CROSSING, ADAPTED = ("deepseek_v3", "gpt_oss"), "qwen3_moe"
 
 
@@ -118,10 +119,11 @@ def has_engine_layers(described):
 
 def gradients_of(model, folder):
     """Under the names of its files. It also returns the loss and the gradients' norm."""
-    (loss := oracle.language_loss(model, 0)).backward()
-    holder = copy.deepcopy(model)
+    loss = oracle.language_loss(model, 0).float()
+    (loss * LOSS_SCALE).backward()
+    holder = copy.deepcopy(model).float()
     for own, parameter in zip(holder.parameters(), model.parameters(), strict=True):
-        own.data = torch.zeros_like(own) if parameter.grad is None else parameter.grad
+        own.data.copy_(0 if parameter.grad is None else parameter.grad).div_(LOSS_SCALE)
     holder.save_pretrained(folder)
     norm = torch.nn.utils.get_total_norm(list(holder.parameters()))
     return tiny.stored(folder), (loss.item(), norm.item())
@@ -145,9 +147,13 @@ def test_loss_and_gradients_equal_those_of_transformers(found, name, dtype, circ
     gradients, step = gradients_of(reference(name), tmp_path)
     assert own["step"] == pytest.approx(step, rel=TOLERANCES[dtype])
     assert own["gradients"].keys() == gradients.keys()
+    # Terms that cancel, as in a router's bias, magnify rounding in transformers' own fp16 too.
+    rounded = gradients
+    if dtype == "fp16":
+        rounded, _ = gradients_of(reference(name).half(), tmp_path / "fp16")
     for key, expected in gradients.items():
-        error = (own["gradients"][key] - expected).norm()
-        assert error <= TOLERANCES[dtype] * expected.norm(), key
+        error, theirs = ((each[key] - expected).norm() for each in (own["gradients"], rounded))
+        assert error <= max(TOLERANCES[dtype] * expected.norm(), 2 * theirs), key
 
 
 @pytest.mark.parametrize("name", CROSSING)
