@@ -148,7 +148,7 @@ def test_settings_that_leave_the_engine_no_attention(cp, settings, reason):
     ],
 )
 def test_exchanges_that_the_engine_cannot_make(settings, message):
-    with pytest.raises(ConfigError, match=message):
+    with installed("2.21.0"), pytest.raises(ConfigError, match=message):
         engine_attention(config_with(Layout(cp=2), **settings), groups=None)
 
 
@@ -182,7 +182,8 @@ def test_an_older_engine_has_no_attention_for(cp, settings, older, least):
 
 def test_sinks_have_no_exchange_for_heads_that_cp_does_not_divide():
     config = config_with(Layout(cp=2), **BF16, softmax_type="learnable", num_query_groups=1)
-    assert "'a2a' cannot run 1 key-value heads" in why_no_backend(config)
+    with installed("2.21.0"):
+        assert "'a2a' cannot run 1 key-value heads" in why_no_backend(config)
 
 
 def test_an_exchange_that_was_asked_for_is_refused_with_its_version():
