@@ -19,9 +19,11 @@ from pgkit.witness import install_witness
 from tests.models import BF16, MOE, VOCAB, provider, tiny_config
 from tests.simulated_gpu import session
 from tests.simulated_gpu.records import host_waits
+from tests.witness.runs import FP16
 
 ROWS, LENGTH = 2, 16
 MICROBATCHES = (2, 4)
+SETTINGS = {"lr": 1e-3, "initial_loss_scale": 64}  # an overflow would cut the step short
 
 
 @attrs.frozen
@@ -46,6 +48,16 @@ CASES = [
     Case("CP 2, packed rows", Layout(2, cp=2), packed=True),
     Case("PP 2, a witness", Layout(2, pp=2), witness=True),
     Case("EP 2, packed rows", Layout(2, ep=2), MOE, packed=True),
+    Case(
+        "DP 2, fp16, a witness, metrics, packed rows on the GPU",
+        Layout(2),
+        FP16,
+        distributed_optimizer=True,
+        packed=True,
+        on_gpu=True,
+        metrics=True,
+        witness=True,
+    ),
 ]
 
 
@@ -80,22 +92,27 @@ def model_of(case: Case, groups: ProcessGroupCollection, *, witness: bool = Fals
 
 def pgkits_step(case: Case, groups: ProcessGroupCollection) -> Callable[[list], object]:
     model = model_of(case, groups, witness=case.witness)
-    optimizer = training.get_optimizer(model, {"lr": 1e-3})
+    optimizer = training.get_optimizer(model, SETTINGS)
     loss_fn = weighed_loss if case.metrics else None
-    return lambda microbatches: training.train_step(model, optimizer, microbatches, loss_fn=loss_fn)
+
+    def step(microbatches: list) -> None:
+        assert not training.train_step(model, optimizer, microbatches, loss_fn=loss_fn).skipped
+
+    return step
 
 
 def stock_step(case: Case, groups: ProcessGroupCollection) -> Callable[[list], object]:
     """The leanest loop that gives every rank the loss and the norm, on plain rows on the GPU."""
     model, layout = model_of(case, groups), case.layout
-    settings = {"bf16": model[0].config.bf16, "params_dtype": model[0].config.params_dtype}
+    precision = {name: getattr(model[0].config, name) for name in ("fp16", "bf16", "params_dtype")}
     config = OptimizerConfig(
-        lr=1e-3, use_distributed_optimizer=case.distributed_optimizer, **settings
+        use_distributed_optimizer=case.distributed_optimizer, **SETTINGS, **precision
     )
     with groups.activate():
         optimizer = get_megatron_optimizer(
             config, model, use_gloo_process_groups=False, pg_collection=groups
         )
+    model[0].config.grad_scale_func = optimizer.scale_loss
 
     def forward(microbatches, chunk):
         own = {key: value[:, :: layout.cp] for key, value in next(microbatches).items()}
@@ -117,7 +134,8 @@ def stock_step(case: Case, groups: ProcessGroupCollection) -> Callable[[list], o
                 p2p_communicator=P2PCommunicator(groups.pp, model[0].config),
                 pg_collection=groups,
             )
-            optimizer.step()
+            applied, _, _ = optimizer.step()
+        assert applied
         dist.all_reduce(loss := sum(losses, torch.zeros((), device=groups.device)))
         return loss.item()
 

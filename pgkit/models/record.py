@@ -1,5 +1,6 @@
 """What pgkit knows about a model, and how a feature extends one."""
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -45,6 +46,17 @@ class ModelExtension(Protocol):
 
     def watch(self, optimizer: Optimizer) -> None:
         """Called with each optimizer that trains the chunk, maybe more than once."""
+        return
+
+    def deferring_reads(self) -> contextlib.AbstractContextManager[object]:
+        """Entered around a step's `optimizer.step()`. Reads of a GPU can await `finish_reads`."""
+        return contextlib.nullcontext()
+
+    def finish_reads(self) -> None:
+        """All members call it after the wait for the norm, before any weight changes.
+
+        It is called again once the step has been taken or skipped.
+        """
         return
 
     def weights_changed(self) -> None:

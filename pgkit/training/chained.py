@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-import torch
 import torch.distributed as dist
 from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
 
@@ -23,12 +22,15 @@ _CHAIN = Patch(
     "glue",
     Scope.OBJECT,
     "Gives `get_optimizer` a subclass whose parts share one loss scale and one verdict on a step.",
-    under(
-        ".optimizer:ChainedOptimizer.",
-        "prepare_grads",
-        "get_grad_norm",
-        "step_with_ready_grads",
-        "count_zeros",
+    (
+        *under(
+            ".optimizer:ChainedOptimizer.",
+            "prepare_grads",
+            "get_grad_norm",
+            "step_with_ready_grads",
+            "count_zeros",
+        ),
+        ".optimizer:MegatronOptimizer.get_grad_stats_parallel_group",
     ),
 )
 
@@ -88,10 +90,11 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
         if self._scaler is None:
             return bool(super().prepare_grads())
         # The scale must hold still until the last part has divided its gradients by it.
-        with temporarily(self._scaler, update=lambda found_inf: None):
-            found = torch.full_like(self._scaler.scale, float(super().prepare_grads()))
-        dist.all_reduce(found, dist.ReduceOp.MAX, self._members)
-        overflowed = bool(found)
+        changes = temporarily(self._scaler, update=lambda found_inf: None)
+        for part in self.chained_optimizers:  # each asks this group whether any rank overflowed
+            changes += temporarily(part, get_grad_stats_parallel_group=lambda: self._members)
+        with changes:
+            overflowed = bool(super().prepare_grads())
         self._scaler.update(overflowed)
         return overflowed
 

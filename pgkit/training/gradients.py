@@ -7,7 +7,7 @@ import attrs
 
 from pgkit.collections import ProcessGroupCollection
 from pgkit.errors import ConfigError
-from pgkit.models.record import record_of, state_modules
+from pgkit.models.record import extensions_of, record_of, state_modules
 from pgkit.protocols import Chunk, Optimizer
 from pgkit.training.backward import run_backward
 from pgkit.training.batch import Batch
@@ -108,18 +108,28 @@ class Gradients:
         return UpdateResult(math.nan if grad_norm is None else float(grad_norm), not applied)
 
     def _step(self, totals: Totals | None) -> tuple[bool, float | None]:
-        optimizer = self.optimizer
+        optimizer, extensions = self.optimizer, extensions_of(self.chunks)
         finds_them_itself = isinstance(optimizer, UnanimousOptimizer)
         set_weights = None if finds_them_itself else SetWeights(optimizer)
 
         def is_ready() -> bool:
-            """The host has waited for the norm, so these two have arrived without another wait."""
+            """The host has waited for the norm, so all these have arrived without another wait."""
+            for extension in extensions:
+                extension.finish_reads()
             if set_weights:
                 set_weights.adopt()
             return totals is None or totals.are_sound()
 
-        with stepping.skipping_non_finite_steps(optimizer, is_ready), fewer_optimizer_calls():
+        with (
+            stepping.skipping_non_finite_steps(optimizer, is_ready),
+            fewer_optimizer_calls(),
+            contextlib.ExitStack() as deferred,
+        ):
+            for extension in extensions:
+                deferred.enter_context(extension.deferring_reads())
             applied, grad_norm, _ = optimizer.step()
+        for extension in extensions:  # a member that skipped the step has not been in is_ready
+            extension.finish_reads()
         return applied, grad_norm
 
 

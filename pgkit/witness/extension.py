@@ -76,6 +76,12 @@ class WitnessExtension(ModelExtension):
     def watch(self, optimizer: Optimizer) -> None:
         self.recorder.watch(optimizer)
 
+    def deferring_reads(self) -> contextlib.AbstractContextManager[object]:
+        return self.recorder.deferring_reads()
+
+    def finish_reads(self) -> None:
+        self.recorder.finish_reads()
+
     def check_microbatch(self, chunk: Chunk, microbatch: Mapping[str, Any], kept: Tensor) -> None:
         check_schedule(chunk.config)
         if not (self.head.rows.requires_grad and self.tail.rows.requires_grad):
