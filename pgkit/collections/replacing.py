@@ -68,6 +68,7 @@ def replace_mpu() -> Iterator[None]:
         if block.on_cpu:
             entered.enter_context(programs.kernels_that_are_on_by_default())
             entered.enter_context(programs.no_flash_attention())
+            entered.enter_context(programs.spawned_processes())
         entered.enter_context(
             parallel_state.initializing_a_collection(block.initialize, block.destroy)
         )

@@ -54,7 +54,8 @@ def is_program(frame: FrameType) -> bool:
         return False
     file = frame.f_code.co_filename
     installed = "-packages" in file or file.startswith(_STANDARD_LIBRARY)
-    return package in ("megatron", "__main__", main.partition(".")[0]) or not installed
+    own = ("megatron", "__main__", "__mp_main__", main.partition(".")[0])
+    return package in own or not installed
 
 
 def _for_the_program(name: str, answer: Callable[[], object]) -> Callable[..., object]:

@@ -6,9 +6,11 @@ import functools
 import importlib.machinery
 import importlib.util
 import io
+from collections.abc import Callable
+from multiprocessing import spawn
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NoReturn
+from typing import Any, NoReturn
 from unittest.mock import Mock
 
 import megatron.core
@@ -18,6 +20,7 @@ from megatron.core.tensor_parallel import layers
 from megatron.core.transformer import TransformerConfig, spec_utils
 from packaging.version import Version
 
+from pgkit.emulation.engine.on_demand import supply_on_demand
 from pgkit.errors import ConfigError
 from pgkit.upstream.bindings import Change, diverted, original_of
 from pgkit.upstream.patches import Feature, Scope, find, patch, under, wrapping
@@ -82,6 +85,36 @@ def pickled_tensors() -> list[Change]:
         return find("torch.storage:_load_from_bytes"), (stream.getvalue(),)
 
     return [(kind, {"__reduce__": reduce}) for kind in (torch.UntypedStorage, torch.TypedStorage)]
+
+
+class _Call:
+    """The process that unpickles it makes the call."""
+
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return self._call
+
+
+@wrapping("emulation", Scope.NO_GPU, "multiprocessing.spawn:get_preparation_data")
+def spawned_processes(stock: Any, before_the_script: Callable[[], None] | None = None) -> object:
+    """Supplies Transformer Engine to a process that `multiprocessing` starts. Under `pgkit run`,
+    one that imports the script again enters `replace_mpu()` first, as the rank did."""
+
+    def get_preparation_data(name: str) -> dict[str, object]:
+        data: dict[str, object] = stock(name)
+        if name == "ignore":  # a forkserver, which takes no calls and may import the script
+            data.pop("init_main_from_path", None)
+        module = str(data.get("init_main_from_name", "__main__")).rpartition(".")[2]
+        imports_script = "init_main_from_path" in data or module != "__main__"
+        start = before_the_script if before_the_script and imports_script else supply_on_demand
+        # The path comes first, since it says where pgkit and Megatron are.
+        return data | {
+            "pgkit": [_Call(spawn.prepare, {"sys_path": data["sys_path"]}), _Call(start)]
+        }
+
+    return get_preparation_data
 
 
 def shadowing_megatron() -> str | None:

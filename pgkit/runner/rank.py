@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import runpy
 import sys
@@ -16,20 +17,37 @@ _for_the_process = contextlib.ExitStack()
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_for_the_process))
 
 
-def run_program(target: str, arguments: Sequence[str], *, module: bool, audit: bool) -> None:
-    sys.argv = [target, *arguments]
-    # Before Megatron is imported, since a checkout of Megatron-LM has its own beside its scripts.
-    sys.path[0] = os.getcwd() if module else str(Path(target).resolve().parent)
+def _enter_the_block() -> None:
     import torch
 
     from pgkit.emulation.engine.supply import supply
 
-    if not torch.cuda.is_available():  # Megatron looks for Transformer Engine as it is imported
-        supply()
+    if on_cpu := not torch.cuda.is_available():
+        supply()  # Megatron looks for Transformer Engine as it is imported
     from pgkit.collections import replace_mpu
-    from pgkit.runner.reads import reported_at_the_end
+    from pgkit.emulation.programs import spawned_processes
 
     _for_the_process.enter_context(replace_mpu())
+    if on_cpu:
+        _for_the_process.enter_context(spawned_processes(_enter_in_a_spawned_process))
+
+
+def _enter_in_a_spawned_process() -> None:
+    """The rank has said that there is no GPU."""
+    logging.getLogger("pgkit").addFilter(lambda record: "there is no GPU," not in str(record.msg))
+    _enter_the_block()
+
+
+def run_program(target: str, arguments: Sequence[str], *, module: bool, audit: bool) -> None:
+    sys.argv = [target, *arguments]
+    # Before Megatron is imported, since a checkout of Megatron-LM has its own beside its scripts.
+    sys.path[0] = os.getcwd() if module else str(Path(target).resolve().parent)
+    _enter_the_block()
+    from pgkit.runner.reads import reported_at_the_end
+
+    # What a spawned process sends back names the script's classes by this module.
+    alias = sys.modules["__mp_main__"] = ModuleType("__mp_main__")
+    vars(alias)["__getattr__"] = lambda name: getattr(sys.modules["__main__"], name)
     with reported_at_the_end() if audit else contextlib.nullcontext():
         main = sys.modules["__main__"] = ModuleType("__main__")
         if module:

@@ -13,6 +13,7 @@ from pgkit.errors import ConfigError, listed
 from pgkit.models import heads
 from pgkit.models.record import optimizer_record, require_on_device
 from pgkit.protocols import Chunk, Model, Optimizer
+from pgkit.training.refusals import check_kernels
 from pgkit.upstream.megatron import ownership
 from pgkit.upstream.megatron.optimizers import grad_scalers
 from pgkit.upstream.megatron.set_weights import require_unconverted
@@ -37,6 +38,7 @@ def runnable_chunks(
             f"The model's chunks are those of virtual stages {stages}. Pass them in order."
         )
     require_on_device(chunks)
+    check_kernels(chunks[0], groups)
     require_functions(output_fn=output_fn)
     heads.adopt_head(chunks[-1])
     head = heads.own_head(chunks[-1])

@@ -112,6 +112,11 @@ def _uses_engine(layers: object, config: TransformerConfig, device: torch.device
 def _why_no_engine(config: TransformerConfig, device: torch.device) -> str | None:
     if own_layers_of(config).needs_torch:
         return "lacks what this model's family adds to a layer. Leave it out"
+    if not engine_runs_on(device) and not torch.cuda.is_available():
+        return (
+            "needs Transformer Engine, which pgkit supplies with no GPU only inside replace_mpu(). "
+            "Build and run the model there"
+        )
     if not has_transformer_engine():
         return "needs Transformer Engine, which is not installed. Install it"
     if not engine_runs_on(device):

@@ -61,6 +61,15 @@ def check_model(chunks: list[Chunk], groups: ProcessGroupCollection, *, training
                     refuse(refused_model.IN_TRAINING, settings)
 
 
+def check_kernels(chunk: Chunk, groups: ProcessGroupCollection) -> None:
+    """A model may outlive the `replace_mpu()` block that supplied its kernels."""
+    config = getattr(chunk, "config", None)
+    if not isinstance(config, TransformerConfig) or groups.device.type == "cuda":
+        return
+    rows = refused_model.needing_kernels(with_experts=bool(config.num_moe_experts))
+    refuse(rows, SettingsView(config, has_kernels=engine_runs_on(groups.device)))
+
+
 def check_steppable(chunk: Chunk) -> None:
     """What a training loop of the user's own may still do rightly. It looks at this rank alone."""
     if isinstance(config := chunk.config, TransformerConfig):

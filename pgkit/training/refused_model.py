@@ -29,7 +29,10 @@ _LAYERS_OF_VARIANT = {
     "dsa": {"DSAttention", "DSGQACoreAttention"},
     "dsv4_hybrid": {"DSv4HybridAttention"},
 }
-_NO_KERNELS = "needs Transformer Engine and a GPU. Leave it out"
+_NO_KERNELS = (
+    "needs Transformer Engine and a GPU. Leave it out, or with no GPU build and run the model "
+    "inside replace_mpu()"
+)
 _NO_LAYERS = "needs Transformer Engine's layers, and the model has none. Leave it out"
 # The fused SwiGLU and the overlapped shared expert learnt to clamp in the same release.
 _SWIGLU_CLAMPS = "clamp_value" in inspect.signature(bias_swiglu_impl).parameters
@@ -99,13 +102,20 @@ ANY_MODEL = (
     ),
     Refusal(
         "cross_entropy_fusion_impl",
+        _NO_KERNELS,
+        lambda c: (
+            c.cross_entropy_loss_fusion
+            and c.cross_entropy_fusion_impl == "te"
+            and not c.has_kernels
+        ),
+    ),
+    Refusal(
+        "cross_entropy_fusion_impl",
         "needs a GPU and the package that it names. Give 'native'",
         lambda c: (
             c.cross_entropy_loss_fusion
-            and {
-                "te": not c.has_kernels,
-                "liger": not (c.on_gpu and find_spec("liger_kernel")),
-            }.get(c.cross_entropy_fusion_impl)
+            and c.cross_entropy_fusion_impl == "liger"
+            and not (c.on_gpu and find_spec("liger_kernel"))
         ),
     ),
     Refusal(
@@ -268,6 +278,12 @@ WITH_EXPERTS = (
         lambda c: c.moe_shared_expert_intermediate_size and not c.has_kernels,
     ),
 )
+
+
+def needing_kernels(*, with_experts: bool) -> list[Refusal]:
+    """The rows for the settings that need Transformer Engine's kernels."""
+    rows = [*ANY_MODEL, *WITH_EXPERTS] if with_experts else list(ANY_MODEL)
+    return [row for row in rows if row.reason == _NO_KERNELS]
 
 
 def _needs_layer(name: str, *layers: str, unless_own: str = "") -> Refusal:

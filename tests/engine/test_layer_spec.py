@@ -60,7 +60,7 @@ def test_what_it_cannot_build_is_refused_by_name():
         with pytest.raises(ConfigError, match="Did you mean 'transformer_engine'"):
             gpt_layer_spec(config, groups=groups, layers="transformer-engine")
         if not has_transformer_engine():
-            with pytest.raises(ConfigError, match="which is not installed"):
+            with pytest.raises(ConfigError, match=r"is not installed|inside replace_mpu\(\)"):
                 gpt_layer_spec(config, groups=groups, layers="transformer_engine")
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from multiprocessing import forkserver
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -372,3 +373,18 @@ def resume_in_bf16(folder):
 def test_an_interleaved_bf16_adapter_resumes_from_a_save_whose_upload_was_refused(tmp_path):
     save_with_tokenizer(tmp_path / "model", "qwen3")
     run_ranks(resume_in_bf16, 2, tmp_path, backend=None, timeout=300)
+
+
+def test_verls_default_of_flash_attention_counts_as_auto_for_a_model_with_sinks():
+    from megatron.core.transformer.enums import AttnBackend
+
+    from pgkit.integrations.verl.settings import megatron_fields
+
+    def backend(family, asked):
+        engine = Mock(override_transformer_config={"attention_backend": asked})
+        model = Mock(hf_config=tiny.config_of(family))
+        return megatron_fields(engine, model).get("attention_backend", AttnBackend.auto)
+
+    assert backend("gpt_oss", "flash") is AttnBackend.auto
+    assert backend("gpt_oss", "fused") is AttnBackend.fused
+    assert backend("qwen3", "flash") is AttnBackend.flash

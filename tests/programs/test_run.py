@@ -93,6 +93,37 @@ def test_it_is_one_rank_under_srun(tmp_path):
     assert "pgkit audit: 0 uses of global parallel state." in err
 
 
+SPAWNING = """
+import multiprocessing, subprocess, sys, torch
+import transformer_engine.pytorch as te
+
+ONES = torch.ones(2, device="cuda")
+assert torch.cuda.get_device_capability() >= (8, 0)
+
+class Answer(int): ...
+
+def width(layer):
+    return Answer(len(layer(ONES)))
+
+if __name__ == "__main__":
+    from concurrent.futures import ProcessPoolExecutor
+
+    for method in sys.argv[1:]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+            print(pool.submit(width, te.Linear(2, 3)).result())
+    unrelated = "import importlib.util as u; print(u.find_spec('transformer_engine'))"
+    subprocess.run([sys.executable, "-c", unrelated])
+"""
+
+
+@pytest.mark.slow
+def test_a_process_that_the_script_starts_can_import_the_script(tmp_path):
+    (script := tmp_path / "script.py").write_text(SPAWNING)
+    out, err = finish(start(*RUN, script, "spawn", "forkserver", RANK="0"))
+    assert sorted(out.split()) == ["3", "3", "None"]
+    assert err.count("there is no GPU") == 1
+
+
 def test_slurms_variables_become_torchruns():
     slurm = {
         "SLURM_JOB_ID": "12",

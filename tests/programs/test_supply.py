@@ -1,8 +1,12 @@
 """How Transformer Engine on a CPU reaches Megatron and programs, and leaves them again."""
 
+import contextlib
+import copy
 import importlib.metadata
 import importlib.util
 import json
+import multiprocessing
+import pickle
 import subprocess
 import sys
 from importlib import import_module
@@ -20,6 +24,7 @@ from pgkit import ConfigError, Layout, ProcessGroupCollection, replace_mpu
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.testing import run_ranks
 from pgkit.training import get_model, get_optimizer, gpt_layer_spec
+from pgkit.upstream.megatron.versions import MEGATRON
 from pgkit.upstream.megatron.wrappers import inner_optimizers
 from tests.models import MOE, VOCAB, global_batch, tiny_config, train
 from tests.programs import decisions
@@ -37,9 +42,9 @@ LATE = (
 )
 
 
-def job_on(groups, layers):
+def job_on(groups, layers, **fields):
     groups.rng.seed(7)
-    config = tiny_config(groups.layout, num_layers=1, **MOE)
+    config = tiny_config(groups.layout, num_layers=1, **MOE | fields)
 
     def provide(pg_collection, **ends):
         spec = gpt_layer_spec(config, layers=layers)
@@ -122,6 +127,7 @@ def test_it_is_there_only_inside_the_block_and_refuses_what_it_lacks():
     with replace_mpu(), ProcessGroupCollection.create(Layout()) as groups, groups.activate():
         import transformer_engine.pytorch as te
         from megatron.core import fp8_utils
+        from transformer_engine.common import recipe
 
         assert importlib.metadata.version("transformer-engine") == str(utils.get_te_version())
         assert "transformer_engine" not in {d.name for d in importlib.metadata.distributions()}
@@ -130,10 +136,19 @@ def test_it_is_there_only_inside_the_block_and_refuses_what_it_lacks():
         assert not hasattr(te, "make_graphed_callables")
         with pytest.raises(ConfigError, match="make_graphed_callables needs a GPU"):
             te.make_graphed_callables(print, ())
-        with pytest.raises(ConfigError, match=r"Format\.E4M3 needs a GPU"):
-            fp8_utils.get_fp8_context(tiny_config(Layout(), fp8="e4m3"))
-        with te.fp8_autocast(enabled=False), pytest.raises(ConfigError, match="fp8_autocast"):
-            te.fp8_autocast()
+        for name in ("delayed", "tensorwise", "blockwise", "mxfp8"):
+            in_fp8 = tiny_config(Layout(), fp8="e4m3", fp8_recipe=name, fp8_param=True)
+            for is_init in (False, True):
+                with pytest.raises(ConfigError, match=r"FP8 .*fp8_\w+\) needs a GPU"):
+                    fp8_utils.get_fp8_context(in_fp8, is_init=is_init)
+        scaling = recipe.DelayedScaling(fp8_format=recipe.Format.HYBRID)
+        off = te.fp8_autocast(enabled=False, fp8_recipe=scaling)
+        with off, pytest.raises(ConfigError, match="fp8_autocast"):
+            te.fp8_autocast(fp8_recipe=scaling)
+        assert te.autocast(enabled=False)(te.is_bf16_available)() is True
+        assert te.is_fp8_available() is te.is_nvfp4_available(return_reason=True)[0] is False
+        with pytest.raises(ConfigError, match=r"lacks LayerNormMLP\. Use LayerNormLinear"):
+            te.LayerNormMLP(8, 16)
         with pytest.raises(ConfigError, match=r"TELinear .* inside the block, or .*`pgkit run`"):
             MLP(config, MLPSubmodules(*early), ffn_hidden_size=8)
     assert importlib.util.find_spec("transformer_engine") is None
@@ -155,14 +170,59 @@ def test_it_is_there_only_inside_the_block_and_refuses_what_it_lacks():
     assert sys.modules.pop("transformer_engine") is real
 
 
+@pytest.mark.ranks(1)
+def test_what_outlives_the_block_names_it():
+    with ProcessGroupCollection.create(Layout()) as groups:
+        with replace_mpu():
+            fusions = ("apply_rope_fusion", "moe_permute_fusion")
+            jobs = {name: job_on(groups, None, **{name: True}) for name in fusions}
+            layer = import_module("transformer_engine.pytorch").Linear(2, 2)
+            saved = pickle.dumps(layer)
+            assert pickle.loads(saved).weight.equal(layer.weight)
+        for name, job in jobs.items():
+            with pytest.raises(ConfigError, match=rf"{name}=True .* replace_mpu\(\)"):
+                steps(job, groups, 0)
+        with pytest.raises(ConfigError, match=r"only inside replace_mpu\(\)"):
+            job_on(groups, "transformer_engine")
+    assert copy.deepcopy(layer).weight.equal(layer.weight)
+    with pytest.raises(ConfigError, match=r"inside replace_mpu\(\) .* state_dict"):
+        pickle.loads(saved)
+
+
+@pytest.mark.ranks(1)
+def test_a_step_refuses_the_fused_rope_that_megatron_gets_wrong():
+    cases = (("rotary_interleaved", True, (0, 17)), ("yarn_rotary_scaling_factor", 4.0, (0, 20)))
+    with replace_mpu(), ProcessGroupCollection.create(Layout()) as groups:
+        for name, value, mended in cases:
+            job = job_on(groups, None, apply_rope_fusion=True)
+            setattr(job[0][0].config, name, value)
+            refused = pytest.raises(ConfigError, match="apply_rope_fusion=True drops")
+            with refused if mended > MEGATRON else contextlib.nullcontext():
+                steps(job, groups, 0)
+
+
 @pytest.mark.slow
 @pytest.mark.ranks(1)
-def test_peft_works_inside_the_block_and_after_it():
-    def adapted():
-        layers = torch.nn.Sequential(torch.nn.Linear(2, 2))
+def test_a_process_that_is_spawned_inside_the_block_gets_the_library_when_it_asks():
+    spawn = multiprocessing.get_context("spawn")
+    with replace_mpu(), spawn.Pool(1) as pool:
+        layer = import_module("transformer_engine.pytorch").Linear(2, 3)
+        assert not pool.apply(eval, ["'torch' in __import__('sys').modules"])
+        assert pool.apply_async(getattr, [layer, "out_features"]).get(200) == 3
+    with spawn.Pool(1) as pool:
+        assert pool.apply(importlib.util.find_spec, ["transformer_engine"]) is None
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(1)
+def test_peft_works_in_every_block_and_between_them():
+    def adapted(home):
+        peft = pytest.importorskip("peft")
+        layers = torch.nn.Sequential(import_module(home).Linear(2, 2))
         return peft.get_peft_model(layers, peft.LoraConfig(target_modules=["0"]))(torch.ones(2))
 
-    with replace_mpu():
-        peft = pytest.importorskip("peft")
-        assert adapted().requires_grad
-    assert adapted().requires_grad
+    assert adapted("torch.nn").requires_grad
+    for _ in range(2):
+        with replace_mpu():
+            assert adapted("transformer_engine.pytorch").requires_grad
+        assert adapted("torch.nn").requires_grad

@@ -1,8 +1,10 @@
 """What the layers share: their extra state, their devices and dtypes, and their refusals."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from importlib import import_module
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -42,11 +44,34 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+class OnlyWhereSupplied:
+    """In an object's state, it lets a pickle of the object load only where this is the library."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Callable[[], object], tuple[()]]:
+        return _require_supplied, ()
+
+
+def _require_supplied() -> OnlyWhereSupplied:
+    with contextlib.suppress(ImportError):
+        base = import_module("transformer_engine.pytorch.module.base")
+        if base.TransformerEngineBaseModule is TransformerEngineBaseModule:
+            return OnlyWhereSupplied()
+    raise ConfigError(
+        "This pickle holds a part of pgkit's Transformer Engine for CPUs, which is not the real "
+        "library. Load it inside replace_mpu() with no GPU, and save its state_dict(), which both "
+        "take."
+    )
+
+
 class EngineModule(torch.nn.Module):
     """A module whose state dict has the library's `_extra_state`, which only FP8 fills."""
 
     def __init__(self) -> None:
         super().__init__()
+        self._only_where_supplied = OnlyWhereSupplied()
         self.param_init_meta: dict[str, Initializer] = {}
 
     def get_extra_state(self) -> Tensor:

@@ -45,7 +45,21 @@ _PERMUTATION = _of(
 )
 _FP8_CONTEXTS = _of(lacking, "fp8_autocast fp8_model_init")
 _CONTEXTS = _FP8_CONTEXTS | _of(lacking, "autocast quantized_model_init")
-_FP8 = _FP8_CONTEXTS | _of(lacking, "FP8GlobalStateManager check_fp8_support check_mxfp8_support")
+_KINDS = ("fp8", "mxfp8", "nvfp4", "fp8_block_scaling")
+_FP8 = (
+    _FP8_CONTEXTS
+    | _of(lacking, "FP8GlobalStateManager")
+    | {f"check_{kind}_support": lacking.check_support for kind in _KINDS}
+)
+_FP8_QUERIES = _of(lacking, "get_default_recipe") | {
+    f"is_{kind}_available": lacking.is_available for kind in (*_KINDS, "fp8_ue5m3")
+}
+_DEVICE_QUERIES = _of(lacking, "is_bf16_available get_device_compute_capability get_cudnn_version")
+_RECIPES = _of(
+    lacking,
+    "Format Recipe DelayedScaling Float8CurrentScaling Float8BlockScaling MXFP8BlockScaling "
+    "NVFP4BlockScaling CustomRecipe",
+)
 
 NAMES: dict[str, dict[str, object]] = {
     "transformer_engine.pytorch": (
@@ -53,6 +67,8 @@ NAMES: dict[str, dict[str, object]] = {
         | _ATTENTION
         | _PERMUTATION
         | _CONTEXTS
+        | _FP8_QUERIES
+        | _DEVICE_QUERIES
         | _of(attention, "CPLoadBalancingStrategy")
         | _of(activations, "checkpoint CudaRNGStatesTracker get_cpu_offload_context")
         | _of(cross_entropy, "parallel_cross_entropy")
@@ -90,17 +106,16 @@ NAMES: dict[str, dict[str, object]] = {
         router,
         "fused_topk_with_score_function fused_compute_score_for_moe_aux_loss fused_moe_aux_loss",
     ),
-    "transformer_engine.pytorch.utils": _of(rotary, "SplitAlongDim"),
+    "transformer_engine.pytorch.utils": (
+        _of(rotary, "SplitAlongDim") | _DEVICE_QUERIES | _of(lacking, "is_bf16_compatible")
+    ),
     "transformer_engine_torch": _of(packed, "thd_get_partitioned_indices") | _of(lacking, "DType"),
     # FP8, and the rest that needs a GPU
-    "transformer_engine.common.recipe": _refused(
-        "Format DelayedScaling Float8CurrentScaling Float8BlockScaling MXFP8BlockScaling "
-        "NVFP4BlockScaling CustomRecipe"
-    ),
+    "transformer_engine.common.recipe": _RECIPES,
     "transformer_engine.pytorch.float8_tensor": _refused("Float8Tensor"),
-    "transformer_engine.pytorch.fp8": _FP8,
+    "transformer_engine.pytorch.fp8": _FP8 | _RECIPES,
     "transformer_engine.pytorch.ops": _refused("Sequential FusibleOperation"),
-    "transformer_engine.pytorch.quantization": _FP8 | _CONTEXTS,
+    "transformer_engine.pytorch.quantization": _FP8 | _CONTEXTS | _FP8_QUERIES,
     "transformer_engine.pytorch.quantized_tensor": _refused("QuantizedTensor"),
     "transformer_engine.pytorch.tensor": _refused("QuantizedTensor"),
     "transformer_engine.pytorch.tensor.float8_tensor": _refused("Float8Tensor Float8Quantizer"),

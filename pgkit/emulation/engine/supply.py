@@ -6,7 +6,6 @@ Importing this loads neither Megatron nor the layers, so `pgkit run` can act bef
 import contextlib
 import functools
 import importlib.metadata
-import importlib.util
 import os
 import sys
 from collections.abc import Iterator
@@ -18,10 +17,10 @@ import torch
 
 from pgkit.emulation.engine import rerun
 from pgkit.emulation.engine.lacking import refuse_attribute
+from pgkit.emulation.engine.on_demand import PACKAGES
 from pgkit.upstream.patches import Scope, editing, find
 
 VERSION = "2.21.0"
-_PACKAGES = ("transformer_engine", "transformer_engine_torch")
 _state = SimpleNamespace(supplied=False)
 
 
@@ -60,7 +59,6 @@ def supplied() -> Iterator[None]:
         sys.modules.update(real)
         sys.meta_path.remove(_Metadata)
         transformer_engine_on_a_cpu()
-        _have_peft_look_again()
 
 
 def install() -> None:
@@ -73,24 +71,24 @@ def install() -> None:
 def transformer_engine_on_a_cpu() -> None:
     """Puts layers in plain torch in `sys.modules` as `transformer_engine`. If Megatron is imported
     already, its top-level statements that depend on that library are run again, and it forgets the
-    library's version."""
+    library's version. PEFT looks for the library again too."""
     if utils := sys.modules.get("megatron.core.utils"):
         vars(utils)["_te_version"] = None
     rerun.decide_again(warn=is_supplied())
+    _have_peft_look_again()
 
 
 def _have_peft_look_again() -> None:
-    """PEFT keeps its finding, and would go on importing the library."""
-    if importlib.util.find_spec(_PACKAGES[0]):
-        return
+    """PEFT keeps its finding, and its LoRA imports the library only if it was there at first."""
     for name in ("is_te_available", "is_te_pytorch_available"):
         if probe := getattr(sys.modules.get("peft.import_utils"), name, None):
             probe.cache_clear()
-            probe()  # now, since in a later block it would find what its modules did not import
+    if (lora := sys.modules.get("peft.tuners.lora.te")) and PACKAGES[0] in sys.modules:
+        vars(lora)["te"] = sys.modules[PACKAGES[0]]
 
 
 def _take_from_sys_modules() -> dict[str, ModuleType]:
-    names = [name for name in sys.modules if name.partition(".")[0] in _PACKAGES]
+    names = [name for name in sys.modules if name.partition(".")[0] in PACKAGES]
     return {name: sys.modules.pop(name) for name in names}
 
 
@@ -113,7 +111,7 @@ def _modules() -> dict[str, ModuleType]:
 
     for path, members in names.NAMES.items():
         vars(module_at(path)).update(members)
-    vars(modules[_PACKAGES[0]])["__version__"] = VERSION
+    vars(modules[PACKAGES[0]])["__version__"] = VERSION
     return modules
 
 
@@ -135,4 +133,4 @@ class _Metadata:
     @staticmethod
     def find_distributions(context: object = None) -> list[_Distribution]:
         name = str(getattr(context, "name", "")).lower().replace("-", "_")
-        return [_Distribution()] if name in _PACKAGES else []
+        return [_Distribution()] if name in PACKAGES else []
