@@ -46,7 +46,12 @@ from pgkit.models.lora import lora_of
 from pgkit.models.record import state_tensors
 from pgkit.protocols import Model
 from pgkit.tensors.aliases import match_keys
-from pgkit.tensors.optimizer import groups_in_settings, load_optimizer_settings, scale_by_group
+from pgkit.tensors.optimizer import (
+    first_state_apart,
+    groups_in_settings,
+    load_optimizer_settings,
+    scale_by_group,
+)
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.megatron import schedulers
 
@@ -123,7 +128,8 @@ class Loading:
         self._planner.add_weights(weights, from_masters=self.settings is not None)
         view = view_of(model, groups)
         if self.settings is not None:
-            self._planner.add_optimizer_state(view.optimizer_state(optimizer, shards))
+            with first_state_apart(optimizer) as self._put_first_state:
+                self._planner.add_optimizer_state(view.optimizer_state(optimizer, shards))
         self._write = view.write(optimizer, sets_masters=self.settings is not None)
 
     def report(self) -> LoadReport:
@@ -225,6 +231,7 @@ class Loading:
             filled = dict(self._planner.filled())
             write.written = {shard: filled.get(shard) for shard in shards}
         if self.settings is not None:
+            self._put_first_state()
             load_optimizer_settings(
                 self._optimizer, shards, self.settings, without_state, keep_own=self._side == "own"
             )

@@ -20,7 +20,12 @@ from pgkit.errors import ConfigError
 from pgkit.models.record import require_trainable
 from pgkit.recovery.plan import HeldState, StateVersion
 from pgkit.reshard import ReshardError
-from pgkit.tensors.optimizer import load_optimizer_settings, merge_settings, optimizer_settings
+from pgkit.tensors.optimizer import (
+    first_state_apart,
+    load_optimizer_settings,
+    merge_settings,
+    optimizer_settings,
+)
 from pgkit.tensors.shard import Shard
 from pgkit.tensors.transfer.exchange import move_shards
 from pgkit.tensors.view import ModelView
@@ -68,7 +73,8 @@ class Replica:
         resolve_collection(groups, self.model)
         self.view = ModelView.of(self.model, groups)
         weights = self.view.shards()
-        self.view.optimizer_state(self.optimizer, weights)  # refuses what could not be recovered
+        with first_state_apart(self.optimizer):  # refuses what could not be recovered
+            self.view.optimizer_state(self.optimizer, weights)
         unexplained = (s for s in weights if s.padded and s.vocabulary is None)
         self.unexplained_rows = min((s.unstacked()[0][0] for s in unexplained), default=math.inf)
         self._buffers = [s.tensor for s in weights if not isinstance(s.owner, torch.nn.Parameter)]

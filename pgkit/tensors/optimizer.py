@@ -5,9 +5,10 @@ it from all ranks, `merge_settings`, and `load_optimizer_settings` on any layout
 model's shards, from `model_shards`. None communicates.
 """
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -17,6 +18,7 @@ from pgkit.emulation import cpu
 from pgkit.errors import ConfigError
 from pgkit.models.host import HOST
 from pgkit.models.record import optimizer_record
+from pgkit.tensors import fused_adam
 from pgkit.tensors.aliases import match_keys
 from pgkit.tensors.box import Box
 from pgkit.tensors.flat import boxes_of_range
@@ -51,10 +53,37 @@ def optimizer_shards(
             tensors = _moments(inner, group_of[slot.stepped], slot.stepped, device)
             if slot.is_master:
                 tensors["fp32_param"] = slot.stepped
+            elif fused_adam.keeps_master(inner, slot.stepped):
+                tensors["fp32_param"] = fused_adam.own_master(inner, slot.stepped)
             for shard in _shards_of(slot, owned):
                 for name, tensor in tensors.items():
                     found += _cut(shard, slot, f"{PREFIX}{name}.{shard.key}", tensor)
     return found
+
+
+@contextlib.contextmanager
+def first_state_apart(optimizer: object) -> Iterator[Callable[[], None]]:
+    """Take back the state that `optimizer_shards` makes in the block, where it would change the
+    first step: that step copies master weights from the weights of then, and SGD does not dampen
+    it. What this yields puts the state in again, for a caller that has filled it.
+    """
+    unstepped = [
+        (inner, stepped)
+        for inner, _ in slots_by_optimizer(optimizer)
+        for stepped, group in _groups_by_tensor(inner).items()
+        if not inner.state.get(stepped)
+        and (fused_adam.keeps_master(inner, stepped) or group.get("dampening"))
+    ]
+    taken: list[dict[str, Any]] = []
+
+    def put_back() -> None:
+        for (inner, stepped), state in zip(unstepped, taken, strict=True):
+            inner.state[stepped].update(state)
+
+    try:
+        yield put_back
+    finally:
+        taken.extend(inner.state.pop(stepped, {}) for inner, stepped in unstepped)
 
 
 def optimizer_settings(optimizer: object, shards: Sequence[Shard]) -> dict[str, object]:
@@ -238,6 +267,11 @@ def _moments(
         away.loose.append(torch.zeros_like(like, device=HOST))
         return away.loose[-1]
 
+    if kind == "FusedAdam":
+        fused_adam.require_plain_state(optimizer, stepped)
+        if not state:
+            for name, first in fused_adam.first_state(optimizer, stepped).items():
+                state[name] = zeros(first).copy_(first)
     for name in names:
         if state.get(name) is None:
             state[name] = zeros(stepped)

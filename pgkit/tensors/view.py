@@ -18,9 +18,10 @@ from pgkit.models.lora import Change, Merge, changes_of
 from pgkit.models.record import is_offloaded, record_of, state_tensors, sync_params
 from pgkit.protocols import Chunk, Model
 from pgkit.tensors.box import Box
+from pgkit.tensors.fused_adam import own_master_slots
 from pgkit.tensors.masters import refresh_masters, refresh_written_masters
 from pgkit.tensors.model import model_shards
-from pgkit.tensors.optimizer import optimizer_shards
+from pgkit.tensors.optimizer import first_state_apart, optimizer_shards
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.megatron.optimizers import (
     Slot,
@@ -73,7 +74,8 @@ class ModelView:
 
     def read_optimizer(self, optimizer: object, shards: Sequence[Shard]) -> list[Shard]:
         """The state that the next step would start from, with any weights that the user has set."""
-        state = self.optimizer_state(optimizer, shards)
+        with first_state_apart(optimizer):
+            state = self.optimizer_state(optimizer, shards)
         SetWeights(optimizer, move_parameters=False).adopt()
         return state
 
@@ -87,13 +89,15 @@ class ModelView:
 
         Args:
             optimizer: The one whose master weights follow. The default is any that the model has.
-            sets_masters: Whether the caller writes the master weights too.
+            sets_masters: Whether the caller writes those of the trained parameters too.
         """
+        if optimizer is None:
+            return Write(self, [s for chunk in self.chunks for s in _reachable_masters(chunk)])
+        slots_of = dict(slots_by_optimizer(optimizer))
+        own = own_master_slots(slots_of)
         if sets_masters:
-            return Write(self, [])
-        if optimizer is not None:
-            return Write(self, [s for _, slots in slots_by_optimizer(optimizer) for s in slots])
-        return Write(self, [slot for chunk in self.chunks for slot in _reachable_masters(chunk)])
+            return Write(self, [slot for slot in own if not slot.parameter.requires_grad])
+        return Write(self, [*own, *(slot for slots in slots_of.values() for slot in slots)])
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """`FusedAdam` and `FusedSGD`, with the library's state dicts.
 
 Adam counts its steps in each group of parameters. A state in fp16 is stored with a scale, and the
-state dict has it in fp32.
+state dict has it in fp32. Unlike the library's, it also loads the state dict of torch's Adam, which
+Megatron's checkpoints hold if they were saved without the library.
 """
 
 from collections.abc import Callable, Iterator
@@ -154,10 +155,11 @@ class FusedAdam(torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict | {"state": {}})  # it would cast each state
+        groups = [_as_fused(group, state_dict["state"]) for group in state_dict["param_groups"]]
+        super().load_state_dict({"state": {}, "param_groups": groups})  # it would cast each state
         for param, key in self._with_states(state_dict):
             for name, value in state_dict["state"][key].items():
-                if value is not None:
+                if value is not None and name != "step":
                     value = value if self._is_remainder(param, name) else value.float()
                     self.set_scaled_state(param, name, local_part(value))
 
@@ -205,6 +207,22 @@ class FusedAdam(torch.optim.Optimizer):
         own.copy_(weight)
         if has_master:
             self.set_scaled_state(param, _MASTER, weight)
+
+
+def _as_fused(group: dict[str, Any], states: dict[int, Any]) -> dict[str, Any]:
+    """A saved group, which may be of torch's Adam. That counts its steps in each state, though
+    Megatron's distributed optimizer saves the count in the group."""
+    refuse("FusedAdam", amsgrad=group.get("amsgrad", False), maximize=group.get("maximize", False))
+    counts = {key: int(state["step"]) for key, state in states.items() if "step" in state}
+    own = {counts[key] for key in group["params"] if key in counts}
+    if len(own) > 1:
+        raise ValueError(
+            f"FusedAdam has one step count for a group, and this state has {sorted(own)}. Load it "
+            "into torch's Adam, which Megatron uses outside replace_mpu()."
+        )
+    # A group that is empty here may have parameters on the rank that loads this rank's count.
+    step = max(own or counts.values(), default=group.get("step"))
+    return {"bias_correction": True} | group | ({} if step is None else {"step": int(step)})
 
 
 def _like(param: Any, local: Tensor) -> Any:
