@@ -21,7 +21,7 @@ from pgkit.collections.communicators import require_distributed
 from pgkit.emulation import cpu, cpu_kernels, no_gpu, programs, triton_kernels, two_devices
 from pgkit.emulation.engine import supply
 from pgkit.errors import ConfigError, GroupError, LayoutError
-from pgkit.upstream.megatron import parallel_state, quiet
+from pgkit.upstream.megatron import parallel_state, quiet, resuming
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _log = logging.getLogger("pgkit")
@@ -56,6 +56,7 @@ def replace_mpu() -> Iterator[None]:
         entered.enter_context(programs.naming_missing_layers(block.on_cpu))
         if block.on_cpu:
             _say_that_there_is_no_gpu()
+            entered.enter_context(resuming.checkpoints_without_extra_state())
             entered.callback(cpu.switch, cpu.switch(False))
             entered.enter_context(supply.supplied())
             entered.enter_context(cpu_kernels.leaving_the_engines_kernels())

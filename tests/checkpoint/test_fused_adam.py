@@ -5,6 +5,9 @@ import functools
 
 import pytest
 import torch
+import torch.distributed.checkpoint
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
@@ -158,6 +161,24 @@ def test_megatrons_own_checkpoints_of_torchs_adam_resume_in_the_block():
             (True, "fully_reshardable", BF16),
         ):
             resumes_in_the_block(groups, *case)
+
+
+@pytest.mark.patches
+@pytest.mark.ranks(1)
+def test_megatrons_load_does_without_only_an_empty_extra_state(tmp_path):
+    def wanted(extra_state):
+        return {
+            "weight": ShardedTensor.from_rank_offsets("weight", torch.zeros(2)),
+            "extra": ShardedObject("norm._extra_state", extra_state, (1,), (0,)),
+        }
+
+    torch.distributed.checkpoint.save({"weight": torch.ones(2)}, checkpoint_id=tmp_path)
+    empty = torch.empty(0, dtype=torch.uint8)
+    with replace_mpu():
+        found = TorchDistLoadShardedStrategy().load({"model": wanted(empty)}, tmp_path)
+        assert_equal(found, {"model": {"weight": torch.ones(2), "extra": empty}})
+        with pytest.raises(torch.distributed.checkpoint.CheckpointException, match="Missing key"):
+            TorchDistLoadShardedStrategy().load(wanted(torch.ones(1)), tmp_path)
 
 
 def test_torchs_state_with_unequal_step_counts_is_refused():

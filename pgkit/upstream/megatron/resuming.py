@@ -3,12 +3,21 @@
 It does so on a CPU, with no Transformer Engine or Apex, and when it offloads to the host. That Adam
 keeps a step count with each parameter, where the others keep one with each group.
 tests/upstream/test_resuming.py fails when upstream no longer needs one of these.
+
+One more lets Megatron load its own checkpoints from outside `replace_mpu()` inside it.
 """
 
 import functools
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.dict_utils import (
+    dict_list_map_outplace,
+    extract_matching_values,
+    merge,
+    nested_values,
+)
+from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.optimizer import DistributedOptimizer, distrib_optimizer
 from torch import Tensor
 
@@ -18,6 +27,7 @@ from pgkit.upstream.patches import Feature, Scope, find, patch, under, wrapping
 _DISTRIBUTED = ".optimizer:DistributedOptimizer"
 _HYBRID = ".optimizer.cpu_offloading:HybridDeviceOptimizer"
 _HAS_KERNELS = ".optimizer.distrib_optimizer:HAVE_APEX_OR_TE"
+_LOADER = ".dist_checkpointing.strategies.torch:TorchDistLoadShardedStrategy"
 _SAVING = Feature(under(_DISTRIBUTED, ".state_dict", ".load_state_dict"))
 _OFFLOADING = Feature((f"{_HYBRID}.__init__",))
 
@@ -147,3 +157,33 @@ def fp32_shards_that_stay_on_the_gpu(stock: Any) -> object:
                 shard.grad = grad.to(shard.dtype)
 
     return set_grads
+
+
+@wrapping(
+    "emulation",
+    Scope.NO_GPU,
+    f"{_LOADER}.load",
+    uses=(f"{_LOADER}.load_sharded_metadata",),
+    needed_by=Feature(),
+)
+def checkpoints_without_extra_state(stock: Any) -> object:
+    """Does without an empty `_extra_state` that a checkpoint lacks. Beside Transformer Engine even
+    the local layer spec ends in that library's norm, which has one, and torch's norm does not."""
+
+    @functools.wraps(stock)
+    def load(self: Any, sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kw: Any) -> Any:
+        if not any(map(_is_empty_extra_state, nested_values(sharded_state_dict))):
+            return stock(self, sharded_state_dict, checkpoint_dir, *args, **kw)
+        stored = self.load_sharded_metadata(checkpoint_dir)
+        absent, rest = extract_matching_values(
+            sharded_state_dict, lambda v: _is_empty_extra_state(v) and v.unique_key not in stored
+        )
+        loaded = stock(self, rest if absent else sharded_state_dict, checkpoint_dir, *args, **kw)
+        return merge(loaded, dict_list_map_outplace(lambda each: each.data, absent))
+
+    return load
+
+
+def _is_empty_extra_state(value: Any) -> bool:
+    is_extra = isinstance(value, ShardedObject) and value.key.endswith("_extra_state")
+    return bool(is_extra and torch.is_tensor(value.data) and not value.data.numel())
