@@ -15,6 +15,7 @@ from pgkit import ConfigError, Layout, ProcessGroupCollection, replace_mpu
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from pgkit.emulation.engine.optimizers import FusedAdam
 from pgkit.training import get_model, get_optimizer
+from pgkit.training.offload import load_megatron_optimizer, offload_megatron_optimizer
 from pgkit.upstream.megatron.wrappers import inner_optimizers
 from tests.models import global_batch, provider, tiny_config, train
 from tests.upstream.test_resuming import loaded
@@ -116,6 +117,20 @@ def test_megatrons_precision_aware_optimizer_is_refused(tmp_path):
         ):
             with pytest.raises((ConfigError, CheckpointError), match="use_precision_aware"):
                 call()
+
+
+@pytest.mark.ranks(1)
+def test_an_offloaded_fused_adam_that_has_not_stepped_takes_a_load(tmp_path):
+    with replace_mpu(), ProcessGroupCollection.create(Layout()) as groups:
+        models = [model_on(groups, seed, True, **BF16) for seed in (0, 1)]
+        settings = {"lr": 1e-2, "use_distributed_optimizer": True}
+        unbroken, resumed = ((model, get_optimizer(model, settings)) for model in models)
+        train(*unbroken, groups, [0])
+        save_checkpoint(tmp_path, 1, *unbroken)
+        offload_megatron_optimizer(resumed[1])
+        load_checkpoint(tmp_path, *resumed)
+        load_megatron_optimizer(resumed[1])
+        assert train(*resumed, groups, [1, 2]) == train(*unbroken, groups, [1, 2])
 
 
 def sharded(model, optimizer, form, **options):
