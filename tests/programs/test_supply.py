@@ -176,8 +176,10 @@ def test_what_outlives_the_block_names_it():
         with replace_mpu():
             fusions = ("apply_rope_fusion", "moe_permute_fusion")
             jobs = {name: job_on(groups, None, **{name: True}) for name in fusions}
-            layer = import_module("transformer_engine.pytorch").Linear(2, 2)
+            library = import_module("transformer_engine.pytorch")
+            layer = library.Linear(2, 2)
             saved = pickle.dumps(layer)
+            optimizer = pickle.dumps(library.optimizers.FusedAdam(layer.parameters()))
             assert pickle.loads(saved).weight.equal(layer.weight)
         for name, job in jobs.items():
             with pytest.raises(ConfigError, match=rf"{name}=True .* replace_mpu\(\)"):
@@ -185,8 +187,9 @@ def test_what_outlives_the_block_names_it():
         with pytest.raises(ConfigError, match=r"only inside replace_mpu\(\)"):
             job_on(groups, "transformer_engine")
     assert copy.deepcopy(layer).weight.equal(layer.weight)
-    with pytest.raises(ConfigError, match=r"inside replace_mpu\(\) .* state_dict"):
-        pickle.loads(saved)
+    for each in (saved, optimizer):
+        with pytest.raises(ConfigError, match=r"inside replace_mpu\(\) .* state_dict"):
+            pickle.loads(each)
 
 
 @pytest.mark.ranks(1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import required
 
-from pgkit.emulation.engine.base import refuse
+from pgkit.emulation.engine.base import OnlyWhereSupplied, refuse
 from pgkit.emulation.engine.multi_tensor import local_part
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -32,7 +32,12 @@ def _split(master: Tensor, param: Tensor, remainder: Tensor) -> None:
     remainder.copy_(bits - rounded)
 
 
-class FusedAdam(torch.optim.Optimizer):
+class _Optimizer(torch.optim.Optimizer):
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_only_where_supplied": OnlyWhereSupplied()}
+
+
+class FusedAdam(_Optimizer):
     def __init__(
         self,
         params: Any,
@@ -233,7 +238,7 @@ def _like(param: Any, local: Tensor) -> Any:
     return type(param).from_local(local, param.device_mesh, param.placements, **layout)
 
 
-class FusedSGD(torch.optim.Optimizer):
+class FusedSGD(_Optimizer):
     def __init__(
         self,
         params: Any,
