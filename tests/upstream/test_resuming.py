@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+from megatron.core import optimizer
 from megatron.core import parallel_state as mpu
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
@@ -15,7 +16,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer, optimizer_config
+from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
@@ -93,9 +94,19 @@ def detached(value):
     return value.detach().clone() if torch.is_tensor(value) else value
 
 
-def resumes(form, folder, precision, offload):
-    # Older Megatron asks for Transformer Engine's version before it offloads, and fails without.
-    with replace_mpu(), Bindings((optimizer_config, {"is_te_min_version": lambda _: True})):
+def taking(adam):
+    """Megatron takes torch's Adam on a GPU without Transformer Engine, and on a CPU collection."""
+    if adam == "fused":
+        return contextlib.nullcontext()
+    flags = dict.fromkeys(("HAVE_APEX_OR_TE", "USING_TE_OPTIMIZER", "USING_APEX_OPTIMIZER"), False)
+    return Bindings(
+        (optimizer, {"Adam": torch.optim.AdamW, "USING_PYTORCH_OPTIMIZER": True}),
+        (distrib_optimizer, {"Adam": torch.optim.Adam} | flags),
+    )
+
+
+def resumes(adam, form, folder, precision, offload):
+    with replace_mpu(), taking(adam):
         mpu.initialize_model_parallel()
         unbroken, resumed = Program(1, precision, offload), Program(2, precision, offload)
         unbroken.train(range(3))
@@ -103,30 +114,34 @@ def resumes(form, folder, precision, offload):
         return all(map(torch.equal, resumed.train([3, 4]), unbroken.train([3, 4])))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_resumed_run_equals_the_unbroken_one(tmp_path):
     found = {
-        (form, bool(precision), len(offload)): resumes(form, tmp_path, precision, offload)
+        (adam, form, bool(bf16), len(offload)): resumes(adam, form, tmp_path, bf16, offload)
+        for adam in ("fused", "torch")
         for form in ("dp_reshardable", "fully_reshardable", "torch")
-        for precision in ({}, BF16)
+        for bf16 in ({}, BF16)
         for offload in OFFLOADS
+        if adam == "torch" or bf16 or form == "dp_reshardable"
     }
     assert all(found.values()), [case for case, equal in found.items() if not equal]
 
 
 @pytest.mark.ranks(1)
 def test_megatron_needs_each_patch(tmp_path):
-    for patch, offload, fixed_in in (
-        ("state_before_the_first_step", {}, 99),
-        ("a_step_count_for_each_parameter", {}, 99),
-        ("moments_without_the_step_count", {}, 21),
-        ("offloading_fp32_shards", OFFLOAD, 20),
-        ("fp32_shards_that_stay_on_the_gpu", OFFLOAD, 21),
+    for patch, adam, offload, fixed_in in (
+        ("state_before_the_first_step", "torch", {}, 99),
+        ("a_step_count_for_each_parameter", "torch", {}, 99),
+        ("moments_without_the_step_count", "torch", {}, 21),
+        ("offloading_fp32_shards", "torch", OFFLOAD, 20),
+        ("fp32_shards_that_stay_on_the_gpu", "torch", OFFLOAD, 21),
+        ("a_loaded_step_count_goes_on", "fused", OFFLOAD, 21),
     ):
         equal = False
         with (
             turned_off(patch),
             contextlib.suppress(AssertionError, KeyError, RuntimeError, ValueError),
         ):
-            equal = resumes("dp_reshardable", tmp_path, {}, offload)
+            equal = resumes(adam, "dp_reshardable", tmp_path, {}, offload)
         assert equal == ((0, fixed_in) <= MEGATRON), patch

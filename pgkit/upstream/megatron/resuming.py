@@ -4,7 +4,8 @@ It does so on a CPU, with no Transformer Engine or Apex, and when it offloads to
 keeps a step count with each parameter, where the others keep one with each group.
 tests/upstream/test_resuming.py fails when upstream no longer needs one of these.
 
-One more lets Megatron load its own checkpoints from outside `replace_mpu()` inside it.
+Two more serve `FusedAdam`: its step count under offloading, and checkpoints from outside
+`replace_mpu()`.
 """
 
 import functools
@@ -77,6 +78,26 @@ def a_step_count_for_each_parameter(stock: Any) -> object:
                     state[name].zero_()
 
     return load_state_dict
+
+
+@wrapping(
+    "glue",
+    Scope.ACTIVATE,
+    f"{_HYBRID}._sync_hdo_param_groups_to_sub_optimizers",
+    before=(0, 21),
+    needed_by=_OFFLOADING,
+)
+def a_loaded_step_count_goes_on(stock: Any) -> object:
+    """Hands a loaded step count to the offloading optimizer's `FusedAdam` only once. Megatron would
+    do so before every step, so the count, and with it the bias correction, would stand still."""
+
+    @functools.wraps(stock)
+    def sync_groups(self: Any) -> None:
+        stock(self)
+        for group in self.param_groups:
+            group.pop("step", None)
+
+    return sync_groups
 
 
 @wrapping(
