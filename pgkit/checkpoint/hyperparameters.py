@@ -13,7 +13,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from pgkit.checkpoint.storage.errors import CheckpointError
-from pgkit.tensors.optimizer import matched_groups, plain_settings
+from pgkit.tensors.optimizer_settings import matched_groups, plain_settings
 from pgkit.tensors.shard import Shard
 
 Change = tuple[str, Any, Any]  # a setting's name, its saved value and the program's

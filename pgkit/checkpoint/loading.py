@@ -46,12 +46,7 @@ from pgkit.models.lora import lora_of
 from pgkit.models.record import state_tensors
 from pgkit.protocols import Model
 from pgkit.tensors.aliases import match_keys
-from pgkit.tensors.optimizer import (
-    first_state_apart,
-    groups_in_settings,
-    load_optimizer_settings,
-    scale_by_group,
-)
+from pgkit.tensors.optimizer_settings import groups_in_settings, scale_by_group
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.megatron import schedulers
 
@@ -128,8 +123,8 @@ class Loading:
         self._planner.add_weights(weights, from_masters=self.settings is not None)
         view = view_of(model, groups)
         if self.settings is not None:
-            with first_state_apart(optimizer) as self._put_first_state:
-                self._planner.add_optimizer_state(view.optimizer_state(optimizer, shards))
+            self._state = view.optimizer_target(optimizer, shards)
+            self._planner.add_optimizer_state(self._state.shards)
         self._write = view.write(optimizer, sets_masters=self.settings is not None)
 
     def report(self) -> LoadReport:
@@ -222,8 +217,7 @@ class Loading:
         reader, groups = self._reader, self._call.groups
         shards, without_state = self._contents.shards, self._planner.without_state
         with self._write as write:
-            self._planner.zero_padding()
-            reader.fill(self._planner.reads())
+            self._planner.fill_weights()
             for entry, value in self._values:
                 entry.put(value)
             with groups.activate():
@@ -231,10 +225,8 @@ class Loading:
             filled = dict(self._planner.filled())
             write.written = {shard: filled.get(shard) for shard in shards}
         if self.settings is not None:
-            self._put_first_state()
-            load_optimizer_settings(
-                self._optimizer, shards, self.settings, without_state, keep_own=self._side == "own"
-            )
+            with self._state.writing(self.settings, without_state, keep_own=self._side == "own"):
+                self._planner.fill_optimizer_state()
         if self._scheduler_state is not None:
             schedulers.load_scheduler_state(self._scheduler, self._scheduler_state, self._side)
         # Last, so that nothing draws from the streams afterwards.

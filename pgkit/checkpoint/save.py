@@ -37,7 +37,7 @@ from pgkit.checkpoint.storage.writer import ChecksumWriter, Written
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import Collective
 from pgkit.layout import Layout
-from pgkit.tensors.optimizer import merge_settings
+from pgkit.tensors.optimizer_settings import merge_settings
 from pgkit.upstream.megatron.dist_checkpoint import COMMON_FILE
 
 _Intent = tuple[Mapping[str, object], Snapshot]

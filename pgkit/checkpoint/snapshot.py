@@ -37,7 +37,6 @@ from pgkit.models.lora import lora_of
 from pgkit.models.pinned import host_bytes
 from pgkit.protocols import Model
 from pgkit.tensors.box import Box
-from pgkit.tensors.optimizer import optimizer_settings
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.torch.copies import Copies
 
@@ -133,9 +132,9 @@ def take_snapshot(
     for entry in contents.entries:
         _add_entry(snapshot, entry)
     if optimizer is not None:
-        for shard in view_of(model, groups).read_optimizer(optimizer, contents.shards):
+        state, snapshot.settings = view_of(model, groups).read_optimizer(optimizer, contents.shards)
+        for shard in state:
             snapshot.add_shard(shard, exclusive=False)
-        snapshot.settings = copy.deepcopy(optimizer_settings(optimizer, contents.shards))
     if scheduler is not None:
         data = encode_loadable([scheduler.state_dict()], "The scheduler's state")
         snapshot.add_object(SCHEDULER_ITEM, data)

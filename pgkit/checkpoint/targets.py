@@ -54,6 +54,7 @@ class ShardsPlanner:
         are_zero = functools.cache(functools.partial(_are_zero, reader))
         self._vocabulary = StoredVocabulary(reader, vocab_size, are_zero, strict=strict)
         self._sources: list[_Source] = []
+        self._state: list[_Source] = []
         self._indexes: dict[str, BoxIndex] = {}
         self.missing: set[str] = set()
         self.unexpected: set[str] = set()
@@ -78,24 +79,30 @@ class ShardsPlanner:
                 # Weights that were saved in fp32, or frozen, are their own masters.
                 names = (shard.key, shard.key.removeprefix(MASTER_PREFIX))
                 if source := self._first_of(shard, [stored.get(name, name) for name in names]):
-                    self._sources.append(source)
+                    self._state.append(source)
             elif source := self._first_of(shard, [stored.get(shard.key, shard.key)]):
                 moments.append(source)
             else:
                 self.without_state.add(_weight_of(shard))
-        self._sources += [s for s in moments if _weight_of(s.shard) not in self.without_state]
+        self._state += [s for s in moments if _weight_of(s.shard) not in self.without_state]
 
     def reads(self) -> list[Read]:
-        return [read for source in self._sources for read in source.reads]
+        return [read for source in (*self._sources, *self._state) for read in source.reads]
 
-    def zero_padding(self) -> None:
-        """Call it before reading: it clears the shards that the stored rows do not fill."""
-        for source in self._sources:
-            if source.padded:
+    def fill_weights(self) -> None:
+        self._fill(self._sources)
+
+    def fill_optimizer_state(self) -> None:
+        self._fill(self._state)
+
+    def _fill(self, sources: Sequence[_Source]) -> None:
+        for source in sources:
+            if source.padded:  # the stored rows do not fill it
                 source.shard.tensor.zero_()
+        self._reader.fill(read for source in sources for read in source.reads)
 
     def filled(self) -> list[tuple[Shard, Box]]:
-        """Each shard that the load writes to, and the part that it writes."""
+        """Each weight that the load writes to, and the part that it writes."""
         return [(source.shard, source.written) for source in self._sources if source.written]
 
     def _first_of(self, shard: Shard, keys: Sequence[str]) -> _Source | None:

@@ -20,12 +20,7 @@ from pgkit.errors import ConfigError
 from pgkit.models.record import require_trainable
 from pgkit.recovery.plan import HeldState, StateVersion
 from pgkit.reshard import ReshardError
-from pgkit.tensors.optimizer import (
-    first_state_apart,
-    load_optimizer_settings,
-    merge_settings,
-    optimizer_settings,
-)
+from pgkit.tensors.optimizer_settings import merge_settings
 from pgkit.tensors.shard import Shard
 from pgkit.tensors.transfer.exchange import move_shards
 from pgkit.tensors.view import ModelView
@@ -42,7 +37,8 @@ class HostState:
     """A rank's state in host memory, so that the next model has the GPU to itself."""
 
     holding: HeldState
-    shards: list[Shard]
+    weights: list[Shard]
+    optimizer: list[Shard]
     settings: dict[str, Any]
 
 
@@ -73,8 +69,7 @@ class Replica:
         resolve_collection(groups, self.model)
         self.view = ModelView.of(self.model, groups)
         weights = self.view.shards()
-        with first_state_apart(self.optimizer):  # refuses what could not be recovered
-            self.view.optimizer_state(self.optimizer, weights)
+        self.view.optimizer_target(self.optimizer, weights)  # refuses what could not be recovered
         unexplained = (s for s in weights if s.padded and s.vocabulary is None)
         self.unexplained_rows = min((s.unstacked()[0][0] for s in unexplained), default=math.inf)
         self._buffers = [s.tensor for s in weights if not isinstance(s.owner, torch.nn.Parameter)]
@@ -141,18 +136,20 @@ class Replica:
                 for scaler, before in zip(grad_scalers(self.optimizer), scales, strict=True):
                     scaler.load_state_dict(before)
         weights = self.view.shards()
-        shards = [
-            attrs.evolve(shard, tensor=tensor, owner=tensor)
-            for shard in (*weights, *self.view.read_optimizer(self.optimizer, weights))
-            for tensor in [shard.tensor.cpu()]
-        ]
+        state = self.view.read_optimizer(self.optimizer, weights)
         streams = self.groups.rng.state_dict()
         settings = {
-            "optimizer": optimizer_settings(self.optimizer, weights),
+            "optimizer": state.settings,
             "scheduler": self.scheduler and self.scheduler.state_dict(),
             "streams": {name: streams[name] for name in ("seed", "vary_across_replicas")},
         }
-        return HostState(holding, shards, settings)
+        return HostState(holding, _on_host(weights), _on_host(state.shards), settings)
+
+
+def _on_host(shards: Sequence[Shard]) -> list[Shard]:
+    return [
+        attrs.evolve(s, tensor=tensor, owner=tensor) for s in shards for tensor in [s.tensor.cpu()]
+    ]
 
 
 def transfer(
@@ -168,7 +165,7 @@ def transfer(
         The closed group that carried them, which is slow to drop.
     """
     weights = target.view.shards() if target else []
-    needed = [*weights, *target.view.optimizer_state(target.optimizer, weights)] if target else []
+    state = target.view.optimizer_target(target.optimizer, weights) if target else None
     owner = Communicators(ranks, {"iteration": iteration}, backend="gloo", timeout=timeout)
     filling = target.view.filling() if target else contextlib.nullcontext()
     with filling, contextlib.ExitStack() as opened:
@@ -176,16 +173,18 @@ def transfer(
         members = Members.of(group := owner.open("recovery", ranks), owner.timeout)
         members.one_call = True
         views = list(filter(None, gather(source.settings if source else None, group).values()))
-        move_shards(
-            source.shards if source else [], needed, Collective(members, ReshardError, ReshardError)
-        )
+        collective = Collective(members, ReshardError, ReshardError)
+        move_shards(source.weights if source else [], weights, collective)
+        settings = merge_settings(view["optimizer"] for view in views)
+        with state.writing(settings) if state else contextlib.nullcontext():
+            move_shards(
+                source.optimizer if source else [], state.shards if state else [], collective
+            )
     if target is None:
         return group
-    settings = merge_settings(view["optimizer"] for view in views)
     with target.groups.activate():
         if target.scheduler is not None:
             load_scheduler_state(target.scheduler, views[0]["scheduler"], "saved")
-        load_optimizer_settings(target.optimizer, weights, settings)
     target.groups.rng.seed(iteration=iteration, **views[0]["streams"])
     target.iteration = iteration
     return group

@@ -6,6 +6,7 @@ of weights. The view looks after all three.
 """
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
@@ -18,10 +19,11 @@ from pgkit.models.lora import Change, Merge, changes_of
 from pgkit.models.record import is_offloaded, record_of, state_tensors, sync_params
 from pgkit.protocols import Chunk, Model
 from pgkit.tensors.box import Box
-from pgkit.tensors.fused_adam import own_master_slots
 from pgkit.tensors.masters import refresh_masters, refresh_written_masters
 from pgkit.tensors.model import model_shards
-from pgkit.tensors.optimizer import first_state_apart, optimizer_shards
+from pgkit.tensors.optimizer import own_master_slots
+from pgkit.tensors.optimizer_settings import optimizer_settings
+from pgkit.tensors.optimizer_state import OptimizerState, OptimizerTarget, state_written
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.megatron.optimizers import (
     Slot,
@@ -72,17 +74,16 @@ class ModelView:
         changes = changes_of(self.chunks) if changes is None else changes
         return {change.parameter: Merge(change.parameter.detach(), change) for change in changes}
 
-    def read_optimizer(self, optimizer: object, shards: Sequence[Shard]) -> list[Shard]:
+    def read_optimizer(self, optimizer: object, shards: Sequence[Shard]) -> OptimizerState:
         """The state that the next step would start from, with any weights that the user has set."""
-        with first_state_apart(optimizer):
-            state = self.optimizer_state(optimizer, shards)
         SetWeights(optimizer, move_parameters=False).adopt()
-        return state
+        tensors = self.optimizer_target(optimizer, shards).shards
+        return OptimizerState(tensors, copy.deepcopy(optimizer_settings(optimizer, shards)))
 
-    def optimizer_state(self, optimizer: object, shards: Sequence[Shard]) -> list[Shard]:
-        """The master weights and moments that belong to `shards`, as a place to write to."""
+    def optimizer_target(self, optimizer: object, shards: Sequence[Shard]) -> OptimizerTarget:
+        """Prepare to write the state that belongs to `shards`."""
         away = any(map(is_offloaded, self.chunks))
-        return optimizer_shards(optimizer, shards, self.groups.device if away else None)
+        return OptimizerTarget(optimizer, shards, self.groups.device if away else None)
 
     def write(self, optimizer: object = None, *, sets_masters: bool = False) -> "Write":
         """Prepare to write weights. It refuses if an optimizer's next step would undo that.
@@ -93,11 +94,12 @@ class ModelView:
         """
         if optimizer is None:
             return Write(self, [s for chunk in self.chunks for s in _reachable_masters(chunk)])
-        slots_of = dict(slots_by_optimizer(optimizer))
-        own = own_master_slots(slots_of)
-        if sets_masters:
-            return Write(self, [slot for slot in own if not slot.parameter.requires_grad])
-        return Write(self, [*own, *(slot for slots in slots_of.values() for slot in slots)])
+        masters = []
+        for inner, slots in slots_by_optimizer(optimizer):
+            own = own_master_slots(inner, slots)
+            frozen = [slot for slot in own if not slot.parameter.requires_grad]
+            masters += frozen if sets_masters else [*own, *slots]
+        return Write(self, masters, [optimizer])
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[None]:
@@ -116,6 +118,7 @@ class Write:
 
     _view: ModelView
     _masters: list[Slot]
+    _optimizers: Sequence[object] = ()
     written: Mapping[Shard, Box | None] | None = None
 
     def __enter__(self) -> Self:
@@ -129,6 +132,8 @@ class Write:
             refresh_masters(self._masters)
         else:
             refresh_written_masters(self._masters, self.written)
+        for optimizer in self._optimizers:
+            state_written(optimizer)
         _weights_changed(self._view)
 
 

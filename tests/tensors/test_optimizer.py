@@ -7,12 +7,11 @@ from pgkit import Layout, ProcessGroupCollection
 from pgkit.tensors.box import Box
 from pgkit.tensors.coverage import tiling_fault
 from pgkit.tensors.model import model_shards, shards_in
-from pgkit.tensors.optimizer import (
-    MASTER_PREFIX,
+from pgkit.tensors.optimizer import MASTER_PREFIX, optimizer_shards
+from pgkit.tensors.optimizer_settings import (
     load_optimizer_settings,
     merge_settings,
     optimizer_settings,
-    optimizer_shards,
 )
 from pgkit.testing import run_ranks
 from pgkit.upstream.megatron.optimizers import master_slots, slots_by_optimizer

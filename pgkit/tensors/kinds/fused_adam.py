@@ -2,17 +2,49 @@
 weights. Apex's, and the library's before 1.13, have none of the methods that are called here."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pgkit.errors import ConfigError
-from pgkit.upstream.megatron.optimizers import Slot
+from pgkit.tensors.kinds.kind import Group, StateKind, Zeros
+from pgkit.tensors.kinds.plain import ADAM_MOMENTS
 
 _MASTER = "master_param"
 _UNSCALED = (torch.float32, torch.bfloat16)
+
+
+class FusedAdamState(StateKind):
+    """It counts steps for each group."""
+
+    @classmethod
+    def describes(cls, optimizer: object) -> bool:
+        return type(optimizer).__name__ == "FusedAdam"
+
+    def moments(self, stepped: Tensor, group: Group, zeros: Zeros) -> dict[str, Tensor]:
+        require_plain_state(self.optimizer, stepped)
+        if not (state := self.optimizer.state[stepped]):
+            for name, first in first_state(self.optimizer, stepped).items():
+                state[name] = zeros(first).copy_(first)
+        return self.zeroed(stepped, ADAM_MOMENTS, zeros)
+
+    def own_master(self, stepped: Tensor) -> Tensor | None:
+        adam = self.optimizer
+        unmade = hasattr(adam, "initialize_state") and not adam.state.get(stepped)
+        if unmade or not keeps_master(adam, stepped):
+            return None
+        _require_whole_master(adam, stepped)
+        master: Tensor = adam.get_unscaled_state(stepped, _MASTER)
+        return master
+
+    def first_step_differs(self, stepped: Tensor, group: Group) -> bool:
+        """That step copies the master weights from the weights of then."""
+        return keeps_master(self.optimizer, stepped)
+
+    def set_step_counts(self, group: Group, count: int, counts: Mapping[Tensor, int]) -> None:
+        group["step"] = count
 
 
 def first_state(adam: Any, parameter: Tensor) -> dict[str, Tensor]:
@@ -30,25 +62,6 @@ def first_state(adam: Any, parameter: Tensor) -> dict[str, Tensor]:
 def keeps_master(optimizer: object, parameter: Tensor) -> bool:
     """An fp32 parameter is its own master, even if the state has a copy."""
     return bool(getattr(optimizer, "master_weights", False)) and parameter.dtype != torch.float32
-
-
-def own_master(adam: Any, parameter: Tensor) -> Tensor:
-    """The stored tensor itself, to read or write."""
-    _require_whole_master(adam, parameter)
-    master: Tensor = adam.get_unscaled_state(parameter, _MASTER)
-    return master
-
-
-def own_master_slots(optimizers: Iterable[torch.optim.Optimizer]) -> list[Slot]:
-    """The master weights that they have made so far, those of frozen parameters too."""
-    return [
-        Slot(parameter, 0, own_master(optimizer, parameter), is_master=True)
-        for optimizer in optimizers
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if keeps_master(optimizer, parameter)
-        and (optimizer.state.get(parameter) or not hasattr(optimizer, "initialize_state"))
-    ]
 
 
 def require_plain_state(adam: Any, parameter: Tensor) -> None:

@@ -1,0 +1,19 @@
+"""The kinds of torch optimizer whose state pgkit can read and write, each in a file of its own."""
+
+import torch
+
+from pgkit.tensors.kinds.fused_adam import FusedAdamState
+from pgkit.tensors.kinds.kind import StateKind
+from pgkit.tensors.kinds.plain import AdamState, SGDState
+
+# The first that describes an optimizer counts.
+_KINDS: tuple[type[StateKind], ...] = (
+    AdamState,
+    FusedAdamState,
+    SGDState,
+)
+
+
+def kind_of(optimizer: torch.optim.Optimizer) -> StateKind:
+    """An unknown optimizer's weights can be set. Only asking for its moments raises."""
+    return next((kind for kind in _KINDS if kind.describes(optimizer)), StateKind)(optimizer)
