@@ -21,9 +21,11 @@ from pgkit.collections.options import GroupOptions
 from pgkit.errors import ConfigError, GroupError, LayoutError
 from pgkit.layout.ranks import describe_ranks
 from pgkit.meeting.agreement import agree, leave
+from pgkit.meeting.board import wait_for_count
 from pgkit.upstream.torch import internals
 
 _CLOSE_WAIT_SECONDS = 2.0
+_CONNECT_WAIT_SECONDS = 5.0
 _USUAL = GroupOptions()
 
 
@@ -67,6 +69,7 @@ class Communicators:
         usual = internals.default_timeout(self.backend)
         self.timeout = usual if timeout is None else as_timeout(timeout)
         self._groups: list[ProcessGroup] = []
+        self._connected = False
         store = internals.default_store()
         present = (
             members if highest < world_size else [r for r in range(world_size) if r in members]
@@ -105,13 +108,21 @@ class Communicators:
                 tuning.connect(group)
         return group
 
+    def note_connected(self) -> None:
+        """Say that this member has opened all its groups. Every member says so, or none."""
+        if self._store is not None and self._peers > 1:
+            self._store.add("connected", 1)
+            self._connected = True
+
     def close(self, *, abort: bool = False) -> None:
-        """Destroy the groups. With `abort`, wait for nobody: a peer may be lost."""
+        """Destroy the groups. With `abort`, wait for no peer to close: it may be lost."""
         store, self._store = self._store, None
         if store is None:
             return
-        # Closing a gloo socket resets it, which would fail a peer that is still reading.
+        # Closing a gloo socket resets it, which would fail a peer that is still connecting or reading.
         with contextlib.suppress(dist.DistError):  # the store's host may have left already
+            if self._connected:
+                wait_for_count(store, "connected", self._peers, _CONNECT_WAIT_SECONDS)
             leave(store, self._peers, 0 if abort else _CLOSE_WAIT_SECONDS)
         while self._groups:
             internals.destroy_group(self._groups.pop(), abort=abort)

@@ -53,6 +53,7 @@ def open_roles(
             label = planned.roles[0]
             group = known[0] if known else owner.open(label, planned.ranks, planned.options)
             roles |= dict.fromkeys(planned.roles, group)
+        owner.note_connected()
     except BaseException:
         owner.close(abort=True)
         raise

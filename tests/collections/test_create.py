@@ -2,7 +2,9 @@ import copy
 import dataclasses
 import gc
 import pickle
+import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection as Native
 from pgkit import ConfigError, GroupError, Layout, LayoutError, ProcessGroupCollection
 from pgkit.layout.roles import ALL_ROLES, ROLES
 from pgkit.testing import layouts, run_ranks
+from pgkit.upstream.torch import internals
 from tests.collections.helpers import members, resources
 from tests.models import MOE, build, tiny_config, train
 
@@ -153,6 +156,28 @@ def test_training_leaves_nothing_that_keeps_groups_alive():
     before = resources()
     session()
     assert resources() == before
+
+
+@pytest.mark.ranks(2)
+def test_a_member_that_fails_at_once_lets_the_others_finish_connecting():
+    store, connect = internals.default_store(), internals.new_named_group
+
+    def connect_slowly(*args):
+        group = connect(*args)
+        if dist.get_rank() == 0:
+            time.sleep(0.2)
+        seen.append(store.check(["left early"]))
+        return group
+
+    seen = []
+    with mock.patch.object(internals, "new_named_group", connect_slowly):
+        groups = create(Layout(tp=2))
+    patient = mock.patch("pgkit.collections.communicators._CONNECT_WAIT_SECONDS", 60)
+    with patient, pytest.raises(KeyError), groups:
+        raise KeyError
+    if dist.get_rank() == 1:
+        store.set("left early", "")
+    assert set(seen) == {False}
 
 
 @pytest.mark.ranks(1)
