@@ -57,7 +57,7 @@ def supplied() -> Iterator[None]:
         _state.supplied = False
         _take_from_sys_modules()
         sys.modules.update(real)
-        sys.meta_path.remove(_Metadata)
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _Metadata]
         transformer_engine_on_a_cpu()
 
 
