@@ -52,7 +52,6 @@ class _FallsBack(torch.nn.Module):
         torch_can = attention_bias is None and "padding" not in attn_mask_type.name
         try:
             with contextlib.ExitStack() as undo:
-                self._share_gradient_of_sinks(undo)
                 if torch_can and (unfused := self._modules.get("unfused_attention")):
                     undo.enter_context(unfused.register_forward_pre_hook(_decline))
                 return super().forward(*inputs, packed_seq_params, **more)
@@ -61,20 +60,14 @@ class _FallsBack(torch.nn.Module):
                 raise
         _warn_once()
         attention = vars(self)["_torch_attention"].train(self.training)
-        vars(attention)["softmax_offset"] = getattr(self, "softmax_offset", None)
+        sinks = getattr(self, "softmax_offset", None)
+        # The parameter itself, since torch's attention gives each CP rank only its own share.
+        vars(attention)["softmax_offset"] = self._parameters.get("softmax_offset", sinks)
         attention.current_max_attn_logits = getattr(self, "current_max_attn_logits", None)
         # The library, too, reads no mask unless the type says so.
         context = attention(query, key, value, None, attn_mask_type, None, packed_seq_params)
         self.current_max_attn_logits = attention.current_max_attn_logits
         return context
-
-    def _share_gradient_of_sinks(self, undo: contextlib.ExitStack) -> None:
-        """The library gives each CP rank the whole gradient, and Megatron sums over those ranks."""
-        sinks, size = self._parameters.get("softmax_offset"), self.config.context_parallel_size
-        if sinks is not None and size > 1 and (view := sinks.view_as(sinks)).requires_grad:
-            view.register_hook(lambda gradient: gradient / size)
-            vars(self)["softmax_offset"] = view  # it hides the parameter
-            undo.callback(vars(self).pop, "softmax_offset")
 
 
 def _decline(*unused: object) -> None:

@@ -218,6 +218,43 @@ def split_parameters_in_the_norm(stock: Any) -> object:
     return parameter_groups
 
 
+@wrapping(
+    "correction",
+    Scope.ACTIVATE,
+    ".transformer.transformer_layer:TransformerLayer.__init__",
+    needed_by=models_with(
+        lambda config: config.softmax_type == "learnable" and config.context_parallel_size > 1
+    ),
+    test="test_the_engines_sinks_get_one_ranks_gradient_under_cp",
+)
+def engine_sinks_under_cp(stock: Any) -> object:
+    """Divides the gradient of Transformer Engine's learnable attention sinks by the CP size. That
+    library gives each CP rank the whole gradient, and Megatron sums over those ranks."""
+
+    @functools.wraps(stock)
+    def build(self: Any, *args: object, **kwargs: object) -> None:
+        stock(self, *args, **kwargs)
+        if self.config.softmax_type != "learnable" or self.config.context_parallel_size == 1:
+            return
+        for module in self.modules():
+            if any(kind.__name__ == "TEDotProductAttention" for kind in type(module).__mro__):
+                module.register_forward_pre_hook(_hide_sinks_behind_a_view)
+                module.register_forward_hook(_show_sinks, always_call=True)
+
+    return build
+
+
+def _hide_sinks_behind_a_view(attention: Any, inputs: object) -> None:
+    view = attention.softmax_offset.view_as(attention.softmax_offset)
+    if view.requires_grad:
+        view.register_hook(lambda gradient: gradient / attention.config.context_parallel_size)
+        vars(attention)["softmax_offset"] = view
+
+
+def _show_sinks(attention: Any, inputs: object, output: object) -> None:
+    vars(attention).pop("softmax_offset", None)
+
+
 def _split_parameters(chunk: torch.nn.Module) -> Iterator[tuple[Tensor, int]]:
     for path, module in chunk.named_modules():
         own = dict(module.named_parameters(recurse=False))
