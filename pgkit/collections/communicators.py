@@ -119,7 +119,7 @@ class Communicators:
         store, self._store = self._store, None
         if store is None:
             return
-        # Closing a gloo socket resets it, which would fail a peer that is still connecting or reading.
+        # Closing a gloo socket resets it, which fails a peer that is still connecting or reading.
         with contextlib.suppress(dist.DistError):  # the store's host may have left already
             if self._connected:
                 wait_for_count(store, "connected", self._peers, _CONNECT_WAIT_SECONDS)
