@@ -20,6 +20,7 @@ from pgkit.errors import ConfigError
 from pgkit.models.host import storage_address
 from pgkit.models.lora import adapter_parameters, lora_of
 from pgkit.models.record import state_tensors
+from pgkit.tensors import fsdp
 from pgkit.tensors.marks import as_marked
 from pgkit.tensors.model import declared_by, shards_in
 from pgkit.tensors.shard import Shard
@@ -79,18 +80,20 @@ class Contents:
 
     def undeclared(self) -> Iterator[tuple[int, str, torch.nn.Parameter]]:
         """The parameters that no sharded state dict lists, each with its chunk and name."""
-        listed = {shard.owner.data_ptr() for shard in (*self.shards, *self.base)}
+        listed = {fsdp.identity(shard.owner) for shard in (*self.shards, *self.base)}
         listed |= {e.value.data_ptr() for e in self.entries if isinstance(e.value, torch.Tensor)}
         for number, (module, _) in enumerate(self.modules):
             listed |= {tensor.data_ptr() for tensor in state_tensors(module)}
             for name, parameter in module.named_parameters():
-                if parameter.numel() and parameter.data_ptr() not in listed:
+                if parameter.numel() and fsdp.identity(parameter) not in listed:
                     yield number, name, parameter
 
     def hand_to_modules(self) -> None:
         """Give modules what could not be loaded in place, such as `_extra_state`."""
         for module, state in self.modules:
-            own = {storage_address(tensor) for tensor in (*module.parameters(), *module.buffers())}
+            tensors = (*module.parameters(), *module.buffers())
+            # What was declared in a DTensor's place has no memory, and so the address 0.
+            own = {0 if fsdp.is_distributed(each) else storage_address(each) for each in tensors}
             values = {
                 name: entry.data if isinstance(entry, ShardedBase) else entry
                 for name, entry in state.items()
@@ -116,6 +119,17 @@ def contents_of(
     stored_unsplit: Callable[[Shard], bool] = lambda _: False,
 ) -> Contents:
     """`stored_unsplit` picks the shards to leave as declared, whatever their marks say."""
+    with fsdp.shown_whole([] if isinstance(model, Mapping) else chunks_of(model)) as own_part:
+        contents = _declared_contents(model, groups, metadata, stored_unsplit)
+    return attrs.evolve(contents, shards=list(map(own_part, contents.shards)))
+
+
+def _declared_contents(
+    model: Any,
+    groups: ProcessGroupCollection,
+    metadata: Mapping[str, object],
+    stored_unsplit: Callable[[Shard], bool],
+) -> Contents:
     modules: list[tuple[torch.nn.Module, dict[str, Any]]] = []
     declared = Declared()
     for chunk in () if isinstance(model, Mapping) else chunks_of(model):
@@ -169,6 +183,8 @@ def _leaves(
     if len(path) >= MAX_DEPTH:
         raise ConfigError(f"The state dict is cyclic or nested over {MAX_DEPTH} deep. Flatten it.")
     for name, value in holder.items() if isinstance(holder, Mapping) else enumerate(holder):
+        if fsdp.is_distributed(getattr(value, "data", value)):
+            raise ConfigError(f"{name} is a DTensor. Pass the FSDP2 model, not its state dict.")
         nested = isinstance(value, Mapping | list | tuple)
         inner = list(_leaves(value, (*path, name))) if nested else []
         if any(isinstance(leaf, ShardedBase | LocalNonpersistentObject) for *_, leaf in inner):

@@ -9,6 +9,7 @@ from pgkit.checkpoint.contents import Contents
 from pgkit.checkpoint.fingerprint import fingerprint
 from pgkit.errors import listed
 from pgkit.tensors.box import Box
+from pgkit.tensors.fsdp import is_distributed
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.torch.copies import to_host
 
@@ -22,9 +23,13 @@ def sample_parameters(shards: Iterable[Shard]) -> Samples:
 
     Buffers, such as running means, may differ, but a whole pipeline stage's is not lost in silence.
     """
-    sampled = [s for s in shards if s.stage or type(s.owner) is torch.nn.Parameter]
+    sampled = [s for s in shards if s.stage or _is_weight(s.owner)]
     grids = to_host(_grid(shard.tensor).contiguous() for shard in sampled)
     return {(s.key, s.box): fingerprint(g) for s, g in zip(sampled, grids, strict=True)}
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.nn.Parameter or is_distributed(tensor)
 
 
 def _grid(tensor: torch.Tensor) -> torch.Tensor:

@@ -37,6 +37,7 @@ from pgkit.models.lora import lora_of
 from pgkit.models.pinned import host_bytes
 from pgkit.protocols import Model
 from pgkit.tensors.box import Box
+from pgkit.tensors.fsdp import is_distributed
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.torch.copies import Copies
 
@@ -124,7 +125,7 @@ def take_snapshot(
     snapshot.real_rows = real_rows(contents.shards)
     snapshot.left_out = sketch_left_out(contents, groups.layout)
     for shard in contents.shards:
-        snapshot.add_shard(shard, exclusive=True)
+        snapshot.add_shard(shard, exclusive=not is_distributed(shard.owner))
     if groups.layout.world_size > 1:
         snapshot.samples = sample_parameters(contents.shards)
     if contents.split_by_marks:

@@ -12,6 +12,7 @@ from pgkit.models.heads import adopt_head
 from pgkit.protocols import Model
 from pgkit.tensors.aliases import canonical_keys
 from pgkit.tensors.box import Box
+from pgkit.tensors.fsdp import require_undistributed
 from pgkit.tensors.marks import as_marked
 from pgkit.tensors.shard import Shard
 from pgkit.tensors.vocabulary import Vocabularies
@@ -26,6 +27,7 @@ def model_shards(model: Model, groups: ProcessGroupCollection) -> list[Shard]:
     """
     shards: list[Shard] = []
     for chunk in chunks_of(model):
+        require_undistributed(chunk)
         module, declared = declared_by(chunk, groups, {"dp_cp_group": groups.dp_cp})
         homes = homes_of_marked(module)
         for shard in map(Vocabularies(module).describe, shards_in(declared.state)):

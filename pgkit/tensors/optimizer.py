@@ -19,6 +19,7 @@ from pgkit.models.host import HOST
 from pgkit.models.record import optimizer_record
 from pgkit.tensors.box import Box
 from pgkit.tensors.flat import boxes_of_range
+from pgkit.tensors.fsdp import identity, local
 from pgkit.tensors.kinds import kind_of
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.megatron.optimizers import Slot, slots_by_optimizer
@@ -52,7 +53,7 @@ def optimizer_shards(
                 tensors["fp32_param"] = master
             for shard in shards_of(slot, owned):
                 for name, tensor in tensors.items():
-                    found += _cut(shard, slot, f"{PREFIX}{name}.{shard.key}", tensor)
+                    found += _cut(shard, slot, f"{PREFIX}{name}.{shard.key}", local(tensor))
     return found
 
 
@@ -105,7 +106,7 @@ def _zeros(optimizer: torch.optim.Optimizer, device: torch.device, like: Tensor)
 
 def _cut(shard: Shard, slot: Slot, key: str, state: torch.Tensor) -> Iterator[Shard]:
     """The parts of `state` that belong to the elements of `shard`."""
-    first = int(shard.tensor.storage_offset()) - int(slot.parameter.storage_offset())
+    first = int(shard.tensor.storage_offset()) - int(local(slot.parameter).storage_offset())
     if slot.instance is None:
         view = state.detach().as_strided(
             shard.tensor.shape, shard.tensor.stride(), int(state.storage_offset()) + first
@@ -149,12 +150,12 @@ def _flat_parts(
 def by_owner(shards: Sequence[Shard]) -> dict[int, list[Shard]]:
     owned = defaultdict(list)
     for shard in shards:
-        owned[shard.owner.data_ptr()].append(shard)
+        owned[identity(shard.owner)].append(shard)
     return owned
 
 
 def shards_of(slot: Slot, owned: Mapping[int, list[Shard]]) -> list[Shard]:
-    shards = owned.get(slot.parameter.data_ptr(), [])
+    shards = owned.get(identity(slot.parameter), [])
     if not shards and slot.parameter.numel():
         raise ConfigError(
             f"The optimizer trains a parameter of shape {tuple(slot.parameter.shape)} that is not "

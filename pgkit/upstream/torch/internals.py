@@ -112,6 +112,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def own_tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps its own parameters and buffers, by name."""
+    return [module._parameters, module._buffers]
+
+
 def current_cuda_index() -> int:
     """`torch.cuda.current_device()`, also while a CPU collection has patched it."""
     torch.cuda.init()
