@@ -13,6 +13,7 @@ from pgkit.checkpoint.contents import Entry, contents_of, is_main, view_of
 from pgkit.checkpoint.fingerprint import fingerprint
 from pgkit.checkpoint.left_out import Parts, sketch_left_out
 from pgkit.checkpoint.metadata import cleaned
+from pgkit.checkpoint.origin import stored_origin
 from pgkit.checkpoint.plan import Candidate
 from pgkit.checkpoint.replicas import Samples, sample_parameters, undeclared_parameters
 from pgkit.checkpoint.rng import rng_item, rng_object
@@ -21,6 +22,7 @@ from pgkit.checkpoint.storage.keys import (
     EXTRA_PREFIX,
     LORA_ITEM,
     MARK_ITEM,
+    ORIGIN_ITEM,
     REVISION_ITEM,
     SCHEDULER_ITEM,
     SPLIT_ITEM,
@@ -119,6 +121,8 @@ def take_snapshot(
     snapshot.undeclared = undeclared_parameters(contents)
     if contents.modules and (lora := lora_of(cast(Model, model))):
         snapshot.add_object(LORA_ITEM, encode([lora.scaling]))
+    if contents.modules and (origin := stored_origin(cast(Model, model))):
+        snapshot.add_object(ORIGIN_ITEM, origin)
     if adapter_only:
         contents = contents.without_base(model)
         snapshot.add_object(ADAPTER_ITEM, encode([True]))

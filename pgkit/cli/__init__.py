@@ -18,6 +18,7 @@ _COMMANDS = {
     "layout": "draw a layout, or list those that a model can take",
     "doctor": "check that a cluster can form a layout's groups",
     "inspect": "list or verify the checkpoints in a directory",
+    "export": "turn a checkpoint into Hugging Face files",
 }
 
 

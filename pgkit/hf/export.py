@@ -11,12 +11,12 @@ from pgkit.arguments import as_count
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.resolve import collection_to_tell, resolve_collection
 from pgkit.errors import ConfigError, listed
+from pgkit.families.built import refuse_further_tokens, require_same_weights
 from pgkit.families.weights import Weight
-from pgkit.hf.built import refuse_further_tokens
 from pgkit.hf.errors import collective_of
 from pgkit.hf.gathering import Checksums, Reading, Senders, batches
 from pgkit.hf.lazy import OnePass
-from pgkit.hf.pretrained import Pretrained, require_same_weights
+from pgkit.hf.pretrained import Pretrained
 from pgkit.models.record import require_on_device
 from pgkit.protocols import Model
 from pgkit.tensors.view import ModelView
@@ -153,11 +153,8 @@ class Export:
         reading = Reading(view, source, shards, () if source.lora else None)
         return cls(model, groups, source, limits, reading, senders)
 
-    def nbytes(self, weight: Weight) -> int:
-        return weight.numel * self.source.dtype_of(weight).itemsize
-
     def batches(self, weights: Iterable[Weight], most_bytes: int) -> list[list[Weight]]:
-        return batches(weights, most_bytes, self.nbytes)
+        return batches(weights, most_bytes, self.source.nbytes)
 
     def gather(
         self, weights: Sequence[Weight], most_bytes: int, *, to: int | None = None

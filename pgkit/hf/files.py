@@ -10,20 +10,23 @@ from typing import Any, Self
 import attrs
 import torch
 
+from pgkit.arguments import Json
 from pgkit.errors import listed
+from pgkit.families.extra import extra
 from pgkit.families.peft_targets import PREFIX
+from pgkit.families.reads import Fields
 from pgkit.families.weights import Stored, Weight
-from pgkit.hf.errors import PretrainedError, extra
+from pgkit.hf.errors import PretrainedError
 from pgkit.hf.quantised import MXFP4_BLOCK, Index, Read, from_mxfp4, from_scaled_fp8
 from pgkit.tensors.box import Box
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _CHECK = "Check that the config and the weights are of one model."
 _TEXT_PART = re.compile(r"^(base_model\.model\.)?(model\.)?language_model\.")
 # Beside a multimodal model's text part, these are no tower's and no projector's.
 _OF_TEXT = re.compile(r"(model\.)?(layers|embed_tokens|norm|mtp|\w*head|score|classifier)\.")
 _EXPONENTS = ("U8", "F8_E8M0")
-_SCALES_OF = {"F8_E4M3": (*_DTYPES, *_EXPONENTS), "U8": _EXPONENTS}  # by the values' dtype
+_SCALES_OF = {"F8_E4M3": (*DTYPES, *_EXPONENTS), "U8": _EXPONENTS}  # by the values' dtype
 
 
 @attrs.frozen
@@ -64,6 +67,15 @@ def read_headers(paths: Sequence[Path]) -> dict[str, TensorHeader]:
 
 def _is_mxfp4(blocks: TensorHeader) -> bool:
     return blocks.dtype == "U8" and blocks.shape[3:] == (MXFP4_BLOCK // 2,)
+
+
+def scale_block(config: Json) -> tuple[int, int]:
+    """The rows and columns that share a scale in FP8."""
+    quantised = Fields(config.get("quantization_config") or {}, "quantization_config.")
+    block: Any = tuple(quantised.items("weight_block_size")) or (128, 128)
+    if len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
+        raise quantised.refuse("weight_block_size", "is not valid. Give rows and columns.")
+    return block[0], block[1]
 
 
 def is_derived(name: str) -> bool:
@@ -124,7 +136,7 @@ class Files:
             elif entry.scales:
                 counts = (-(-size // each) for size, each in zip(shape[-2:], block, strict=False))
                 _require_shape(entry.scales, (*shape[:-2], *counts))
-            elif entry.dtype not in _DTYPES:
+            elif entry.dtype not in DTYPES:
                 raise PretrainedError(
                     f"{name} is stored as {entry.dtype} in {entry.path}. Use the unquantized model."
                 )
@@ -134,7 +146,7 @@ class Files:
         return self.entries[self.places[weight.name][0].name]
 
     def dtype(self, weight: Weight) -> torch.dtype:
-        return _DTYPES.get(self.entry(weight).dtype, torch.bfloat16)
+        return DTYPES.get(self.entry(weight).dtype, torch.bfloat16)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Callable[[Weight, Box], torch.Tensor]]:

@@ -17,17 +17,17 @@ from pgkit.collections.collective import Collective
 from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError, listed
 from pgkit.families.architecture import Architecture
+from pgkit.families.extra import extra
 from pgkit.families.fields import CONFIG, config_dict, read_architecture, read_json
 from pgkit.families.hub import GENERATION_CONFIG
 from pgkit.families.limits import MAX_PREDICTIONS
 from pgkit.families.peft_targets import adapter_weights
-from pgkit.families.reads import Fields
 from pgkit.families.registry import FAMILIES
 from pgkit.families.rotary import refuse_default_base
 from pgkit.families.table import LM_HEAD
 from pgkit.families.weights import Weight, prediction_names, weights_of
-from pgkit.hf.errors import PretrainedError, collective_of, extra
-from pgkit.hf.files import Files, read_headers
+from pgkit.hf.errors import PretrainedError, collective_of
+from pgkit.hf.files import Files, read_headers, scale_block
 from pgkit.hf.head import install_head, with_head
 from pgkit.hf.lora import LoraRequest, add_adapters
 from pgkit.hf.pretrained import cut
@@ -266,11 +266,7 @@ def _files(paths: list[Path], asked: _Request, name: str) -> tuple[Files, list[W
         weights = [weight for weight in weights if not weight.name.startswith(_HEAD)]
     elif asked.new_head:  # the files may have a trained one, whatever class their config names
         weights = [w for w in weights if not w.name.startswith(_HEAD) or w.name in headers]
-    quantised = Fields(asked.config.get("quantization_config") or {}, "quantization_config.")
-    block: Any = tuple(quantised.items("weight_block_size")) or (128, 128)
-    if len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
-        raise quantised.refuse("weight_block_size", "is not valid. Give rows and columns.")
-    return Files.check(headers, weights, name, tuple(spare), block), weights
+    return Files.check(headers, weights, name, tuple(spare), scale_block(asked.config)), weights
 
 
 def _note_skipped(files: Files, name: str) -> None:

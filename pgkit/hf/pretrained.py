@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import attrs
@@ -16,17 +16,15 @@ from pgkit.families.peft_multimodal import in_multimodal
 from pgkit.families.peft_targets import adapter_weights
 from pgkit.families.registry import FAMILIES
 from pgkit.families.weights import Address, RowRun, Weight, address_of, weights_of
-from pgkit.models.lora import adapter_parameters, lora_of
+from pgkit.models.lora import Lora, adapter_parameters, lora_of
 from pgkit.models.record import record_of
 from pgkit.protocols import Model
 from pgkit.tensors.box import Box
 from pgkit.tensors.shard import Shard
 from pgkit.tensors.view import ModelView
 from pgkit.training.config_reading import as_dtype
+from pgkit.upstream.megatron.converted import Origin
 from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
-
-# A setting's name, the model's value, and the value that the Hugging Face config implies.
-Comparison = tuple[str, object, object]
 
 
 @attrs.frozen(eq=False)
@@ -55,7 +53,7 @@ class Pretrained:
         ignore: object = (),
         merge_lora: object = True,
     ) -> Self:
-        chunk, ignored = unwrap(chunks_of(model)[0]), _patterns(ignore)
+        chunk = unwrap(chunks_of(model)[0])
         origin = record_of(chunk).origin
         if hf_config is None and origin is None:
             raise ConfigError(
@@ -63,23 +61,44 @@ class Pretrained:
                 "is not known. Pass it as hf_config=."
             )
         config = config_dict(origin.config if origin and hf_config is None else hf_config)
-        shape = read_architecture(config)
-        if not (origin and origin.has_head):
+        lora = None if as_flag("merge_lora", merge_lora) else lora_of(model)
+        origin = attrs.evolve(origin, config=config) if origin else Origin(config)
+        own_dtype, predictions = (
+            chunk.config.params_dtype,
+            getattr(chunk.config, "mtp_num_layers", 0),
+        )
+        return cls.described(origin, own_dtype, predictions or 0, lora, dtype, ignore)
+
+    @classmethod
+    def described(
+        cls,
+        origin: Origin,
+        own_dtype: torch.dtype,
+        predictions: int,
+        lora: Lora | None,
+        dtype: object,
+        ignore: object,
+    ) -> Self:
+        """Given `lora`, it is the adapter that is exported."""
+        config, shape, ignored = origin.config, read_architecture(origin.config), _patterns(ignore)
+        if not origin.has_head:
             shape = attrs.evolve(shape, labels=0)
         if FAMILIES[shape.family].prediction_names and not _matches("mtp.layers.0.", ignored):
-            shape = attrs.evolve(shape, predictions=chunk.config.mtp_num_layers or 0)
-        cast = chunk.config.params_dtype if dtype in (None, "auto") else as_dtype("dtype", dtype)
+            shape = attrs.evolve(shape, predictions=predictions)
+        cast = own_dtype if dtype in (None, "auto") else as_dtype("dtype", dtype)
         if not cast.is_floating_point or cast.itemsize < 2:
             raise ConfigError(f"{dtype=} cannot hold weights. Give 'bf16', 'fp16' or 'fp32'.")
-        lora = None if as_flag("merge_lora", merge_lora) else lora_of(model)
         weights = adapter_weights(shape, lora.config) if lora else weights_of(shape)
-        narrowed = origin.narrowed if origin else frozenset[str]()
+        narrowed = origin.narrowed
         if lora and dtype not in (None, "auto"):
             narrowed = frozenset(weight.name for weight in weights)
         return cls(config, shape, weights, cast, narrowed, lora.config if lora else None, ignored)
 
     def dtype_of(self, weight: Weight) -> torch.dtype:
         return torch.float32 if weight.float32 and weight.name not in self.narrowed else self.dtype
+
+    def nbytes(self, weight: Weight) -> int:
+        return weight.numel * self.dtype_of(weight).itemsize
 
     def ignores(self, key: str) -> bool:
         return _matches(key, self.ignored)
@@ -102,36 +121,6 @@ class Pretrained:
                 f"ignore=[{min(unknown)!r}]."
             )
         return renamed
-
-
-def require_same_weights(model: Model, described: dict[str, object]) -> None:
-    """Refuse a model whose weights have the shapes that `described` gives, but another meaning."""
-    shape = read_architecture(described)
-    expected = {
-        "num_attention_heads": shape.heads,
-        "num_query_groups": shape.kv_heads,
-        "kv_channels": shape.head_size,
-        "layernorm_zero_centered_gamma": False,
-        "rotary_interleaved": False,
-    }
-    for chunk in map(unwrap, chunks_of(model)):
-        refuse_differences(compare(chunk.config, expected))
-
-
-def refuse_differences(comparisons: Iterable[Comparison]) -> None:
-    differing = {name: (own, implied) for name, own, implied in comparisons if own != implied}
-    if differing:
-        found = ", ".join(f"{name}={own!r}" for name, (own, _) in differing.items())
-        wanted = ", ".join(f"{name}={implied!r}" for name, (_, implied) in differing.items())
-        raise ConfigError(
-            f"The model was built with {found}, and its Hugging Face config means {wanted}, so the "
-            "export would be another model. Pass hf_config= with a config that describes the "
-            "model, or build it with convert_config and gpt_model_kwargs as they are."
-        )
-
-
-def compare(holder: object, expected: Mapping[str, object]) -> Iterator[Comparison]:
-    return ((name, getattr(holder, name, value), value) for name, value in expected.items())
 
 
 def _matches(key: str, patterns: list[str]) -> bool:
@@ -180,18 +169,22 @@ def _parts(shard: Shard, runs: list[tuple[Weight, RowRun]]) -> Iterator[Shard]:
     for weight, run in runs:
         block = Box((run.start, *(0 for _ in columns)), (run.length, *columns))
         if part := held.intersect(block):
-            offset, shape = list(run.offset), [1] * len(run.offset)
-            starts = part.within(block.offset).offset
-            for axis, start, length in zip(run.axes, starts, part.shape, strict=True):
-                offset[axis], shape[axis] = offset[axis] + start, length
-            view = tensor[part.slices_in(held)]
-            spare = [axis for axis in range(len(shape)) if axis not in run.axes]
-            view = view[(..., *(None for _ in spare))]
-            view = view.movedim(tuple(range(len(shape))), (*run.axes, *spare))
-            box = Box(tuple(offset), tuple(shape))
+            box, view = in_grid(run, part, tensor[part.slices_in(held)])
             yield Shard(
                 weight.name, weight.grid, box, 0, view, shard.owner, shard.replica_id, padded=False
             )
+
+
+def in_grid(run: RowRun, part: Box, values: torch.Tensor) -> tuple[Box, torch.Tensor]:
+    """Where `part` of a run lies in its weight's grid, and a view of its `values` in that shape."""
+    offset, shape = list(run.offset), [1] * len(run.offset)
+    starts = (part.offset[0] - run.start, *part.offset[1:])
+    for axis, start, length in zip(run.axes, starts, part.shape, strict=True):
+        offset[axis], shape[axis] = offset[axis] + start, length
+    spare = [axis for axis in range(len(shape)) if axis not in run.axes]
+    view = values[(..., *(None for _ in spare))]
+    view = view.movedim(tuple(range(len(shape))), (*run.axes, *spare))
+    return Box(tuple(offset), tuple(shape)), view
 
 
 def names_in_source(model: Model) -> Callable[[str], str]:

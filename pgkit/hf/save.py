@@ -10,23 +10,20 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from pgkit.arguments import Json, as_directory, as_flag, dtype_spelled
+from pgkit.arguments import Json, as_directory, as_flag
 from pgkit.collections import ProcessGroupCollection
 from pgkit.errors import ConfigError, listed
-from pgkit.families.fields import CONFIG, config_dict, head_class
-from pgkit.families.hub import GENERATION_CONFIG, generation_config_of
-from pgkit.families.peft_multimodal import for_multimodal_model, in_multimodal
+from pgkit.families.built import config_as_built
+from pgkit.families.extra import extra
+from pgkit.families.fields import config_dict
+from pgkit.families.hub import generation_config_of
 from pgkit.families.table import OUTPUT
-from pgkit.families.weights import Weight
-from pgkit.families.writing import portable_config, with_predictions
-from pgkit.hf.built import config_as_built
-from pgkit.hf.errors import collective_of, extra
+from pgkit.hf.errors import collective_of
 from pgkit.hf.export import BUCKET_BYTES, Export, as_asked
+from pgkit.hf.file_plan import FilePlan
 from pgkit.hf.folder import ExportFolder
-from pgkit.hf.head import BY_SEQUENCE, BY_TOKEN
 from pgkit.hf.lora import changed_base
 from pgkit.hf.progress import progress_bar
-from pgkit.hf.source import ADAPTER_CONFIG, ADAPTER_FILE, INDEX, SINGLE
 from pgkit.models.lora import lora_of
 from pgkit.models.record import record_of
 from pgkit.protocols import Model
@@ -34,7 +31,6 @@ from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.wrappers import chunks_of
 
 STEP = "save a model"
-_TASKS = {None: "CAUSAL_LM", BY_SEQUENCE: "SEQ_CLS", BY_TOKEN: "TOKEN_CLS"}
 
 
 def save_pretrained(
@@ -83,18 +79,17 @@ def save_pretrained(
     show = collective.run(STEP, lambda: as_flag("progress", progress, absent=True)) and writes
     if export.source.lora:
         collective.run(STEP, lambda: _require_loaded_base(export))
-    all_weights = export.source.weights
-    files = _file_names(export.batches(all_weights, export.limits["max_file_bytes"]))
-    files = {ADAPTER_FILE: all_weights} if export.source.lora else files
-    total = sum(map(export.nbytes, all_weights))
-    describe = functools.partial(_documents, export, hf_config, generation_config, files, total)
+    lora = lora_of(export.model)
+    plan = FilePlan(export.source, export.limits["max_file_bytes"], bool(lora and lora.nested))
+    describe = functools.partial(_documents, export, plan, hf_config, generation_config)
     documents = collective.run(STEP, describe)
-    named = in_multimodal if _is_nested_adapter(export) else str
 
     with contextlib.ExitStack() as stack:
-        folder = collective.run(STEP, lambda: _folder(path, export, documents) if writes else None)
+        folder = collective.run(
+            STEP, lambda: _folder(path, model, plan, documents) if writes else None
+        )
         staging = collective.run(STEP, lambda: folder and stack.enter_context(folder.staging()))
-        advance = stack.enter_context(progress_bar(f"Saving to {path}", total, show=show))
+        advance = stack.enter_context(progress_bar(f"Saving to {path}", plan.nbytes, show=show))
 
         def write(name: str, tensors: dict[str, torch.Tensor]) -> None:
             if folder and staging:
@@ -104,9 +99,9 @@ def save_pretrained(
                 advance(sum(tensor.nbytes for tensor in tensors.values()))
             tensors.clear()
 
-        for name, weights in files.items():
+        for name, weights in plan.files().items():
             gathered = export.gather(weights, BUCKET_BYTES, to=first)
-            tensors = {named(key): tensor.cpu() for key, tensor in gathered if writes}
+            tensors = {plan.name_in_file(key): tensor.cpu() for key, tensor in gathered if writes}
             collective.run(STEP, functools.partial(write, name, tensors))
         collective.run(STEP, lambda: folder.publish(staging) if folder and staging else None)
 
@@ -121,53 +116,21 @@ def _require_loaded_base(export: Export) -> None:
         )
 
 
-def _is_nested_adapter(export: Export) -> bool:
-    """An adapter is loaded onto the model that it names, which may be multimodal."""
-    lora = lora_of(export.model)
-    return bool(export.source.lora and lora and lora.nested)
-
-
-def _file_names(runs: list[list[Weight]]) -> dict[str, list[Weight]]:
-    if len(runs) == 1:
-        return {SINGLE: runs[0]}
-    return {f"model-{n:05}-of-{len(runs):05}.safetensors": run for n, run in enumerate(runs, 1)}
-
-
-def _documents(
-    export: Export, hf_config: object, given: object, files: Mapping[str, list[Weight]], total: int
-) -> dict[str, object]:
+def _documents(export: Export, plan: FilePlan, hf_config: object, given: object) -> Json:
     source, origin = export.source, record_of(chunks_of(export.model)[0]).origin
-    has_head = bool(source.architecture.labels)
-    with_output = not (has_head or source.ignores(OUTPUT))
+    with_output = not (source.architecture.labels or source.ignores(OUTPUT))
     built = config_as_built(export.model, source.config, with_head=with_output)
     if not (given is None or isinstance(given, Mapping) or hasattr(given, "to_json_string")):
         raise ConfigError(f"generation_config is a {type(given).__name__}. Give a dict.")
-    if source.lora:
-        task = _TASKS[head_class(built) if has_head else None]
-        about = {"peft_type": "LORA", "task_type": task, "inference_mode": True}
-        about |= {"base_model_name_or_path": origin and origin.source}
-        about |= {"modules_to_save": ["score"] * has_head or None}
-        lora = source.lora
-        if _is_nested_adapter(export):
-            lora = for_multimodal_model(source.architecture, lora)
-        asked = {} if given is None else {GENERATION_CONFIG: config_dict(given)}
-        return {ADAPTER_CONFIG: lora | about, **asked}
-    portable = portable_config(built, dtype_spelled(source.dtype), with_head=has_head)
-    documents: Json = {CONFIG: with_predictions(portable, source.architecture.predictions)}
-    generation = origin.generation_config if origin else None
-    generation = generation if given is None else config_dict(given)
-    if generation is None and dist.get_rank() == export.groups.layout.ranks[0]:
-        generation = generation_config_of(hf_config)
-    if generation is not None:
-        documents[GENERATION_CONFIG] = generation
-    if SINGLE not in files:
-        weight_map = {weight.name: name for name, weights in files.items() for weight in weights}
-        documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    return documents
+    generation = None if given is None else config_dict(given)
+    if generation is None and not source.lora:
+        generation = origin.generation_config if origin else None
+        if generation is None and dist.get_rank() == export.groups.layout.ranks[0]:
+            generation = generation_config_of(hf_config)
+    return plan.documents(built, generation, origin.source if origin else None)
 
 
-def _folder(path: object, export: Export, documents: Mapping[str, object]) -> ExportFolder:
-    folder, origin = as_directory(path, "path"), record_of(chunks_of(export.model)[0]).origin
-    places = (place for weight in export.source.weights for place in weight.places)
+def _folder(path: object, model: Model, plan: FilePlan, documents: Json) -> ExportFolder:
+    folder, origin = as_directory(path, "path"), record_of(chunks_of(model)[0]).origin
     is_source = bool(origin and origin.source and Path(origin.source).resolve() == folder.resolve())
-    return ExportFolder(folder, documents, {place.name: place.shape for place in places}, is_source)
+    return ExportFolder(folder, documents, plan.shapes(), is_source)

@@ -11,15 +11,16 @@ import attrs
 
 from pgkit.collections.collective import Collective
 from pgkit.errors import ConfigError
+from pgkit.families.extra import extra
 from pgkit.families.fields import CONFIG, is_present, read_json
 from pgkit.families.hub import cached, download, is_offline
-from pgkit.hf.errors import PretrainedError, extra
+from pgkit.hf.errors import PretrainedError
 
 STEP = "load a model"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 VALUE_HEADS = ("value_head.safetensors", "value_head.bin")  # as LLaMA-Factory saves one
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 Stamps = dict[str, tuple[int, int]]  # each file's size, and the time of its last change
 
@@ -75,7 +76,7 @@ class ModelFiles:
     def weight_files(self, named: object = None) -> list[Path]:
         """`named` is the config's `transformers_weights`: the file or index to take instead."""
         if named is not None:
-            chosen = self.required(_file_named(named))
+            chosen = self.required(file_named(named))
             return self._shards(chosen) if chosen.suffix == ".json" else [chosen]
         single, index = self.file(SINGLE), self.file(INDEX)
         if index and (not single or self._index_counts(index)):
@@ -134,7 +135,7 @@ class ModelFiles:
         return download(self.name, name, self.revision, PretrainedError, optional=optional)
 
 
-def _file_named(named: object) -> str:
+def file_named(named: object) -> str:
     suffixes = (".safetensors", ".safetensors.index.json")
     if not isinstance(named, str) or Path(named).name != named or not named.endswith(suffixes):
         raise ConfigError(
@@ -147,7 +148,7 @@ def _file_named(named: object) -> str:
 def _is_local(name_or_path: object) -> bool:
     if not isinstance(name_or_path, str | os.PathLike) or name_or_path == "":
         raise ConfigError(f"{name_or_path!r} is not a model. Give a hub name or a folder.")
-    named = isinstance(name_or_path, str) and _HUB_NAME.fullmatch(name_or_path)
+    named = isinstance(name_or_path, str) and HUB_NAME.fullmatch(name_or_path)
     return not named or os.path.exists(name_or_path)
 
 

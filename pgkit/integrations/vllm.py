@@ -12,9 +12,10 @@ from pgkit.collections.collection import members_of
 from pgkit.collections.collective import Collective, gather
 from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError
+from pgkit.families.built import require_same_weights
 from pgkit.families.weights import Weight
 from pgkit.hf.gathering import Checksums, Reading, Senders, whole_replica
-from pgkit.hf.pretrained import Pretrained, names_in_source, require_same_weights
+from pgkit.hf.pretrained import Pretrained, names_in_source
 from pgkit.models.lora import changes_of
 from pgkit.models.record import require_on_device
 from pgkit.protocols import Model

@@ -11,7 +11,8 @@ from torch import Tensor
 from pgkit.arguments import as_count
 from pgkit.collections.collection import state_of
 from pgkit.collections.resolve import resolve_collection
-from pgkit.hf.pretrained import Pretrained, require_same_weights
+from pgkit.families.built import require_same_weights
+from pgkit.hf.pretrained import Pretrained
 from pgkit.models.lora import Merge
 from pgkit.protocols import Model
 from pgkit.rollout.meeting import Meeting

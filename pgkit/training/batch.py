@@ -11,9 +11,9 @@ import torch.distributed as dist
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import Collective
 from pgkit.errors import ConfigError
+from pgkit.families.built import own_layers_of
 from pgkit.models.record import record_of
 from pgkit.protocols import Chunk, Config
-from pgkit.training.block_spec import own_layers_of
 from pgkit.training.conventions import in_own_keys
 from pgkit.training.microbatch import Microbatch, read_microbatch, with_host_copies
 from pgkit.training.model_inputs import check_model_inputs

@@ -1,7 +1,6 @@
 """The specs of a chunk's layers, and of the prediction layers that follow them."""
 
 import copy
-import functools
 import pkgutil
 
 from megatron.core.models.backends import LocalSpecProvider
@@ -14,22 +13,10 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from pgkit.errors import ConfigError
-from pgkit.families.settings import OwnLayers, read_settings
+from pgkit.families.built import own_layers_of
 from pgkit.models.layers.adapted import adapted_class, adapted_spec
 from pgkit.models.layers.attention import TorchAttention
-from pgkit.upstream.megatron.converted import ConvertedConfig, Origin
 from pgkit.upstream.megatron.versions import has_transformer_engine
-
-
-def own_layers_of(config: object) -> OwnLayers:
-    """A config holds no code: its family reads this from the Hugging Face config inside it."""
-    origin = vars(config).get("origin") if isinstance(config, ConvertedConfig) else None
-    return _own_layers(origin) if origin else OwnLayers()
-
-
-@functools.lru_cache(maxsize=32)  # each step asks
-def _own_layers(origin: Origin) -> OwnLayers:
-    return read_settings(origin.config).own_layers
 
 
 def block_spec(

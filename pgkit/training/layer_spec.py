@@ -14,10 +14,11 @@ from pgkit.collections.collection import members_of, open_collections
 from pgkit.collections.resolve import find_collection, get_pg_size
 from pgkit.emulation.engine.supply import engine_runs_on
 from pgkit.errors import ConfigError, MissingGroupError, did_you_mean
+from pgkit.families.built import own_layers_of
 from pgkit.models.layers.attention import TorchAttention, require_torch_attention
 from pgkit.models.layers.engine_attention import engine_attention, why_no_backend
 from pgkit.models.layers.engine_versions import require_versions
-from pgkit.training.block_spec import block_spec, own_layers_of
+from pgkit.training.block_spec import block_spec
 from pgkit.upstream.megatron.converted import origin_of
 from pgkit.upstream.megatron.versions import has_transformer_engine
 

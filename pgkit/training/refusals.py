@@ -11,11 +11,11 @@ from pgkit.collections.collection import members_of
 from pgkit.collections.collective import Collective, gather
 from pgkit.emulation.engine.supply import engine_runs_on
 from pgkit.errors import ConfigError
+from pgkit.families.built import own_layers_of
 from pgkit.models.layers.engine_versions import FUSIONS, require_versions
 from pgkit.protocols import Chunk, Config
 from pgkit.refusals import SettingsView, refuse
 from pgkit.training import refused_model
-from pgkit.training.block_spec import own_layers_of
 from pgkit.training.model_settings import parts_of
 from pgkit.upstream.megatron.wrappers import unwrap
 

@@ -12,8 +12,8 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, hf, training
 from pgkit.checkpoint.storage.pickles import decode
+from pgkit.families.built import own_layers_of
 from pgkit.testing import run_ranks
-from pgkit.training.block_spec import own_layers_of
 from pgkit.upstream.megatron.converted import ConvertedConfig
 from tests.hf import oracle, tiny
 

@@ -10,8 +10,8 @@ from megatron.core.transformer import TransformerConfig
 from torch.nn import functional
 
 from pgkit import ConfigError, GroupError, Layout, ProcessGroupCollection
+from pgkit.families.built import config_as_built
 from pgkit.hf import PretrainedError, from_pretrained, iter_weights, save_pretrained
-from pgkit.hf.built import config_as_built
 from pgkit.testing import run_ranks
 from pgkit.training import (
     compute_log_probs,

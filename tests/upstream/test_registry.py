@@ -11,7 +11,7 @@ import pytest
 import pgkit
 from pgkit import ConfigError, MissingExtraError
 from pgkit.doctor import patches as report
-from pgkit.hf.errors import extra
+from pgkit.families.extra import extra
 from pgkit.upstream import patches
 from pgkit.upstream.bindings import temporarily
 from pgkit.upstream.megatron.padding import inert_padding

@@ -30,6 +30,7 @@ SPLIT_ITEM = item_key("pgkit.split")  # there if a parameter was split as its ma
 REVISION_ITEM = item_key("pgkit.revision")  # the first release and Megatron have none
 MARK_ITEM = item_key("pgkit.record")  # tells a lost pgkit.json from Megatron's own checkpoint
 LORA_ITEM = item_key("pgkit.lora")  # what scales the adapters, if there are any
+ORIGIN_ITEM = item_key("pgkit.origin")  # the Hugging Face model that the weights are of
 VOCABULARY_ITEM = item_key("pgkit.vocabulary")  # the real rows of each tensor that may be padded
 LEFT_OUT_ITEM = item_key("pgkit.left_out")  # a sketch of each frozen weight that is not stored
 ADAPTER_ITEM = item_key("pgkit.adapter_only")  # there if frozen parameters were left out

@@ -3,8 +3,9 @@
 Shapes are checked as the weights are cut. Here are the settings that leave no trace in a shape.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -15,13 +16,11 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import is_layer_window_attention
 
 from pgkit.errors import ConfigError
-from pgkit.families.fields import family_fields
-from pgkit.families.settings import Settings, read_settings
-from pgkit.hf.errors import extra
-from pgkit.hf.pretrained import Comparison, compare, refuse_differences
+from pgkit.families.extra import extra
+from pgkit.families.fields import family_fields, read_architecture
+from pgkit.families.settings import OwnLayers, Settings, read_settings
 from pgkit.protocols import Model
-from pgkit.training.block_spec import own_layers_of
-from pgkit.upstream.megatron.converted import ACTIVATIONS
+from pgkit.upstream.megatron.converted import ACTIVATIONS, ConvertedConfig, Origin
 from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
 
 _PLAIN = ("normalization", "layernorm_epsilon")
@@ -33,6 +32,20 @@ _ROUTING = ("moe_router_topk", "moe_router_score_function", "moe_router_pre_soft
 # For benchmarks: the model does not follow its routers.
 _FORCED_ROUTING = {"moe_router_force_load_balancing": False, "moe_router_force_biased": None}
 _NORM_HOLDERS = ("layernorm", "linear_qkv", "linear_fc1")  # Transformer Engine fuses norms in
+
+# A setting's name, the model's value, and the value that the Hugging Face config implies.
+Comparison = tuple[str, object, object]
+
+
+def own_layers_of(config: object) -> OwnLayers:
+    """A config holds no code: its family reads this from the Hugging Face config inside it."""
+    origin = vars(config).get("origin") if isinstance(config, ConvertedConfig) else None
+    return _own_layers(origin) if origin else OwnLayers()
+
+
+@functools.lru_cache(maxsize=32)  # each step asks
+def _own_layers(origin: Origin) -> OwnLayers:
+    return read_settings(origin.config).own_layers
 
 
 def config_as_built(
@@ -68,6 +81,36 @@ def refuse_further_tokens(model: Model, vocab: int) -> None:
             f"hf_config= with vocab_size={own} to keep the further tokens, or with {vocab} to "
             "drop them as padding."
         )
+
+
+def require_same_weights(model: Model, described: dict[str, object]) -> None:
+    """Refuse a model whose weights have the shapes that `described` gives, but another meaning."""
+    shape = read_architecture(described)
+    expected = {
+        "num_attention_heads": shape.heads,
+        "num_query_groups": shape.kv_heads,
+        "kv_channels": shape.head_size,
+        "layernorm_zero_centered_gamma": False,
+        "rotary_interleaved": False,
+    }
+    for chunk in map(unwrap, chunks_of(model)):
+        refuse_differences(compare(chunk.config, expected))
+
+
+def refuse_differences(comparisons: Iterable[Comparison]) -> None:
+    differing = {name: (own, implied) for name, own, implied in comparisons if own != implied}
+    if differing:
+        found = ", ".join(f"{name}={own!r}" for name, (own, _) in differing.items())
+        wanted = ", ".join(f"{name}={implied!r}" for name, (_, implied) in differing.items())
+        raise ConfigError(
+            f"The model was built with {found}, and its Hugging Face config means {wanted}, so the "
+            "export would be another model. Pass hf_config= with a config that describes the "
+            "model, or build it with convert_config and gpt_model_kwargs as they are."
+        )
+
+
+def compare(holder: object, expected: Mapping[str, object]) -> Iterator[Comparison]:
+    return ((name, getattr(holder, name, value), value) for name, value in expected.items())
 
 
 def _transformer(config: TransformerConfig, settings: Settings) -> Iterator[Comparison]:
