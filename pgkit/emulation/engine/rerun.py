@@ -8,6 +8,8 @@ which changed, and so on through its modules. All other classes and functions st
 import __future__
 
 import ast
+import contextlib
+import gc
 import importlib.util
 import itertools
 import logging
@@ -43,7 +45,8 @@ def decide_again(*, warn: bool) -> None:
     for name, module in list(sys.modules.items()):  # a module comes after those that it imports
         if name.startswith("megatron.") and module not in _set_aside and (code := _code(module)):
             unread[module], _set_aside[module] = code, {}
-    with warnings.catch_warnings(action="ignore"):  # such as that the library is not installed
+    # Megatron would warn that the library is not installed.
+    with warnings.catch_warnings(action="ignore"), _without_collection():
         definitions = _run_until_settled(unread, changed_at)
     for each in definitions:
         if each.error and warn:
@@ -52,6 +55,16 @@ def decide_again(*, warn: bool) -> None:
                 each.module.__name__,
                 each.error,
             )
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting garbage among the syntax trees would take a third of the time."""
+    with contextlib.ExitStack() as afterwards:
+        if gc.isenabled():
+            afterwards.callback(gc.enable)
+        gc.disable()
+        yield
 
 
 @attrs.define(eq=False)
