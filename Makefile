@@ -14,7 +14,7 @@ VENV := .venv$(if $(filter-out default,$(LANE)),-$(LANE))
 WORKERS ?= logical
 PYTEST := -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal --durations 15
 
-# uv compiles nothing as it installs, so without a cache every process would compile torch.
+# Nothing is compiled as it is installed, so without a cache every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
 # The tests' tensors are tiny, and the workers and their ranks fill the cores already.
@@ -97,7 +97,7 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet -c requirements/default.txt uv
 
 .venv/.ready: pyproject.toml requirements/default.txt | $(BIN)/uv
-	$(BIN)/python -m pip install --quiet -r requirements/default.txt -e '.[hf,test]'
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements/default.txt -e '.[hf,test]'
 	touch $@
 
 .venv-%/.ready: pyproject.toml requirements/%.txt | $(BIN)/uv

@@ -45,7 +45,6 @@ def with_neither(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.patches
 def test_a_cpu_collection_trains_as_if_neither_were_installed(with_both, with_neither):
     assert with_both["training"] == with_neither
     assert (with_neither["norms"], set(with_neither["steps"])) == (["LayerNorm"], {4})
@@ -63,7 +62,6 @@ def test_beside_apex_an_rms_model_ends_in_torchs_norm_on_a_gpu_too(with_apex):
 
 
 @pytest.mark.slow
-@pytest.mark.patches
 def test_megatron_still_needs_each_rebinding(with_both):
     assert with_both["rebindings_needed"] == [
         *("torch_optimizers", "torch_multi_tensor_calls", "torch_norms", "torch_matmuls"),
