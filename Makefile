@@ -69,7 +69,8 @@ test-gpu: $(VENV)/.ready
 test-simulated-gpu: $(VENV)/.ready .venv-newest/.ready
 	$(VENV)/bin/python $(PYTEST) --simulated-gpu --rank-backend nccl
 	.venv-newest/bin/python $(PYTEST) --simulated-gpu -m "cuda or simulated_gpu" \
-		tests/collections/test_nccl.py tests/rollout/test_on_gpus.py tests/simulated_gpu/test_results.py
+		tests/collections/test_nccl.py tests/rollout/test_on_gpus.py tests/simulated_gpu/test_results.py \
+		tests/training/test_muon.py
 
 test-installs: .venv/.ready .venv-newest/.ready .venv-verl/.ready .venv-megatron-0.20.1/.installed
 	.ci/installs
@@ -102,7 +103,7 @@ $(BIN)/uv:
 
 .venv-%/.ready: pyproject.toml requirements/%.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(NEWEST_PYTHON) $(@D)
-	$(UV_INSTALL) --python $(@D) -r requirements/$*.txt -e '.[hf,test$(if $(filter verl,$*),$(COMMA)verl)]'
+	$(UV_INSTALL) --python $(@D) -r requirements/$*.txt -e '.[hf,muon,test$(if $(filter verl,$*),$(COMMA)verl)]'
 	touch $@
 
 .venv-megatron-%/.installed: | .venv-verl/.ready

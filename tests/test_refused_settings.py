@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pgkit.families import refused
 from pgkit.integrations import refused_verl
-from pgkit.training import refused_model, refused_optimizer
+from pgkit.training import refused_model, refused_muon, refused_optimizer
 
 PAGE = Path(__file__).parents[1] / "docs" / "refused-settings.md"
 INTRODUCTION = """\
@@ -28,6 +28,7 @@ SECTIONS = {
     "The optimizer": refused_optimizer.NOT_BUILT
     + refused_optimizer.OUT_OF_RANGE
     + refused_optimizer.BY_THE_MODEL,
+    "With Muon": refused_muon.WITH_MUON,
     "`ddp_config`": refused_optimizer.ANY_DDP + refused_optimizer.DDP_BY_THE_MODEL,
     "A Hugging Face config": refused.IN_THE_CONFIG,
     "By `convert_config` and `from_pretrained`, unless the family sets it": refused.IN_A_CONVERSION,
@@ -54,7 +55,7 @@ def page():
 def test_the_page_is_current_and_has_every_table():
     assert PAGE.read_text() == page()
     shown = [row for table in SECTIONS.values() for row in table]
-    for module in (refused, refused_model, refused_optimizer, refused_verl):
+    for module in (refused, refused_model, refused_muon, refused_optimizer, refused_verl):
         for name, table in vars(module).items():
             if (
                 name.isupper()

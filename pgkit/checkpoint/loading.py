@@ -46,9 +46,11 @@ from pgkit.models.lora import lora_of
 from pgkit.models.record import state_tensors
 from pgkit.protocols import Model
 from pgkit.tensors.aliases import match_keys
+from pgkit.tensors.kinds.muon import MuonState, are_muons
 from pgkit.tensors.optimizer_settings import groups_in_settings, scale_by_group
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.megatron import schedulers
+from pgkit.upstream.megatron.optimizers import slots_by_optimizer
 
 _ABSENT = object()
 _OPTIMIZER, _SCHEDULER = "optimizer", "opt_param_scheduler"  # among the missing keys
@@ -109,6 +111,8 @@ class Loading:
         if ADAPTER_ITEM in reader.items:
             self._contents = self._contents.without_base(model)
         self.settings = self._optimizer_settings()
+        if strict and self.settings is not None:
+            _require_same_algorithm(reader, self.settings, optimizer)
         self.extra: Any = None
         self.rng_state: Any = None
         self._scheduler_state: Any = None
@@ -320,6 +324,18 @@ def _require_same_scaling(reader: CheckingReader, model: Model) -> None:
                 f"{reader.folder} was saved with lora.{name}={saved!r}, and the model has "
                 f"{own[name]!r}. Give that value, or pass strict=False."
             )
+
+
+def _require_same_algorithm(
+    reader: CheckingReader, settings: dict[str, object], optimizer: object
+) -> None:
+    is_muon = any(MuonState.describes(inner) for inner, _ in slots_by_optimizer(optimizer))
+    if is_muon != are_muons(settings):
+        saved, own = ("Adam or SGD", "Muon") if is_muon else ("Muon", "Adam or SGD")
+        raise CheckpointError(
+            f"{reader.folder} holds the state of {saved}, and the optimizer is {own}. Build the "
+            "optimizer that saved it or, to start this one afresh, pass weights_only=True."
+        )
 
 
 def _is_empty(value: object) -> bool:

@@ -26,6 +26,7 @@ from pgkit.tensors.transfer.exchange import move_shards
 from pgkit.tensors.view import ModelView
 from pgkit.training import StepResult, forward_backward, optimizer_step, train_step
 from pgkit.upstream.megatron.optimizers import grad_scalers, slots_by_optimizer
+from pgkit.upstream.megatron.ownership import deals_out_parameters
 from pgkit.upstream.megatron.schedulers import load_scheduler_state
 
 Build = Callable[[ProcessGroupCollection], tuple[Any, ...]]
@@ -120,7 +121,9 @@ class Replica:
             return None
         return HeldState(
             StateVersion(self.iteration, self._generation),
-            replicated=not self._ddp_config.use_distributed_optimizer,
+            replicated=not (
+                self._ddp_config.use_distributed_optimizer or deals_out_parameters(self.optimizer)
+            ),
             result=attrs.asdict(self.result) if self.result else None,
             settled=self.settled,
         )

@@ -111,7 +111,8 @@ def _cut(shard: Shard, slot: Slot, key: str, state: torch.Tensor) -> Iterator[Sh
         view = state.detach().as_strided(
             shard.tensor.shape, shard.tensor.stride(), int(state.storage_offset()) + first
         )
-        yield attrs.evolve(shard, key=key, tensor=view, owner=state)
+        replica_id = (*shard.replica_id[:-1], 0) if slot.is_only_replica else shard.replica_id
+        yield attrs.evolve(shard, key=key, tensor=view, owner=state, replica_id=replica_id)
         return
     # The last place counts data-parallel replicas, and these each hold a different part.
     replica_id = (*shard.replica_id[:-1], slot.instance)

@@ -15,6 +15,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 
 from pgkit.errors import ConfigError, PgkitError
+from pgkit.protocols import Chunk
 from pgkit.training.model_settings import field_blamed_by
 from pgkit.upstream.bindings import Change
 from pgkit.upstream.megatron import ddp_settings, fixes
@@ -153,6 +154,17 @@ def has_transformer_engine_adam() -> bool:
 def measures_optimizer(timers: object) -> bool:
     """The optimizer's timers are of level 1, and Megatron hands out idle ones above its own."""
     return isinstance(timers, Timers) and timers._log_level >= 1
+
+
+def optimizer_parts(
+    config: OptimizerConfig, chunks: list[Chunk], groups: NativeCollection
+) -> list[MegatronOptimizer]:
+    """Those of the chain that Megatron builds."""
+    overrides = group_overrides(config, chunks[0].config)
+    chain = megatron_optimizer.get_megatron_optimizer(
+        config, chunks, overrides, use_gloo_process_groups=False, pg_collection=groups
+    )
+    return list(chain.chained_optimizers)
 
 
 def group_overrides(config: OptimizerConfig, model_config: TransformerConfig) -> object:

@@ -82,6 +82,8 @@ def optimizer_config(
         raise ConfigError(f"clip_grad={fields['clip_grad']} is negative. Give zero or more.")
     fields["optimizer"] = _optimizer_name(fields.get("optimizer", "adam"))
     fields = {"weight_decay": 0.01, "use_distributed_optimizer": distributed} | fields
+    if "muon" in fields["optimizer"]:  # before 0.20, the default depends on the TP size
+        fields.setdefault("muon_tp_mode", "duplicated")
     least_scale = fields.get("min_loss_scale", 1)
     fields.setdefault("initial_loss_scale", max(_INITIAL_LOSS_SCALE, least_scale))
     check(defaults_of(OptimizerConfig) | fields)

@@ -1,7 +1,7 @@
 """Megatron's optimizer for a model on a collection."""
 
 import torch
-from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig
 
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import members_of, require_roles
@@ -13,6 +13,7 @@ from pgkit.protocols import Chunk, Model
 from pgkit.training import building, configs
 from pgkit.training.chained import UnanimousOptimizer
 from pgkit.training.config_reading import naming_settings
+from pgkit.training.muon import MUON_NAMES, muon_parts, prepare_for_muon
 from pgkit.training.refused_optimizer import check_optimizer_fits
 from pgkit.upstream.megatron import ddp_settings
 from pgkit.upstream.megatron.optimizers import fuse_adam
@@ -49,17 +50,11 @@ def get_optimizer(
             naming_settings(OptimizerConfig, vars(config)),
             ddp_settings.restoring_reduce_scatter(),
         ):
-            chain = get_megatron_optimizer(
-                config,
-                chunks,
-                building.group_overrides(config, chunks[0].config),
-                use_gloo_process_groups=False,
-                pg_collection=groups,
-            )
+            build = muon_parts if config.optimizer in MUON_NAMES else building.optimizer_parts
+            parts = build(config, chunks, groups)
     check_for_nan = chunks[0].ddp_config.check_for_nan_in_grad
-    optimizer = UnanimousOptimizer(
-        chain.chained_optimizers, members_of(groups).group(), check_for_nan, groups.activate
-    )
+    members = members_of(groups).group()
+    optimizer = UnanimousOptimizer(parts, members, check_for_nan, groups.activate)
     if check_for_nan:
         for chunk in chunks:
             ddp_settings.leave_nan_check_to_the_optimizer(chunk)
@@ -81,6 +76,8 @@ def _config_for(
     config = configs.optimizer_config(given, dtype, distributed=ddp.use_distributed_optimizer)
     config.fp16, config.bf16, config.params_dtype = trained.fp16, trained.bf16, dtype
     config.overlap_param_gather = ddp.overlap_param_gather
+    if config.optimizer in MUON_NAMES:
+        prepare_for_muon(config, chunks, groups)
     check_optimizer_fits(config, chunks, groups)
     if hasattr(config, "dsa_indexer_clip_grad"):
         # The model has no indexer, and this would only turn off the checks of the gradient norm.

@@ -45,11 +45,16 @@ def _mixes_float64(c: SettingsView) -> bool:
 
 # Megatron's own builders take these, so `init_megatron_optim_config` lets them through.
 NOT_BUILT = (
-    Refusal("optimizer", "is not supported. Give 'adam' or 'sgd'", allowed=("adam", "sgd")),
+    Refusal(
+        "optimizer",
+        "is not supported. Give 'adam', 'sgd' or 'muon'",
+        allowed=("adam", "sgd", "muon", "dist_muon"),
+    ),
     Refusal("reuse_grad_buf_for_mxfp8_param_ag", _QUANTIZED),
     Refusal(
         "use_layer_wise_distributed_optimizer",
-        "is not supported: it serves only optimizers other than Adam and SGD. Turn it off",
+        "serves only Muon. Turn it off",
+        lambda c: c.optimizer in ("adam", "sgd"),
     ),
     Refusal(
         "optimizer_cuda_graph",

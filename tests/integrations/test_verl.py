@@ -149,7 +149,7 @@ def test_a_ppo_update_of_actor_and_critic_equals_one_ranks(tmp_path):
 ACTOR = "actor_rollout_ref.actor"
 REFUSED = {
     f"{ACTOR}.megatron.dynamic_context_parallel=true": "dynamic_context_parallel",
-    f"{ACTOR}.optim.optimizer=muon": "optimizer='muon'",
+    f"{ACTOR}.optim.optimizer=soap": "optimizer='soap'",
     f"{ACTOR}.checkpoint.async_save=true": "async_save",
     "actor_rollout_ref.model.enable_activation_offload=true": "enable_activation_offload",
     "actor_rollout_ref.model.lora_rank=4 "

@@ -254,8 +254,8 @@ def test_borrowed_optimizer_instances_give_the_single_rank_norm_or_are_refused()
 def test_a_bad_setting_on_one_rank_is_raised_on_all():
     with create(Layout(2)) as groups:
         model = model_on(groups)
-        with pytest.raises(ConfigError, match="optimizer='muon'"):
-            get_optimizer(model, {"lr": 1e-3, "optimizer": ["adam", "muon"][dist.get_rank()]})
+        with pytest.raises(ConfigError, match="optimizer='soap'"):
+            get_optimizer(model, {"lr": 1e-3, "optimizer": ["adam", "soap"][dist.get_rank()]})
         optimizer = get_optimizer(model, {"lr": 1e-3})
         assert not train_step(model, optimizer, own_share(batches(0), groups)).skipped
 

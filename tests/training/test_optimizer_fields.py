@@ -63,7 +63,7 @@ ON_GPUS = [
 NCCLS_ALLOCATOR = ({}, {"nccl_ub": True, "disable_symmetric_registration": True})
 # The first setting of each must be named in the error.
 REFUSED = [
-    *(({"optimizer": name}, {}) for name in ("muon", "dist_muon", "lion", "soap", "adma")),
+    *(({"optimizer": name}, {}) for name in ("adaptive_muon", "lion", "soap", "adma")),
     ({"optimizer_cuda_graph": True}, {}),
     ({"use_layer_wise_distributed_optimizer": True}, {}),
     ({"layer_wise_param_layout": "compact"}, {}),
@@ -111,7 +111,8 @@ HAVE_TESTS_OF_THEIR_OWN = {
     *("min_lr", "config_logger_dir"),
     *("grad_reduce_in_fp32", "param_name_patterns_for_fp32_local_accumulation"),
 }
-# Read only by the optimizers, by the fp8 weights, or by FSDP and GTP, all of which are refused.
+# Read only by Muon, which test_muon.py covers, or by what is refused: the other optimizers, fp8
+# weights, FSDP and GTP.
 UNREAD_BY_OPTIMIZER = """
     fp8_recipe lion_beta1 lion_beta2 soap_shampoo_beta soap_precondition_frequency
     soap_use_kl_shampoo adaptive_muon_moment2_method adaptive_muon_beta2 adaptive_muon_eps

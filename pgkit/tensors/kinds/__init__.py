@@ -4,6 +4,7 @@ import torch
 
 from pgkit.tensors.kinds.fused_adam import FusedAdamState
 from pgkit.tensors.kinds.kind import StateKind
+from pgkit.tensors.kinds.muon import MuonState
 from pgkit.tensors.kinds.plain import AdamState, SGDState
 
 # The first that describes an optimizer counts.
@@ -11,6 +12,7 @@ _KINDS: tuple[type[StateKind], ...] = (
     AdamState,
     FusedAdamState,
     SGDState,
+    MuonState,
 )
 
 

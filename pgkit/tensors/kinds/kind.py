@@ -28,8 +28,8 @@ class StateKind:
         """By their names in a checkpoint, to read or write in place. If the optimizer has not
         stepped, this makes all the state that its first step would start from."""
         raise ConfigError(
-            f"pgkit cannot map the state of {type(self.optimizer).__name__}. Use Adam or SGD, or "
-            "leave the optimizer out."
+            f"pgkit cannot map the state of {type(self.optimizer).__name__}. Use Adam, SGD or "
+            "Megatron's Muon, or leave the optimizer out."
         )
 
     def own_master(self, stepped: Tensor) -> Tensor | None:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pgkit.errors import ConfigError
 from pgkit.protocols import Model
+from pgkit.upstream.megatron.layer_wise import layer_wise_parts
 from pgkit.upstream.megatron.wrappers import chunks_of, flat_buffers, inner_optimizers
 from pgkit.upstream.patches import Scope, editing
 
@@ -30,6 +31,7 @@ class Slot:
         stepped: What the torch optimizer knows them as, and the key of their state.
         is_master: Whether `stepped` is an fp32 copy, rather than the parameter's own memory.
         instance: Which of the distributed optimizer's instances this is; `None` if not distributed.
+        is_only_replica: Whether the layer-wise optimizer gave the whole parameter to this rank.
     """
 
     parameter: torch.Tensor
@@ -37,6 +39,7 @@ class Slot:
     stepped: torch.Tensor
     is_master: bool
     instance: int | None = None
+    is_only_replica: bool = False
 
 
 def slots_by_optimizer(
@@ -49,7 +52,11 @@ def slots_by_optimizer(
         raise ConfigError(
             f"The optimizer is a {type(optimizer).__name__}. Pass a Megatron or torch optimizer."
         )
-    return [(inner.optimizer, list(_slots(inner))) for inner in inner_optimizers(optimizer)]
+    dealt = layer_wise_parts(optimizer)
+    return [
+        (inner.optimizer, list(_slots(inner, is_dealt=inner in dealt)))
+        for inner in inner_optimizers(optimizer)
+    ]
 
 
 def grad_scalers(optimizer: MegatronOptimizer) -> list[MegatronGradScaler]:
@@ -69,16 +76,17 @@ def master_slots(model: Model) -> list[Slot]:
             for name, parameter in chunk.named_parameters()
             if getattr(parameter, "main_param", None) is not None
         }
-        split = any(getattr(parameter, "main_param_sharded", False) for parameter in held.values())
+        split = any(vars(p)["main_param"].numel() != p.numel() for p in held.values())
         starts = _flat_starts(chunk) if split else {}
         for name, parameter in held.items():
             master = vars(parameter)["main_param"]
-            if master.numel() != parameter.numel() and parameter not in starts:
+            start = 0 if master.numel() == parameter.numel() else starts.get(parameter)
+            if start is None:
                 raise ConfigError(
                     f"An optimizer holds part of {name} in fp32, and its next step would undo the "
                     "change. Pass that optimizer too, or the model in its DDP wrapper."
                 )
-            slots.append(Slot(parameter, starts.get(parameter, 0), master, is_master=True))
+            slots.append(Slot(parameter, start, master, is_master=True))
     return slots
 
 
@@ -97,14 +105,17 @@ def opaque_setting(inner: MegatronOptimizer) -> str | None:
     return next((name for name in _OPAQUE_STATE if getattr(inner.config, name, False)), None)
 
 
-def _slots(inner: MegatronOptimizer) -> Iterator[Slot]:
+def _slots(inner: MegatronOptimizer, *, is_dealt: bool) -> Iterator[Slot]:
     if setting := opaque_setting(inner):
         raise ConfigError(
             f"pgkit cannot map the state of an optimizer with {setting}=True. Turn it off, "
             "or leave the optimizer out."
         )
     if not isinstance(inner, DistributedOptimizer):
-        yield from _whole_slots(inner.optimizer, parameters_by_master(inner))
+        whole = _whole_slots(inner.optimizer, parameters_by_master(inner))
+        yield from (
+            (attrs.evolve(slot, is_only_replica=True) for slot in whole) if is_dealt else whole
+        )
         return
     if inner.ddp_config.use_megatron_fsdp:
         raise ConfigError("pgkit cannot map an optimizer with use_megatron_fsdp=True. Turn it off.")

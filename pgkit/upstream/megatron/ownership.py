@@ -5,9 +5,13 @@ from typing import Any
 
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
-from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
 from torch import Tensor
 
+from pgkit.upstream.megatron.layer_wise import (
+    is_laid_out_by_layer,
+    layer_wise_parts,
+    scatters_gradients,
+)
 from pgkit.upstream.megatron.optimizers import parameters_by_master
 from pgkit.upstream.megatron.wrappers import flat_buffers, inner_optimizers
 
@@ -46,19 +50,21 @@ def optimized_parameters(optimizer: MegatronOptimizer) -> set[Tensor]:
 
 def deals_out_parameters(optimizer: MegatronOptimizer) -> bool:
     """Whether each data-parallel rank's optimizer knows of only some of the parameters."""
-    links = getattr(optimizer, "chained_optimizers", ())
-    return isinstance(optimizer, LayerWiseDistributedOptimizer) or any(
-        map(deals_out_parameters, links)
-    )
+    return bool(layer_wise_parts(optimizer))
 
 
 def reads_buffers_of(optimizer: MegatronOptimizer, chunks: list[DistributedDataParallel]) -> bool:
     """A distributed optimizer is bound to one DDP's buffers. Any other needs whole gradients."""
     buffers = {id(buffer) for chunk in chunks for buffer in flat_buffers(chunk)}
-    scattered = chunks[0].ddp_config.use_distributed_optimizer and any(
-        buffer.data_parallel_world_size > 1 for chunk in chunks for buffer in flat_buffers(chunk)
+    scattered = [
+        buffer
+        for chunk in filter(scatters_gradients, chunks)
+        for buffer in flat_buffers(chunk)
+        if buffer.data_parallel_world_size > 1
+    ]
+    whole = not scattered or (
+        deals_out_parameters(optimizer) and any(map(is_laid_out_by_layer, scattered))
     )
-    whole = not scattered or deals_out_parameters(optimizer)
     return all(
         buffers.issuperset(map(id, inner.buffers))
         if isinstance(inner, DistributedOptimizer)
