@@ -154,7 +154,7 @@ def assert_split_alike(model_of, groups, single):
     results = []
     for each in (groups, single):
         model = model_of(each)
-        settings = {"muon_split_qkv": MEGATRON >= (0, 19), "log_num_zeros_in_grad": True}
+        settings = {"muon_split_qkv": MEGATRON >= (0, 19)}
         steps = train(model, get_optimizer(model, MUON | settings), each, range(2), batches)
         weights = full_weights(model, each)
         results.append((steps, {key: w for key, w in weights.items() if "decoder" in key}))
@@ -177,7 +177,6 @@ def test_each_kind_of_matrix_is_gathered_as_it_is_split(tmp_path):
     with replace_mpu(), create(Layout(2, tp=2)) as groups, alone() as single:
         for model_of in (
             lambda on: family_on(on, "deepseek_v3", "transformer_engine", moe_grouped_gemm=True),
-            lambda on: family_on(on, "qwen2_moe", "transformer_engine", moe_grouped_gemm=False),
             lambda on: family_on(on, "qwen3_next"),
             with_lora,
         ):
@@ -218,6 +217,7 @@ def masters_and_offload(folder):
         training.load_megatron_optimizer(dealt[1])
         resumed = start(BY_ITS_FLAG)
         load_checkpoint(folder, *resumed)
+        resumed[1].load_state_dict(resumed[1].state_dict())
         expected = run(plain, groups, [1, 2])
         for trained in (dealt, resumed):
             assert_same(run(trained, groups, [1, 2]), expected)

@@ -65,6 +65,12 @@ class LayerWiseOptimizer(LayerWiseDistributedOptimizer):  # type: ignore[misc]
     def allgather_params(self) -> None:
         self.broadcast_params()
 
+    def load_state_dict(self, state_dict: object) -> None:
+        """Megatron's takes only a dict, though its `state_dict` gives a list."""
+        if isinstance(state_dict, list):
+            state_dict = dict(enumerate(state_dict))
+        super().load_state_dict(state_dict)
+
     def get_grad_norm(self) -> object:
         return ChainedOptimizer.get_grad_norm(self)
 
