@@ -1,6 +1,7 @@
 """Match a rank's tensors with those in a checkpoint, and plan the reads."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from pgkit.checkpoint.storage.reader import CheckingReader, Read
 from pgkit.checkpoint.vocabulary import HEAD_PREFIX, RowMatch, StoredVocabulary, weight_key
 from pgkit.tensors.aliases import match_keys
 from pgkit.tensors.box import Box
+from pgkit.tensors.coded import Coded
 from pgkit.tensors.coverage import tiling_fault
 from pgkit.tensors.index import BoxIndex
 from pgkit.tensors.optimizer import MASTER_PREFIX, weight_name
@@ -93,7 +95,13 @@ class ShardsPlanner:
         self._fill(self._sources)
 
     def fill_optimizer_state(self) -> None:
-        self._fill(self._state)
+        """State in fp16 is rounded anew whenever another tensor's pieces come between its own."""
+        by_owner = defaultdict(list)
+        for source in self._state:
+            owner = source.shard.owner
+            by_owner[id(owner) if isinstance(owner, Coded) else None].append(source)
+        for sources in by_owner.values():
+            self._fill(sources)
 
     def _fill(self, sources: Sequence[_Source]) -> None:
         for source in sources:

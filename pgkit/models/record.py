@@ -76,6 +76,7 @@ class ChunkRecord:
 
     Attributes:
         stepped_on_host: Whether Megatron's offloading optimizer steps copies of its weights.
+        optimizers: All that `get_optimizer` has made for it.
     """
 
     chunk: "weakref.ref[torch.nn.Module]"
@@ -84,6 +85,7 @@ class ChunkRecord:
     stepped_on_host: bool = False
     extensions: list[ModelExtension] = attrs.Factory(list)
     pending: Pending | None = None
+    optimizers: "list[weakref.ref[Optimizer]]" = attrs.Factory(list)
 
     @property
     def origin(self) -> Origin | None:
@@ -112,6 +114,13 @@ class OptimizerRecord:
 
     offloaded: Offloaded | None = None
     watchers: list[object] = attrs.Factory(list)
+    unfinished_write: Callable[[], None] | None = None
+
+    def finish_write(self) -> None:
+        """Store the tensor of its state, if any, that waits in fp32 for further pieces."""
+        finish, self.unfinished_write = self.unfinished_write, None
+        if finish:
+            finish()
 
 
 def record_of(chunk: torch.nn.Module) -> ChunkRecord:

@@ -37,8 +37,9 @@ def refresh_written_masters(slots: Iterable[Slot], written: Mapping[Shard, Box |
         master = slot.stepped
         mask = _own_run(slot, changed).to(master.device)
         weights = _own_run(slot, slot.parameter).to(master.device)
-        master.copy_(torch.where(mask, weights, master))
+        master.copy_(torch.where(mask, weights, master.contiguous()))
 
 
 def _own_run(slot: Slot, whole: torch.Tensor) -> torch.Tensor:
-    return whole.reshape(-1)[slot.start : slot.start + slot.stepped.numel()].view_as(slot.stepped)
+    run = whole.reshape(-1)[slot.start : slot.start + slot.stepped.numel()]
+    return run.view(slot.stepped.shape)

@@ -51,9 +51,13 @@ class OptimizerTarget:
         """Fill `shards` in the block, and the model's weights before it: a master may be stored as
         its difference from them. The arguments are those of `load_optimizer_settings`."""
         self._put_first_state()
-        yield
-        load_optimizer_settings(self._optimizer, self._weights, settings, leave, keep_own=keep_own)
-        state_written(self._optimizer)
+        try:
+            yield
+            load_optimizer_settings(
+                self._optimizer, self._weights, settings, leave, keep_own=keep_own
+            )
+        finally:
+            state_written(self._optimizer)
 
 
 def state_written(optimizer: object) -> None:

@@ -24,6 +24,7 @@ from pgkit.tensors.model import model_shards
 from pgkit.tensors.optimizer import own_master_slots
 from pgkit.tensors.optimizer_settings import optimizer_settings
 from pgkit.tensors.optimizer_state import OptimizerState, OptimizerTarget, state_written
+from pgkit.tensors.set_weights import SetWeights
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.megatron.optimizers import (
     Slot,
@@ -31,7 +32,6 @@ from pgkit.upstream.megatron.optimizers import (
     master_slots,
     slots_by_optimizer,
 )
-from pgkit.upstream.megatron.set_weights import SetWeights
 from pgkit.upstream.megatron.wrappers import chunks_of, refresh_caches
 
 
@@ -93,13 +93,22 @@ class ModelView:
             sets_masters: Whether the caller writes those of the trained parameters too.
         """
         if optimizer is None:
-            return Write(self, [s for chunk in self.chunks for s in _reachable_masters(chunk)])
+            return self._write_for_any_optimizer()
         masters = []
         for inner, slots in slots_by_optimizer(optimizer):
             own = own_master_slots(inner, slots)
             frozen = [slot for slot in own if not slot.parameter.requires_grad]
             masters += frozen if sets_masters else [*own, *slots]
         return Write(self, masters, [optimizer])
+
+    def _write_for_any_optimizer(self) -> "Write":
+        masters = [slot for chunk in self.chunks for slot in _reachable_masters(chunk)]
+        made = (each() for chunk in self.chunks for each in record_of(chunk).optimizers)
+        optimizers = [each for each in dict.fromkeys(made) if each is not None]
+        parameters = {parameter for chunk in self.chunks for parameter in chunk.parameters()}
+        for inner, slots in (pair for each in optimizers for pair in slots_by_optimizer(each)):
+            masters += [s for s in own_master_slots(inner, slots) if s.parameter in parameters]
+        return Write(self, masters, optimizers)
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[None]:
@@ -150,11 +159,11 @@ def _weights_changed(view: ModelView) -> None:
 
 def _reachable_masters(chunk: Chunk) -> list[Slot]:
     on_host = record_of(chunk).stepped_on_host
-    if on_host or lacks_own_masters(chunk):
+    if on_host or (not record_of(chunk).optimizers and lacks_own_masters(chunk)):
         setting = "optimizer_cpu_offload" if on_host else "use_precision_aware_optimizer"
         raise ConfigError(
             f"The model's optimizer has {setting}=True, so it keeps weights of its own, and "
-            "its next step would undo the change. Turn that off, or use a model with no "
-            "optimizer."
+            "its next step would undo the change. Make it with get_optimizer, or use a model "
+            "with no optimizer."
         )
     return master_slots(chunk)

@@ -12,8 +12,8 @@ from contextlib import AbstractContextManager
 import torch.distributed as dist
 from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
 
+from pgkit.tensors.set_weights import SetWeights
 from pgkit.upstream.bindings import temporarily
-from pgkit.upstream.megatron.set_weights import SetWeights
 from pgkit.upstream.patches import Patch, Scope, under
 
 _log = logging.getLogger("pgkit.training")

@@ -23,6 +23,7 @@ from pgkit.training.config_reading import (
     read_object,
     with_precision,
 )
+from pgkit.training.precision_aware import checking_config
 from pgkit.training.refused_optimizer import NOT_BUILT, OUT_OF_RANGE
 from pgkit.training.timers import FakeTimers
 
@@ -87,7 +88,7 @@ def optimizer_config(
     least_scale = fields.get("min_loss_scale", 1)
     fields.setdefault("initial_loss_scale", max(_INITIAL_LOSS_SCALE, least_scale))
     check(defaults_of(OptimizerConfig) | fields)
-    with naming_settings(OptimizerConfig, fields):
+    with naming_settings(OptimizerConfig, fields), checking_config(fields):
         return OptimizerConfig(**fields)
 
 

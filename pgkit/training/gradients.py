@@ -9,6 +9,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.errors import ConfigError
 from pgkit.models.record import extensions_of, record_of, state_modules
 from pgkit.protocols import Chunk, Optimizer
+from pgkit.tensors.set_weights import SetWeights
 from pgkit.training.backward import run_backward
 from pgkit.training.batch import Batch
 from pgkit.training.chained import UnanimousOptimizer
@@ -20,7 +21,6 @@ from pgkit.upstream.megatron import stepping
 from pgkit.upstream.megatron.buffers import SavedBuffers
 from pgkit.upstream.megatron.optimizers import grad_scalers
 from pgkit.upstream.megatron.parallel_state import clear_aux_loss_log
-from pgkit.upstream.megatron.set_weights import SetWeights
 from pgkit.upstream.megatron.wrappers import finish_reductions
 
 

@@ -1,5 +1,10 @@
 """Megatron's optimizer for a model on a collection."""
 
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+
 import torch
 from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig
 
@@ -14,6 +19,7 @@ from pgkit.training import building, configs
 from pgkit.training.chained import UnanimousOptimizer
 from pgkit.training.config_reading import naming_settings
 from pgkit.training.muon import MUON_NAMES, muon_parts, prepare_for_muon
+from pgkit.training.precision_aware import checking_config, with_its_adam
 from pgkit.training.refused_optimizer import check_optimizer_fits
 from pgkit.upstream.megatron import ddp_settings
 from pgkit.upstream.megatron.optimizers import fuse_adam
@@ -49,12 +55,15 @@ def get_optimizer(
             failing_together(groups, "make an optimizer"),
             naming_settings(OptimizerConfig, vars(config)),
             ddp_settings.restoring_reduce_scatter(),
+            checking_config(vars(config)),
+            with_its_adam(vars(config)),
         ):
             build = muon_parts if config.optimizer in MUON_NAMES else building.optimizer_parts
             parts = build(config, chunks, groups)
     check_for_nan = chunks[0].ddp_config.check_for_nan_in_grad
     members = members_of(groups).group()
-    optimizer = UnanimousOptimizer(parts, members, check_for_nan, groups.activate)
+    activate = functools.partial(_activated, groups, config)
+    optimizer = UnanimousOptimizer(parts, members, check_for_nan, activate)
     if check_for_nan:
         for chunk in chunks:
             ddp_settings.leave_nan_check_to_the_optimizer(chunk)
@@ -63,9 +72,16 @@ def get_optimizer(
     fuse_adam(optimizer)
     for chunk in chunks:
         record_of(chunk).stepped_on_host |= offloads
+        record_of(chunk).optimizers.append(weakref.ref(optimizer))
     for extension in extensions_of(chunks):
         extension.watch(optimizer)
     return optimizer
+
+
+@contextlib.contextmanager
+def _activated(groups: ProcessGroupCollection, config: OptimizerConfig) -> Iterator[None]:
+    with groups.activate(), with_its_adam(vars(config)):
+        yield
 
 
 def _config_for(
@@ -82,6 +98,6 @@ def _config_for(
     if hasattr(config, "dsa_indexer_clip_grad"):
         # The model has no indexer, and this would only turn off the checks of the gradient norm.
         config.dsa_indexer_clip_grad = None
-    with naming_settings(OptimizerConfig, vars(config)):
+    with naming_settings(OptimizerConfig, vars(config)), checking_config(vars(config)):
         building.validate(config)
     return config

@@ -61,9 +61,19 @@ NOT_BUILT = (
         "is not supported: only Megatron's training script captures that graph. Turn it off",
     ),
     Refusal(
-        "use_precision_aware_optimizer",
-        "needs GPUs and Transformer Engine. Turn it off",
-        lambda c: not building.has_transformer_engine_adam(),
+        "exp_avg_dtype exp_avg_sq_dtype",
+        "is not supported. Give 'fp32', 'bf16' or 'fp16'",
+        allowed=(torch.float32, torch.bfloat16, torch.float16),
+    ),
+    Refusal(
+        "main_params_dtype",
+        "is not supported. Give 'fp32' or 'fp16'",
+        allowed=(torch.float32, torch.float16),
+    ),
+    Refusal(
+        "main_grads_dtype",
+        "is not supported. Give 'fp32' or 'bf16'",
+        allowed=(torch.float32, torch.bfloat16),
     ),
 )
 
@@ -132,7 +142,12 @@ BY_THE_MODEL = (
         _NOT_DISTRIBUTED,
         lambda c: not c.use_distributed_optimizer,
     ),
-    Refusal("use_precision_aware_optimizer", "needs GPUs. Turn it off", lambda c: not c.on_gpu),
+    Refusal(
+        "use_precision_aware_optimizer",
+        "cannot clip gradients that are kept in fp16. Set grad_reduce_in_fp32=True in the model's "
+        "ddp_config",
+        lambda c: c.fp16 and not c.ddp.grad_reduce_in_fp32,
+    ),
     Refusal(
         "optimizer_cpu_offload",
         "needs decoupled_weight_decay=True. Set it",

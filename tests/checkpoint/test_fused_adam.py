@@ -49,11 +49,13 @@ def stepped(module, optimizer, steps=4):
 
 
 @pytest.mark.ranks(1)
-def test_a_bare_fused_adam_resumes_exactly_or_is_refused(tmp_path):
+def test_a_bare_fused_adam_resumes_exactly(tmp_path):
     with ProcessGroupCollection.create(Layout()) as groups:
         save = functools.partial(save_checkpoint, groups=groups)
         load = functools.partial(load_checkpoint, groups=groups)
-        for number, settings in enumerate(({}, MASTERS, {"exp_avg_dtype": torch.bfloat16})):
+        narrow = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.float16}
+        halved = ({"master_weight_dtype": torch.float16}, {"store_param_remainders": True})
+        for number, settings in enumerate(({}, narrow, *(MASTERS | h for h in halved), MASTERS)):
             for before in (0, 3):
                 save(folder := tmp_path / f"{number}-{before}", 1, *pair(0, before, **settings))
                 for own_steps in (0, 1):
@@ -77,22 +79,6 @@ def test_a_bare_fused_adam_resumes_exactly_or_is_refused(tmp_path):
             load(folder, module, adam, weights_only=weights_only)
             assert_equal(adam.state[module[0].weight]["master_param"], module[0].weight.float())
 
-        for name, value in (
-            ("exp_avg_sq_dtype", torch.float16),
-            ("master_weight_dtype", torch.float16),
-            ("store_param_remainders", True),
-        ):
-            target = pair(1, 1, **MASTERS, **{name: value})
-            before = stepped(*target, 0)
-            calls = [(save, tmp_path / "refused", 1), (load, folder)]
-            if name != "exp_avg_sq_dtype":
-                calls.append((functools.partial(load, weights_only=True), folder))
-            for call, *arguments in calls:
-                with pytest.raises((ConfigError, CheckpointError), match=f"{name}={value}"):
-                    call(*arguments, *target)
-            assert_equal(stepped(*target, 0), before)
-        assert not list(tmp_path.glob("refused/iter*"))
-
 
 def model_on(groups, seed, distributed, **fields):
     groups.rng.seed(seed)
@@ -102,7 +88,7 @@ def model_on(groups, seed, distributed, **fields):
 
 
 @pytest.mark.ranks(1)
-def test_megatrons_precision_aware_optimizer_is_refused(tmp_path):
+def test_megatrons_own_precision_aware_optimizer_must_be_passed_to_a_load(tmp_path):
     with replace_mpu(), ProcessGroupCollection.create(Layout()) as groups, groups.activate():
         model = model_on(groups, 0, True, **BF16)
         save_checkpoint(tmp_path, 0, model)
@@ -110,13 +96,10 @@ def test_megatrons_precision_aware_optimizer_is_refused(tmp_path):
             lr=0.1, use_distributed_optimizer=True, use_precision_aware_optimizer=True, **BF16
         )
         optimizer = get_megatron_optimizer(config, model, use_gloo_process_groups=False)
-        for call in (
-            lambda: save_checkpoint(tmp_path, 1, model, optimizer),
-            lambda: load_checkpoint(tmp_path, model, optimizer, weights_only=True),
-            lambda: load_checkpoint(tmp_path, model),
-        ):
-            with pytest.raises((ConfigError, CheckpointError), match="use_precision_aware"):
-                call()
+        save_checkpoint(tmp_path, 1, model, optimizer)
+        assert load_checkpoint(tmp_path, model, optimizer).optimizer_restored
+        with pytest.raises(ConfigError, match="use_precision_aware"):
+            load_checkpoint(tmp_path, model)
 
 
 @pytest.mark.ranks(1)

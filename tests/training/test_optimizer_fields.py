@@ -13,7 +13,6 @@ from megatron.core.timers import Timers
 from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.models.record import sync_params
 from pgkit.training import get_optimizer, train_step, wrap_model
-from pgkit.training.building import has_transformer_engine_adam
 from pgkit.upstream.megatron.wrappers import flat_buffers
 from tests.models import BF16, MOE, OVERLAP, full_weights, train
 from tests.training.test_optimizer import FP16, REPLICATED, alone, batches, model_on
@@ -85,6 +84,9 @@ REFUSED = [
     ({"grad_norm_skip_threshold": 0.0}, {}),
     ({"exp_avg_dtype": torch.bfloat16}, {}),
     ({"main_grads_dtype": torch.bfloat16}, {}),
+    ({"exp_avg_sq_dtype": torch.uint8} | PRECISION_AWARE, {}),
+    ({"main_params_dtype": "bf16"} | PRECISION_AWARE, {}),
+    (PRECISION_AWARE, {"grad_reduce_in_fp32": False}),  # the model is in fp16
     ({"decoupled_weight_decay": False, "optimizer_cpu_offload": True}, {}),
     ({"timers": "on"}, {}),
     ({"barrier_with_L1_time": True, "timers": Timers(1, "max")}, {}),
@@ -104,7 +106,7 @@ REFUSED = [
     ({}, {"num_buckets": 2, "bucket_size": 100}),
     ({}, {"param_name_patterns_for_fp32_local_accumulation": ("all",)}),
 ]
-REFUSED_ON_CPUS = [(PRECISION_AWARE, {}), ({}, {"nccl_ub": True})]
+REFUSED_ON_CPUS = [({}, {"nccl_ub": True})]
 
 FOLLOW_THE_MODEL = {"fp16", "bf16", "params_dtype", "overlap_param_gather"}
 HAVE_TESTS_OF_THEIR_OWN = {
@@ -325,11 +327,7 @@ def test_a_config_object_is_read_like_a_dict_and_left_as_it_was():
 @pytest.mark.ranks(2, backend="nccl")
 def test_gpu_settings_give_the_single_rank_answer_or_are_refused(case):
     with create(Layout(2)) as groups, alone() as single:
-        if "use_precision_aware_optimizer" in case[0]:
-            runs = has_transformer_engine_adam()
-        else:
-            runs = case[0] != OFFLOAD or not hasattr(OptimizerConfig, "validate")
-        if not runs:
+        if case[0] == OFFLOAD and hasattr(OptimizerConfig, "validate"):
             with pytest.raises(ConfigError, match=next(iter(case[0]))):
                 by_pgkit(groups, *case, **BF16)
             return

@@ -3,17 +3,19 @@ weights. Apex's, and the library's before 1.13, have none of the methods that ar
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pgkit.errors import ConfigError
+from pgkit.models.record import optimizer_record
+from pgkit.tensors.coded import Remainders, Scaled
+from pgkit.tensors.fsdp import local
 from pgkit.tensors.kinds.kind import Group, StateKind, Zeros
 from pgkit.tensors.kinds.plain import ADAM_MOMENTS
+from pgkit.upstream.megatron.optimizers import state_scales
 
 _MASTER = "master_param"
-_UNSCALED = (torch.float32, torch.bfloat16)
 
 
 class FusedAdamState(StateKind):
@@ -24,62 +26,55 @@ class FusedAdamState(StateKind):
         return type(optimizer).__name__ == "FusedAdam"
 
     def moments(self, stepped: Tensor, group: Group, zeros: Zeros) -> dict[str, Tensor]:
-        require_plain_state(self.optimizer, stepped)
-        if not (state := self.optimizer.state[stepped]):
-            for name, first in first_state(self.optimizer, stepped).items():
-                state[name] = zeros(first).copy_(first)
-        return self.zeroed(stepped, ADAM_MOMENTS, zeros)
+        for name in ADAM_MOMENTS:
+            if (dtype := getattr(self.optimizer, f"{name}_dtype", torch.float32)).itemsize < 2:
+                raise _refusal(f"{name}_dtype={dtype}", "Use 16 or 32 bits")
+        if not self.optimizer.state[stepped]:
+            self._make_state(stepped)
+            for made in (self.optimizer.state[stepped], state_scales(self.optimizer, stepped)):
+                made.update({name: zeros(first).copy_(first) for name, first in made.items()})
+        return {name: self._values(stepped, name) for name in ADAM_MOMENTS}
 
     def own_master(self, stepped: Tensor) -> Tensor | None:
-        adam = self.optimizer
-        unmade = hasattr(adam, "initialize_state") and not adam.state.get(stepped)
-        if unmade or not keeps_master(adam, stepped):
+        if not self._keeps_master(stepped):
             return None
-        _require_whole_master(adam, stepped)
-        master: Tensor = adam.get_unscaled_state(stepped, _MASTER)
-        return master
+        if not hasattr(self.optimizer, "initialize_state"):
+            raise _refusal("master_weights", "Use that of Transformer Engine 1.13 or later")
+        return self._values(stepped, _MASTER) if self.optimizer.state.get(stepped) else None
 
     def first_step_differs(self, stepped: Tensor, group: Group) -> bool:
         """That step copies the master weights from the weights of then."""
-        return keeps_master(self.optimizer, stepped)
+        return self._keeps_master(stepped)
 
     def set_step_counts(self, group: Group, count: int, counts: Mapping[Tensor, int]) -> None:
         group["step"] = count
 
+    def written(self) -> None:
+        optimizer_record(self.optimizer).finish_write()
 
-def first_state(adam: Any, parameter: Tensor) -> dict[str, Tensor]:
-    """Have it make the state that its first step would, on the device of `parameter`."""
-    if not hasattr(adam, "initialize_state"):
-        names = ("exp_avg", "exp_avg_sq")
-        return {name: torch.zeros_like(parameter, dtype=torch.float32) for name in names}
-    if "store_param_remainders" in inspect.signature(adam.initialize_state).parameters:  # from 2.1
-        adam.initialize_state(parameter, store_param_remainders=False)
-    else:
-        adam.initialize_state(parameter)
-    return dict(adam.state[parameter])
+    def _keeps_master(self, stepped: Tensor) -> bool:
+        """An fp32 parameter is its own master, even if the state has a copy."""
+        return getattr(self.optimizer, "master_weights", False) and stepped.dtype != torch.float32
 
+    def _make_state(self, stepped: Tensor) -> None:
+        """As its first step would, on the device of `stepped`."""
+        adam = self.optimizer
+        if not hasattr(adam, "initialize_state"):
+            for name in ADAM_MOMENTS:
+                adam.state[stepped][name] = torch.zeros_like(stepped, dtype=torch.float32)
+        elif "store_param_remainders" in inspect.signature(adam.initialize_state).parameters:  # 2.1
+            remainders = adam.store_param_remainders and stepped.dtype == torch.bfloat16
+            adam.initialize_state(stepped, store_param_remainders=remainders)
+        else:
+            adam.initialize_state(stepped)
 
-def keeps_master(optimizer: object, parameter: Tensor) -> bool:
-    """An fp32 parameter is its own master, even if the state has a copy."""
-    return bool(getattr(optimizer, "master_weights", False)) and parameter.dtype != torch.float32
-
-
-def require_plain_state(adam: Any, parameter: Tensor) -> None:
-    """Refuse a state whose tensors do not hold its values."""
-    for name in ("exp_avg_dtype", "exp_avg_sq_dtype"):
-        if (dtype := getattr(adam, name, torch.float32)) not in _UNSCALED:
-            raise _refusal(f"{name}={dtype}", "Use torch.float32 or torch.bfloat16")
-    if keeps_master(adam, parameter):
-        _require_whole_master(adam, parameter)
-
-
-def _require_whole_master(adam: Any, parameter: Tensor) -> None:
-    if not hasattr(adam, "get_unscaled_state"):
-        raise _refusal("master_weights", "Use that of Transformer Engine 1.13 or later")
-    if adam.master_weight_dtype != torch.float32:
-        raise _refusal(f"master_weight_dtype={adam.master_weight_dtype}", "Use torch.float32")
-    if getattr(adam, "store_param_remainders", False) and parameter.dtype == torch.bfloat16:
-        raise _refusal("store_param_remainders=True", "Turn it off")
+    def _values(self, stepped: Tensor, name: str) -> Tensor:
+        stored: Tensor = local(self.optimizer.state[stepped][name])
+        if stored.dtype == torch.int16:
+            return Remainders(stored, local(stepped)).as_tensor()
+        if stored.dtype == torch.float16 and (scales := state_scales(self.optimizer, stepped)):
+            return Scaled(stored, scales[name], optimizer_record(self.optimizer)).as_tensor()
+        return stored
 
 
 def _refusal(setting: str, fix: str) -> ConfigError:

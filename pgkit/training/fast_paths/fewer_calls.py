@@ -78,7 +78,10 @@ def fewer_calls(chunk: Chunk) -> Bindings:
 
 
 def _norm(_size: int, _flag: Tensor, lists: list[list[Tensor]], *unused: object) -> object:
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(lists[0]))).float()[None], None
+    # The precision-aware optimizer's gradients may be in bf16.
+    dtype = torch.float32 if any(grad.itemsize < 4 for grad in lists[0]) else None
+    norms = torch._foreach_norm(lists[0], dtype=dtype)
+    return torch.linalg.vector_norm(torch.stack(norms)).float()[None], None
 
 
 def _scale(_size: int, _flag: Tensor, lists: list[list[Tensor]], factor: float) -> None:

@@ -20,7 +20,7 @@ from pgkit.upstream.megatron.layer_wise import layer_wise_parts
 from pgkit.upstream.megatron.wrappers import chunks_of, flat_buffers, inner_optimizers
 from pgkit.upstream.patches import Scope, editing
 
-_OPAQUE_STATE = ("use_precision_aware_optimizer", "optimizer_cpu_offload")
+_OPAQUE_STATE = ("optimizer_cpu_offload",)
 
 
 @attrs.frozen(eq=False)
@@ -119,9 +119,12 @@ def _slots(inner: MegatronOptimizer, *, is_dealt: bool) -> Iterator[Slot]:
         return
     if inner.ddp_config.use_megatron_fsdp:
         raise ConfigError("pgkit cannot map an optimizer with use_megatron_fsdp=True. Turn it off.")
+    # Under the precision-aware optimizer, the torch optimizer keeps the master weights itself.
+    copies = not inner.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
+    halves = inner.shard_fp32_from_float16_groups if copies else inner.shard_float16_groups
     for parameters, shards, is_master in (
         (inner.model_fp32_groups, inner.shard_fp32_groups, False),
-        (inner.model_float16_groups, inner.shard_fp32_from_float16_groups, True),
+        (inner.model_float16_groups, halves, copies),
     ):
         for parameter, shard in _pairs(parameters, shards):
             start = inner._get_model_param_range_map(parameter)["param"].start
@@ -154,6 +157,12 @@ def lacks_own_masters(chunk: torch.nn.Module) -> bool:
     """`main_param` is also `None` on a parameter that only other replicas update."""
     without = {p for p in chunk.parameters() if getattr(p, "main_param", p) is None}
     return bool(without) and not without.isdisjoint(_flat_starts(chunk))
+
+
+def state_scales(adam: torch.optim.Optimizer, stepped: Tensor) -> dict[str, Tensor]:
+    """What Transformer Engine's `FusedAdam` multiplies each narrow state of `stepped` by."""
+    scales: dict[str, Tensor] = getattr(adam, "_scales", {}).get(stepped, {})
+    return scales
 
 
 def keep_out_of_grad_norm(parameter: torch.nn.Parameter) -> None:
