@@ -14,9 +14,12 @@ from pgkit.arguments import as_count, as_directory, as_flag
 from pgkit.checkpoint.background import finish_earlier_saves
 from pgkit.checkpoint.groups import resolve_call_groups
 from pgkit.checkpoint.loading import Loading, LoadOptions
+from pgkit.checkpoint.stock.folders import locate_in_verl
+from pgkit.checkpoint.stock.reader import StockReader
 from pgkit.checkpoint.storage.directory import TRACKER_FILE, locate, passed_over
 from pgkit.checkpoint.storage.errors import CheckpointError
 from pgkit.checkpoint.storage.reader import CheckingReader
+from pgkit.checkpoint.storage.record import RECORD_FILE
 from pgkit.collections import ProcessGroupCollection
 from pgkit.errors import ConfigError, listed
 
@@ -71,7 +74,8 @@ def load_checkpoint(
     Keys, shapes and checksums are checked on every member before anything is changed on any.
 
     Args:
-        directory: As given to `save_checkpoint`, or one checkpoint's own folder.
+        directory: As given to `save_checkpoint`, or one checkpoint's own folder. It may also be
+            one that stock Megatron, or verl's Megatron engine, has saved to.
         model: A module, a list of chunks, or a sharded state dict of your own.
         optimizer: It gets its state, which the checkpoint must have unless `weights_only`.
         opt_param_scheduler: Likewise.
@@ -113,14 +117,17 @@ def load_checkpoint(
 
         def find(arguments: list[dict[str, object]]) -> tuple[Path, dict[int, bool]]:
             collective.require_same(arguments)
-            found = locate(path := Path(own["directory"]), own["iteration"])
+            if found := locate_in_verl(path := Path(own["directory"]), own["iteration"]):
+                return found, {}
+            found = locate(path, own["iteration"])
             return found, passed_over(path, found) if iteration is None else {}
 
         folder, others = collective.begin("load a checkpoint", read_arguments, find)
         iteration = own["iteration"]
         options = LoadOptions(**{name: own[name] for name in LoadOptions._fields})
         with collective.before("match a checkpoint"):
-            reader = CheckingReader(folder, _as_allowed(allow))
+            kind = CheckingReader if (folder / RECORD_FILE).exists() else StockReader
+            reader = kind(folder, _as_allowed(allow))
             job = Loading(reader, call, model, optimizer, opt_param_scheduler, options)
             if iteration not in (None, job.iteration):
                 raise CheckpointError(f"{folder} holds iteration {job.iteration}, not {iteration}.")

@@ -26,6 +26,7 @@ from pgkit.checkpoint.rng import (
     rng_item,
     same_places,
 )
+from pgkit.checkpoint.stock.reader import StockReader
 from pgkit.checkpoint.storage.errors import CheckpointError
 from pgkit.checkpoint.storage.keys import (
     ADAPTER_ITEM,
@@ -37,7 +38,6 @@ from pgkit.checkpoint.storage.keys import (
     SCHEDULER_ITEM,
     SPLIT_ITEM,
     WITNESS_KEYS,
-    is_optimizer_key,
 )
 from pgkit.checkpoint.storage.reader import CheckingReader
 from pgkit.checkpoint.targets import ShardsPlanner
@@ -47,6 +47,7 @@ from pgkit.models.record import state_tensors
 from pgkit.protocols import Model
 from pgkit.tensors.aliases import match_keys
 from pgkit.tensors.kinds.muon import MuonState, are_muons
+from pgkit.tensors.optimizer import MASTER_PREFIX
 from pgkit.tensors.optimizer_settings import groups_in_settings, scale_by_group
 from pgkit.tensors.shard import Shard
 from pgkit.upstream.megatron import schedulers
@@ -110,6 +111,8 @@ class Loading:
             _require_same_scaling(reader, model)
         if ADAPTER_ITEM in reader.items:
             self._contents = self._contents.without_base(model)
+        if isinstance(reader, StockReader):
+            self._translate(reader)
         self.settings = self._optimizer_settings()
         if strict and self.settings is not None:
             _require_same_algorithm(reader, self.settings, optimizer)
@@ -124,6 +127,12 @@ class Loading:
         self._weights_alone = weights_only and is_model
         apart = state_tensors(model) if self._weights_alone else set()
         weights = [shard for shard in shards if shard.owner not in apart]
+        # The model has these weights already, and the master weights are checked against them.
+        self._has_weights = not (is_model and isinstance(reader, StockReader) and reader.pretrained)
+        if not self._has_weights:
+            masters = match_keys((MASTER_PREFIX + shard.key for shard in weights), reader.tensors)
+            exact = (shard for shard in weights if shard.tensor.dtype == torch.float32)
+            weights = [shard for shard in exact if MASTER_PREFIX + shard.key in masters]
         self._planner.add_weights(weights, from_masters=self.settings is not None)
         view = view_of(model, groups)
         if self.settings is not None:
@@ -160,6 +169,7 @@ class Loading:
         """The missing and the unexpected keys, over all members."""
         missing = sorted(set().union(*(report.missing for report in reports)))
         untaken = unexpected_keys(self._reader.tensors, (report.held for report in reports))
+        untaken = untaken if self._has_weights else []
         passed_over = WITNESS_KEYS.values() if self._weights_alone else ()
         unexpected = [key for key in untaken if key not in passed_over]
         unexpected += sorted(set().union(*(report.unexpected_rows for report in reports)))
@@ -238,6 +248,8 @@ class Loading:
             restore_rng(self._call, self.rng_state)
         elif self._resumes and reader.record:
             derive_rng(self._call, reader.record.rng, self.iteration, verdict.replicas_vary)
+        elif self.settings is not None:  # the streams must not repeat the first steps' draws
+            derive_rng(self._call, groups.rng.state_dict(), self.iteration, verdict.replicas_vary)
 
     def _other_base(self, reports: list[LoadReport]) -> list[str]:
         """The frozen weights that the checkpoint left out, and that had other values then."""
@@ -291,20 +303,21 @@ class Loading:
 
     def _optimizer_settings(self) -> dict[str, object] | None:
         reader = self._reader
-        if self._optimizer is None or not self._resumes:
+        if self._optimizer is None or not self._resumes or OPTIMIZER_ITEM not in reader.items:
             return None
-        if OPTIMIZER_ITEM in reader.items:
-            settings: dict[str, Any] = reader.read_object(OPTIMIZER_ITEM)
-            if self.is_older:
-                scale_by_group(settings)
-            return settings
-        if any(is_optimizer_key(key, reader.items) for key in reader.items):
-            raise CheckpointError(
-                f"{reader.folder} holds optimizer state in Megatron's own form, which pgkit does "
-                "not read. To take its weights and start the optimizer afresh, pass "
-                "weights_only=True."
-            )
-        return None
+        settings: dict[str, Any] = reader.read_object(OPTIMIZER_ITEM)
+        if self.is_older and reader.record:
+            scale_by_group(settings)
+        return settings
+
+    def _translate(self, reader: StockReader) -> None:
+        if self._resumes and self._optimizer is not None:
+            layout, keep_own = self._call.groups.layout, self._side == "own"
+            reader.add_optimizer(self._optimizer, self._contents, layout, keep_own=keep_own)
+        if self._resumes and self._scheduler is not None:
+            reader.add_schedule(self._scheduler)
+        if self._contents.modules:
+            reader.require_weights()
 
     def _in_common(self, entry: Entry) -> object:
         """Megatron keeps an unsharded value at its path in the common state."""

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import attrs
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from pgkit.checkpoint.left_out import whole_sketches
 from pgkit.checkpoint.plan import plan_writes
 from pgkit.checkpoint.replicas import data_loss_warnings
 from pgkit.checkpoint.snapshot import Snapshot, take_snapshot
+from pgkit.checkpoint.stock.way_back import add_optimizer, alias_masters, schedule_for_megatron
 from pgkit.checkpoint.storage.directory import CONFIG_FILE, INDEX_FILE, folder_name
 from pgkit.checkpoint.storage.keys import (
     ADAPTER_ITEM,
@@ -67,6 +69,7 @@ def save_checkpoint(
     pp_group: ProcessGroup | None = None,
     dp_cp_group: ProcessGroup | None = None,
     adapter_only: bool = False,
+    global_batch_size: int | None = None,
 ) -> SaveHandle:
     """Save to `directory/iter_0000100`, which appears only once it is whole. All members call it.
 
@@ -87,6 +90,8 @@ def save_checkpoint(
         pp_group: The pipeline-parallel group, likewise.
         dp_cp_group: The data- and context-parallel group, likewise.
         adapter_only: Leave out the frozen weights of a LoRA model. A load checks that it has them.
+        global_batch_size: The samples in one step, if your scheduler counts steps. It lets
+            Megatron's training script, which counts samples, resume the schedule.
 
     Returns:
         A handle. Without `async_save`, it is done already.
@@ -110,6 +115,10 @@ def save_checkpoint(
             if failure:
                 raise failure
             async_save = as_flag("async_save", async_save)
+            batch = 1 if global_batch_size is None else global_batch_size
+            schedule = schedule_for_megatron(
+                opt_param_scheduler, as_count("global_batch_size", batch)
+            )
             state = (model, optimizer, opt_param_scheduler, extra, metadata)
             job = _Save(
                 collective,
@@ -120,6 +129,7 @@ def save_checkpoint(
                 opt_param_scheduler is not None,
                 take_snapshot(*state, groups, as_flag("adapter_only", adapter_only)),
                 opening,
+                schedule,
             )
             if async_save:
                 job.snapshot.move_to_host()
@@ -156,6 +166,7 @@ class _Save:
     has_scheduler: bool
     snapshot: Snapshot
     opening: Future[None] | None
+    common: dict[str, Any]  # what stock Megatron reads beside the tensors
     rank: int = attrs.Factory(dist.get_rank)
     # Only the first member has these.
     _staging: Staging | None = None
@@ -200,6 +211,15 @@ class _Save:
         chosen = plan_writes([member.candidates for member in declared])
         self._extra_keys = [member.extra_key for member in declared]
         merged = _merged(declared)
+        self.common |= {
+            "iteration": self.iteration,
+            "checkpoint_version": 3.0,
+            "content_metadata": self.snapshot.metadata,
+        }
+        if self.snapshot.links:
+            add_optimizer(
+                self.common, [member.links for member in declared], merged[OPTIMIZER_ITEM]
+            )
         self._merged_items = [(key, encode([value])) for key, value in merged.items()]
         keys = {candidate.key for member in declared for candidate in member.candidates}
         require_no_loss(self.directory / folder_name(self.iteration), keys | merged.keys())
@@ -212,13 +232,11 @@ class _Save:
         assert self._staging is not None
         folder = self._staging.path
         _, index = create_default_global_save_plan([member.plan for member in written])
-        writer.finish(index, [member.results for member in written])
-        common = {
-            "iteration": self.iteration,
-            "checkpoint_version": 3.0,
-            "content_metadata": self.snapshot.metadata,
-        }
-        write_synced(folder / COMMON_FILE, encode(common))
+        results = [result for member in written for result in member.results]
+        if self.snapshot.links:
+            results += alias_masters(index, results)
+        writer.finish(index, [results])
+        write_synced(folder / COMMON_FILE, encode(self.common))
         write_synced(folder / CONFIG_FILE, json.dumps(_MEGATRON_CONFIG).encode())
         files = {member.file: member.blocks for member in written}
         sync(folder / INDEX_FILE)  # torch syncs it while its end is still in Python's buffer

@@ -17,6 +17,7 @@ from pgkit.checkpoint.origin import stored_origin
 from pgkit.checkpoint.plan import Candidate
 from pgkit.checkpoint.replicas import Samples, sample_parameters, undeclared_parameters
 from pgkit.checkpoint.rng import rng_item, rng_object
+from pgkit.checkpoint.stock.way_back import Link, chain_links
 from pgkit.checkpoint.storage.keys import (
     ADAPTER_ITEM,
     EXTRA_PREFIX,
@@ -55,6 +56,7 @@ class Snapshot:
     parts: list[Part] = attrs.Factory(list)
     candidates: list[Candidate] = attrs.Factory(list)
     settings: dict[str, object] | None = None
+    links: list[Link] = attrs.Factory(list)
     rng_origin: dict[str, object] = attrs.Factory(dict)
     extra_key: str | None = None
     samples: Samples = attrs.Factory(dict)
@@ -140,6 +142,7 @@ def take_snapshot(
         state, snapshot.settings = view_of(model, groups).read_optimizer(optimizer, contents.shards)
         for shard in state:
             snapshot.add_shard(shard, exclusive=False)
+        snapshot.links = chain_links(optimizer)
     if scheduler is not None:
         data = encode_loadable([scheduler.state_dict()], "The scheduler's state")
         snapshot.add_object(SCHEDULER_ITEM, data)

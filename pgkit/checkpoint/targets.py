@@ -8,14 +8,12 @@ from typing import NamedTuple
 import torch
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
-from pgkit.checkpoint.storage.directory import INDEX_FILE
-from pgkit.checkpoint.storage.errors import CheckpointError, damaged
+from pgkit.checkpoint.storage.errors import CheckpointError
 from pgkit.checkpoint.storage.reader import CheckingReader, Read
 from pgkit.checkpoint.vocabulary import HEAD_PREFIX, RowMatch, StoredVocabulary, weight_key
 from pgkit.tensors.aliases import match_keys
 from pgkit.tensors.box import Box
 from pgkit.tensors.coded import Coded
-from pgkit.tensors.coverage import tiling_fault
 from pgkit.tensors.index import BoxIndex
 from pgkit.tensors.optimizer import MASTER_PREFIX, weight_name
 from pgkit.tensors.shard import Shard
@@ -165,11 +163,7 @@ class ShardsPlanner:
 
     def _index(self, key: str) -> BoxIndex:
         if key not in self._indexes:
-            stored = self._reader.tensors[key]
-            boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in stored.chunks]
-            if self._reader.record is None and (fault := tiling_fault(tuple(stored.size), boxes)):
-                raise damaged(self._reader.folder / INDEX_FILE, f"is wrong about {key}: {fault}")
-            self._indexes[key] = BoxIndex(boxes)
+            self._indexes[key] = BoxIndex(self._reader.chunks(key))
         return self._indexes[key]
 
     def _is_vocabulary(self, shard: Shard, key: str) -> bool:

@@ -9,9 +9,15 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
 
+from pgkit import Layout, ProcessGroupCollection
+from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.cli import main
 from pgkit.runner.launchers import rank_variables
+from pgkit.testing import run_ranks
+from pgkit.training import get_model, get_optimizer, get_scheduler, gpt_layer_spec
 from pgkit.upstream.megatron.versions import MEGATRON
 
 PROGRAM = Path(__file__).with_name("mpu_program.py")
@@ -192,15 +198,29 @@ def pretrained(nproc, *flags):
     return [(float(loss), float(norm)) for loss, norm in steps]
 
 
+def pass_through_pgkit(source, target):
+    """Load the loop's second step, with a schedule in steps, and save it."""
+    with ProcessGroupCollection.create(Layout()) as groups:
+        config = TransformerConfig(num_layers=2, hidden_size=32, num_attention_heads=4)
+        spec, tied = gpt_layer_spec(config), {"share_embeddings_and_output_weights": True}
+        model = get_model(lambda **_: GPTModel(config, spec, 128, 16, **tied), groups=groups)
+        optimizer = get_optimizer(model, {"lr": 1e-2, "weight_decay": 0.01})
+        scheduler = get_scheduler(optimizer, {"lr_decay_steps": 4, "lr_decay_style": "cosine"})
+        load_checkpoint(source, model, optimizer, scheduler, iteration=2)
+        assert scheduler.num_steps == 2
+        save_checkpoint(target, 2, model, optimizer, scheduler, global_batch_size=4)
+
+
 @pytest.mark.slow
 @pytest.mark.newest
 @needs_the_loop
 @pytest.mark.skipif(ON_NEWEST_TORCH, reason="it is slow, and the next test runs there")
 def test_megatrons_training_loop_saves_at_tp_2_pp_2_and_resumes_on_one_rank(tmp_path):
-    local = ("--transformer-impl", "local")
+    local, back = ("--transformer-impl", "local", "--lr-decay-style", "cosine"), tmp_path / "back"
     sizes = ("--tensor-model-parallel-size", "2", "--pipeline-model-parallel-size", "2")
     whole = [loss for loss, _ in pretrained("4", *local, *sizes, "--save", tmp_path)]
-    resumed = [loss for loss, _ in pretrained("1", *local, "--load", tmp_path, "--ckpt-step", "2")]
+    run_ranks(pass_through_pgkit, 1, tmp_path, back)
+    resumed = [loss for loss, _ in pretrained("1", *local, "--load", back, "--no-load-rng")]
     assert len(whole) == 4
     assert resumed == pytest.approx(whole[2:], rel=1e-5)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container
 
+ALIAS_PREFIX = "optimizer.state.param."  # the distributed optimizer's name for master weights
 EXTRA_PREFIX = "pgkit.extra."
 OWN_PREFIX = "pgkit."
 WITNESS_KEYS = {

@@ -1,17 +1,19 @@
 """Objects to bytes, and back through an allow-list."""
 
+import argparse
 import collections
 import datetime
 import io
 import pathlib
 import pickle
 import pkgutil
+import signal
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint import Metadata
+from torch.distributed.checkpoint import Metadata, SavePlan
 
 from pgkit.checkpoint.storage.errors import CheckpointError
 from pgkit.checkpoint.storage.own_classes import add_new_fields, own_classes_in, safe_globals_for
@@ -46,6 +48,15 @@ _IN_METADATA = {
 }
 _IN_METADATA |= {name: known for name, known in _MOVED.items() if known in _PATHS}
 _IN_METADATA |= {("torch", k): v for k, v in vars(torch).items() if isinstance(v, torch.dtype)}
+# Megatron 0.15 and earlier listed their own subclass, which only adds a field.
+_IN_METADATA["megatron.core.dist_checkpointing.strategies.torch", "MCoreSavePlan"] = SavePlan
+
+
+class UnreadSetting:
+    """Stands for an object of one of Megatron's classes, such as an enum, and runs no code."""
+
+    def __init__(self, *values: object) -> None:
+        self.values = values
 
 
 def encode(value: object) -> bytes:
@@ -86,6 +97,14 @@ def decode(data: bytes, what: str, allow: Sequence[Any] = ()) -> Any:
             ) from error
     add_new_fields(value, classes)
     return value
+
+
+def decode_common(data: bytes, what: str, allow: Sequence[Any] = ()) -> Any:
+    """The arguments of Megatron's script may name classes that this version of Megatron lacks."""
+    names = set(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)))
+    names -= {f"{known.__module__}.{known.__qualname__}" for known in allow}
+    unread = [(UnreadSetting, name) for name in names if name.startswith("megatron.")]
+    return decode(data, what, [*allow, *unread, argparse.Namespace, signal.Signals])
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -4,7 +4,7 @@ import io
 import itertools
 import json
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +16,12 @@ from xxhash import xxh3_64
 
 from pgkit.checkpoint.storage.directory import CONFIG_FILE, INDEX_FILE, iteration_in
 from pgkit.checkpoint.storage.errors import CheckpointError, damaged, reading
-from pgkit.checkpoint.storage.keys import MARK_ITEM
-from pgkit.checkpoint.storage.pickles import decode, decode_metadata
+from pgkit.checkpoint.storage.keys import ALIAS_PREFIX, MARK_ITEM, OPTIMIZER_ITEM
+from pgkit.checkpoint.storage.pickles import decode, decode_common, decode_metadata
 from pgkit.checkpoint.storage.record import RECORD_FILE, FileBlock, Record, checksum
 from pgkit.checkpoint.storage.writer import bytes_of
 from pgkit.tensors.box import Box
+from pgkit.tensors.coverage import tiling_fault
 from pgkit.upstream.megatron.dist_checkpoint import COMMON_FILE, COMMON_ITEM
 
 _PIECE_BYTES = 256 << 10  # hashed while it is still in the processor's cache
@@ -52,6 +53,10 @@ class CheckingReader:
             self.items = dict(metadata.state_dict_metadata)
         if self.record is None and MARK_ITEM in self.items:
             raise damaged(folder / RECORD_FILE, "is missing")
+        if OPTIMIZER_ITEM in self.items:  # only stock Megatron needs these second names
+            aliases = {key for key in self.items if key.startswith(ALIAS_PREFIX)}
+            self.items = {k: v for k, v in self.items.items() if k not in aliases}
+            self.storage_data = {k: v for k, v in self.storage_data.items() if k.fqn not in aliases}
         self.tensors = {k: v for k, v in self.items.items() if isinstance(v, TensorStorageMetadata)}
 
     def iteration(self) -> int | None:
@@ -60,10 +65,11 @@ class CheckingReader:
     def read_common(self) -> dict[str, Any]:
         """What Megatron keeps unsharded."""
         if self.record is None and COMMON_ITEM in self.items:
-            return dict(self.read_object(COMMON_ITEM))
+            return dict(self._decoded(MetadataIndex(COMMON_ITEM), decode_common)[0])
         path = self.folder / COMMON_FILE
         with reading(path):
-            return dict(decode(self._common_bytes(), str(path), self._allow))
+            decoder = decode if self.record else decode_common
+            return dict(decoder(self._common_bytes(), str(path), self._allow))
 
     def check_common(self) -> None:
         if self.record or COMMON_ITEM not in self.items:
@@ -71,12 +77,21 @@ class CheckingReader:
                 self._common_bytes()
 
     def read_object(self, key: str) -> Any:
-        index = MetadataIndex(key)
         with reading(self.folder / INDEX_FILE):
-            path = self._path(self.storage_data[index].relative_path)
-        with reading(path), path.open("rb") as file:
-            data = self._checked_bytes(file, index)
-            return decode(data, f"{key} in {path}", self._allow)[0]
+            return self._decoded(MetadataIndex(key))[0]
+
+    def read_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        """One stored chunk."""
+        tensor: torch.Tensor = self._decoded(index)
+        return tensor
+
+    def chunks(self, key: str) -> list[Box]:
+        """The parts in which a tensor is stored."""
+        stored = self.tensors[key]
+        boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in stored.chunks]
+        if self.record is None and (fault := tiling_fault(tuple(stored.size), boxes)):
+            raise damaged(self.folder / INDEX_FILE, f"is wrong about {key}: {fault}")
+        return boxes
 
     def file_sizes(self) -> dict[str, int]:
         """The length that each file must have; for Megatron's, the least."""
@@ -118,6 +133,12 @@ class CheckingReader:
                     stored = decode(self._checked_bytes(file, index), index.fqn)
                     chunk = stored.view(read.chunk.shape)
                     read.target.copy_(chunk[read.part.slices_in(read.chunk)])
+
+    def _decoded(self, index: MetadataIndex, decoder: Callable[..., Any] = decode) -> Any:
+        with reading(self.folder / INDEX_FILE):
+            path = self._path(self.storage_data[index].relative_path)
+        with reading(path), path.open("rb") as file:
+            return decoder(self._checked_bytes(file, index), f"{index.fqn} in {path}", self._allow)
 
     def _read_elements(self, file: io.BufferedReader, read: Read) -> None:
         """Read from the first element wanted to the last, straight into `target` if that fits."""

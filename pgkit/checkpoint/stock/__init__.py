@@ -1,0 +1,1 @@
+"""Resume stock Megatron's checkpoints, and let stock Megatron resume pgkit's."""
