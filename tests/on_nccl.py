@@ -38,6 +38,7 @@ ON_NCCL = {
     "recovery/test_errors.py": ["a_bug_is_raised_on_every_rank"],
     "recovery/test_faults.py": ["the_distributed_optimizer_goes_back"],
     "reshard/test_exchange.py": ["odd_tensors", "a_distributed_optimizers_state"],
+    "reshard/test_optimizers.py": ["offloaded_sides"],
     "reshard/test_resharder.py": ["placements", "a_cast", "the_latest_step", "either_side"],
     "rng/test_rng.py": ["real_draws", "collections_keep", "stock_layers", "recompute_replays"],
     "tensors/test_optimizer.py": ["a_fresh_optimizer"],

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self, TypeVar
+
+import attrs
 
 from pgkit.arguments import as_count
 from pgkit.collections import ProcessGroupCollection
@@ -15,12 +17,13 @@ from pgkit.layout import Layout
 from pgkit.layout.ranks import describe_ranks
 from pgkit.protocols import Model
 from pgkit.reshard.errors import ReshardError
-from pgkit.reshard.side import LORA, TIED, Side
+from pgkit.reshard.optimizers import StateMove
+from pgkit.reshard.side import LORA, MAKE, RUN, TIED, Side
 from pgkit.tensors.shard import Shard
 from pgkit.tensors.transfer.exchange import Exchange
 from pgkit.tensors.transfer.rounds import DEFAULT_BUCKET_BYTES
 
-_RUN = "run a Resharder"
+T = TypeVar("T")
 
 
 class Resharder:
@@ -43,6 +46,8 @@ class Resharder:
         source: The source's collection, by default the model's own. A rank that is not on that side
             passes its `Layout`.
         target: The same for the target.
+        optimizers: The source's and the target's, with `None` for a side that this rank is not on.
+            Master weights, moments, step counts, group settings and the loss scale then move too.
         bucket_bytes: A run takes at most two of these in extra memory on each rank.
         vocab_size: The vocabulary without its padding. Given this, the two sides may be padded to
             any lengths. Models from `from_pretrained` or `gpt_model_kwargs` know it themselves.
@@ -55,7 +60,7 @@ class Resharder:
 
     Raises:
         ReshardError: On every rank, if some element of the target would not be written exactly
-            once. The message names the parameter.
+            once, or the optimizers do not match. The message names the parameter.
     """
 
     sent_bytes: int
@@ -68,6 +73,7 @@ class Resharder:
         *,
         source: ProcessGroupCollection | Layout | None = None,
         target: ProcessGroupCollection | Layout | None = None,
+        optimizers: tuple[Any, Any] | None = None,
         bucket_bytes: int = DEFAULT_BUCKET_BYTES,
         vocab_size: int | None = None,
         backend: str | None = None,
@@ -77,6 +83,7 @@ class Resharder:
         members = sorted({rank for side in sides for rank in side.layout.ranks})
         terms = {f"the {side.name}": describe_ranks(sorted(side.layout.ranks)) for side in sides}
         terms |= {"bucket_bytes": repr(bucket_bytes), "vocab_size": repr(vocab_size)}
+        terms |= {"optimizers": "None" if optimizers is None else "a pair"}
         self._communicators = Communicators(members, terms, backend=backend, timeout=timeout)
         self._broken = False
         self._members = Members.of(
@@ -84,19 +91,20 @@ class Resharder:
         )
         self._collective = Collective(self._members, ReshardError, ReshardError)
         try:
-            exchange, self._merges = _plan(*sides, self._collective, bucket_bytes, vocab_size)
+            move = _plan(*sides, optimizers, self._collective, bucket_bytes, vocab_size)
         except BaseException:
             self.close()
             raise
-        self._open: tuple[Side, Side, Exchange] | None = (*sides, exchange)
-        self.sent_bytes = exchange.plan.sent_bytes
-        self.received_bytes = exchange.plan.received_bytes
+        self._open: _Move | None = move
+        plans = [move.weights.plan, *([move.state.exchange.plan] if move.state else [])]
+        self.sent_bytes = sum(plan.sent_bytes for plan in plans)
+        self.received_bytes = sum(plan.received_bytes for plan in plans)
 
     def run(self) -> None:
         """Give the target the source's weights as of its latest optimizer step.
 
-        Either model may be offloaded. If the target has an optimizer, its fp32 master weights
-        follow.
+        Either side may be offloaded. Without `optimizers`, the master weights of any optimizer that
+        the target has follow its weights.
 
         Raises:
             ReshardError: On every rank, if a model has changed since the plan was made, or the
@@ -107,7 +115,7 @@ class Resharder:
             state = "is closed" if self._open is None else "failed in the middle of a run"
             raise GroupError(f"This Resharder {state}. Make a new one.")
         try:
-            _run(*self._open, self._collective, merges=self._merges)
+            self._open.run(self._collective)
         except (ReshardError, ConfigError):
             raise  # with nothing sent
         except BaseException as error:
@@ -132,12 +140,49 @@ class Resharder:
         self.close()
 
 
+@attrs.frozen(eq=False)
+class _Move:
+    """`merges` is whether the source's adapter is merged, as the target has none."""
+
+    source: Side
+    target: Side
+    weights: Exchange
+    state: StateMove | None
+    merges: bool
+
+    def run(self, collective: Collective) -> None:
+        source, target, state = self.source, self.target, self.state
+        for side in (source, target):  # a member may be in another call, on either collection
+            if side.groups and not state_of(side.groups, closed_ok=True).closed:
+                Collective.of(side.groups).maxima(RUN, tuple)
+        with collective.checking(RUN):
+            held, needed = source.tensors(), target.tensors()
+            write = target.write()
+        merged = source.places.read(merge=self.merges) if source.places else {}
+        present = state.prepare() if state else None
+        with write:
+            self.weights.run(held, _to_send(needed, state), merged)
+            if state and present:
+                state.run(present, needed)
+
+
+def _to_send(weights: list[T], state: StateMove | None) -> list[T]:
+    """Those of the target's that are not rounded from their masters."""
+    return [each for number, each in enumerate(weights) if not (state and number in state.rounded)]
+
+
 def _plan(
-    source: Side, target: Side, collective: Collective, bucket_bytes: int, vocab_size: int | None
-) -> tuple[Exchange, bool]:
-    """The plan, and whether the source's adapter is to be merged, as the target has none."""
+    source: Side,
+    target: Side,
+    optimizers: object,
+    collective: Collective,
+    bucket_bytes: int,
+    vocab_size: int | None,
+) -> _Move:
     bucket_bytes = as_count("bucket_bytes", bucket_bytes)
-    with collective.checking("make a Resharder"):
+    with collective.checking(MAKE):
+        if optimizers is not None:
+            _take_optimizers(source, target, optimizers)
         held, needed = source.shards(), target.shards()
         target.check_declared(needed)
         if vocab_size is not None:
@@ -150,24 +195,22 @@ def _plan(
     )
     # Unless both sides know how long the vocabulary is, extra rows may be real tokens.
     one_vocabulary = vocab_size is not None or "vocab_size" in shared
-    exchange = Exchange(
-        held, needed, collective, bucket_bytes=bucket_bytes, one_vocabulary=one_vocabulary
-    )
-    return exchange, held_lora and not needed_lora
+    options: dict[str, Any] = {"bucket_bytes": bucket_bytes, "one_vocabulary": one_vocabulary}
+    state = None
+    if optimizers is not None:
+        state = StateMove.plan((source, target), (held, needed), collective, **options)
+    weights = Exchange(held, _to_send(needed, state), collective, **options)
+    return _Move(source, target, weights, state, held_lora and not needed_lora)
 
 
-def _run(
-    source: Side, target: Side, exchange: Exchange, collective: Collective, *, merges: bool
-) -> None:
-    for side in (source, target):  # a member may be in another call, on either collection
-        if side.groups and not state_of(side.groups, closed_ok=True).closed:
-            Collective.of(side.groups).maxima(_RUN, tuple)
-    with collective.checking(_RUN):
-        tensors = source.tensors(), target.tensors()
-        write = target.write()
-    merged = source.places.read(merge=merges) if source.places else {}
-    with write:
-        exchange.run(*tensors, merged)
+def _take_optimizers(source: Side, target: Side, optimizers: object) -> None:
+    if not (isinstance(optimizers, tuple | list) and len(optimizers) == 2):
+        raise ConfigError(
+            f"optimizers= is a {type(optimizers).__name__}, and no pair. Pass "
+            "optimizers=(source_optimizer, target_optimizer)."
+        )
+    source.take_optimizer(optimizers[0])
+    target.take_optimizer(optimizers[1])
 
 
 def _check_vocabulary(shards: Iterable[Shard], vocab_size: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import attrs
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.padding import real_vocabulary
 from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
 
+MAKE, RUN = "make a Resharder", "run a Resharder"
 TIED, LORA = "share_embeddings_and_output_weights", "lora"
 # Two models that differ in these may have weights of the same names and shapes, and other meanings.
 _SETTINGS = (
@@ -34,13 +36,14 @@ _SETTINGS = (
 
 @attrs.define
 class Side:
-    """`model`, `groups` and `places` are `None` on a rank that is not on this side."""
+    """All but `name` and `layout` are `None` on a rank that is not on this side."""
 
     name: str
     layout: Layout
     model: Model | None
     groups: ProcessGroupCollection | None
     places: Places | None = None
+    optimizer: Any = None
 
     @classmethod
     def of(
@@ -56,6 +59,14 @@ class Side:
             )
         groups = resolve_collection(given, model if given is None else None)
         return cls(name, groups.layout, model, groups)
+
+    def take_optimizer(self, optimizer: object) -> None:
+        if (optimizer is None) != (self.model is None):
+            raise ConfigError(
+                f"In optimizers=, pass the {self.name}'s optimizer on each rank that passes "
+                f"{self.name}_model, and None on every other rank."
+            )
+        self.optimizer = optimizer
 
     def shards(self) -> list[Shard]:
         """This rank's shards. From now on `tensors` finds them wherever they move."""
@@ -74,7 +85,8 @@ class Side:
                 "Pass the model's own collection."
             )
         view = ModelView.of(self.model, self.groups)
-        shards = view.weights()
+        # What a witness knows belongs to the run, as an optimizer's state does.
+        shards = view.weights() if self.optimizer is None else view.shards()
         self.places = Places(view, shards, self.name, "Resharder")
         return shards
 
@@ -124,7 +136,7 @@ class Side:
                         f"The {self.name} has gained {name} since the plan was made. Make a new "
                         "Resharder."
                     )
-        return self.places.view.write()
+        return self.places.view.write(self.optimizer, sets_masters=self.optimizer is not None)
 
     def _chunks(self) -> list[Chunk]:
         return [] if self.model is None else [unwrap(chunk) for chunk in chunks_of(self.model)]

@@ -9,7 +9,9 @@ import itertools
 import torch
 from torch import Tensor
 
+from pgkit.tensors.box import Box
 from pgkit.tensors.coded import Coded
+from pgkit.tensors.flat import split_box
 from pgkit.tensors.kinds import kind_of
 from pgkit.tensors.optimizer import own_master_slots
 from pgkit.upstream.megatron.optimizers import opaque_setting, slots_by_optimizer
@@ -19,10 +21,17 @@ from pgkit.upstream.torch.copies import Copies
 
 
 class SetWeights:
-    """Making it starts the comparison. The host waits for that only in `adopt`, if at all."""
+    """Making it starts the comparison. The host waits for that only in `adopt`, if at all.
+
+    Args:
+        at_once: The most elements to compare at a time, for a caller that has little memory.
+    """
 
     @torch.no_grad()
-    def __init__(self, optimizer: object, *, move_parameters: bool = True) -> None:
+    def __init__(
+        self, optimizer: object, *, move_parameters: bool = True, at_once: int | None = None
+    ) -> None:
+        self._at_once = at_once
         self._pairs: list[tuple[Tensor, Tensor]] = []
         self._stepping: list[torch.optim.Optimizer] = []
         # torch's own optimizers step the weights themselves.
@@ -38,7 +47,7 @@ class SetWeights:
                         self._add(_own_part(slot.parameter, slot.start, slot.stepped), slot.stepped)
         self._copies = Copies()
         # There is more than one device if only some chunks are offloaded.
-        runs = itertools.groupby(largest_gaps(self._pairs), lambda gap: gap.device)
+        runs = itertools.groupby(largest_gaps(self._pairs, at_once), lambda gap: gap.device)
         self._gaps = [self._copies.to_host(torch.stack(list(run))) for _, run in runs]
 
     def adopt(self) -> None:
@@ -54,6 +63,9 @@ class SetWeights:
     def _add(self, weight: Tensor, master: Tensor | Coded) -> None:
         if isinstance(master, Coded):  # it is brought up to date with no wait for the device
             master.coding.follow(weight)
+        elif self._at_once:
+            runs = split_box(Box.whole(tuple(weight.shape)), self._at_once)
+            self._pairs += [(weight[run.slices], master[run.slices]) for run in runs]
         else:
             self._pairs.append((weight, master))
 

@@ -74,9 +74,14 @@ class ModelView:
         changes = changes_of(self.chunks) if changes is None else changes
         return {change.parameter: Merge(change.parameter.detach(), change) for change in changes}
 
-    def read_optimizer(self, optimizer: object, shards: Sequence[Shard]) -> OptimizerState:
-        """The state that the next step would start from, with any weights that the user has set."""
-        SetWeights(optimizer, move_parameters=False).adopt()
+    def read_optimizer(
+        self, optimizer: object, shards: Sequence[Shard], *, at_once: int | None = None
+    ) -> OptimizerState:
+        """The state that the next step would start from, with any weights that the user has set.
+
+        `at_once` is as in `SetWeights`.
+        """
+        SetWeights(optimizer, move_parameters=False, at_once=at_once).adopt()
         tensors = self.optimizer_target(optimizer, shards).shards
         return OptimizerState(tensors, copy.deepcopy(optimizer_settings(optimizer, shards)))
 

@@ -23,14 +23,14 @@ def adopt_set_weights(pairs: list[tuple[Tensor, Tensor]]) -> None:
         master.copy_(master.where(unset | (master.to(weight.dtype) == beside), beside))
 
 
-def largest_gaps(pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+def largest_gaps(pairs: list[tuple[Tensor, Tensor]], at_once: int | None = None) -> list[Tensor]:
     """Between each weight and its rounded master, in a few calls for many tensors."""
     batches: list[list[tuple[Tensor, Tensor]]] = []
     room = 0
     for weight, master in pairs:
         if (room := room - weight.numel()) < 0:
             batches.append([])
-            room = _ELEMENTS_AT_ONCE - weight.numel()
+            room = (at_once or _ELEMENTS_AT_ONCE) - weight.numel()
         batches[-1].append((weight, master))
     gaps: list[Tensor] = []
     for batch in batches:
