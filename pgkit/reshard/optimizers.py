@@ -100,7 +100,8 @@ class StateMove:
         """All members call it. It raises on all, with nothing written, or on none."""
         source, target = self.source, self.target
         with self.collective.checking(RUN):
-            held, settings = [], None
+            held: list[Shard] = []
+            settings = None
             if source.places:
                 view = source.places.view
                 at_once = max(self._bucket_bytes // _BYTES_TO_COMPARE, _LEAST_AT_ONCE)

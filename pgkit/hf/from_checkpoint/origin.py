@@ -37,8 +37,8 @@ def origin_in(
         origin = _from_files(stored, described, base)
     elif config is not None:
         generation = origin.generation_config or generation_config_of(config)
-        described = _with_stored_head(config_dict(config), stored)
-        origin = attrs.evolve(origin, config=described, generation_config=generation)
+        given = _with_stored_head(config_dict(config), stored)
+        origin = attrs.evolve(origin, config=given, generation_config=generation)
     elif origin.difference:
         said = origin.difference.partition(" Pass hf_config=")[0]
         raise ConfigError(f"{folder}: {said} Give a config that describes it with --config.")

@@ -37,7 +37,7 @@ class StoredWeights:
     def place(self, address: Address) -> Place | None:
         """`None` if nothing is stored for that layer or expert."""
         key, layer, expert = address
-        index = () if expert is None else (expert,)
+        index: tuple[int, ...] = () if expert is None else (expert,)
         if layer is None:
             stored = self._named.get(Address(key))
         elif not (stored := self._named.get(Address(key, layer))):
