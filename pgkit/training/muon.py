@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import members_of
+from pgkit.collections.collective import Collective
 from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk
 from pgkit.refusals import SettingsView, refuse
@@ -21,6 +22,7 @@ from pgkit.upstream.megatron.layer_wise import LayerWiseOptimizer, reduce_whole_
 from pgkit.upstream.megatron.muon import is_split_over_expert_tp, mark_split_axes
 
 MUON_NAMES = ("muon", "dist_muon")
+_FORMS = ("Adam or SGD", "plain Muon", "layer-wise Muon")
 
 
 def prepare_for_muon(
@@ -73,6 +75,18 @@ def _split_axis(shards: list[Shard], ranks: int) -> int:
 def _is_layer_wise(config: OptimizerConfig) -> bool:
     asked = getattr(config, "use_layer_wise_distributed_optimizer", False)
     return bool(asked or config.use_distributed_optimizer or config.optimizer == "dist_muon")
+
+
+def require_same_form(config: OptimizerConfig, groups: ProcessGroupCollection) -> None:
+    """Members that differ would wait for each other in the first step. All of them call it."""
+    form = 1 + _is_layer_wise(config) if config.optimizer in MUON_NAMES else 0
+    maxima = Collective.of(groups).maxima("make an optimizer", lambda: [form, -form])
+    most, negated = (int(max(each)) for each in maxima)
+    if most != -negated:
+        raise ConfigError(
+            f"Some members ask for {_FORMS[most]} and others for {_FORMS[-negated]}. Give all of "
+            "them the same optimizer config."
+        )
 
 
 def muon_parts(

@@ -18,7 +18,7 @@ from pgkit.protocols import Chunk, Model
 from pgkit.training import building, configs
 from pgkit.training.chained import UnanimousOptimizer
 from pgkit.training.config_reading import naming_settings
-from pgkit.training.muon import MUON_NAMES, muon_parts, prepare_for_muon
+from pgkit.training.muon import MUON_NAMES, muon_parts, prepare_for_muon, require_same_form
 from pgkit.training.precision_aware import checking_config, with_its_adam
 from pgkit.training.refused_optimizer import check_optimizer_fits
 from pgkit.upstream.megatron import ddp_settings
@@ -48,6 +48,7 @@ def get_optimizer(
             resolve_collection(given, model)
             chunks = require_trainable(model)
             config = _config_for(chunks, optimizer_config, groups)
+        require_same_form(config, groups)
         offloads = config.optimizer_cpu_offload
         # On CPUs the state is there already, and Megatron's offloading optimizer cannot step.
         config.optimizer_cpu_offload = offloads and groups.device.type != "cpu"

@@ -240,6 +240,8 @@ def test_the_same_on_a_gpu(tmp_path):
 def test_another_optimizers_state_and_bad_settings_are_refused(tmp_path):
     with create(Layout(2)) as groups:
         model = model_on(groups)
+        with pytest.raises(ConfigError, match="for layer-wise Muon and others for Adam"):
+            get_optimizer(model, [MUON, {"lr": 1e-2}][dist.get_rank()])
         adam, muon = get_optimizer(model, {"lr": 1e-2}), get_optimizer(model, MUON)
         for number, (saved, other, message) in enumerate(
             [(adam, muon, "of Adam or SGD, and the optimizer is Muon"), (muon, adam, "of Muon")]
