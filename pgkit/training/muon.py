@@ -29,7 +29,7 @@ def prepare_for_muon(
     config: OptimizerConfig, chunks: list[Chunk], groups: ProcessGroupCollection
 ) -> None:
     """Refuse what Muon cannot do, and mark how the matrices are split. It does not communicate."""
-    matrices = {
+    matrices: dict[Tensor, str] = {
         parameter: name
         for chunk in chunks
         for name, parameter in chunk.named_parameters()

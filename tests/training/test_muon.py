@@ -184,10 +184,11 @@ def test_each_kind_of_matrix_is_gathered_as_it_is_split(tmp_path):
 
 
 def masters_and_offload(folder):
-    """In bf16, with Megatron's defaults for Muon."""
+    """In bf16. The norm's last bit depends on who sums what, so clipping would change roundings."""
+    settings = {"muon_fp32_matmul_prec": "medium", "clip_grad": 0.0}
 
     def start(form):
-        return built(groups, (form[0] | {"muon_fp32_matmul_prec": "medium"}, form[1]), **BF16)
+        return built(groups, (form[0] | settings, form[1]), **BF16)
 
     def set_weights(model):
         first, *others = model[0].parameters()

@@ -40,6 +40,9 @@ class LayerWiseOptimizer(LayerWiseDistributedOptimizer):  # type: ignore[misc]
         members: All ranks that train the model.
     """
 
+    dp_cp_params_list: list[object]
+    expt_dp_params_list: list[object]
+
     def __init__(
         self,
         parts: list[MegatronOptimizer],
