@@ -12,6 +12,7 @@ from megatron.core.models.gpt import GPTModel
 from pgkit import ConfigError, Layout, ProcessGroupCollection, hf, replace_mpu, training
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from pgkit.recovery.replica import Replica
+from pgkit.reshard import Resharder
 from pgkit.tensors.view import ModelView
 from pgkit.testing import run_ranks
 from pgkit.training import get_optimizer, get_scheduler, train_step
@@ -219,8 +220,12 @@ def masters_and_offload(folder):
         resumed = start(BY_ITS_FLAG)
         load_checkpoint(folder, *resumed)
         resumed[1].load_state_dict(resumed[1].state_dict())
+        moved = start(PLAIN)
+        with Resharder(dealt[0], moved[0], optimizers=(dealt[1], moved[1])) as resharder:
+            resharder.run()
+        moved[2].load_state_dict(dealt[2].state_dict())
         expected = run(plain, groups, [1, 2])
-        for trained in (dealt, resumed):
+        for trained in (dealt, resumed, moved):
             assert_same(run(trained, groups, [1, 2]), expected)
 
 
