@@ -17,7 +17,7 @@ from pgkit import Layout, ProcessGroupCollection, replace_mpu
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from pgkit.checkpoint.stock.schedule import in_samples, in_unit_of
 from pgkit.checkpoint.storage.listing import list_checkpoints
-from pgkit.checkpoint.storage.pickles import decode_common, encode
+from pgkit.checkpoint.storage.pickles import decode_settings, encode
 from pgkit.training import get_model, gpt_layer_spec
 from tests.checkpoint.helpers import (
     assert_identical,
@@ -38,7 +38,7 @@ from tests.checkpoint.stock_runs import (
 )
 from tests.models import BF16, MOE, OVERLAP, VOCAB, build, tiny_config
 
-SLOW, NEWEST, PATCHES = pytest.mark.slow, pytest.mark.newest, pytest.mark.patches
+SLOW, NEWEST = pytest.mark.slow, pytest.mark.newest
 PLAIN = {"use_distributed_optimizer": False}
 FP16 = {"fp16": True, "params_dtype": torch.float16, "pipeline_dtype": torch.float16}
 
@@ -91,7 +91,7 @@ CROSSINGS = {
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("buckets", marks=PATCHES),
+        pytest.param("buckets", marks=NEWEST),
         pytest.param("experts", marks=[SLOW, NEWEST]),
         *(pytest.param(name, marks=SLOW) for name in ("stages", "gathered", "plain")),
     ],
@@ -119,7 +119,7 @@ WAYS_BACK = {
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("distributed", marks=PATCHES),
+        pytest.param("distributed", marks=NEWEST),
         *(pytest.param(name, marks=SLOW) for name in ("experts", "plain")),
     ],
 )
@@ -242,42 +242,45 @@ def test_the_flattened_format_of_older_megatrons(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available() or HAVE_TE, reason="needs the supplied library")
 @pytest.mark.ranks(1)
-def test_transformer_engines_order_and_its_remainders(tmp_path):
-    """Without a gate, an expert's two weights have one size, so only values show their order."""
-    cases = {
-        "grouped": (DP_RESHARDABLE, False, {"gated_linear_unit": False}),
-        "remainders": (DP_RESHARDABLE, True, {}),
-        "gathered_remainders": (FULLY_RESHARDABLE, True, {}),
-    }
-
+def test_transformer_engines_order_and_its_other_optimizers(tmp_path):
     def provide(pre_process, post_process, vp_stage=None, pg_collection=None):
         spec = gpt_layer_spec(config, layers="transformer_engine")
         options = {"position_embedding_type": "rope", "pg_collection": pg_collection}
         return GPTModel(config, spec, VOCAB, 64, **options)
 
-    def trained(name, form, remainders):
+    def states_of(name, forms, **settings):
+        """Megatron takes one step and saves it in each form, and torch's layers load those."""
         with replace_mpu(), groups.activate():
             groups.rng.seed(7)
             model = get_model(provide, groups=groups)
-            settings = {"use_precision_aware_optimizer": remainders, "lr": 1e-3, "bf16": True}
-            settings = OptimizerConfig(use_distributed_optimizer=True, **settings)
+            settings = OptimizerConfig(
+                lr=1e-3, use_distributed_optimizer=True, bf16=True, **settings
+            )
             optimizer = get_megatron_optimizer(settings, model, use_gloo_process_groups=False)
             step(model, optimizer, groups, 0)
-            weights, state = stock_state(model, optimizer, groups, form)
-            save_state(tmp_path / name, weights | state, groups, form)
+            for form in forms:
+                weights, state = stock_state(model, optimizer, groups, form)
+                save_state(tmp_path / name / form, weights | state, groups, form)
+        for form in forms:
+            run = Run(groups, seed=8, **fields)
+            load_checkpoint(tmp_path / name / form, *run.parts[:2], hyperparameters="saved")
+            yield run.state()
 
+    both, aware = (FULLY_RESHARDABLE, DP_RESHARDABLE), {"use_precision_aware_optimizer": True}
     with ProcessGroupCollection.create(Layout()) as groups:
-        for name, (form, remainders, fields) in cases.items():
-            config = tiny_config(groups.layout, moe_grouped_gemm=True, **MOE | BF16 | fields)
-            trained(name, form, remainders)
-            if not (tmp_path / (whole := f"whole_{len(fields)}")).exists():
-                trained(whole, FULLY_RESHARDABLE, False)
-            states = []
-            for folder in (name, whole):
-                run = Run(groups, seed=8, **MOE | BF16 | fields)
-                load_checkpoint(tmp_path / folder, *run.parts[:2], hyperparameters="saved")
-                states.append(run.state())
-            assert_identical(*states)
+        fields = MOE | BF16 | {"num_layers": 1}
+        config = tiny_config(groups.layout, moe_grouped_gemm=True, **fields)
+        (whole,) = states_of("whole", both[:1])
+        for state in states_of("remainders", both, store_param_remainders=True, **aware):
+            assert_identical(state, whole)
+
+        # Without a gate, an expert's two weights have one size, so only values show their order.
+        fields["gated_linear_unit"] = False
+        config = tiny_config(groups.layout, moe_grouped_gemm=True, **fields)
+        offload = {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5}
+        gathered, in_buckets = states_of("offloaded", both, **aware | offload)
+        assert_identical(in_buckets, gathered)
+        assert in_buckets["steps"] == [1]
 
 
 @pytest.mark.newest
@@ -287,9 +290,9 @@ def test_classes_of_another_megatron_are_not_looked_up(monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(module, "Newer", newer, raising=False)
         data = encode(argparse.Namespace(kind=newer.first, global_batch_size=8))
-    assert decode_common(data, "args").global_batch_size == 8
+    assert decode_settings(data, "args").global_batch_size == 8
     with pytest.raises(CheckpointError, match=r"shutil.copy, which is not on the allow-list"):
-        decode_common(encode(argparse.Namespace(kind=shutil.copy)), "args")
+        decode_settings(encode(argparse.Namespace(kind=shutil.copy)), "args")
 
 
 def test_a_schedule_is_counted_as_the_program_counts_it():

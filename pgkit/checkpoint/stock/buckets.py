@@ -182,7 +182,8 @@ def _in_buffers(
     chunks: list[list[_Parameter]], *, apart: bool
 ) -> tuple[list[list[_Parameter]], list[list[_Parameter]]]:
     """The parameters of each dense buffer, and of each of the experts'."""
-    dense, experts = defaultdict(list), defaultdict(list)
+    dense: dict[object, list[_Parameter]] = defaultdict(list)
+    experts: dict[object, list[_Parameter]] = defaultdict(list)
     for number, chunk in enumerate(chunks):
         for parameter in chunk:
             buffers = experts if apart and ".experts." in parameter.key else dense

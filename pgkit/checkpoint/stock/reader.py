@@ -176,7 +176,7 @@ class StockReader(CheckingReader):
         by_link: dict[int, dict[str, object]] = defaultdict(dict)
         for found in filter(None, map(_SETTINGS_ITEM.fullmatch, self._training.items)):
             if found[2] not in (settings := by_link[int(found[1] or 0)]):
-                settings[found[2]] = self._training.read_object(found[0])
+                settings[found[2]] = self._training.read_settings(found[0])
         return by_link
 
     def _pieces_in_buckets(

@@ -31,14 +31,17 @@ def settings_from(state: object, optimizer: object, shards: Sequence[Shard]) -> 
     # torch's Adam has `common_step`. The others count by group, and not in an empty one.
     steps = list(values_named("common_step", state)) or [g.get("step") or 0 for g in groups]
     step = int(max(steps))
-    kinds = [{k: v for k, v in plain_settings(g).items() if v is not None} for g in groups]
+    kinds = [
+        {k: v for k, v in plain_settings(group).items() if not isinstance(v, type | None)}
+        for group in groups
+    ]
     described = [{"settings": kind, "step": step, "weights": []} for kind in kinds]
     own: Any = optimizer_settings(optimizer, shards)
     for group in own["groups"]:
         likeness = [_likeness(kind, group["settings"]) for kind in kinds]
         saved: Any = described[likeness.index(max(likeness))]
         saved["weights"] += group["weights"]
-    scaler = next(values_named("grad_scaler", state), {})
+    scaler: dict[str, Any] = next(values_named("grad_scaler", state), {})
     scaler = {name: v.item() if torch.is_tensor(v) else v for name, v in scaler.items()}
     return {"groups": described, "loss_scaler": scaler}
 

@@ -51,9 +51,11 @@ _IN_METADATA |= {("torch", k): v for k, v in vars(torch).items() if isinstance(v
 # Megatron 0.15 and earlier listed their own subclass, which only adds a field.
 _IN_METADATA["megatron.core.dist_checkpointing.strategies.torch", "MCoreSavePlan"] = SavePlan
 
+_UNREAD = ("megatron.", "torch.optim.", "transformer_engine.", "apex.", "pgkit.emulation.")
+
 
 class UnreadSetting:
-    """Stands for an object of one of Megatron's classes, such as an enum, and runs no code."""
+    """Stands for a class among stock Megatron's settings, such as an enum, and runs no code."""
 
     def __init__(self, *values: object) -> None:
         self.values = values
@@ -99,11 +101,15 @@ def decode(data: bytes, what: str, allow: Sequence[Any] = ()) -> Any:
     return value
 
 
-def decode_common(data: bytes, what: str, allow: Sequence[Any] = ()) -> Any:
-    """The arguments of Megatron's script may name classes that this version of Megatron lacks."""
+def decode_settings(data: bytes, what: str, allow: Sequence[Any] = ()) -> Any:
+    """Read stock Megatron's settings, without looking up the classes that they name.
+
+    Its script's arguments have enums that differ by version, and the offloading optimizer's
+    parameter groups have the classes of its two optimizers.
+    """
     names = set(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)))
     names -= {f"{known.__module__}.{known.__qualname__}" for known in allow}
-    unread = [(UnreadSetting, name) for name in names if name.startswith("megatron.")]
+    unread = [(UnreadSetting, name) for name in names if name.startswith(_UNREAD)]
     return decode(data, what, [*allow, *unread, argparse.Namespace, signal.Signals])
 
 

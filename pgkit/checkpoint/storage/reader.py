@@ -17,7 +17,7 @@ from xxhash import xxh3_64
 from pgkit.checkpoint.storage.directory import CONFIG_FILE, INDEX_FILE, iteration_in
 from pgkit.checkpoint.storage.errors import CheckpointError, damaged, reading
 from pgkit.checkpoint.storage.keys import ALIAS_PREFIX, MARK_ITEM, OPTIMIZER_ITEM
-from pgkit.checkpoint.storage.pickles import decode, decode_common, decode_metadata
+from pgkit.checkpoint.storage.pickles import decode, decode_metadata, decode_settings
 from pgkit.checkpoint.storage.record import RECORD_FILE, FileBlock, Record, checksum
 from pgkit.checkpoint.storage.writer import bytes_of
 from pgkit.tensors.box import Box
@@ -65,10 +65,10 @@ class CheckingReader:
     def read_common(self) -> dict[str, Any]:
         """What Megatron keeps unsharded."""
         if self.record is None and COMMON_ITEM in self.items:
-            return dict(self._decoded(MetadataIndex(COMMON_ITEM), decode_common)[0])
+            return dict(self.read_settings(COMMON_ITEM))
         path = self.folder / COMMON_FILE
         with reading(path):
-            decoder = decode if self.record else decode_common
+            decoder = decode if self.record else decode_settings
             return dict(decoder(self._common_bytes(), str(path), self._allow))
 
     def check_common(self) -> None:
@@ -79,6 +79,10 @@ class CheckingReader:
     def read_object(self, key: str) -> Any:
         with reading(self.folder / INDEX_FILE):
             return self._decoded(MetadataIndex(key))[0]
+
+    def read_settings(self, key: str) -> Any:
+        """An object of stock Megatron's, whose classes are of no use to pgkit."""
+        return self._decoded(MetadataIndex(key), decode_settings)[0]
 
     def read_tensor(self, index: MetadataIndex) -> torch.Tensor:
         """One stored chunk."""
