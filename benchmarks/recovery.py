@@ -1,4 +1,4 @@
-"""Time from a fault until training goes on, beside a `torchrun` restart.
+"""Time from a fault until training goes on, and the pause for a join, beside a `torchrun` restart.
 
 `python -m benchmarks.recovery --faults 100` is the soak. It stops at the first run whose audit is
 not clean, or whose loss in any step is not within 1e-5 of a run without faults.
@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 
 from benchmarks.table import Row
 from pgkit import Layout
-from tests.recovery import faults
+from tests.recovery import faults, joins
 from tests.recovery.faults import MOMENTS, Fault, Scenario
 
 FREEZE_TIMEOUT = 4.0
@@ -47,6 +47,17 @@ def time_restart(scenario: Scenario) -> float:
     return min(outcome.resumed[()] for outcome in outcomes) - at
 
 
+def time_join(distributed_optimizer: bool) -> float:
+    """The longest time that a living rank takes for the step in which a new interpreter joins."""
+    first = (joins.Life(rank, dies_in=1 if rank == 1 else None) for rank in range(4))
+    lives = (*first, joins.Life(1, (1,), is_cold=True))
+    build = {"layers": 4, "distributed_optimizer": distributed_optimizer}
+    with tempfile.TemporaryDirectory() as directory:
+        outcomes = joins.run_and_check(joins.Story(Layout(4, tp=2), lives, build), directory)
+    step = outcomes[2].recoveries[-1].iteration
+    return max(outcome.times[step] - outcome.times[step - 1] for outcome in outcomes[2:4])
+
+
 def measure() -> list[Row]:
     def scenario(distributed_optimizer: bool) -> Scenario:
         return Scenario(
@@ -54,6 +65,7 @@ def measure() -> list[Row]:
         )
 
     restart = time_restart(scenario(True))
+    pause = statistics.median(time_join(True) for _ in range(3))
     return [
         Row(
             f"recover from a killed rank, from {source}",
@@ -63,6 +75,8 @@ def measure() -> list[Row]:
             restart,
         )
         for source, distributed in (("replicas", False), ("the checkpoint", True))
+    ] + [
+        Row("pause for a new process, with its first step", "s", pause, "torchrun restart", restart)
     ]
 
 

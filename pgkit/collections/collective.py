@@ -196,6 +196,11 @@ class Collective:
         """The group for reports. The first call is collective."""
         return self.members.side_group(self.channel)
 
+    def connect_all(self) -> None:
+        """Make the groups for votes and reports ahead of their first use. It is collective."""
+        self._vote_group()
+        self.connect()
+
     def _opening(
         self, name: str, work: Callable[[], T], decide: Callable[[list[T]], Reply] | None
     ) -> Callable[[], Reply]:

@@ -1,4 +1,4 @@
-"""Go on training after a rank dies or stalls."""
+"""Go on training after a rank dies or stalls, and take a new process in its place."""
 
 import pgkit.upstream.megatron  # noqa: F401
 from pgkit.recovery.errors import EvictedError, RankLostError, RecoveryError, StoreLostError

@@ -42,12 +42,14 @@ class RankReport:
         iteration: How far it had come, whether or not it still holds that state. `None` on a spare.
         error: What it raised, if anything.
         own_fault: Whether that came from its own code, and not from waiting for others.
+        is_new: Whether it has joined the run, and has yet to get its state.
     """
 
     holdings: tuple[HeldState, ...] = ()
     iteration: int | None = None
     error: str | None = None
     own_fault: bool = False
+    is_new: bool = False
 
     @classmethod
     def from_dict(cls, data: Json) -> Self:

@@ -9,7 +9,6 @@ from typing import Any
 
 import attrs
 import torch
-from torch.distributed import ProcessGroup
 
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import Collective, gather
@@ -50,12 +49,14 @@ class Replica:
         intact: False until the state is restored, and while the optimizer changes it.
         result: Of the last step.
         settled: Whether that step's `after_step` and save have finished.
+        gathered: Whether the weights are known to have caught up with that step.
         unexplained_rows: Those of its vocabulary, unless the model knows how many are padding.
     """
 
     def __init__(self, groups: ProcessGroupCollection, build: Build, generation: int) -> None:
         self.groups, self._generation = groups, generation
         self.iteration, self.intact, self.settled = 0, False, True
+        self.gathered = False
         self.result: StepResult | None = None
         with groups.activate():
             built = build(groups)
@@ -81,6 +82,7 @@ class Replica:
     def step(
         self, batches: Batches, options: Mapping[str, object], require_sound: Callable[[], None]
     ) -> None:
+        self.gathered = False
         # A step changes these before the weights: a router's bias, a witness's ids, the loss scale.
         self._before_step = (
             [buffer.clone() for buffer in self._buffers],
@@ -117,7 +119,7 @@ class Replica:
 
     def holding(self) -> HeldState | None:
         # With overlap_param_gather, a rank's weights lag until it has heard from all its replicas.
-        if not self.intact or self._ddp_config.overlap_param_gather:
+        if not self.intact or (self._ddp_config.overlap_param_gather and not self.gathered):
             return None
         return HeldState(
             StateVersion(self.iteration, self._generation),
@@ -155,28 +157,33 @@ def _on_host(shards: Sequence[Shard]) -> list[Shard]:
     ]
 
 
-def transfer(
-    source: HostState | None,
-    target: Replica | None,
-    ranks: Sequence[int],
-    iteration: int,
-    timeout: float,
-) -> ProcessGroup:
-    """Fill the new replicas from the survivors' snapshots. All `ranks` have one or both.
+class Carrier:
+    """The gloo group on which state passes between `ranks`. All of them make it."""
 
-    Returns:
-        The closed group that carried them, which is slow to drop.
-    """
+    def __init__(self, ranks: Sequence[int], timeout: float) -> None:
+        self._owner = Communicators(ranks, {"purpose": "recovery"}, backend="gloo", timeout=timeout)
+        try:
+            self.group = self._owner.open("recovery", ranks)
+        except BaseException:
+            self.close(abort=True)
+            raise
+        self.members = Members.of(self.group, self._owner.timeout)
+        self.members.one_call = True
+
+    def close(self, *, abort: bool) -> None:
+        self._owner.close(abort=abort)
+
+
+def transfer(
+    source: HostState | None, target: Replica | None, carrier: Carrier, iteration: int
+) -> None:
+    """Fill the new replicas from the survivors' snapshots. Each rank has one or both."""
     weights = target.view.shards() if target else []
     state = target.view.optimizer_target(target.optimizer, weights) if target else None
-    owner = Communicators(ranks, {"iteration": iteration}, backend="gloo", timeout=timeout)
-    filling = target.view.filling() if target else contextlib.nullcontext()
-    with filling, contextlib.ExitStack() as opened:
-        opened.push(lambda failed, *_: owner.close(abort=bool(failed)))
-        members = Members.of(group := owner.open("recovery", ranks), owner.timeout)
-        members.one_call = True
-        views = list(filter(None, gather(source.settings if source else None, group).values()))
-        collective = Collective(members, ReshardError, ReshardError)
+    with target.view.filling() if target else contextlib.nullcontext():
+        own = source.settings if source else None
+        views = list(filter(None, gather(own, carrier.group).values()))
+        collective = Collective(carrier.members, ReshardError, ReshardError)
         move_shards(source.weights if source else [], weights, collective)
         settings = merge_settings(view["optimizer"] for view in views)
         with state.writing(settings) if state else contextlib.nullcontext():
@@ -184,10 +191,9 @@ def transfer(
                 source.optimizer if source else [], state.shards if state else [], collective
             )
     if target is None:
-        return group
+        return
     with target.groups.activate():
         if target.scheduler is not None:
             load_scheduler_state(target.scheduler, views[0]["scheduler"], "saved")
     target.groups.rng.seed(iteration=iteration, **views[0]["streams"])
     target.iteration = iteration
-    return group

@@ -1,13 +1,13 @@
 """The loop: train through a round and, if it ends in an alarm, regroup for the next."""
 
+import contextlib
 import gc
 import logging
 import math
-import os
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
 
 import attrs
 import torch
@@ -18,17 +18,20 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import close_collection, members_of
 from pgkit.collections.collective import Collective
 from pgkit.collections.failures import describe, is_from_waiting
-from pgkit.errors import LayoutError
+from pgkit.errors import ConfigError, LayoutError
 from pgkit.layout import Layout
 from pgkit.layout.ranks import describe_ranks
 from pgkit.recovery import blame
+from pgkit.recovery.door import Door
 from pgkit.recovery.errors import RankLostError
-from pgkit.recovery.membership import Membership
+from pgkit.recovery.joining import Joiner, runs_until
+from pgkit.recovery.membership import Membership, store_errors
 from pgkit.recovery.plan import RankReport, StateSource, choose_source
-from pgkit.recovery.replica import Batches, Build, HostState, Replica, transfer
-from pgkit.recovery.shrinking import largest_layout
+from pgkit.recovery.rehearsal import publish_build, rehearse
+from pgkit.recovery.replica import Carrier, HostState, Replica, transfer
+from pgkit.recovery.settings import RunSettings, TrainCall
 from pgkit.training import StepResult
-from pgkit.upstream.torch import aborting
+from pgkit.upstream.torch import aborting, internals
 
 _log = logging.getLogger("pgkit.recovery")
 _SourceKind = Literal["replicas", "checkpoint", "start"]
@@ -36,14 +39,16 @@ _SourceKind = Literal["replicas", "checkpoint", "start"]
 
 @attrs.frozen
 class Recovery:
-    """One recovery, as this rank saw it.
+    """One recovery or join, as this rank saw it.
 
     Attributes:
         lost: The ranks lost since the one before. Empty if a slow rank answered in time.
         layout: The layout that training went on with.
         source: Where the state came from. `"start"` means that there was no checkpoint yet.
         iteration: How many steps that state had had.
-        seconds: From the first error on this rank until it was ready to train.
+        seconds: From the first error on this rank, or its stop for a join, until it was ready to
+            train.
+        joined: The ranks whose new processes were taken in.
     """
 
     lost: tuple[int, ...]
@@ -51,36 +56,15 @@ class Recovery:
     source: _SourceKind
     iteration: int
     seconds: float
-
-
-@attrs.frozen
-class RunSettings:
-    layout: Layout
-    build: Build
-    checkpoints: str | os.PathLike[str] | None
-    save_every: int | None
-    keep: int | None
-    fits: Callable[[Layout], bool] | None
-    backend: str | None
-    vocab_size: int | None
-    hyperparameters: Literal["saved", "own"] | None
-
-
-@attrs.frozen
-class TrainCall:
-    """The arguments of one call of `train`."""
-
-    batches: Batches
-    until: int
-    after_step: Callable[[int, StepResult], object] | None
-    on_rank_lost: Callable[[RankLostError], object] | None
-    step_options: Mapping[str, Any]
+    joined: tuple[int, ...] = ()
 
 
 class Run:
     """One rank's side of a run. Every survivor has the same `layouts` and `_source`."""
 
-    def __init__(self, settings: RunSettings, membership: Membership) -> None:
+    def __init__(
+        self, settings: RunSettings, membership: Membership, terms: Mapping[str, object]
+    ) -> None:
         self._settings, self._membership = settings, membership
         self.layouts = [settings.layout]
         self.replica: Replica | None = None
@@ -96,10 +80,24 @@ class Run:
         self._alarmed_at: float | None = None
         self._attempts, self._furthest = 0, -1
         self._fewest_rows = math.inf  # the smallest padded vocabulary that `build` has made
+        self._joined: set[int] = set()  # since a layout was last formed
+        self._door = Door(membership, settings)
+        self._joiner: Joiner | None = None  # until this process has answered a roll call
+        self._is_new, self._has_rehearsed = membership.is_newcomer, False  # until it has formed
+        if self._is_new:
+            with self._leaving_on_error():
+                self._joiner = Joiner(membership, terms, settings.layout_on)
 
     def train(self, job: TrainCall) -> None:
         if self._left:
             raise self._left
+        self._door.device = self._settings.device()
+        if self._is_new and not self._join(job):
+            self.iteration = job.until
+            return
+        if self._membership.rank in self.layouts[-1].ranks:  # a spare may be some calls behind
+            with store_errors():
+                self._membership.store.set("until", str(job.until))
         while not self._round(job):
             pass
 
@@ -108,10 +106,42 @@ class Run:
             self.closed = True
             self.iteration = self.replica.iteration if self.replica else self.iteration
             try:
+                self._door.close()
                 self._dismantle()
             finally:
                 self._snapshot = None
-                self._membership.close()
+                self._membership.close(failed=not self._healthy)
+
+    @contextlib.contextmanager
+    def _leaving_on_error(self) -> Iterator[None]:
+        """A new process keeps its errors to itself. To the others it has died."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _join(self, job: TrainCall) -> bool:
+        """Wait to be taken in. False if the others have finished this call of `train`."""
+        settings, store = self._settings, self._membership.store
+        with self._leaving_on_error():
+            if not self._has_rehearsed:
+                rehearse(store, settings)
+                self._has_rehearsed = True
+            if self._joiner:
+                if (acceptance := self._joiner.wait(job.until)) is None:
+                    return False
+                self._joiner, self._fewest_rows = None, acceptance.fewest_rows
+                self.layouts = list(map(Layout.from_dict, acceptance.layouts))
+                self._regroup(job, None, None)
+            with store_errors():
+                until = runs_until(store)
+            if job.until > until:
+                raise ConfigError(
+                    f"until is {job.until} here but {until} in the run, which goes on without "
+                    "this process. Make the same calls of train as the others."
+                )
+        return job.until == until
 
     def _round(self, job: TrainCall) -> bool:
         """Work until the job is done or there is an alarm, and return whether it is done."""
@@ -127,34 +157,52 @@ class Run:
                     error = caught
                 secondary = membership.interrupted or is_from_waiting(error)
         bug = None if secondary else error
+        if bug and self._is_new:
+            self.close()
+            raise bug
         try:
             if (reached := membership.end_round(reached)) is not None:
                 self.iteration, self._healthy = reached, error is None
                 if bug:  # a spare's, which came after the members had finished
                     raise bug
                 return True
+        except Exception as reason:
+            self._left = reason
+            raise
+        self._regroup(job, error, bug)
+        return False
+
+    def _regroup(self, job: TrainCall, error: Exception | None, bug: Exception | None) -> None:
+        """After an alarm, find out who is there and plan the next round."""
+        membership = self._membership
+        try:
             self._alarmed_at = self._alarmed_at or time.monotonic()
             membership.abort_groups()
+            self._joined.update(self._door.shut())
             before = membership.alive
             reports = self._roll_call(error, own_fault=bug is not None)
             if self._left:
                 raise self._left
-            lost = tuple(rank for rank in before if rank not in reports)
-            self._plan(reports, lost)
+            absent = tuple(rank for rank in before if rank not in reports)
+            lost = tuple(rank for rank in absent if rank not in self._joined)
+            self._plan(reports, absent, lost)
         except Exception as reason:
             self._left = reason
             raise
-        if lost:
+        if absent:
             # A bug that came with the loss will come again without one.
-            loss = RankLostError(f"Lost rank {describe_ranks(lost)}.", lost)
+            loss = RankLostError(f"Lost rank {describe_ranks(absent)}.", lost)
             loss.__cause__ = error
             traceback.clear_frames(error.__traceback__ if error else None)  # they hold the model
-            if job.on_rank_lost and not self._bug:
+            if lost and job.on_rank_lost and not self._bug:
                 self._tell_of(loss, job.on_rank_lost)
         elif fatal := bug or blame.fatal_error(reports, error, self._attempts):
             self._attempts = 0
-            raise fatal
-        return False
+            if self._is_new:
+                self.close()
+            # If a joiner may be to blame, it leaves. A bug will come again without it.
+            if self._is_new or not any(report.is_new for report in reports.values()):
+                raise fatal
 
     def _tell_of(
         self, loss: RankLostError, on_rank_lost: Callable[[RankLostError], object]
@@ -171,7 +219,7 @@ class Run:
         return frozenset((*self.layouts[-1].ranks, *holders))
 
     def _work(self, job: TrainCall) -> int | None:
-        """The iteration that all members have reached. `None` on a spare."""
+        """The iteration that all members have reached. `None` on a spare, or to admit joiners."""
         if self._must_form:
             self._form()
         if (replica := self.replica) is None:
@@ -181,10 +229,21 @@ class Run:
         collective.require_same_number("begin training", "until", lambda: job.until)
         self._settle(replica, job)
         while replica.iteration < job.until:
+            if self._door.must_stop(replica.iteration, self.layouts, self._fewest_rows):
+                self._stop_for_joiners(replica)
+                return None
             replica.step(job.batches, job.step_options, self._membership.require_sound)
             self._settle(replica, job)
         self._wait_for_members(replica.groups)
         return replica.iteration
+
+    def _stop_for_joiners(self, replica: Replica) -> None:
+        """Return once every member holds the whole of this step, so that an alarm costs none."""
+        self._alarmed_at = time.monotonic()
+        replica.view.read(changes=())
+        self._membership.require_sound()
+        replica.gathered = True
+        self._wait_for_members(replica.groups)
 
     def _settle(self, replica: Replica, job: TrainCall) -> None:
         """Run the last step's `after_step`, then its save, so a checkpoint proves that both ran."""
@@ -209,16 +268,21 @@ class Run:
         self._dismantle()
         gc.collect()  # the old model lives in reference cycles, and the new one needs its memory
         membership.require_no_alarm()
-        if membership.rank in layout.ranks:
-            backend, timeout = self._settings.backend, membership.patience
-            self._groups = ProcessGroupCollection.create(layout, backend=backend, timeout=timeout)
-            members_of(self._groups).is_watched = True
-            self.replica = Replica(self._groups, self._settings.build, len(self.layouts) - 1)
-            self._fewest_rows = min(self._fewest_rows, self.replica.unexplained_rows)
-        ranks = sorted(self._needed())
-        if source and membership.rank in ranks:
-            iteration, timeout = source.version.iteration, membership.patience
-            spent.append(transfer(self._snapshot, self.replica, ranks, iteration, timeout))
+        groups, carrier = self._door.take()
+        try:
+            if membership.rank in layout.ranks:
+                self._build(groups or self._settings.create(layout, membership.patience))
+            if source and membership.rank in (ranks := sorted(self._needed())):
+                carrier = carrier or Carrier(ranks, membership.patience)
+                transfer(self._snapshot, self.replica, carrier, source.version.iteration)
+        except BaseException:
+            if carrier:
+                carrier.close(abort=True)
+            raise
+        if carrier:
+            carrier.close(abort=False)
+            spent.append(carrier.group)
+            del carrier
         membership.free_in_background(spent)
         if replica := self.replica:
             origin: _SourceKind = "replicas" if source else self._load(replica)
@@ -229,7 +293,15 @@ class Run:
             self._wait_for_members(replica.groups)
             self._note_recovery(origin, replica.iteration)
         self._snapshot, self._must_form, self._lost, self._alarmed_at = None, False, [], None
+        self._joined, self._is_new = set(), False
         membership.needed = self._needed()
+
+    def _build(self, groups: ProcessGroupCollection) -> None:
+        self._groups, members_of(groups).is_watched = groups, True
+        self.replica = Replica(groups, self._settings.build, len(self.layouts) - 1)
+        self._fewest_rows = min(self._fewest_rows, self.replica.unexplained_rows)
+        if groups.layout == self._settings.layout and not self._is_new:
+            publish_build(self._membership.store, self.replica)
 
     def _keep(self, source: StateSource | None) -> None:
         """Copy this rank's part of `source` into `_snapshot`, and drop any other snapshot."""
@@ -279,22 +351,29 @@ class Run:
         kept = self._snapshot.holding if self._snapshot else None
         held = (kept, self.replica.holding() if self.replica else None)
         iteration = self.replica.iteration if self.replica else None
-        own = RankReport(tuple(filter(None, held)), iteration, describe(error), own_fault)
+        holdings = tuple(filter(None, held))
+        own = RankReport(holdings, iteration, describe(error), own_fault, self._is_new)
         answers = self._membership.roll_call(attrs.asdict(own))
         return {rank: RankReport.from_dict(answer) for rank, answer in answers.items()}
 
-    def _plan(self, reports: Mapping[int, RankReport], lost: tuple[int, ...]) -> None:
+    def _plan(
+        self, reports: Mapping[int, RankReport], absent: tuple[int, ...], lost: tuple[int, ...]
+    ) -> None:
+        """The `absent` are the `lost`, and joiners that never came to train."""
         self._lost += lost
+        self._joined.difference_update(absent)
         self._source, self._must_form = choose_source(reports, self.layouts), True
+        has_changed = bool(absent or self._door.prepared)
         furthest = max(report.iteration or 0 for report in reports.values())
-        if lost or furthest > self._furthest:
+        if has_changed or furthest > self._furthest:
             self._attempts, self._furthest = 0, furthest
-        if not lost:
-            self._attempts += 1
         layout = self.layouts[-1]
         try:
-            if lost:
-                layout = largest_layout(self._settings.layout, reports, self._settings.fits)
+            if has_changed:
+                internals.unbind_world()
+                layout = self._settings.layout_on(reports)
+            else:
+                self._attempts += 1
         except LayoutError as error:
             raise RankLostError(
                 f"Lost rank {describe_ranks(lost)}, which leaves rank {describe_ranks(reports)}. "
@@ -304,13 +383,19 @@ class Run:
         except Exception as error:  # from `fits`. Without the new layout, this rank cannot go on.
             self._bug = self._left = error
         self.layouts.append(layout)
+        prepared = self._door.prepared
+        if prepared and (absent or prepared.offer.carriers != sorted(self._needed())):
+            self._door.discard_prepared()
 
     def _note_recovery(self, origin: _SourceKind, iteration: int) -> None:
         if self._alarmed_at is None:
             return
         layout, seconds = self.layouts[-1], time.monotonic() - self._alarmed_at
-        self.recoveries.append(Recovery(tuple(self._lost), layout, origin, iteration, seconds))
+        lost, joined = tuple(self._lost), tuple(sorted(self._joined))
+        self.recoveries.append(Recovery(lost, layout, origin, iteration, seconds, joined))
         if self._membership.rank == layout.ranks[0]:
-            lost = describe_ranks(sorted(self._lost)) or "none"
-            message = "Ranks lost: %s. Going on with %r from iteration %d (%s), after %.2f s."
-            _log.warning(message, lost, layout, iteration, origin, seconds)
+            _log.warning(
+                "Lost: %s. Joined: %s. Going on with %r from iteration %d (%s), after %.2f s.",
+                *(describe_ranks(sorted(ranks)) or "none" for ranks in (lost, joined)),
+                *(layout, iteration, origin, seconds),
+            )

@@ -1,7 +1,9 @@
 """`ResilientTrainer`."""
 
+import contextlib
+import copy
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, Self
 
@@ -9,15 +11,18 @@ import torch.distributed as dist
 
 from pgkit.arguments import as_count, as_directory, as_timeout, require_functions, require_layout
 from pgkit.collections import ProcessGroupCollection
-from pgkit.errors import ConfigError, GroupError, LayoutError
+from pgkit.collections.backends import checked_backend
+from pgkit.collections.options import read_options, read_yaml
+from pgkit.errors import ConfigError, GroupError, LayoutError, PgkitError
 from pgkit.layout import Layout
 from pgkit.layout.ranks import describe_ranks, placement, spans
 from pgkit.protocols import LossFn, OutputFn
 from pgkit.recovery.errors import RankLostError
-from pgkit.recovery.joining import START_TIMEOUT, prepare_world, require_real_peers
 from pgkit.recovery.membership import Membership
 from pgkit.recovery.replica import Batches, Build
-from pgkit.recovery.run import Recovery, Run, RunSettings, TrainCall
+from pgkit.recovery.run import Recovery, Run
+from pgkit.recovery.settings import RunSettings, TrainCall
+from pgkit.recovery.starting import START_TIMEOUT, prepare_world, require_real_peers
 from pgkit.training import StepResult
 
 
@@ -26,7 +31,8 @@ class ResilientTrainer:
 
     Each of the layout's ranks and each spare makes one, with the same arguments. If
     `torch.distributed` is not initialised, it does that from the environment, in a way that is safe
-    after a `torchrun` restart; then every rank of the world must make one.
+    after a `torchrun` restart; then every rank of the world must make one. A process that is
+    started in place of a lost rank makes one too, and joins the run in `train`.
 
     ```python
     with ResilientTrainer(layout, build, "checkpoints", save_every=100) as trainer:
@@ -48,6 +54,7 @@ class ResilientTrainer:
         fits: As in `largest_layout`, which chooses each new layout.
         backend: As in `ProcessGroupCollection.create`. A default group made here has it too, and
             by default NCCL if there is a GPU, else gloo.
+        options: As in `ProcessGroupCollection.create`, for every layout. A file is read once.
         vocab_size: As in `load_checkpoint`, for a checkpoint that an earlier job saved on another
             TP size.
         hyperparameters: As in `load_checkpoint`, if `build` has changed them since an earlier job.
@@ -65,6 +72,7 @@ class ResilientTrainer:
         spares: Iterable[int] = (),
         fits: Callable[[Layout], bool] | None = None,
         backend: str | None = None,
+        options: Mapping[str, Mapping[str, object]] | str | os.PathLike[str] | None = None,
         vocab_size: int | None = None,
         hyperparameters: Literal["saved", "own"] | None = None,
     ) -> None:
@@ -81,7 +89,7 @@ class ResilientTrainer:
             raise ConfigError(f"spares={spares!r} is not a list. Give their ranks, like [8, 9].")
         ranks = sorted(placement([*layout.ranks, *spares]))
 
-        prepare_world(backend)
+        prepare_world(backend, seconds)
         if dist.get_rank() not in ranks or ranks[-1] >= dist.get_world_size():
             raise LayoutError(
                 f"The layout and the spares are ranks {describe_ranks(ranks)}, and this is rank "
@@ -94,11 +102,31 @@ class ResilientTrainer:
             "checkpoints": str(checkpoints),
             "save_every": save_every,
             "timeout": seconds,
+            "the world's size": dist.get_world_size(),
+            "the ranks with the spares": spans(ranks),
+            "backend=": checked_backend(backend),
         }
+        try:
+            given = read_yaml(options) if isinstance(options, str | os.PathLike) else options
+            terms |= read_options(given).terms()
+        except ConfigError as error:  # a file may be missing on one node, and the others must hear
+            with contextlib.suppress(PgkitError):
+                terms["the error in options"] = str(error)
+                Membership(ranks, terms, seconds).close(failed=True)
+            raise
         settings = RunSettings(
-            layout, build, checkpoints, save_every, keep, fits, backend, vocab_size, hyperparameters
+            layout,
+            build,
+            checkpoints,
+            save_every,
+            keep,
+            fits,
+            backend,
+            vocab_size,
+            hyperparameters,
+            copy.deepcopy(given),
         )
-        self._run = Run(settings, Membership(ranks, terms, seconds))
+        self._run = Run(settings, Membership(ranks, terms, seconds), terms)
 
     def train(
         self,
@@ -139,6 +167,8 @@ class ResilientTrainer:
             EvictedError: This rank stalled, and the others went on.
             StoreLostError: The host of torch's store is lost.
             RecoveryError: Another rank's code raised, or collectives fail though no rank is lost.
+                On a new process: its rank is taken, or the run has ended.
+            ConfigError: On a new process, if `build` makes another model or optimizer.
         """
         if self._run.closed:
             raise GroupError("This trainer is closed. Make a new one.")

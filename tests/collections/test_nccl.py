@@ -16,7 +16,7 @@ from pgkit.collections.backends import device_of
 from pgkit.collections.collection import members_of
 from pgkit.collections.collective import Collective
 from pgkit.collections.members import Members
-from pgkit.recovery.joining import prepare_world
+from pgkit.recovery.starting import prepare_world
 from pgkit.testing import run_ranks
 from pgkit.upstream.torch import aborting, internals
 

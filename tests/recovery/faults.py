@@ -118,15 +118,27 @@ def struck(directory):
     return {int(name[7:]): (float(at), int(pid)) for name, (at, pid) in records.items()}
 
 
-def build(groups, *, moe=False, layers=2, distributed_optimizer=False):
+def build(
+    groups,
+    *,
+    moe=False,
+    layers=2,
+    distributed_optimizer=False,
+    overlap=False,
+    steps=STEPS,
+    config=None,
+    optimizer=None,
+):
     groups.rng.seed(7)
-    config = models.tiny_config(groups.layout, num_layers=layers, **(models.MOE if moe else {}))
+    settings = (models.MOE if moe else {}) | (config or {})
+    config = models.tiny_config(groups.layout, num_layers=layers, **settings)
     model = get_model(models.provider(config), wrap_with_ddp=False, groups=groups)
-    witness = install_witness(model, 2 * STEPS * SAMPLES)
-    model = wrap_model(model, ddp_config={"use_distributed_optimizer": distributed_optimizer})
-    optimizer = get_optimizer(model, {"lr": 1e-3, "min_lr": 1e-4})
+    witness = install_witness(model, 2 * steps * SAMPLES)
+    ddp = {"use_distributed_optimizer": distributed_optimizer} | (models.OVERLAP if overlap else {})
+    model = wrap_model(model, ddp_config=ddp)
+    optimizer = get_optimizer(model, {"lr": 1e-3, "min_lr": 1e-4} | (optimizer or {}))
     scheduler = OptimizerParamScheduler(
-        optimizer, 1e-3, 1e-3, 1e-4, 0, STEPS, "linear", 0.01, 0.01, STEPS, "constant"
+        optimizer, 1e-3, 1e-3, 1e-4, 0, steps, "linear", 0.01, 0.01, steps, "constant"
     )
     return model, optimizer, scheduler, witness
 
@@ -205,11 +217,11 @@ def survive(scenario, directory, after_recovery=None):
     return outcome
 
 
-def _train_plainly(moe, layers):
+def train_plainly(steps, options):
     with ProcessGroupCollection.create(Layout(1)) as groups:
-        model, optimizer, scheduler, _ = build(groups, moe=moe, layers=layers)
+        model, optimizer, scheduler, _ = build(groups, steps=steps, **options)
         losses = []
-        for step in range(STEPS):
+        for step in range(steps):
             losses.append(train_step(model, optimizer, models.global_batch(step, SHAPES)).loss)
             scheduler.step(1)
         return losses
@@ -217,7 +229,7 @@ def _train_plainly(moe, layers):
 
 @functools.cache
 def losses_without_faults(moe=False, layers=2):
-    return run_ranks(_train_plainly, 1, moe, layers)[0]
+    return run_ranks(train_plainly, 1, STEPS, {"moe": moe, "layers": layers})[0]
 
 
 def check(outcomes, moe=False, layers=2):

@@ -297,6 +297,7 @@ def test_bad_arguments_are_named_on_every_rank(tmp_path):
         ({"timeout": 0}, "timeout=0"),
         ({"spares": 2}, "spares=2"),
         ({"fits": True}, "fits is a bool"),
+        ({"options": {"tp": {"max_cta": 8}}}, "Did you mean 'max_ctas'"),
     ]:
         with pytest.raises(ConfigError, match=message):
             ResilientTrainer(Layout(2), build, **options)
@@ -306,6 +307,8 @@ def test_bad_arguments_are_named_on_every_rank(tmp_path):
         ResilientTrainer(Layout(2), build, spares=[1])
     with pytest.raises(LayoutError, match="save_every is 1 on ranks 0 but 2 on ranks 1"):
         ResilientTrainer(Layout(2), build, tmp_path, save_every=1 + dist.get_rank())
+    with pytest.raises((ConfigError, LayoutError), match=r"absent\.yaml' cannot be read"):
+        ResilientTrainer(Layout(2), build, options=[None, "absent.yaml"][dist.get_rank()])
     with ResilientTrainer(Layout(2), build) as trainer:
         with pytest.raises(ConfigError, match="batches is a list"):
             trainer.train(batches(0), 1)

@@ -3,8 +3,10 @@
 Those that only recovery needs are in aborting.py, and only checkpoints in dist_checkpoint.py.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -15,9 +17,23 @@ from torch.distributed import distributed_c10d as c10d
 
 from pgkit.upstream.patches import Scope, editing
 
+ASIDE = "aside/"
+_aside: ContextVar[tuple[Store | None, str]] = ContextVar("aside", default=(None, ""))
+
 
 def default_store() -> Store:
-    return c10d._get_default_store()
+    store, _ = _aside.get()
+    return c10d._get_default_store() if store is None else store
+
+
+@contextlib.contextmanager
+def aside(store: Store, tag: str) -> Iterator[None]:
+    """Inside the block, this thread's groups meet in `store`, and are named `ASIDE + tag + ...`."""
+    token = _aside.set((store, f"{ASIDE}{tag}/"))
+    try:
+        yield
+    finally:
+        _aside.reset(token)
 
 
 def default_timeout(backend: str) -> timedelta:
@@ -60,7 +76,7 @@ def new_named_group(
             listed,
             dist.Backend(backend),
             default_store(),
-            c10d.GroupName(name),
+            c10d.GroupName(_aside.get()[1] + name),
             backend_options=backend_options,
             timeout=timeout,
             device_id=device,
@@ -70,6 +86,11 @@ def new_named_group(
         world.bound_device_id = bound_device
     c10d._world.pg_group_ranks[group] = rank_in_group
     return group
+
+
+def unbind_world() -> None:
+    """For good, so that several threads can be in `new_named_group` at once."""
+    c10d._get_default_group().bound_device_id = None
 
 
 @editing("glue", Scope.PROCESS, "torch.distributed:init_process_group")
