@@ -16,10 +16,23 @@ from tests.recovery import faults
 REPLICATED = {"ddp": {"use_distributed_optimizer": False}}
 BIASED = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
 FP16 = {"fp16": True, "params_dtype": torch.float16, "pipeline_dtype": torch.float16}
+NARROW = {
+    "use_precision_aware_optimizer": True,
+    "exp_avg_dtype": "bf16",
+    "exp_avg_sq_dtype": "fp16",
+}
+ON_HOST = {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5}
 
 
 def batches(step):
     return models.global_batch(step, ((2, 8),) * 2)
+
+
+def build_with(groups, optimizer=None, ddp=None, **fields):
+    groups.rng.seed(7)
+    provider = models.provider(models.tiny_config(groups.layout, **fields))
+    model = training.get_model(provider, ddp_config=ddp, groups=groups)
+    return model, training.get_optimizer(model, {"lr": 1e-3} | (optimizer or {}))
 
 
 @pytest.mark.slow
@@ -36,6 +49,8 @@ def batches(step):
         pytest.param(REPLICATED | FP16, [0, 1], ("replicas", 1), id="a loss scale is put back"),
         pytest.param(REPLICATED | models.BF16, [1], ("replicas", 2), id="one replica applied it"),
         pytest.param(models.BF16, [0, 1], ("replicas", 1), id="all of a distributed optimizer"),
+        pytest.param(models.BF16 | {"optimizer": NARROW}, [0, 1], ("replicas", 1), id="narrow"),
+        pytest.param(models.BF16 | {"optimizer": ON_HOST}, [0, 1], ("replicas", 1), id="on host"),
         pytest.param({"ddp": models.OVERLAP}, [0, 1], ("start", 0), id="overlapped gathers"),
     ],
 )
@@ -44,7 +59,7 @@ def test_a_link_fails_just_before_the_update(options, failing, expected):
     layout, fuse = Layout(2), [dist.get_rank() in failing]
 
     def build(groups):
-        model, optimizer = models.build(groups, **options)
+        model, optimizer = build_with(groups, **options)
         prepare = optimizer.prepare_grads
 
         def prepare_and_fail():
@@ -71,7 +86,7 @@ def test_a_link_fails_just_before_the_update(options, failing, expected):
         recovered = models.full_weights(trainer.model, trainer.groups)
         scale = trainer.optimizer.get_loss_scale()
     with ProcessGroupCollection.create(layout) as groups, groups.activate():
-        model, optimizer = models.build(groups, **options)
+        model, optimizer = build_with(groups, **options)
         models.train(model, optimizer, groups, range(3), batches)
         sync_params(model)
         torch.testing.assert_close(recovered, models.full_weights(model, groups), rtol=0, atol=0)
