@@ -18,6 +18,7 @@ from pgkit.testing import run_ranks
 from pgkit.training import get_optimizer, get_scheduler, train_step
 from pgkit.upstream.megatron.versions import MEGATRON
 from pgkit.upstream.megatron.wrappers import inner_optimizers
+from tests.checkpoint.stock_runs import save_as_the_script, stock_load
 from tests.hf import tiny
 from tests.models import BF16, MOE, OVERLAP, full_weights, own_share, train
 from tests.training.test_optimizer import FP16, REPLICATED, alone, batches, model_on
@@ -28,7 +29,7 @@ with_muon = pytest.mark.skipif(MEGATRON < (0, 18), reason="this Megatron's Muon 
 
 # By default Muon orthogonalizes in bf16, whose rounding would hide a small fault.
 MUON = {"optimizer": "muon", "lr": 1e-2, "adam_eps": 1e-4, "muon_fp32_matmul_prec": "highest"}
-MUON |= {"weight_decay": 0.1, "clip_grad": 1.0}
+MUON |= {"weight_decay": 0.1, "clip_grad": 1.0, "min_lr": 1e-3}
 MODEL = MOE | {"moe_shared_expert_intermediate_size": 16, "add_qkv_bias": True, "tied": True}
 # (optimizer settings, DDP settings)
 PLAIN = {}, REPLICATED
@@ -239,6 +240,21 @@ def test_each_master_weight_has_one_owner_and_follows_weights_that_are_set(tmp_p
 @pytest.mark.cuda
 def test_the_same_on_a_gpu(tmp_path):
     run_ranks(masters_and_offload, 2, tmp_path, backend="nccl")
+
+
+@with_muon
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_its_state_crosses_to_stock_megatrons_plain_muon_and_back(tmp_path):
+    with create(Layout(2)) as groups:
+        unbroken, stock, back = (built(groups, form) for form in (LAYER_WISE, PLAIN, LAYER_WISE))
+        run(unbroken, groups, [0])
+        saved = save_checkpoint(tmp_path / "own", 1, *unbroken, global_batch_size=1)
+        stock_load(saved.path, *stock, groups)
+        assert_same(run(stock, groups, [1]), run(unbroken, groups, [1]))
+        save_as_the_script(tmp_path / "stock", *stock, groups, None)
+        load_checkpoint(tmp_path / "stock", *back)
+        assert_same(run(back, groups, [2]), run(unbroken, groups, [2]))
 
 
 @with_muon

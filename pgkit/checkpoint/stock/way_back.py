@@ -30,8 +30,10 @@ def chain_links(optimizer: object) -> list[Link]:
     """This rank's view of Megatron's `optimizer`. A link with nothing to train here is empty."""
     if not isinstance(optimizer, MegatronOptimizer):
         return []
-    links = getattr(optimizer, "chained_optimizers", [optimizer])
-    return [_link(link) for link in links]
+    if not hasattr(optimizer, "chained_optimizers"):
+        return [_link(optimizer)]
+    # Layer-wise Muon is a chain inside the chain, and goes back as the plain one.
+    return [link for part in optimizer.chained_optimizers for link in chain_links(part)]
 
 
 def schedule_for_megatron(scheduler: object, global_batch_size: int) -> dict[str, object]:
@@ -75,8 +77,7 @@ def alias_masters(index: Metadata, results: Iterable[WriteResult]) -> list[Write
 
 
 def _link(link: Any) -> Link:
-    inner = None if hasattr(link, "chained_optimizers") else link.optimizer
-    if inner is None:
+    if (inner := link.optimizer) is None:
         return {}
     groups = [
         plain_settings(group) | {"is_expert_parallel": group.get("is_expert_parallel", False)}
