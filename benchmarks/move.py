@@ -21,18 +21,25 @@ from pgkit.tensors.view import ModelView
 from pgkit.testing import run_ranks
 
 MODEL = LLAMA | {"num_hidden_layers": 2}  # 47M parameters, 626 MiB with Adam's state
+DEEP_MODEL = LLAMA | {"num_hidden_layers": 16}  # 514 MB, and 17 MB in its largest tensor
 SOURCE = Layout(4, tp=2)
 TARGETS = {"TP 4": Layout(4, tp=4), "PP 2, DP 2": Layout(4, pp=2)}
 BUCKET_BYTES = 16 * MIB
 REPEATS = 3
 
 
-def build(groups: ProcessGroupCollection) -> tuple:
-    config = training.convert_config(MODEL, {"param_dtype": "bf16"}, groups=groups)
-    config.perform_initialization = False  # every value is set afterwards
+def chunks_of(described: dict, groups: ProcessGroupCollection) -> list:
+    config = training.convert_config(described, {"param_dtype": "bf16"}, groups=groups)
+    config.perform_initialization = False  # the values do not matter, or are set afterwards
     spec = training.gpt_layer_spec(config, groups=groups)
-    sizes = training.gpt_model_kwargs(MODEL, groups=groups)
-    model = training.get_model(lambda **at: GPTModel(config, spec, **sizes, **at), groups=groups)
+    sizes = training.gpt_model_kwargs(described, groups=groups)
+    return training.get_model(
+        lambda **stage: GPTModel(config, spec, **sizes, **stage), wrap_with_ddp=False, groups=groups
+    )
+
+
+def build(groups: ProcessGroupCollection) -> tuple:
+    model = training.wrap_model(chunks_of(MODEL, groups))
     return model, training.get_optimizer(model, {"lr": 1e-4})
 
 
@@ -81,11 +88,15 @@ def on_rank(folder: Path) -> dict:
             shard.tensor.fill_(value_of(shard))
         for shard in state_of(source, groups):
             shard.tensor.fill_(value_of(shard))
-        save_checkpoint(folder / "run", 0, *source)
         for name, layout in TARGETS.items():
             with ProcessGroupCollection.create(layout) as target:
                 found[name] = one_move(folder / "moved", source, target)
     return found
+
+
+def save_deep_model(folder: Path) -> None:
+    with ProcessGroupCollection.create(Layout(tp=2)) as groups:
+        save_checkpoint(folder / "run", 0, chunks_of(DEEP_MODEL, groups))
 
 
 def export_megabytes(folder: Path) -> float:
@@ -99,6 +110,7 @@ def export_megabytes(folder: Path) -> float:
 def measure() -> list[Row]:
     with tempfile.TemporaryDirectory() as name:
         ranks = run_ranks(on_rank, 4, folder := Path(name), timeout=600)
+        run_ranks(save_deep_model, 2, folder)
         (grown,) = run_ranks(export_megabytes, 1, folder)
         size = sum(file.stat().st_size for file in (folder / "exported").iterdir())
     rows = []
