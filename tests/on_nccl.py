@@ -48,6 +48,7 @@ ON_NCCL = {
     "training/test_failures.py": ["the_others_quote", "an_error_that_all_meet"],
     "training/test_freezing_and_faults.py": ["a_nan_on_uncounted", "training_goes_on"],
     "training/test_halves.py": ["the_halves_make_a_step", "a_loss_for_each_pair"],
+    "training/test_host_optimizer.py": ["it_equals_one_rank", "weights_that_are_set"],
     "training/test_offload.py": ["everything_moves", "views_that_were_taken"],
     "training/test_optimizer.py": ["one_overflow", "a_nan_on_one_rank", "zeros_are_counted"],
     "training/test_packing.py": ["packed_samples"],

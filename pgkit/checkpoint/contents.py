@@ -119,7 +119,8 @@ def contents_of(
     stored_unsplit: Callable[[Shard], bool] = lambda _: False,
 ) -> Contents:
     """`stored_unsplit` picks the shards to leave as declared, whatever their marks say."""
-    with fsdp.shown_whole([] if isinstance(model, Mapping) else chunks_of(model)) as own_part:
+    chunks: list[Any] = [] if isinstance(model, Mapping) else chunks_of(model)
+    with fsdp.shown_whole(chunks) as own_part:
         contents = _declared_contents(model, groups, metadata, stored_unsplit)
     return attrs.evolve(contents, shards=list(map(own_part, contents.shards)))
 

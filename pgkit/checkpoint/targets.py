@@ -94,7 +94,7 @@ class ShardsPlanner:
 
     def fill_optimizer_state(self) -> None:
         """State in fp16 is rounded anew whenever another tensor's pieces come between its own."""
-        by_owner = defaultdict(list)
+        by_owner: dict[int | None, list[_Source]] = defaultdict(list)
         for source in self._state:
             owner = source.shard.owner
             by_owner[id(owner) if isinstance(owner, Coded) else None].append(source)

@@ -16,7 +16,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-import pgkit.emulation.cpu_kernels  # noqa: F401 (it registers patches of the same scope)
+from pgkit.emulation import cpu_kernels, offloading  # noqa: F401 (patches of the same scope)
 from pgkit.errors import ConfigError
 from pgkit.upstream.bindings import Change
 from pgkit.upstream.patches import (

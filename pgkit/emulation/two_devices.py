@@ -1,8 +1,7 @@
 """With no GPU, tell the host's tensors from the device's, where a program would notice.
 
-A move between the two copies. And Megatron's offloading optimizer sorts tensors by `is_cuda`, so
-for it and for the user's code, that is true unless a tensor is pinned. The rest of Megatron would
-pick CUDA's kernels.
+A move between the two copies. And for the user's code, `is_cuda` is true unless a tensor is pinned.
+Megatron would pick CUDA's kernels.
 """
 
 import contextlib
@@ -18,60 +17,29 @@ from torch import Tensor
 
 from pgkit.emulation.cpu import FACTORIES, names_cuda
 from pgkit.emulation.no_gpu import is_program
+from pgkit.emulation.offloading import is_pinned, pin_memory, staying_pinned
 from pgkit.upstream.bindings import Change
-from pgkit.upstream.patches import Feature, Scope, find, patch, under, wrapping
+from pgkit.upstream.patches import Feature, Scope, patch, under, wrapping
 
-_PINNED = "_pgkit_pinned"
 _ON_THE_GPU = "_pgkit_on_the_gpu"  # of a storage, so that its views and `.data` have it too
 # They move whatever has the CPU for its device, and so would part weights from their buffers.
 _MOVING_IN_PLACE = ("torch.", "megatron.core.", "pgkit.")
-_OFFLOADING = ".optimizer.cpu_offloading:HybridDeviceOptimizer"
 
 
 def _is_cuda(tensor: Tensor) -> bool:
     module = _module_of(caller := sys._getframe(1))
     own = is_program(caller) and not module.startswith("megatron.")
-    asks = own or module.startswith("megatron.core.optimizer.cpu_offloading.")
-    return asks and tensor.is_cpu and not hasattr(tensor, _PINNED)
-
-
-def _pin_memory(tensor: Tensor, device: object = None) -> Tensor:
-    setattr(pinned := tensor.clone(), _PINNED, True)
-    return pinned
-
-
-def _staying_pinned(derive: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @functools.wraps(derive)
-    def derived(input: Tensor, *args: object, **kwargs: object) -> Tensor:
-        result = derive(input, *args, **kwargs)
-        if hasattr(input, _PINNED):
-            setattr(result, _PINNED, True)
-        return result
-
-    return derived
+    return own and tensor.is_cpu and not is_pinned(tensor)
 
 
 @patch(
-    "emulation",
-    Scope.NO_GPU,
-    *under("torch:", "Tensor.is_cuda", "Tensor.pin_memory", "zeros_like"),
-    f"{_OFFLOADING}._get_sub_optimizer_param_groups",
-    needed_by=Feature((f"{_OFFLOADING}.__init__",)),
+    "emulation", Scope.NO_GPU, *under("torch:", "Tensor.is_cuda", "Tensor.pin_memory", "zeros_like")
 )
 def host_and_device() -> list[Change]:
-    """Makes `is_cuda` true for the user's code and Megatron's offloading optimizer, unless the
-    tensor is pinned."""
-    stock = find(_OFFLOADING)._get_sub_optimizer_param_groups
-    casts = {name: _staying_pinned(getattr(Tensor, name)) for name in ("detach", "clone", "float")}
-
-    def sort_parameters(*args: object, **kwargs: object) -> object:
-        with host_and_device.apply((Tensor, casts)):
-            return stock(*args, **kwargs)
-
+    """Makes `is_cuda` true for the user's code, unless the tensor is pinned."""
     return [
-        (Tensor, {"is_cuda": property(_is_cuda), "pin_memory": _pin_memory}),
-        (torch, {"zeros_like": _staying_pinned(torch.zeros_like)}),
-        (find(_OFFLOADING), {"_get_sub_optimizer_param_groups": sort_parameters}),
+        (Tensor, {"is_cuda": property(_is_cuda), "pin_memory": pin_memory}),
+        (torch, {"zeros_like": staying_pinned(torch.zeros_like)}),
     ]
 
 

@@ -12,14 +12,8 @@ REFUSED = (
         _NO,
     ),
     Refusal("model.enable_activation_offload model.tiled_mlp.enabled model.mtp.enable", _NO),
-    Refusal("optim.use_precision_aware_optimizer optim.use_layer_wise_distributed_optimizer", _NO),
     Refusal("optim.optimizer_impl", _NO, allowed=(None, "torch.optim")),
     Refusal("optim.num_cycles", _NO, allowed=(None, 0.5)),
     Refusal("optim.zero_indexed_step", _NO, allowed=(None, True)),
-    Refusal(
-        "optim.main_grads_dtype optim.exp_avg_dtype optim.exp_avg_sq_dtype",
-        _NO,
-        allowed=(None, "float32"),
-    ),
     Refusal("checkpoint.async_save checkpoint.mbridge_config", _NO),
 )

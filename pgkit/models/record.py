@@ -75,14 +75,12 @@ class ChunkRecord:
     """It lives in the unwrapped chunk. A deep copy of that has its own, and a pickle has none.
 
     Attributes:
-        stepped_on_host: Whether Megatron's offloading optimizer steps copies of its weights.
         optimizers: All that `get_optimizer` has made for it.
     """
 
     chunk: "weakref.ref[torch.nn.Module]"
     offloaded_params: Offloaded | None = None
     offloaded_grads: Offloaded | None = None
-    stepped_on_host: bool = False
     extensions: list[ModelExtension] = attrs.Factory(list)
     pending: Pending | None = None
     optimizers: "list[weakref.ref[Optimizer]]" = attrs.Factory(list)

@@ -28,7 +28,7 @@ def is_distributed(value: object) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """The memory that this rank holds of any tensor."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+    return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
 
 
 def identity(tensor: Tensor) -> int:

@@ -47,9 +47,10 @@ def optimizer_shards(
         for slot in slots:
             zeros = functools.partial(_zeros, inner, device or slot.stepped.device)
             tensors = kind.moments(slot.stepped, group_of[slot.stepped], zeros)
+            is_narrow = slot.stepped.dtype != torch.float32  # or else its master is a mere copy
             if slot.is_master:
                 tensors["fp32_param"] = slot.stepped
-            elif (master := kind.own_master(slot.stepped)) is not None:
+            elif (master := kind.own_master(slot.stepped)) is not None and is_narrow:
                 tensors["fp32_param"] = master
             for shard in shards_of(slot, owned):
                 for name, tensor in tensors.items():

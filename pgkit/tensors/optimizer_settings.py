@@ -15,12 +15,13 @@ from pgkit.tensors.aliases import match_keys
 from pgkit.tensors.kinds import kind_of
 from pgkit.tensors.optimizer import by_owner, shards_of, weight_name
 from pgkit.tensors.shard import Shard
+from pgkit.upstream.megatron.hybrid import PLACEMENT_SETTINGS
 from pgkit.upstream.megatron.optimizers import Slot, grad_scalers, slots_by_optimizer
 from pgkit.upstream.torch.copies import to_host
 
 # These follow from the layout or the machine, not from the run.
 _LOCAL_SETTINGS = {"params", "param_names", "step", "is_expert_parallel"}
-_LOCAL_SETTINGS |= {"foreach", "fused", "capturable", "differentiable"}
+_LOCAL_SETTINGS |= {"foreach", "fused", "capturable", "differentiable", *PLACEMENT_SETTINGS}
 _GROUP_KIND = ("wd_mult", "lr_mult", "is_decoupled_lr", "default_config")
 
 
@@ -29,11 +30,12 @@ def optimizer_settings(optimizer: object, shards: Sequence[Shard]) -> dict[str, 
     owned = by_owner(shards)
     groups: list[dict[str, object]] = []
     for inner, slots in slots_by_optimizer(optimizer):
+        kind = kind_of(inner)
         for group, weights_of in _weights_by_group(inner, slots, owned):
             terms = {"settings": plain_settings(group), "defaults": plain_settings(inner.defaults)}
             # torch's Adam does not count a step in which a parameter had no gradient.
             by_step: dict[int, list[str]] = defaultdict(list)
-            steps = (torch.as_tensor(kind_of(inner).step_count(each, group)) for each in weights_of)
+            steps = (torch.as_tensor(kind.step_count(each, group)) for each in weights_of)
             for step, weights in zip(to_host(steps), weights_of.values(), strict=True):
                 by_step[int(step)] += weights
             groups += [terms | {"step": s, "weights": w} for s, w in by_step.items()]

@@ -14,7 +14,7 @@ from pgkit.tensors.coded import Coded
 from pgkit.tensors.flat import split_box
 from pgkit.tensors.kinds import kind_of
 from pgkit.tensors.optimizer import own_master_slots
-from pgkit.upstream.megatron.optimizers import opaque_setting, slots_by_optimizer
+from pgkit.upstream.megatron.optimizers import slots_by_optimizer
 from pgkit.upstream.megatron.set_weights import adopt_set_weights, largest_gaps, return_to_buffers
 from pgkit.upstream.megatron.wrappers import inner_optimizers
 from pgkit.upstream.torch.copies import Copies
@@ -40,7 +40,7 @@ class SetWeights:
         ):
             if move_parameters:  # otherwise either side may be offloaded
                 return_to_buffers(inner)
-            for own, slots in () if opaque_setting(inner) else slots_by_optimizer(inner):
+            for own, slots in slots_by_optimizer(inner):
                 self._stepping.append(own)
                 for slot in (*slots, *own_master_slots(own, slots)):
                     if slot.is_master and slot.stepped.numel():

@@ -163,12 +163,10 @@ def _weights_changed(view: ModelView) -> None:
 
 
 def _reachable_masters(chunk: Chunk) -> list[Slot]:
-    on_host = record_of(chunk).stepped_on_host
-    if on_host or (not record_of(chunk).optimizers and lacks_own_masters(chunk)):
-        setting = "optimizer_cpu_offload" if on_host else "use_precision_aware_optimizer"
+    if not record_of(chunk).optimizers and lacks_own_masters(chunk):
         raise ConfigError(
-            f"The model's optimizer has {setting}=True, so it keeps weights of its own, and "
-            "its next step would undo the change. Make it with get_optimizer, or use a model "
-            "with no optimizer."
+            "The model's optimizer has use_precision_aware_optimizer=True, so it keeps weights of "
+            "its own, and its next step would undo the change. Make it with get_optimizer, or use "
+            "a model with no optimizer."
         )
     return master_slots(chunk)

@@ -13,6 +13,7 @@ from pgkit.errors import ConfigError
 from pgkit.models.host import HOST, Offloaded, same_place, storage_address
 from pgkit.models.record import optimizer_record, record_of, sync_params
 from pgkit.protocols import Chunk, Model, Optimizer
+from pgkit.upstream.megatron.hybrid import device_copies
 from pgkit.upstream.megatron.wrappers import (
     chunks_of,
     flat_buffers,
@@ -102,11 +103,15 @@ def offload_megatron_optimizer(optimizer: Optimizer) -> None:
         params = [param for group in inner.param_groups for param in group["params"]]
         if (record := optimizer_record(inner.optimizer)).offloaded or not params:
             continue
+        params += device_copies(inner.optimizer)
         # An fp32 model is its own master copy, and moves with the model's offload.
         masters = [p for p in params if not (isinstance(p, torch.nn.Parameter) or is_view(p))]
         for master in masters:
             master.grad = None  # made anew in each step
-        state = [value for entry in inner.state.values() for value in entry.values()]
+        stepped = set(map(id, params))  # the offloading optimizer lists them among its state
+        state = [
+            v for entry in inner.state.values() for v in entry.values() if id(v) not in stepped
+        ]
         devices = [p.device for p in params if not p.is_cpu]
         devices += [value.device for value in state if isinstance(value, Tensor) and value.is_cuda]
         # An fp32 model that left first has taken the optimizer's shards along.

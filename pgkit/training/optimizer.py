@@ -22,6 +22,7 @@ from pgkit.training.muon import MUON_NAMES, muon_parts, prepare_for_muon, requir
 from pgkit.training.precision_aware import checking_config, with_its_adam
 from pgkit.training.refused_optimizer import check_optimizer_fits
 from pgkit.upstream.megatron import ddp_settings
+from pgkit.upstream.megatron.hybrid import OFFLOADS_ONLY_PRECISION_AWARE
 from pgkit.upstream.megatron.optimizers import fuse_adam
 
 
@@ -49,9 +50,6 @@ def get_optimizer(
             chunks = require_trainable(model)
             config = _config_for(chunks, optimizer_config, groups)
         require_same_form(config, groups)
-        offloads = config.optimizer_cpu_offload
-        # On CPUs the state is there already, and Megatron's offloading optimizer cannot step.
-        config.optimizer_cpu_offload = offloads and groups.device.type != "cpu"
         with (
             failing_together(groups, "make an optimizer"),
             naming_settings(OptimizerConfig, vars(config)),
@@ -72,7 +70,6 @@ def get_optimizer(
     building.apply_group_settings(optimizer)
     fuse_adam(optimizer)
     for chunk in chunks:
-        record_of(chunk).stepped_on_host |= offloads
         record_of(chunk).optimizers.append(weakref.ref(optimizer))
     for extension in extensions_of(chunks):
         extension.watch(optimizer)
@@ -95,6 +92,8 @@ def _config_for(
     config.overlap_param_gather = ddp.overlap_param_gather
     if config.optimizer in MUON_NAMES:
         prepare_for_muon(config, chunks, groups)
+    if config.optimizer_cpu_offload and OFFLOADS_ONLY_PRECISION_AWARE:
+        config.use_precision_aware_optimizer = True  # the state is in fp32 all the same
     check_optimizer_fits(config, chunks, groups)
     if hasattr(config, "dsa_indexer_clip_grad"):
         # The model has no indexer, and this would only turn off the checks of the gradient norm.

@@ -12,6 +12,7 @@ from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk, Config
 from pgkit.refusals import Refusal, SettingsView, refuse
 from pgkit.training import building
+from pgkit.upstream.megatron.hybrid import OFFLOADS_ONLY_PRECISION_AWARE
 
 _QUANTIZED = "is not supported: pgkit does not train weights kept in fp8 or fp4. Turn it off"
 _NOT_DISTRIBUTED = "needs use_distributed_optimizer=True. Change one of them"
@@ -93,6 +94,7 @@ OUT_OF_RANGE = (
     ),
     _in_range("adam_beta1", 0, 1, "0 to below 1"),
     _in_range("adam_beta2", 0, 1, "0 to below 1"),
+    _in_range("optimizer_offload_fraction", 0, math.nextafter(1, 2), "0 to 1"),
     Refusal(
         "grad_norm_skip_threshold",
         "skips every step unless it is above 0. Leave it out",
@@ -108,6 +110,11 @@ OUT_OF_RANGE = (
 )
 
 BY_THE_MODEL = (
+    Refusal(
+        "optimizer_cpu_offload",
+        "cannot go with SGD from megatron-core 0.21 on. Turn it off, or use Adam",
+        lambda c: c.optimizer == "sgd" and OFFLOADS_ONLY_PRECISION_AWARE,
+    ),
     Refusal(
         "lr",
         "leaves the optimizer with no learning rate. Set it, such as lr=1e-5",
@@ -129,7 +136,9 @@ BY_THE_MODEL = (
         "optimizer",
         "cannot be run by Megatron's distributed optimizer if it is SGD. Use Adam, or build the "
         "model with ddp_config={'use_distributed_optimizer': False}",
-        lambda c: c.optimizer == "sgd" and c.use_distributed_optimizer,
+        lambda c: (
+            c.optimizer == "sgd" and c.use_distributed_optimizer and not c.optimizer_cpu_offload
+        ),
     ),
     Refusal(
         "params_dtype",
@@ -147,6 +156,11 @@ BY_THE_MODEL = (
         "cannot clip gradients that are kept in fp16. Set grad_reduce_in_fp32=True in the model's "
         "ddp_config",
         lambda c: c.fp16 and not c.ddp.grad_reduce_in_fp32,
+    ),
+    Refusal(
+        "embedding_min_norm",
+        "would be undone by the host's copy of the weights. Turn it or optimizer_cpu_offload off",
+        lambda c: c.optimizer_cpu_offload,
     ),
     Refusal(
         "optimizer_cpu_offload",

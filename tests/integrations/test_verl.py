@@ -14,6 +14,8 @@ from torch.utils.data import DistributedSampler
 
 from pgkit import ConfigError, hf, training
 from pgkit.testing import run_ranks
+from pgkit.upstream.megatron.wrappers import inner_optimizers
+from tests.checkpoint.stock_runs import DP_RESHARDABLE, save_state, stock_state
 from tests.hf import tiny
 from tests.words import save_as_multimodal, save_with_tokenizer
 
@@ -373,6 +375,76 @@ def resume_in_bf16(folder):
 def test_an_interleaved_bf16_adapter_resumes_from_a_save_whose_upload_was_refused(tmp_path):
     save_with_tokenizer(tmp_path / "model", "qwen3")
     run_ranks(resume_in_bf16, 2, tmp_path, backend=None, timeout=300)
+
+
+OVERRIDE = f"+{ACTOR}.optim.override_optimizer_config"
+OPTIMIZERS = {
+    "HybridDeviceOptimizer": [
+        f"{OVERRIDE}.optimizer_cpu_offload=True",
+        f"{OVERRIDE}.optimizer_offload_fraction=1",
+        f"{OVERRIDE}.overlap_cpu_optimizer_d2h_h2d=True",
+        f"{OVERRIDE}.use_precision_aware_optimizer=True",
+        f"{OVERRIDE}.main_grads_dtype=bf16",
+    ],
+    "FusedAdam": [
+        f"{ACTOR}.optim.use_precision_aware_optimizer=True",
+        f"{ACTOR}.optim.main_grads_dtype=bf16",
+        f"{ACTOR}.optim.exp_avg_dtype=bf16",
+    ],
+    "TensorParallelMuon": [
+        f"{ACTOR}.optim.optimizer=muon",
+        f"{ACTOR}.optim.use_layer_wise_distributed_optimizer=True",
+        f"{ACTOR}.optim.muon_match_adamw_update_rms=True",
+    ],
+}
+IN_BF16 = [f"{ACTOR}.use_kl_loss=false", f"{ACTOR}.megatron.dtype=bfloat16"]
+IN_BF16 += [f"{ACTOR}.megatron.{part}_offload=true" for part in ("param", "optimizer")]
+
+
+def assert_they_go_on_alike(*actors):
+    first, second = map(stepped, actors)
+    assert first == second
+    tiny.assert_same_bits(*(dict(each.engine.get_per_tensor_param()[0]) for each in actors))
+
+
+def each_optimizer_resumes(folder):
+    from verl.utils.megatron.optimizer import init_megatron_optim_config
+
+    for kind, overrides in OPTIMIZERS.items():
+        config = in_verl.ppo_config(folder, IN_BF16 + overrides, tp=2)
+        actor, resumed = (in_verl.worker_of(config, "actor") for _ in "ab")
+        inners = inner_optimizers(actor.engine.optimizer)
+        assert kind in {type(inner.optimizer).__name__ for inner in inners}
+        own, optim = inners[0].config, actor.engine.optimizer_config
+        if kind == "TensorParallelMuon":
+            theirs = init_megatron_optim_config(optim)
+            assert own.muon_extra_scale_factor == theirs.muon_extra_scale_factor != 1
+        else:
+            assert next(actor.engine.module[0].parameters()).main_grad.dtype == torch.bfloat16
+            assert (own.exp_avg_dtype == torch.bfloat16) == (kind == "FusedAdam")
+        stepped(actor)
+        actor.save_checkpoint(str(folder / kind), global_step=1)
+        resumed.load_checkpoint(str(folder / kind))
+        assert_they_go_on_alike(actor, resumed)
+
+    # The files of verl's Megatron engine: Hugging Face weights, and Megatron's own optimizer state.
+    overrides = [*OPTIMIZERS["HybridDeviceOptimizer"], f"{ACTOR}.optim.lr_warmup_steps=10"]
+    config = in_verl.ppo_config(folder, IN_BF16 + overrides)
+    actor, resumed = (in_verl.worker_of(config, "actor") for _ in "ab")
+    stepped(actor)
+    engine, saved = actor.engine, folder / "global_step_1/actor"
+    with engine.train_mode():
+        hf.save_pretrained(engine.module, saved / "model/huggingface", progress=False)
+        _, state = stock_state(engine.module, engine.optimizer, engine.groups, DP_RESHARDABLE)
+        state["lr_scheduler"] = engine.lr_scheduler.state_dict()
+        save_state(saved / "optimizer/dist_ckpt", state, engine.groups, DP_RESHARDABLE)
+    resumed.load_checkpoint(str(saved))
+    assert_they_go_on_alike(actor, resumed)
+
+
+def test_the_optimizers_of_public_scripts_and_the_megatron_engines_checkpoints_resume(tmp_path):
+    save_with_tokenizer(tmp_path / "model", "qwen3")
+    run_ranks(each_optimizer_resumes, 2, tmp_path, backend=None, timeout=300)
 
 
 def test_verls_default_of_flash_attention_counts_as_auto_for_a_model_with_sinks():

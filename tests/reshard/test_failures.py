@@ -13,7 +13,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from pgkit import ConfigError, GroupError, Layout, LayoutError
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.reshard import Resharder, ReshardError
-from pgkit.training import get_model, get_optimizer, unwrap_model
+from pgkit.training import get_model, unwrap_model
 from pgkit.upstream.megatron.versions import MEGATRON
 from tests import models
 from tests.collections.helpers import resources
@@ -104,12 +104,9 @@ def test_a_module_that_was_replaced_is_not_sent_stale():
             moving.run()
 
 
-@pytest.mark.skipif(MEGATRON >= (0, 21), reason="both settings then need Transformer Engine")
+@pytest.mark.skipif(MEGATRON >= (0, 21), reason="the setting then needs Transformer Engine")
 @pytest.mark.ranks(1)
 def test_a_target_whose_optimizer_hides_its_masters_is_refused(tmp_path):
-    def offloading(model):
-        return get_optimizer(model, {"lr": 1e-3, "optimizer_cpu_offload": True})
-
     def precision_aware(model):
         config = OptimizerConfig(lr=1e-3, bf16=True, params_dtype=torch.bfloat16)
         config.use_distributed_optimizer = True
@@ -121,17 +118,16 @@ def test_a_target_whose_optimizer_hides_its_masters_is_refused(tmp_path):
 
     with side(LEFT, seed=1) as a, a.groups.activate():
         provide = models.provider(models.tiny_config(LEFT, **models.BF16))
-        for make, setting in ((offloading, "cpu_offload"), (precision_aware, "precision_aware")):
-            target = get_model(provide)
-            with Resharder(a.model, target) as moving:
-                make(target)
-                with pytest.raises(ReshardError, match=f"{setting}.*next step would undo"):
-                    moving.run()
-            with Resharder(target, a.model) as moving:
-                moving.run()  # as a source it is only read
-            save_checkpoint(tmp_path, 1, a.model)
-            with pytest.raises(ConfigError, match=f"{setting}.*next step would undo"):
-                load_checkpoint(tmp_path, target)
+        target = get_model(provide)
+        with Resharder(a.model, target) as moving:
+            precision_aware(target)
+            with pytest.raises(ReshardError, match=r"precision_aware.*next step would undo"):
+                moving.run()
+        with Resharder(target, a.model) as moving:
+            moving.run()  # as a source it is only read
+        save_checkpoint(tmp_path, 1, a.model)
+        with pytest.raises(ConfigError, match=r"precision_aware.*next step would undo"):
+            load_checkpoint(tmp_path, target)
 
 
 @pytest.mark.newest

@@ -88,6 +88,8 @@ REFUSED = [
     ({"main_params_dtype": "bf16"} | PRECISION_AWARE, {}),
     (PRECISION_AWARE, {"grad_reduce_in_fp32": False}),  # the model is in fp16
     ({"decoupled_weight_decay": False, "optimizer_cpu_offload": True}, {}),
+    ({"optimizer_offload_fraction": 1.5, "optimizer_cpu_offload": True}, {}),
+    ({"embedding_min_norm": 0.5} | OFFLOAD, {}),
     ({"timers": "on"}, {}),
     ({"barrier_with_L1_time": True, "timers": Timers(1, "max")}, {}),
     ({}, {"use_megatron_fsdp": True}),
@@ -213,8 +215,6 @@ def test_each_setting_gives_what_torch_gives_on_one_rank():
 def test_settings_of_communication_and_logging_leave_the_result(tmp_path):
     logged = {"config_logger_dir": str(tmp_path), "barrier_with_L1_time": True}
     cases = [*KEEP_THE_RESULT, (logged | {"timers": Timers(1, "max")}, {})]
-    if not hasattr(OptimizerConfig, "validate"):  # which asks for precision-aware with it
-        cases.append((OFFLOAD, {}))
     with create(Layout(4, ep=2)) as groups, alone() as single:
         expected = by_torch(single, {}, **MODEL)
         for case in known(cases):
@@ -325,12 +325,8 @@ def test_a_config_object_is_read_like_a_dict_and_left_as_it_was():
     ids=lambda case: "-".join(case[0] | case[1]),
 )
 @pytest.mark.ranks(2, backend="nccl")
-def test_gpu_settings_give_the_single_rank_answer_or_are_refused(case):
+def test_gpu_settings_give_the_single_rank_answer(case):
     with create(Layout(2)) as groups, alone() as single:
-        if case[0] == OFFLOAD and hasattr(OptimizerConfig, "validate"):
-            with pytest.raises(ConfigError, match=next(iter(case[0]))):
-                by_pgkit(groups, *case, **BF16)
-            return
         expected, _ = by_pgkit(single, {"lr": 1e-3}, REPLICATED, **BF16)
         steps, _ = by_pgkit(groups, case[0] | {"lr": 1e-3}, case[1], **BF16)
         torch.testing.assert_close(steps, expected, rtol=2**-7, atol=0)  # bf16's last bit

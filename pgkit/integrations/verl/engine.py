@@ -33,6 +33,7 @@ from pgkit.integrations.verl.batches import (
 from pgkit.integrations.verl.folder import Folder
 from pgkit.models.lora import lora_of
 from pgkit.models.record import record_of
+from pgkit.reshard import Resharder
 from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.vocabulary import train_pad_token
 
@@ -64,18 +65,10 @@ class Engine(BaseEngine):  # type: ignore[misc]
         model, engine = self.model_config, self.engine_config
         self.groups.rng.seed(engine.seed)
         saved_adapter = model.lora_adapter_path and copy_to_local(model.lora_adapter_path)
-        self.module = hf.from_pretrained(
+        self.module = self._from_pretrained(
             model.local_path,
-            groups=self.groups,
-            dtype=engine.dtype,
             wrap_with_ddp=not engine.forward_only,
-            ddp_config={
-                "use_distributed_optimizer": engine.use_distributed_optimizer,
-                **engine.override_ddp_config,
-            },
-            megatron_config=settings.megatron_fields(engine, model),
-            hf_config=config_dict(model.hf_config) | {"classifier_dropout": 0.0},
-            head="value" if self._is_critic else None,
+            ddp_config=settings.ddp_fields(engine, self.optimizer_config),
             lora=saved_adapter or settings.lora_fields(model),
         )
         train_pad_token(self.module)
@@ -243,7 +236,9 @@ class Engine(BaseEngine):  # type: ignore[misc]
         del self._saved[: len(old)]
         with collective.checking("finish verl's checkpoint"):
             if first and "model" in contents and self.engine_config.use_dist_checkpointing:
-                folder.link_shards(places["model"])
+                folder.link(folder.shards, places["model"])
+            if first and "optimizer" in contents:
+                folder.link(folder.optimizer, places["optimizer"])
             if first and exports:
                 self._describe_model(folder, with_config=not whole)
                 places |= dict.fromkeys(("model", "hf_config"), folder.pretrained)
@@ -266,7 +261,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
         del_local_after_load: bool = True,
         **unused: object,
     ) -> None:
-        """It may have been saved under any layout."""
+        """It may have been saved under any layout, and by verl's Megatron engine."""
         folder, contents = Folder(local_path), set(self.checkpoint_config.load_contents)
         if not contents:
             return
@@ -277,21 +272,59 @@ class Engine(BaseEngine):  # type: ignore[misc]
                 f"checkpoint.load_contents={sorted(contents)} has no 'model', which a resume "
                 f"needs. Add it, or {start_anew}."
             )
-        with Collective.of(self.groups).checking("find verl's checkpoint"):
-            if folder.pretrained.exists() and not folder.resumable.exists():
-                raise ConfigError(
-                    f"{folder.root} has no {folder.resumable.name}/ to resume from, as when "
-                    f"another engine wrote it. Resume with that engine, or {start_anew}."
-                )
+        source = folder.resumable
+        if self._is_megatrons(folder, contents, start_anew):
+            # That engine keeps the schedule with the optimizer.
+            source = folder.root
+            contents = {"optimizer", "extra"} if "optimizer" in contents else set()
+            if folder.pretrained.exists() and not folder.shards.exists():
+                self._load_pretrained(folder.pretrained)
+                if not contents:
+                    return
         optim = self.optimizer_config
         keeps_saved = optim is not None and optim.get("use_checkpoint_opt_param_scheduler")
         checkpoint.load_checkpoint(
-            folder.resumable,
+            source,
             self.module,
             *self._training_state(contents),
             weights_only=not {"optimizer", "extra"} & contents,
             hyperparameters="saved" if keeps_saved else "own",
         )
+
+    def _from_pretrained(self, path: str | Path, **options: Any) -> list[Any]:
+        model, engine = self.model_config, self.engine_config
+        return hf.from_pretrained(
+            path,
+            groups=self.groups,
+            dtype=engine.dtype,
+            megatron_config=settings.megatron_fields(engine, model),
+            hf_config=config_dict(model.hf_config) | {"classifier_dropout": 0.0},
+            head="value" if self._is_critic else None,
+            **options,
+        )
+
+    def _is_megatrons(self, folder: Folder, contents: set[str], start_anew: str) -> bool:
+        """Whether pgkit's engine did not write it. It refuses one that cannot be resumed."""
+        with Collective.of(self.groups).checking("find verl's checkpoint"):
+            if folder.resumable.exists() or not folder.root.exists():
+                return False
+            if lora_of(self.module):
+                raise ConfigError(
+                    f"{folder.root} has no {folder.resumable.name}/, and pgkit's adapters cannot "
+                    "resume from Megatron-Bridge's. Resume with the engine that wrote it."
+                )
+            lacks_optimizer = "optimizer" in contents and not folder.optimizer.exists()
+            if lacks_optimizer and folder.pretrained.exists():
+                raise ConfigError(
+                    f"{folder.root} has no optimizer that pgkit can read, as when another engine "
+                    f"wrote it. Leave 'optimizer' out of checkpoint.load_contents, or {start_anew}."
+                )
+        return True
+
+    def _load_pretrained(self, path: Path) -> None:
+        saved = self._from_pretrained(path, wrap_with_ddp=False, progress=False)
+        with Resharder(saved, self.module) as moving:
+            moving.run()
 
     def _has_another_base(self) -> bool:
         """Whether a checkpoint has replaced the weights of `model.path`, which an adapter names."""

@@ -40,15 +40,20 @@ class Folder:
         return self.root / "model" / "dist_ckpt"
 
     @property
+    def optimizer(self) -> Path:
+        return self.root / "optimizer" / "dist_ckpt"
+
+    @property
     def manifest(self) -> Path:
         """verl writes it last, so that it marks a complete checkpoint."""
         return self.root / "ckpt_contents.json"
 
-    def link_shards(self, saved: Path) -> None:
-        """`saved` is one of Megatron's distributed checkpoints, so it serves as verl's."""
-        self.shards.parent.mkdir(exist_ok=True)
-        self.shards.unlink(missing_ok=True)
-        self.shards.symlink_to(os.path.relpath(saved, self.shards.parent))
+    def link(self, part: Path, saved: Path) -> None:
+        """`saved` is one of Megatron's distributed checkpoints, so it serves as verl's `part`."""
+        part.parent.mkdir(exist_ok=True)
+        if part.is_symlink() or not part.exists():  # what verl's engine wrote stays
+            part.unlink(missing_ok=True)
+            part.symlink_to(os.path.relpath(saved, part.parent))
 
     def write_manifest(self, about: Json, places: dict[str, Path]) -> None:
         contents = {
@@ -66,10 +71,10 @@ class Folder:
         of_trainer = (path for pattern in _OF_THE_TRAINER for path in self.root.glob(pattern))
         for path in (self.manifest, *of_trainer):
             path.unlink(missing_ok=True)
-        if self.shards.is_symlink():
-            self.shards.unlink()
+        for link in filter(Path.is_symlink, (self.shards, self.optimizer)):
+            link.unlink()
         for tree in filter(Path.exists, (self.resumable, self.pretrained)):
             shutil.rmtree(tree)
-        for emptied in (self.pretrained.parent, self.root):
+        for emptied in (self.pretrained.parent, self.optimizer.parent, self.root):
             with contextlib.suppress(OSError):
                 emptied.rmdir()

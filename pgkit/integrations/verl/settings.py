@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer.enums import AttnBackend
+from verl.utils.megatron.optimizer import adamw_rms_match_scale_factor
 from verl.workers.config import McoreEngineConfig
 
 from pgkit.arguments import Json, as_weight_dtype, dtype_spelled
@@ -21,6 +23,12 @@ _BRIDGE_LORA: Json = {
 }
 _CONTENTS = {"model", "optimizer", "extra", "hf_model"}
 _BIAS_UPDATE_RATES = {"deepseek_v3": 1e-3, "kimi_k2": 1e-3}
+_PRECISION_AWARE = (
+    "use_precision_aware_optimizer",
+    "main_grads_dtype",
+    "exp_avg_dtype",
+    "exp_avg_sq_dtype",
+)
 _WITH_SINKS = ("gpt_oss",)
 _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 
@@ -50,7 +58,6 @@ def _read(config: Any, path: str, absent: object = None) -> Any:
 
 def refuse_unhonoured(**configs: object) -> None:
     values = {name: _read(configs, name) for row in REFUSED for name in row.names.split()}
-    values |= {k: dtype_spelled(v) for k, v in values.items() if v and k.endswith("_dtype")}
     refuse(REFUSED, SettingsView(values))
     _refuse_what_a_start_cannot_honour(configs["model"], configs["engine"])
     refuse_hdfs("trainer.default_hdfs_dir", _read(configs["engine"], "default_hdfs_dir"))
@@ -144,16 +151,45 @@ def lora_fields(model: Any) -> Json | None:
 
 
 def optimizer_fields(optim: Any, dtype: object) -> Json:
-    if str(optim.optimizer).lower() != ("adamw" if hasattr(optim, "optimizer_impl") else "adam"):
+    """What verl's Megatron engine would give Megatron, and `betas`."""
+    name = str(optim.optimizer).lower()
+    if hasattr(optim, "optimizer_impl") and name != "adamw":  # the config of verl's FSDP engine
         raise ConfigError(
             f"pgkit's engine cannot honour optim.optimizer={optim.optimizer!r}. Leave it out."
         )
-    fields = {name: optim.get(name) for name in ("lr", "weight_decay", "betas", "clip_grad")}
+    fields = {key: optim.get(key) for key in ("lr", "weight_decay", "betas", "clip_grad")}
     lowest = optim.get("min_lr") or (optim.get("min_lr_ratio") or 0) * optim.lr
     overrides: Mapping[str, object] = optim.override_optimizer_config or {}
-    if dtype_spelled(dtype) == "float16":  # as verl's Megatron engine starts it
+    if name == "muon":
+        fields |= _muon_fields(optim)
+    if dtype_spelled(dtype) == "float16":
         fields |= {"initial_loss_scale": 2**15, "min_loss_scale": 1}
-    return fields | {"min_lr": lowest, **overrides}
+    if dtype_spelled(dtype) == "bfloat16" and optim.get("use_precision_aware_optimizer"):
+        fields |= {key: optim.get(key) for key in _PRECISION_AWARE}
+    return fields | {"optimizer": name, "min_lr": lowest, **overrides}
+
+
+def _muon_fields(optim: Any) -> Json:
+    known = (field.name for field in dataclasses.fields(OptimizerConfig))
+    names = [n for n in known if n.startswith(("muon_", "use_layer_wise_distributed"))]
+    fields = {name: optim.get(name) for name in names if optim.get(name) is not None}
+    if optim.get("muon_match_adamw_update_rms"):
+        if (factor := optim.muon_extra_scale_factor) != 1:
+            raise ConfigError(
+                f"optim.muon_extra_scale_factor={factor!r} cannot go with "
+                "optim.muon_match_adamw_update_rms=True, which sets it. Leave one out."
+            )
+        fields["muon_extra_scale_factor"] = adamw_rms_match_scale_factor(optim.betas[0])
+    return fields
+
+
+def ddp_fields(engine: EngineConfig, optim: Any) -> Json:
+    """Gradients are summed in the optimizer's `main_grads_dtype`."""
+    fields: Json = {"use_distributed_optimizer": engine.use_distributed_optimizer}
+    optimizer = {} if engine.forward_only else optimizer_fields(optim, engine.dtype)
+    if dtype_spelled(optimizer.get("main_grads_dtype") or "float32") != "float32":
+        fields["grad_reduce_in_fp32"] = False
+    return fields | dict(engine.override_ddp_config)
 
 
 def scheduler_fields(optim: Any) -> Json:

@@ -18,6 +18,8 @@ class MuonState(StateKind):
 
 
 def are_muons(settings: Mapping[str, Any]) -> bool:
-    """Whether merged settings came from Muon. SGD has a momentum too, but also a dampening."""
+    """Whether merged settings came from Muon. SGD has a momentum too, but also a dampening or, on
+    the host, a setting of the offloading optimizer."""
     groups = (group["settings"] for group in settings["groups"])
-    return any("momentum" in group and "dampening" not in group for group in groups)
+    of_sgd = {"dampening", "param_update_in_fp32"}
+    return any("momentum" in group and of_sgd.isdisjoint(group) for group in groups)

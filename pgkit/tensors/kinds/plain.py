@@ -27,7 +27,10 @@ class AdamState(StateKind):
 
     def set_step_counts(self, group: Group, count: int, counts: Mapping[Tensor, int]) -> None:
         for stepped, own in counts.items():
-            if "step" in (state := self.optimizer.state.get(stepped, {})):
+            state = self.optimizer.state.get(stepped, {})
+            if "step" in state and (group.get("fused") or group.get("capturable")):
+                state["step"].fill_(own)  # if it is offloaded, only this one comes back
+            elif "step" in state:
                 state["step"] = torch.full_like(state["step"], own)
 
 

@@ -20,8 +20,6 @@ from pgkit.upstream.megatron.layer_wise import layer_wise_parts
 from pgkit.upstream.megatron.wrappers import chunks_of, flat_buffers, inner_optimizers
 from pgkit.upstream.patches import Scope, editing
 
-_OPAQUE_STATE = ("optimizer_cpu_offload",)
-
 
 @attrs.frozen(eq=False)
 class Slot:
@@ -100,17 +98,7 @@ def _flat_starts(chunk: MegatronModule) -> dict[torch.Tensor, int]:
     }
 
 
-def opaque_setting(inner: MegatronOptimizer) -> str | None:
-    """The setting, if any, with which it keeps its state where pgkit cannot find it."""
-    return next((name for name in _OPAQUE_STATE if getattr(inner.config, name, False)), None)
-
-
 def _slots(inner: MegatronOptimizer, *, is_dealt: bool) -> Iterator[Slot]:
-    if setting := opaque_setting(inner):
-        raise ConfigError(
-            f"pgkit cannot map the state of an optimizer with {setting}=True. Turn it off, "
-            "or leave the optimizer out."
-        )
     if not isinstance(inner, DistributedOptimizer):
         whole = _whole_slots(inner.optimizer, parameters_by_master(inner))
         yield from (

@@ -145,7 +145,7 @@ def offloading_fp32_shards() -> list[Change]:
         fp32_shards = built[3] if config.optimizer_cpu_offload else []
         for shards, group in zip(fp32_shards, groups, strict=False):
             for place, shard in enumerate(shards):  # they come first in their group
-                shards[place] = group["orig_group"]["params"][place] = shard.detach()
+                shards[place] = group["orig_group"]["params"][place] = shard.detach().view(-1)
                 vars(shards[place]).update(vars(shard))
         return built
 
