@@ -21,6 +21,7 @@ from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.testing import run_ranks
 
 RANKS, ROUNDS = 4, 3
+COPIES = 3  # in each round, since a copy's time is mostly page faults, which vary fivefold
 TENSORS, SHAPE = 32, (1024, 2048)  # a rank's: 256 MiB of fp32
 MIB = 1 << 20
 
@@ -90,13 +91,14 @@ def on_rank(root):
         save_checkpoint(fresh("first"), 1, sharded({"small": torch.ones(1)}))
         for _ in range(ROUNDS):
             timed("plain write", plain_write, fresh("plain"), tensors)
-            timed("plain copy", lambda: [tensor.clone() for tensor in tensors.values()])
 
             ours = fresh("pgkit")
             timed("pgkit save", save_checkpoint, ours, 1, sharded(tensors))
             loads("pgkit", ours, lambda state, ours=ours: load_checkpoint(ours, state))
-            state = sharded(tensors)
-            timed("background", save_checkpoint, fresh("pgkit"), 1, state, async_save=True).wait()
+            for _ in range(COPIES):
+                timed("plain copy", lambda: [tensor.clone() for tensor in tensors.values()])
+                at, state = fresh("pgkit"), sharded(tensors)
+                timed("background", save_checkpoint, at, 1, state, async_save=True).wait()
 
             stock = fresh("stock")
             timed("stock save", dist_checkpointing.save, sharded(tensors), str(stock))
