@@ -1,5 +1,6 @@
 """`pgkit export` against `save_pretrained` of the same model, and against transformers."""
 
+import argparse
 import json
 import shutil
 import tarfile
@@ -16,6 +17,7 @@ from pgkit.testing import run_ranks
 from pgkit.upstream.megatron.wrappers import unwrap
 from tests.checkpoint.helpers import flip
 from tests.checkpoint.released import run as released
+from tests.checkpoint.stock_runs import metadata_for, model_state, save_state
 from tests.checkpoint.test_released import ARCHIVES
 from tests.hf import tiny
 from tests.hf.test_prediction_layers import add_prediction_layer
@@ -55,6 +57,9 @@ def save_runs(root):
         training.train_step(model, optimizer, [tiny.BATCH])
         save_checkpoint(root / "run", 1, model, optimizer)
         hf.save_pretrained(model, root / "trained", max_file_bytes=SHARDED, progress=False)
+        args = argparse.Namespace(layernorm_epsilon=unwrap(model[0]).config.layernorm_epsilon)
+        stock = model_state(model, groups, metadata_for(None)) | {"args": args}
+        save_state(root / "stock/global_step_1/actor/model/dist_ckpt", stock, groups, None)
 
         critic = hf.from_pretrained(root / "base", head="value", lora=LORA, **options)
         save_checkpoint(root / "lora", 0, critic)
@@ -82,7 +87,7 @@ def root(tmp_path_factory):
     return root
 
 
-def test_the_files_are_those_of_save_pretrained(root, tmp_path):
+def test_the_files_are_those_of_save_pretrained(root, tmp_path, capsys):
     assert export(root / "run", tmp_path, "--max-file-bytes", SHARDED) == 0
     assert len(list(tmp_path.glob("model-*"))) > 2
     assert_same_folder(tmp_path, root / "trained", ["tokenizer.json"])
@@ -93,6 +98,20 @@ def test_the_files_are_those_of_save_pretrained(root, tmp_path):
     expected = {name: each.bfloat16().float() for name, each in tiny.stored(root / "base").items()}
     tiny.assert_same_bits(tiny.stored(tmp_path), expected)
     assert (tmp_path / "tokenizer.json").read_text() == "mine"
+    assert capsys.readouterr().err.count("keeps its tokenizer") == 1
+
+
+def test_megatrons_and_verls_checkpoints(root, tmp_path, capsys):
+    run, out = root / "stock", tmp_path / "out"
+    (run / "latest_checkpointed_iteration.txt").write_text("1")
+    assert export(run, out, "--base", root / "base", "--max-file-bytes", SHARDED) == 0
+    assert_same_folder(out, root / "trained", ["tokenizer.json"])
+    assert export(run / "global_step_1", out, "--base", root / "base", "--iteration", 2) == 1
+    assert "holds iteration 1" in capsys.readouterr().err
+    other = tiny.config_of("qwen3_moe", **SMALL | {"rms_norm_eps": 0.25})
+    (tmp_path / "config.json").write_text(json.dumps(other))
+    assert export(run, out, "--config", tmp_path / "config.json") == 2
+    assert "layernorm_epsilon=0.25" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("run", ["lora", "adapter_only"])
@@ -158,6 +177,7 @@ def test_what_would_be_another_model_or_would_destroy_one_is_refused(root, tmp_p
         ((run, out, *config(attention_bias=True, num_experts=0)), "does not hold"),
         ((run, out, "--dtype", "int8"), "cannot hold weights"),
         ((run, root / "base"), "started from"),
+        ((run, root / "base", "--base", root / "trained"), "started from"),
         ((run, run), "holds a checkpoint"),
         ((run, run / "iter_0000001"), "holds a checkpoint"),
         ((run, root / "base" / "config.json"), "is a file"),

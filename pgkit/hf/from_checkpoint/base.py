@@ -66,8 +66,14 @@ def tokenizer_in(folder: Path) -> list[Path]:
     return sorted({file for pattern in _TOKENIZER for file in folder.glob(pattern)})
 
 
-def tokenizer_to_copy(base: Path, folder: Path) -> list[Path]:
-    """The files that `folder` lacks. There are none if it has another tokenizer."""
+def has_other_tokenizer(base: Path, folder: Path) -> bool:
     own = [file.name for file in tokenizer_in(folder)]
     same, *_ = filecmp.cmpfiles(base, folder, own, shallow=False)
-    return [file for file in tokenizer_in(base) if file.name not in own] if same == own else []
+    return bool(tokenizer_in(base)) and same != own
+
+
+def tokenizer_to_copy(base: Path, folder: Path) -> list[Path]:
+    """The files that `folder` lacks. There are none if it has another tokenizer."""
+    if has_other_tokenizer(base, folder):
+        return []
+    return [file for file in tokenizer_in(base) if not (folder / file.name).exists()]

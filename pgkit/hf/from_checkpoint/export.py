@@ -12,6 +12,7 @@ import torch
 
 from pgkit.arguments import as_count, as_directory
 from pgkit.checkpoint.origin import StoredOrigin
+from pgkit.checkpoint.stock.folders import global_step, locate_in_verl, pretrained_folder
 from pgkit.checkpoint.storage.directory import checkpoints_in, is_checkpoint, locate
 from pgkit.checkpoint.storage.errors import CheckpointError
 from pgkit.checkpoint.storage.keys import ADAPTER_ITEM, LEFT_OUT_ITEM, VOCABULARY_ITEM
@@ -26,8 +27,10 @@ from pgkit.hf.errors import PretrainedError
 from pgkit.hf.file_plan import FilePlan
 from pgkit.hf.files import DTYPES, Files, scale_block
 from pgkit.hf.folder import ExportFolder
+from pgkit.hf.from_checkpoint.arguments import require_same_arguments
 from pgkit.hf.from_checkpoint.assembly import Assembly, adapters_by_address, left_out_by_address
 from pgkit.hf.from_checkpoint.base import (
+    has_other_tokenizer,
     headers_in,
     named_base,
     recorded_base,
@@ -75,7 +78,7 @@ def export_checkpoint(
     named = None if base is None else named_base(base, with_weights=is_partial and merge_lora)
     origin = origin_in(stored, named, config, lora)
     base_folder = named or recorded_base(origin)
-    _refuse_folder(path, base_folder)
+    _refuse_folder(path, [named, recorded_base(origin)])
 
     left_out = left_out_by_address(
         reader.read_object(LEFT_OUT_ITEM) if LEFT_OUT_ITEM in reader.items else {}
@@ -87,6 +90,7 @@ def export_checkpoint(
     adapter = adapter_weights(model.architecture, origin.lora) if origin.lora else []
     frozen = _frozen(model, adapter) if adapter else []
     _require_fit(stored, model, [*model.weights, *adapter], frozen if is_partial else [])
+    require_same_arguments(reader, origin.config)
     if config is None:
         _refuse_further_tokens(reader, model.architecture.vocab)
 
@@ -126,26 +130,29 @@ def export_checkpoint(
         raise PretrainedError(f"Cannot write {path}: {error}. Give another folder.") from error
     if not (source.lora or tokenizer_in(path)):
         notes += [f"{folder} has no tokenizer. To copy one, name a model that has it with --base."]
+    elif base_folder and has_other_tokenizer(base_folder, path):
+        notes += [f"{folder} keeps its tokenizer, which is not that of {where}."]
     return Exported(reader.folder, bool(source.lora), notes)
 
 
 def _opened(directory: Path, iteration: int | None) -> CheckingReader:
-    reader = CheckingReader(locate(directory, iteration))
-    if iteration is not None and reader.iteration() not in (None, iteration):
-        raise CheckpointError(
-            f"{reader.folder} holds iteration {reader.iteration()}, not {iteration}."
-        )
+    reader = CheckingReader(locate_in_verl(directory, iteration) or locate(directory, iteration))
+    saved = global_step(reader.folder) if reader.iteration() is None else reader.iteration()
+    if iteration is not None and saved not in (None, iteration):
+        raise CheckpointError(f"{reader.folder} holds iteration {saved}, not {iteration}.")
+    if reader.folder.parent.name == "optimizer" and (files := pretrained_folder(reader.folder)):
+        raise ConfigError(f"verl saved these weights only as Hugging Face files. Use {files}.")
     for name, size in reader.file_sizes().items():
         reader.check_size(name, size)
     return reader
 
 
-def _refuse_folder(path: Path, base: Path | None) -> None:
+def _refuse_folder(path: Path, bases: list[Path | None]) -> None:
     if path.exists() and not path.is_dir():
         raise ConfigError(f"{path} is a file. Give a folder.")
     if is_checkpoint(path) or checkpoints_in(path):
         raise ConfigError(f"{path} holds a checkpoint. Give another folder, such as one inside it.")
-    if base and path.exists() and path.samefile(base):
+    if path.exists() and any(base and path.samefile(base) for base in bases):
         raise ConfigError(f"{path} is the model that the run started from. Give another folder.")
 
 
