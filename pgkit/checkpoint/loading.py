@@ -314,8 +314,8 @@ class Loading:
         if self._resumes and self._optimizer is not None:
             layout, keep_own = self._call.groups.layout, self._side == "own"
             reader.add_optimizer(self._optimizer, self._contents, layout, keep_own=keep_own)
-        if self._resumes and self._scheduler is not None:
-            reader.add_schedule(self._scheduler)
+        if self._resumes and (self._scheduler is not None or self._optimizer is not None):
+            reader.add_schedule(self._scheduler, strict=self._strict)
         if self._contents.modules:
             reader.require_weights()
 

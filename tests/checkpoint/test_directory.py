@@ -6,6 +6,7 @@ import os
 import pytest
 
 from pgkit import Layout
+from pgkit.checkpoint import CheckpointError
 from pgkit.checkpoint.storage import directory, staging
 from pgkit.checkpoint.storage.directory import TRACKER_FILE
 from pgkit.checkpoint.storage.record import Record
@@ -56,3 +57,19 @@ def test_a_commit_while_the_latest_is_looked_up_is_no_damage(
     save(1)
     monkeypatch.setattr(directory, "checkpoints_in", list_then_commit)
     assert directory.locate(tmp_path, None).name == "iter_0000002"
+
+
+@pytest.mark.parametrize(
+    ("file", "said"),
+    [("mp_rank_00/model_optim_rng.pt", "'torch' format"), (".metadata", "'fsdp_dtensor'")],
+)
+def test_another_format_is_named_and_not_taken_for_none(tmp_path, file, said):
+    folder = tmp_path / "run" / "iter_0000003"
+    (folder / file).parent.mkdir(parents=True)
+    (folder / file).touch()
+    (folder.parent / "latest_checkpointed_iteration.txt").write_text("3")
+    for given in (folder, folder.parent):
+        with pytest.raises(CheckpointError, match=said):
+            directory.locate(given, None)
+    with pytest.raises(CheckpointError, match=r"holds no checkpoint. There are some in .*run"):
+        directory.locate(tmp_path, None)

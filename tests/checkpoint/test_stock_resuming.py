@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import apply_factories
 from megatron.core.extensions.transformer_engine import HAVE_TE
@@ -101,6 +102,10 @@ def test_megatrons_run_goes_on(tmp_path, name):
     state, unbroken = stock_run(tmp_path / "iter_0000002", saved_on, form, **options)
     with ProcessGroupCollection.create(loaded_on) as groups:
         run = Run(groups, seed=8, **options | {"ddp": None})
+        with pytest.raises(CheckpointError, match=r"was saved with lr=.*hyperparameters='own'"):
+            load_checkpoint(tmp_path, run.model, run.optimizer)  # the rate would stay as it is
+        with pytest.raises(CheckpointError, match=r"Megatron's schedule, which a Linear cannot"):
+            load_checkpoint(tmp_path, run.model, run.optimizer, torch.nn.Linear(1, 1))
         loaded = load_checkpoint(tmp_path, *run.parts)
         assert (loaded.iteration, loaded.optimizer_restored) == (2, True)
         assert run.scheduler.num_steps == 2
@@ -136,6 +141,9 @@ def test_megatron_goes_on_from_pgkits_run(tmp_path, name):
         assert run.scheduler.num_steps == 2 * BATCH
         assert_identical(run.state(), state)
         assert_close(run.train(2, 3), unbroken, options)
+        if name == "distributed":  # under --no-save-optim, the script asks for none of its tensors
+            with groups.activate(), pytest.raises(KeyError):
+                run.optimizer.load_state_dict(dist_checkpointing.load({}, str(folder))["optimizer"])
     (listed,) = list_checkpoints(str(tmp_path), iteration=None, verify=True)["checkpoints"]
     assert listed["verified"]
     assert not any(".param." in tensor["key"] for tensor in listed["tensors"])
@@ -181,6 +189,8 @@ def test_buckets_load_with_other_padding_but_never_into_the_wrong_place(tmp_path
         save_as_the_script(tmp_path / "zero", *run.parts, groups, "dp_zero_gather_scatter")
         with pytest.raises(CheckpointError, match=r"'dp_zero_gather_scatter'.*--ckpt-convert"):
             load_checkpoint(tmp_path / "zero", *run.parts)
+        with pytest.raises(CheckpointError, match=r"linear_fc1.weight in .* has shape"):
+            load_checkpoint(tmp_path / "tp", *Run(groups, vocab=96, ffn_hidden_size=16).parts)
     with ProcessGroupCollection.create(Layout(2, pp=2)) as groups:
         run = Run(groups, vocab=96)
         with pytest.raises(CheckpointError, match=r"dp_reshardable.*tensor_model_parallel_size=2"):
@@ -301,4 +311,8 @@ def test_a_schedule_is_counted_as_the_program_counts_it():
     longer = {"lr_decay_steps": 1000, "wd_incr_steps": 1000}
     for own in (steps, samples):
         assert in_unit_of(own, samples, 16) == in_unit_of(own | longer, samples, 16) == own
-    assert in_unit_of(steps | longer | {"lr_warmup_steps": 0}, samples, 16) == steps
+    assert in_unit_of(steps | dict.fromkeys(longer, 8 * 16), samples, 16) == steps
+    cold = steps | {"lr_warmup_steps": 0}
+    assert in_unit_of(cold | dict.fromkeys(longer, 20), samples, 16) == steps
+    with pytest.raises(CheckpointError, match=r"8 steps, which are 128 samples"):
+        in_unit_of(cold | longer, samples, 16)

@@ -29,6 +29,11 @@ def locate_in_verl(directory: Path, iteration: int | None) -> Path | None:
         for inner in (_WEIGHTS, _OPTIMIZER, _SHARDS):
             if is_checkpoint(role / inner):
                 return role / inner
+        if any(role.glob("model_world_size_*.pt")):
+            raise CheckpointError(
+                f"{role} is of verl's FSDP engine. Turn it into Hugging Face files with "
+                "verl.model_merger, and load those with from_pretrained."
+            )
         if (pretrained := role / _PRETRAINED).exists():
             raise CheckpointError(
                 f"{role} has none of Megatron's checkpoints. Load its weights with "

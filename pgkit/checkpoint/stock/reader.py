@@ -31,7 +31,7 @@ from pgkit.checkpoint.storage.errors import CheckpointError
 from pgkit.checkpoint.storage.keys import OPTIMIZER_ITEM, SCHEDULER_ITEM
 from pgkit.checkpoint.storage.reader import CheckingReader, Read
 from pgkit.layout import Layout
-from pgkit.tensors.aliases import canonical_key
+from pgkit.tensors.aliases import canonical_key, match_keys
 from pgkit.tensors.box import Box
 from pgkit.tensors.index import BoxIndex
 from pgkit.tensors.optimizer import MASTER_PREFIX
@@ -86,11 +86,22 @@ class StockReader(CheckingReader):
         saved = super().iteration()
         return folders.global_step(self.folder) if saved is None else saved
 
-    def add_schedule(self, scheduler: object) -> None:
+    def add_schedule(self, scheduler: object, *, strict: bool) -> None:
+        """Without a scheduler it is shown too, since it explains the groups' saved rates."""
         saved = next((self._common[key] for key in SCHEDULE_KEYS if key in self._common), None)
-        if saved and isinstance(scheduler, OptimizerParamScheduler):
+        if not saved:
+            return
+        if scheduler is None:
+            self._add_object(SCHEDULER_ITEM, saved)
+        elif isinstance(scheduler, OptimizerParamScheduler):
             batch = getattr(self._common.get("args"), "global_batch_size", None) or 1
             self._add_object(SCHEDULER_ITEM, in_unit_of(scheduler.state_dict(), saved, batch))
+        elif strict:
+            raise CheckpointError(
+                f"{self._training.folder} holds Megatron's schedule, which a "
+                f"{type(scheduler).__name__} cannot take. Pass a scheduler from get_scheduler. Or "
+                "leave yours out, pass hyperparameters='own', and bring it to the saved step."
+            )
 
     def add_optimizer(
         self, optimizer: object, contents: Contents, layout: Layout, *, keep_own: bool
@@ -191,8 +202,19 @@ class StockReader(CheckingReader):
             agreed = set.intersection(*map(set, fitting))
             fitting = [each for each in fitting if self._hold(p for p in each if p not in agreed)]
         if len(fitting) != 1:
+            self._require_same_shapes(contents.shards)
             raise self._bucket_refusal("has buckets that do not fit this model's parameters")
         return fitting[0]
+
+    def _require_same_shapes(self, shards: Sequence[Shard]) -> None:
+        """No layout or conversion would make the buckets of another model fit."""
+        names = match_keys((shard.key for shard in shards), self._weights)
+        for shard in (shard for shard in shards if shard.key in names and not shard.padded):
+            if (shape := tuple(self._weights[names[shard.key]].size)) != shard.global_shape:
+                raise CheckpointError(
+                    f"{names[shard.key]} in {self.folder} has shape {shape}, but here it has "
+                    f"{shard.global_shape}. Build the model as it was saved."
+                )
 
     def _hold(self, pieces: Iterable[Piece]) -> bool:
         masters = [piece for piece in pieces if piece.key.startswith(MASTER_PREFIX)]

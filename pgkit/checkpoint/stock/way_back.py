@@ -99,4 +99,6 @@ def _state_of(link: Link, step: int, min_lr: float, scaler: dict[str, Any]) -> d
     state = of_torch_optimizer() | {"optimizer": of_torch_optimizer()}
     if scaler:
         state["grad_scaler"] = scaler | {"scale": torch.tensor([scaler["scale"]], device="cpu")}
-    return state | {"param_state_sharding_type": _FORMAT}
+    # Under --no-save-optim the script reads no tensors into `param_state`. If the key were absent
+    # too, it would train on with uninitialised moments. With the key empty, it stops.
+    return state | {"param_state_sharding_type": _FORMAT, "param_state": {}}

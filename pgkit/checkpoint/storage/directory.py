@@ -77,10 +77,16 @@ def locate(directory: Path, iteration: int | None) -> Path:
     if not found and not has_tracker:
         if iteration is None and is_checkpoint(directory / RELEASE):
             return directory / RELEASE
-        raise NoCheckpointError(f"{directory} holds no checkpoint.")
+        _refuse_other_formats(directory, *directory.glob("iter_*"), directory / RELEASE)
+        if (directory / INDEX_FILE).is_file():
+            raise _not_torch_dist(directory)
+        below = sorted(str(path.parent) for path in directory.glob(f"*/{TRACKER_FILE}"))
+        hint = f" There are some in {listed(below, 3)}." if below else ""
+        raise NoCheckpointError(f"{directory} holds no checkpoint.{hint}")
     choices = f"The iterations there are: {listed(list(reversed(found))) or 'none'}."
     if iteration is not None:
         if iteration not in found:
+            _refuse_other_formats(directory / folder_name(iteration))
             raise CheckpointError(f"{directory} has no whole {folder_name(iteration)}. {choices}")
         return found[iteration]
     if not has_tracker:
@@ -91,12 +97,33 @@ def locate(directory: Path, iteration: int | None) -> Path:
         while (named := tracker.read_text().strip()) != latest:
             latest, found = named, checkpoints_in(directory)
         if latest == RELEASE:
+            _refuse_other_formats(directory / latest)
             return directory / latest
         if int(latest) in found:
             return found[int(latest)]
     folder = directory / folder_name(int(latest))
+    _refuse_other_formats(folder)
+    if (folder / INDEX_FILE).is_file():
+        raise _not_torch_dist(folder)
     lost = folder / CONFIG_FILE if folder.exists() else folder
     raise damaged(lost, f"is missing, though {tracker} names that iteration")
+
+
+def _refuse_other_formats(*folders: Path) -> None:
+    """A run that took one for no checkpoint would start afresh."""
+    for folder in folders:
+        if any(folder.glob("mp_rank_*")) and not is_checkpoint(folder):
+            raise CheckpointError(
+                f"{folder} is in Megatron's 'torch' format. Convert it by running Megatron's "
+                "script with --load, --ckpt-convert-format torch_dist and --ckpt-convert-save."
+            )
+
+
+def _not_torch_dist(folder: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{folder / CONFIG_FILE} is missing. Either it is lost, or the checkpoint is in a format "
+        "such as Megatron's 'torch_dcp' or 'fsdp_dtensor'. Give a whole one in 'torch_dist'."
+    )
 
 
 def passed_over(directory: Path, folder: Path) -> dict[int, bool]:
