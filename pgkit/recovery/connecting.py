@@ -4,6 +4,7 @@ gloo's wait for a peer that has died cannot be broken. Here only a thread is lef
 connection to the store that nothing else uses.
 """
 
+import atexit
 import contextlib
 import threading
 
@@ -21,6 +22,19 @@ from pgkit.recovery.replica import Carrier
 from pgkit.recovery.roster import Offer, Roster
 from pgkit.recovery.settings import RunSettings
 from pgkit.upstream.torch import aborting, internals
+
+_SECONDS_TO_END = 10.0
+_at_work: dict[threading.Thread, dist.Store] = {}
+
+
+@atexit.register
+def end_waiting_threads() -> None:
+    """If the store's host left first, they would wake while Python shuts down, which aborts it."""
+    waiting = {thread: store for thread, store in _at_work.copy().items() if thread.is_alive()}
+    for store in waiting.values():
+        aborting.hang_up(store)
+    for thread in waiting:
+        thread.join(_SECONDS_TO_END)
 
 
 class Connections:
@@ -47,6 +61,7 @@ class Connections:
         self._is_done = self._is_discarded = False
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._work, daemon=True)
+        _at_work[self._thread] = self._store
         self._thread.start()
 
     def take_ring(self) -> LivenessRing:
@@ -81,6 +96,7 @@ class Connections:
             self._is_done = True
             if self._is_discarded:
                 self._close()
+        del _at_work[self._thread]
 
     def _connect(self) -> None:
         offer, own = self.offer, self._store.clone()  # type: ignore[attr-defined]

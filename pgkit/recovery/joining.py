@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from torch.distributed import Store
 
-from pgkit.errors import LayoutError
+from pgkit.errors import ConfigError, LayoutError
 from pgkit.layout import Layout
 from pgkit.recovery.blame import MAX_ATTEMPTS
 from pgkit.recovery.errors import RecoveryError
@@ -33,9 +33,23 @@ def differences(own: Mapping[str, object], runs: Mapping[str, object]) -> str:
     return "; ".join(f"{n} is {own.get(n)} here but {runs.get(n)} in the run" for n in names[:4])
 
 
-def runs_until(store: Store) -> int:
-    """The `until` of the members' latest call of `train`."""
-    return int(read(store, "until") or 0)
+def note_call(store: Store, until: int, iteration: int) -> None:
+    """A member begins a call of `train`. Its last one, if any, ended at `iteration`."""
+    if (last := read(store, "until")) not in (None, str(until)):
+        store.compare_set(f"ended/{last}", "", str(iteration))
+    store.set("until", str(until))
+
+
+def finished_call(store: Store, until: int) -> int | None:
+    """The step at which the members' call with this `until` ended. `None` if it is their latest."""
+    if (latest := read(store, "until")) in (None, str(until)):
+        return None
+    if (ended := read(store, f"ended/{until}")) is None:
+        raise ConfigError(
+            f"until is {until} here but {latest} in the run, which goes on without this process. "
+            "Make the same calls of train as the others."
+        )
+    return max(until, int(ended))
 
 
 class Joiner:
@@ -75,7 +89,7 @@ class Joiner:
         """Wait for the roll call that takes this process. `None` if the run has passed `until`."""
         with store_errors():
             for roster in self._polls():
-                offer, theirs = roster.offer(), runs_until(self._store)
+                offer = roster.offer()
                 if offer and offer.name in self._offers:
                     if roster.is_ready(offer):
                         self._say("is connected, and waits for a step to end")
@@ -83,10 +97,8 @@ class Joiner:
                         offer.acceptance.round
                     ):
                         return offer.acceptance
-                elif until != theirs:
-                    if until < theirs:
-                        return None
-                    continue
+                elif finished_call(self._store, until) is not None:
+                    return None
                 if not (offer and offer.acceptance) and self._take_seat(roster):
                     self._store.add(f"waiting/{self._membership.name}", 1)
                     self._require_few_failures(roster)

@@ -42,7 +42,7 @@ class RankReport:
         iteration: How far it had come, whether or not it still holds that state. `None` on a spare.
         error: What it raised, if anything.
         own_fault: Whether that came from its own code, and not from waiting for others.
-        is_new: Whether it has joined the run, and has yet to get its state.
+        is_new: Whether it has joined the run, and has yet to finish a step.
     """
 
     holdings: tuple[HeldState, ...] = ()

@@ -18,18 +18,19 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import close_collection, members_of
 from pgkit.collections.collective import Collective
 from pgkit.collections.failures import describe, is_from_waiting
-from pgkit.errors import ConfigError, LayoutError
+from pgkit.errors import LayoutError
 from pgkit.layout import Layout
 from pgkit.layout.ranks import describe_ranks
 from pgkit.recovery import blame
 from pgkit.recovery.door import Door
 from pgkit.recovery.errors import RankLostError
-from pgkit.recovery.joining import Joiner, runs_until
+from pgkit.recovery.joining import Joiner, finished_call, note_call
 from pgkit.recovery.membership import Membership, store_errors
 from pgkit.recovery.plan import RankReport, StateSource, choose_source
 from pgkit.recovery.rehearsal import publish_build, rehearse
 from pgkit.recovery.replica import Carrier, HostState, Replica, transfer
 from pgkit.recovery.settings import RunSettings, TrainCall
+from pgkit.recovery.trial import compared_batches
 from pgkit.training import StepResult
 from pgkit.upstream.torch import aborting, internals
 
@@ -84,6 +85,8 @@ class Run:
         self._door = Door(membership, settings)
         self._joiner: Joiner | None = None  # until this process has answered a roll call
         self._is_new, self._has_rehearsed = membership.is_newcomer, False  # until it has formed
+        self._on_trial = self._is_new  # until it has finished a step, or has become a spare
+        self._is_trial = False  # whether any member is on trial
         if self._is_new:
             with self._leaving_on_error():
                 self._joiner = Joiner(membership, terms, settings.layout_on)
@@ -92,12 +95,12 @@ class Run:
         if self._left:
             raise self._left
         self._door.device = self._settings.device()
-        if self._is_new and not self._join(job):
-            self.iteration = job.until
+        if self._is_new and (reached := self._join(job)) is not None:
+            self.iteration = reached
             return
         if self._membership.rank in self.layouts[-1].ranks:  # a spare may be some calls behind
             with store_errors():
-                self._membership.store.set("until", str(job.until))
+                note_call(self._membership.store, job.until, self.iteration)
         while not self._round(job):
             pass
 
@@ -121,27 +124,19 @@ class Run:
             self.close()
             raise
 
-    def _join(self, job: TrainCall) -> bool:
-        """Wait to be taken in. False if the others have finished this call of `train`."""
+    def _join(self, job: TrainCall) -> int | None:
+        """Wait to be taken in. If the others have finished this call, the step that it ended at."""
         settings, store = self._settings, self._membership.store
         with self._leaving_on_error():
             if not self._has_rehearsed:
                 rehearse(store, settings)
                 self._has_rehearsed = True
-            if self._joiner:
-                if (acceptance := self._joiner.wait(job.until)) is None:
-                    return False
+            if self._joiner and (acceptance := self._joiner.wait(job.until)):
                 self._joiner, self._fewest_rows = None, acceptance.fewest_rows
                 self.layouts = list(map(Layout.from_dict, acceptance.layouts))
                 self._regroup(job, None, None)
             with store_errors():
-                until = runs_until(store)
-            if job.until > until:
-                raise ConfigError(
-                    f"until is {job.until} here but {until} in the run, which goes on without "
-                    "this process. Make the same calls of train as the others."
-                )
-        return job.until == until
+                return finished_call(store, job.until)
 
     def _round(self, job: TrainCall) -> bool:
         """Work until the job is done or there is an alarm, and return whether it is done."""
@@ -157,7 +152,7 @@ class Run:
                     error = caught
                 secondary = membership.interrupted or is_from_waiting(error)
         bug = None if secondary else error
-        if bug and self._is_new:
+        if bug and self._on_trial:
             self.close()
             raise bug
         try:
@@ -198,10 +193,10 @@ class Run:
                 self._tell_of(loss, job.on_rank_lost)
         elif fatal := bug or blame.fatal_error(reports, error, self._attempts):
             self._attempts = 0
-            if self._is_new:
+            if self._on_trial:
                 self.close()
             # If a joiner may be to blame, it leaves. A bug will come again without it.
-            if self._is_new or not any(report.is_new for report in reports.values()):
+            if self._on_trial or not any(report.is_new for report in reports.values()):
                 raise fatal
 
     def _tell_of(
@@ -232,8 +227,14 @@ class Run:
             if self._door.must_stop(replica.iteration, self.layouts, self._fewest_rows):
                 self._stop_for_joiners(replica)
                 return None
-            replica.step(job.batches, job.step_options, self._membership.require_sound)
+            batches = job.batches
+            if self._is_trial:
+                batches = compared_batches(job, replica.groups, self._on_trial)
+            replica.step(batches, job.step_options, self._membership.require_sound)
             self._settle(replica, job)
+            if self._is_trial:
+                self._wait_for_members(replica.groups)
+                self._snapshot, self._is_trial, self._on_trial = None, False, False
         self._wait_for_members(replica.groups)
         return replica.iteration
 
@@ -292,7 +293,9 @@ class Run:
                 replica.result, replica.settled = StepResult(**source.result), source.settled
             self._wait_for_members(replica.groups)
             self._note_recovery(origin, replica.iteration)
-        self._snapshot, self._must_form, self._lost, self._alarmed_at = None, False, [], None
+        if not (replica and self._is_trial):  # a joiner that fails its trial takes a part with it
+            self._snapshot, self._on_trial = None, False
+        self._must_form, self._lost, self._alarmed_at = False, [], None
         self._joined, self._is_new = set(), False
         membership.needed = self._needed()
 
@@ -352,7 +355,7 @@ class Run:
         held = (kept, self.replica.holding() if self.replica else None)
         iteration = self.replica.iteration if self.replica else None
         holdings = tuple(filter(None, held))
-        own = RankReport(holdings, iteration, describe(error), own_fault, self._is_new)
+        own = RankReport(holdings, iteration, describe(error), own_fault, self._on_trial)
         answers = self._membership.roll_call(attrs.asdict(own))
         return {rank: RankReport.from_dict(answer) for rank, answer in answers.items()}
 
@@ -362,7 +365,10 @@ class Run:
         """The `absent` are the `lost`, and joiners that never came to train."""
         self._lost += lost
         self._joined.difference_update(absent)
-        self._source, self._must_form = choose_source(reports, self.layouts), True
+        tried = {rank: report for rank, report in reports.items() if absent or not report.is_new}
+        # After an alarm without a loss the joiners may leave, so their state is the last resort.
+        self._source = choose_source(tried, self.layouts) or choose_source(reports, self.layouts)
+        self._must_form = True
         has_changed = bool(absent or self._door.prepared)
         furthest = max(report.iteration or 0 for report in reports.values())
         if has_changed or furthest > self._furthest:
@@ -383,6 +389,7 @@ class Run:
         except Exception as error:  # from `fits`. Without the new layout, this rank cannot go on.
             self._bug = self._left = error
         self.layouts.append(layout)
+        self._is_trial = any(reports[rank].is_new for rank in reports if rank in layout.ranks)
         prepared = self._door.prepared
         if prepared and (absent or prepared.offer.carriers != sorted(self._needed())):
             self._door.discard_prepared()

@@ -184,9 +184,11 @@ class Process:
             self.held(self.life.rank).touch()
             wait_for(lambda: run._door.ready_offer() or run._membership.interrupted)
         ids = self.witness.allocate(faults.SAMPLES, optimizer=self.trainer.optimizer)
-        return faults.batch_with_ids(step, ids)
+        return faults.batch_with_ids(0 if self.life.mistake == "data" else step, ids)
 
     def after_step(self, step, result):
+        if self.life.mistake == "logging":
+            raise KeyError("set at step 0")
         self.outcome.losses[step], self.outcome.times[step] = result.loss, time.monotonic()
         if step == STEPS - 1:
             self.outcome.audit = self.witness.audit(range(STEPS * faults.SAMPLES))
@@ -205,7 +207,7 @@ class Process:
                 for until in [*range(story.steps_a_call, STEPS, story.steps_a_call), STEPS]:
                     self.trainer.train(
                         self.batches,
-                        until,
+                        until - (self.life.mistake == "until"),
                         after_step=self.after_step,
                         on_rank_lost=lambda error: outcome.lost.extend(error.ranks),
                     )

@@ -1,13 +1,18 @@
 """New processes take the place of lost ranks, and the run ends as one without faults does."""
 
+import copy
 import random
+import threading
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection, hf
+from pgkit.recovery.connecting import Connections, end_waiting_threads
 from pgkit.recovery.rehearsal import publish_build, rehearse
 from pgkit.recovery.replica import Replica
+from pgkit.recovery.roster import Offer, Roster
 from pgkit.recovery.settings import RunSettings
 from pgkit.training import get_optimizer
 from tests.hf import tiny
@@ -68,17 +73,20 @@ def test_a_process_that_cannot_join_is_told_why_and_harms_nobody(tmp_path):
         (Life(1, (3,), mistake="layout"), "LayoutError", "pp is 2 here but 1 in the run"),
         (Life(0, (4,), mistake="rank"), "RecoveryError", "Rank 0 is alive in the run"),
         (Life(1, (5,), mistake="bug"), "KeyError", "typo"),
+        (Life(1, (6,), mistake="until"), "ConfigError", "until is 13 here but 14 in the run"),
+        (Life(1, (7,), mistake="data"), "ConfigError", "Make the batch from the step alone"),
+        (Life(1, (8,), mistake="logging"), "KeyError", "set at step 0"),
         (Life(1, mistake="twin"), "RecoveryError", "Rank 1 has another new process"),
-        (Life(1, (0, 9), mistake="late"), "RecoveryError", "The run has ended"),
+        (Life(1, (0, 12), mistake="late"), "RecoveryError", "The run has ended"),
     ]
-    lives = (Life(0), Life(1, dies_in=1), *(life for life, *_ in refused), Life(1, (6,), twin=7))
+    lives = (Life(0), Life(1, dies_in=1), *(life for life, *_ in refused), Life(1, (9,), twin=10))
     story = Story(Layout(2), lives, {"distributed_optimizer": True, "overlap": True})
     survivor, _, *others, _ = run_and_check(story, tmp_path)
     for outcome, (_, kind, message) in zip(others, refused, strict=True):
         assert outcome.error.startswith(kind)
         assert message in outcome.error
-    assert survivor.lost == [1]
-    assert [each.source for each in survivor.recoveries] == ["start", "replicas", "replicas"]
+    assert survivor.lost == [1, 1, 1]  # the last two had begun a step
+    assert [each.source for each in survivor.recoveries] == ["start"] + ["replicas"] * 6
 
 
 @pytest.mark.slow
@@ -100,9 +108,10 @@ def test_layer_wise_muon_goes_back_to_the_checkpoint_and_is_dealt_out_again(tmp_
 @pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_build_that_reads_files_is_rehearsed_alone(tmp_path):
-    def settings(family):
+    def settings(folder, alpha=8):
         def build(groups):
-            model = hf.from_pretrained(tmp_path / family, groups=groups)
+            lora = {"r": 4, "lora_alpha": alpha, "target_modules": ["q_proj"]}
+            model = hf.from_pretrained(tmp_path / folder, groups=groups, lora=lora)
             return model, get_optimizer(model, {"lr": 1e-3})
 
         return RunSettings(layout, build, *[None] * 8)
@@ -111,10 +120,33 @@ def test_a_build_that_reads_files_is_rehearsed_alone(tmp_path):
     if dist.get_rank() == 0:
         for family in ("llama", "qwen3"):
             tiny.reference(family).save_pretrained(tmp_path / family)
+        tuned = copy.deepcopy(tiny.reference("llama"))
+        tuned.model.norm.weight.data += 0.01
+        tuned.save_pretrained(tmp_path / "tuned")
+        getattr(tuned.config, "rope_parameters", vars(tuned.config))["rope_theta"] = 77.0
+        tuned.save_pretrained(tmp_path / "stretched")
     dist.barrier()
     with ProcessGroupCollection.create(layout) as groups:
         publish_build(store, Replica(groups, settings("llama").build, 0))
     if dist.get_rank() == 1:
         rehearse(store, settings("llama"))
-        with pytest.raises(ConfigError, match="qk_layernorm is True here but False in the run"):
-            rehearse(store, settings("qwen3"))
+        for other, message in (
+            (settings("qwen3"), "qk_layernorm is True here but False in the run"),
+            (settings("stretched"), "rotary_base is 77"),
+            (settings("llama", alpha=16), "lora_alpha is 16 here but 8 in the run"),
+            (settings("tuned"), "frozen .*final_layernorm"),
+        ):
+            with pytest.raises(ConfigError, match=message):
+                rehearse(store, other)
+
+
+@pytest.mark.ranks(2)
+def test_no_thread_still_waits_for_a_dead_joiner_at_exit():
+    if dist.get_rank() == 0:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        offer = Offer("offer", {"new": 1}, {"0": 0, "new": 1}, Layout(2).to_dict(), [0, 1])
+        before = set(threading.enumerate())
+        Connections(Roster(store, 0, {"0": 0}), offer, None, torch.device("cpu"), 300).discard()
+        store.wait(["offer/pgkit/request/0"])  # so the thread has its connection
+        end_waiting_threads()
+        assert set(threading.enumerate()) <= before
