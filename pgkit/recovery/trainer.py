@@ -168,7 +168,7 @@ class ResilientTrainer:
             StoreLostError: The host of torch's store is lost.
             RecoveryError: Another rank's code raised, or collectives fail though no rank is lost.
                 On a new process: its rank is taken, or the run has ended.
-            ConfigError: On a new process, if `build` makes another model or optimizer.
+            ConfigError: On a new process, if its build, batches or `until` are not the run's.
         """
         if self._run.closed:
             raise GroupError("This trainer is closed. Make a new one.")

@@ -133,7 +133,7 @@ def test_a_build_that_reads_files_is_rehearsed_alone(tmp_path):
         for other, message in (
             (settings("qwen3"), "qk_layernorm is True here but False in the run"),
             (settings("stretched"), "rotary_base is 77"),
-            (settings("llama", alpha=16), "lora_alpha is 16 here but 8 in the run"),
+            (settings("llama", alpha=16), "lora_alpha is 16.0 here but 8.0 in the run"),
             (settings("tuned"), "frozen .*final_layernorm"),
         ):
             with pytest.raises(ConfigError, match=message):
