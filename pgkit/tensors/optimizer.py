@@ -39,7 +39,19 @@ def optimizer_shards(
     that is not where its weights now are. If it is offloaded, that state comes back with the rest.
     """
     owned = by_owner(shards)
-    found: list[Shard] = []
+    return [
+        part
+        for slot, tensors in state_by_slot(optimizer, device)
+        for shard in shards_of(slot, owned)
+        for name, tensor in tensors.items()
+        for part in _cut(shard, slot, f"{PREFIX}{name}.{shard.key}", local(tensor))
+    ]
+
+
+def state_by_slot(
+    optimizer: object, device: torch.device | None
+) -> Iterator[tuple[Slot, dict[str, Tensor]]]:
+    """The tensors that `optimizer_shards` cuts up, by their names."""
     for inner, slots in slots_by_optimizer(optimizer):
         kind, group_of = kind_of(inner), _groups_by_tensor(inner)
         if device and (away := optimizer_record(inner).offloaded):
@@ -52,10 +64,7 @@ def optimizer_shards(
                 tensors["fp32_param"] = slot.stepped
             elif (master := kind.own_master(slot.stepped)) is not None and is_narrow:
                 tensors["fp32_param"] = master
-            for shard in shards_of(slot, owned):
-                for name, tensor in tensors.items():
-                    found += _cut(shard, slot, f"{PREFIX}{name}.{shard.key}", local(tensor))
-    return found
+            yield slot, tensors
 
 
 @contextlib.contextmanager

@@ -8,12 +8,17 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
+import torch
 import torch.distributed as dist
-from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
+from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, MegatronOptimizer
 
+from pgkit.errors import ConfigError
+from pgkit.tensors.rank_state import KEY, make_first_state, prepare_load, rank_state
 from pgkit.tensors.set_weights import SetWeights
 from pgkit.upstream.bindings import temporarily
+from pgkit.upstream.megatron.wrappers import inner_optimizers
 from pgkit.upstream.patches import Patch, Scope, under
 
 _log = logging.getLogger("pgkit.training")
@@ -41,6 +46,7 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
     Args:
         parts: The optimizers of a chain that has not stepped.
         members: All ranks that train the model.
+        device: Where they do.
         check_for_nan: Skip a step whose gradients are not finite, even with no loss scale.
         activate: Makes the model's collection the active one.
     """
@@ -49,12 +55,14 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
         self,
         parts: list[MegatronOptimizer],
         members: dist.ProcessGroup,
+        device: torch.device,
         check_for_nan: bool,
         activate: Callable[[], AbstractContextManager[object]],
     ) -> None:
         _CHAIN.require()
         super().__init__(parts)
         self._members, self._check_for_nan, self._activate = members, check_for_nan, activate
+        self._device = device
         self._grad_norm: float | None = None
         self._set_weights: SetWeights | None = None
         # Each part would move a scale of its own, though the loss is scaled by the first one's.
@@ -72,12 +80,46 @@ class UnanimousOptimizer(ChainedOptimizer):  # type: ignore[misc]
             self._set_weights = None
 
     def state_dict(self) -> object:
-        with self._activate():
-            return super().state_dict()
+        """It has this rank's master weights and moments, under the distributed optimizer too."""
+        with self._activate(), self._without_empty_parts():
+            state_dict = super().state_dict()
+            for part, saved in self._distributed_parts(state_dict):
+                saved[KEY] = rank_state(part, self._members.rank(), self._device)
+            return state_dict
 
     def load_state_dict(self, state_dict: object) -> None:
-        with self._activate():
+        if isinstance(state_dict, dict) and 0 in state_dict:  # from `sharded_state_dict`
+            with self._activate():
+                super().load_state_dict(state_dict)
+            return
+        with self._activate(), self._without_empty_parts():
+            parts, rank = self._distributed_parts(state_dict), self._members.rank()
+            if parts and all(KEY in saved for _, saved in parts):
+                for load in [prepare_load(*each, rank, self._device) for each in parts]:
+                    load()
+                return
+            for part, saved in parts:
+                if "param_state" not in saved:
+                    make_first_state(part, self._device)
             super().load_state_dict(state_dict)
+
+    def _without_empty_parts(self) -> AbstractContextManager[object]:
+        """Megatron's fail in `state_dict`. There is one if only experts are trained."""
+        parts = [part for part in self.chained_optimizers if inner_optimizers(part)]
+        return temporarily(self, chained_optimizers=parts)
+
+    def _distributed_parts(self, state_dict: Any) -> list[tuple[DistributedOptimizer, Any]]:
+        """Each with its entry in `state_dict`."""
+        parts = self.chained_optimizers
+        if not any(isinstance(part, DistributedOptimizer) for part in parts):
+            return []
+        entries = [state_dict] if isinstance(state_dict, dict) else state_dict
+        if len(entries) != len(parts) or not all("optimizer" in each for each in entries):
+            raise ConfigError(
+                "The state_dict() is that of another optimizer or layout. Save and load with "
+                "pgkit.checkpoint, which crosses between them."
+            )
+        return list(zip(parts, entries, strict=True))
 
     def sharded_state_dict(self, *args: object, **kwargs: object) -> object:
         with self._activate():

@@ -85,6 +85,8 @@ def optimizer_config(
     fields = {"weight_decay": 0.01, "use_distributed_optimizer": distributed} | fields
     if "muon" in fields["optimizer"]:  # before 0.20, the default depends on the TP size
         fields.setdefault("muon_tp_mode", "duplicated")
+    if fields.get("optimizer_cpu_offload"):  # as Megatron's flag; its class would offload nothing
+        fields.setdefault("optimizer_offload_fraction", 1.0)
     least_scale = fields.get("min_loss_scale", 1)
     fields.setdefault("initial_loss_scale", max(_INITIAL_LOSS_SCALE, least_scale))
     check(defaults_of(OptimizerConfig) | fields)

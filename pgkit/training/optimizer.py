@@ -62,7 +62,7 @@ def get_optimizer(
     check_for_nan = chunks[0].ddp_config.check_for_nan_in_grad
     members = members_of(groups).group()
     activate = functools.partial(_activated, groups, config)
-    optimizer = UnanimousOptimizer(parts, members, check_for_nan, activate)
+    optimizer = UnanimousOptimizer(parts, members, groups.device, check_for_nan, activate)
     if check_for_nan:
         for chunk in chunks:
             ddp_settings.leave_nan_check_to_the_optimizer(chunk)
