@@ -13,12 +13,9 @@ from pgkit.tensors.coded import Coded, Scaled
 from pgkit.tensors.kinds import kind_of
 from pgkit.tensors.optimizer import first_state_apart, state_by_slot
 from pgkit.tensors.optimizer_settings import plain_settings
+from pgkit.upstream.megatron.layer_wise import require_own_state
 
 KEY = "rank_state"
-_FIX = (
-    "Each rank must load its own, on the same layout and with the same form of the optimizer. "
-    "pgkit.checkpoint loads on any."
-)
 
 
 def rank_state(part: DistributedOptimizer, rank: int, device: torch.device) -> dict[str, object]:
@@ -35,15 +32,15 @@ def prepare_load(
 ) -> Callable[[], None]:
     """Refuse a `state_dict` that does not fit, or return what loads it."""
     own = saved[KEY]
-    if own["rank"] != rank:
-        raise ConfigError(
-            f"Member {rank} was given the optimizer's state_dict() of member {own['rank']}. {_FIX}"
-        )
+    require_own_state(own["rank"], rank)
     with first_state_apart(part) as put_first_state:
         tensors = _stored(part, device)
     sizes = [len(group["params"]) for group in part.param_groups]
     if _form(own["tensors"]) != _form(tensors) or list(map(len, own["steps"])) != sizes:
-        raise ConfigError(f"The state_dict() has other tensors than this optimizer. {_FIX}")
+        raise ConfigError(
+            "The state_dict() has other tensors than this optimizer. To change the layout or the "
+            "optimizer's form, save and load with pgkit.checkpoint."
+        )
 
     @torch.no_grad()
     def load() -> None:

@@ -12,10 +12,12 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer, OptimizerConfig
 from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
 
+from pgkit.errors import ConfigError
 from pgkit.upstream.megatron.parallel_state import NativeCollection
 from pgkit.upstream.megatron.wrappers import bucket_groups, inner_optimizers
 from pgkit.upstream.patches import Patch, Scope, editing, under
 
+_OWNER = "member"
 _STOCK = ".optimizer.layer_wise_optimizer:LayerWiseDistributedOptimizer."
 _LAYER_WISE = Patch(
     "layer_wise_on_a_collection",
@@ -54,6 +56,7 @@ class LayerWiseOptimizer(LayerWiseDistributedOptimizer):  # type: ignore[misc]
         # In bf16 Megatron wraps torch's optimizers itself, once it has dealt out the parameters.
         links = [part.optimizer if config.bf16 else part for part in parts]
         super().__init__(links, config, groups, [part.init_state_fn for part in parts])
+        self._member = members.rank()
         for link in self.chained_optimizers:
             link.grad_stats_parallel_group, link.tp_group = members, groups.tp
 
@@ -68,8 +71,17 @@ class LayerWiseOptimizer(LayerWiseDistributedOptimizer):  # type: ignore[misc]
     def allgather_params(self) -> None:
         self.broadcast_params()
 
+    def state_dict(self) -> object:
+        """It says whose it is, since another replica's parameters may have the same shapes."""
+        state_dict = super().state_dict()
+        for entry in _entries(state_dict):
+            entry[_OWNER] = self._member
+        return state_dict
+
     def load_state_dict(self, state_dict: object) -> None:
         """Megatron's takes only a dict, though its `state_dict` gives a list."""
+        for entry in _entries(state_dict):
+            require_own_state(entry.get(_OWNER, self._member), self._member)
         if isinstance(state_dict, list):
             state_dict = dict(enumerate(state_dict))
         super().load_state_dict(state_dict)
@@ -85,6 +97,18 @@ class LayerWiseOptimizer(LayerWiseDistributedOptimizer):  # type: ignore[misc]
 
     def count_zeros(self) -> object:
         return sum(link.count_zeros() for link in self.chained_optimizers)
+
+
+def _entries(state_dict: Any) -> list[dict[str, Any]]:
+    return state_dict if isinstance(state_dict, list) else [state_dict]
+
+
+def require_own_state(owner: int, member: int) -> None:
+    if owner != member:
+        raise ConfigError(
+            f"Member {member} was given the optimizer's state_dict() of member {owner}. Each rank "
+            "must load its own. pgkit.checkpoint loads on any layout."
+        )
 
 
 @editing(
