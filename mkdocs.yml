@@ -36,6 +36,7 @@ nav:
       - huggingface.md
       - adapters.md
       - transformer-engine.md
+      - modules.md
   - Save and move weights:
       - checkpoints.md
       - resharding.md

@@ -20,6 +20,7 @@ from pgkit.layout import Coords, Layout
 if TYPE_CHECKING:
     from pgkit.collections import (
         GlobalRead,
+        ModuleGroups,
         ProcessGroupCollection,
         RandomStreams,
         audit_globals,
@@ -39,6 +40,7 @@ __all__ = [
     "LayoutError",
     "MissingExtraError",
     "MissingGroupError",
+    "ModuleGroups",
     "PgkitError",
     "ProcessGroupCollection",
     "RandomStreams",

@@ -9,15 +9,16 @@ from pathlib import Path
 import attrs
 
 from pgkit.arguments import Json
-from pgkit.cli.layout_drawing import print_layout
+from pgkit.cli.layout_drawing import print_layout, print_modules
 from pgkit.cli.layout_flags import add_layout_flags, given_layout_flags
 from pgkit.cli.layout_model import print_layouts
+from pgkit.cli.layout_modules import add_module_flags, given_layout, given_modules
 from pgkit.cli.terminal import new_console
 from pgkit.errors import ConfigError, LayoutError
 from pgkit.estimate.layouts import describe_layouts
 from pgkit.layout import Layout
 from pgkit.layout.drawing import nodes, svg
-from pgkit.layout.drawing.picture import MAX_DRAWN_RANKS
+from pgkit.layout.drawing.picture import MAX_DRAWN_RANKS, own_view
 from pgkit.layout.ranks import whole_number
 
 _FORMAT_VERSION = 1
@@ -25,6 +26,7 @@ _FORMAT_VERSION = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_layout_flags(parser)
+    add_module_flags(parser)
     view = parser.add_argument_group("view")
     view.add_argument(
         "--gpus-per-node",
@@ -59,15 +61,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     gpus_per_node = whole_number("--gpus-per-node", arguments.gpus_per_node)
-    if arguments.model is None:
-        _draw(arguments, gpus_per_node)
-    else:
+    if arguments.model is not None:
         _list_layouts(arguments, gpus_per_node)
+    elif arguments.module:
+        _draw_modules(arguments, gpus_per_node)
+    else:
+        _draw(arguments, gpus_per_node)
     return 0
 
 
 def _draw(arguments: argparse.Namespace, gpus_per_node: int) -> None:
-    layout, rank = Layout(**given_layout_flags(arguments)), arguments.rank
+    layout, rank = given_layout(arguments), arguments.rank
     _check_size(layout.world_size)
     roles = _checked_roles(layout, arguments.role)
     if rank is not None:
@@ -80,7 +84,34 @@ def _draw(arguments: argparse.Namespace, gpus_per_node: int) -> None:
         print_layout(new_console(), layout, gpus_per_node, roles, rank)
 
 
+def _draw_modules(arguments: argparse.Namespace, gpus_per_node: int) -> None:
+    layouts, rank = given_modules(arguments), arguments.rank
+    for layout in layouts.values():
+        _check_size(layout.world_size)
+    roles = list(dict.fromkeys(arguments.role))
+    for role in roles:
+        if not any(layout.groups(role) for layout in layouts.values()):
+            raise LayoutError(f"No module has groups for {role!r}. Leave it out of --role.")
+    if rank is not None and not any(rank in layout.ranks for layout in layouts.values()):
+        raise LayoutError(f"Rank {rank} is in no module. Give --rank one of their ranks.")
+    if arguments.svg:
+        _write(arguments.svg, svg.draw_modules(layouts, gpus_per_node, roles, rank))
+    if not arguments.json:
+        print_modules(new_console(), layouts, gpus_per_node, roles, rank)
+        return
+    modules = {}
+    for name, layout in layouts.items():
+        own_roles, own_rank = own_view(layout, roles or nodes.distinct_roles(layout), rank)
+        modules[name] = _as_data(layout, gpus_per_node, own_roles, own_rank)
+    _print_json({"modules": modules})
+
+
 def _list_layouts(arguments: argparse.Namespace, gpus_per_node: int) -> None:
+    if arguments.module or arguments.ranks:
+        raise ConfigError(
+            "--model lists the layouts of one model, wherever its ranks are. "
+            "Leave out --module and --ranks."
+        )
     if arguments.svg or arguments.role or arguments.rank is not None:
         raise ConfigError(
             "--model lists layouts, and --svg, --role and --rank show one. "

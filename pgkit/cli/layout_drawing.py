@@ -1,17 +1,27 @@
 """A layout's picture in the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 from rich.columns import Columns
 from rich.console import Console
 from rich.padding import Padding
+from rich.rule import Rule
 from rich.text import Text
 
 from pgkit.cli.terminal import print_notes, table_of
 from pgkit.layout import Layout
 from pgkit.layout.drawing.nodes import crossing_warnings, distinct_roles, drawn_roles, spread_of
-from pgkit.layout.drawing.picture import Cell, Gap, Panel, headline, legend, panel_of
+from pgkit.layout.drawing.picture import (
+    Cell,
+    Gap,
+    Panel,
+    headline,
+    legend,
+    module_heading,
+    own_view,
+    panel_of,
+)
 from pgkit.layout.ranks import abbreviate
 from pgkit.layout.roles import DENSE_AXES, EXPERT_AXES
 
@@ -37,6 +47,24 @@ def print_layout(
     if warnings := crossing_warnings(layout, gpus_per_node):
         console.print()
         print_notes(console, "Warning", "yellow", warnings)
+
+
+def print_modules(
+    console: Console,
+    layouts: Mapping[str, Layout],
+    gpus_per_node: int,
+    roles: Sequence[str],
+    rank: int | None,
+) -> None:
+    """Print each module's layout under its name."""
+    for place, (name, layout) in enumerate(layouts.items()):
+        if place:
+            console.print()
+        console.print(Rule(Text(module_heading(name, layout), "bold"), align="left", style="dim"))
+        own_roles, own_rank = own_view(layout, roles, rank)
+        if own_rank != rank:
+            console.print(f"Rank {rank} is not a member.")
+        print_layout(console, layout, gpus_per_node, own_roles, own_rank)
 
 
 @attrs.frozen

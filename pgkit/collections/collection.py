@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,7 @@ from pgkit.collections.backends import real_backend
 from pgkit.collections.communicators import require_distributed
 from pgkit.collections.members import Members
 from pgkit.collections.state import GroupState, open_roles
-from pgkit.errors import GroupError, MissingGroupError, did_you_mean
+from pgkit.errors import GroupError, LayoutError, MissingGroupError, did_you_mean
 from pgkit.layout import Layout
 from pgkit.layout.roles import ALL_ROLES, DENSE_AXES, EXPERT_AXES
 from pgkit.rng.streams import RandomStreams
@@ -28,6 +28,7 @@ from pgkit.upstream.megatron import parallel_state, quiet
 from pgkit.upstream.megatron.parallel_state import NATIVE_ROLES, NativeCollection
 
 open_collections: "weakref.WeakSet[ProcessGroupCollection]" = weakref.WeakSet()
+_Collection = TypeVar("_Collection", bound="ProcessGroupCollection")
 _SHARDING = ("gtp_remat", "expt_gtp_remat")
 
 
@@ -35,7 +36,7 @@ class _ReadOnlyError(GroupError, AttributeError):
     pass
 
 
-class _NotPicklableError(GroupError, TypeError):
+class NotPicklableError(GroupError, TypeError):
     pass
 
 
@@ -107,25 +108,12 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
             LayoutError: On every member, if they disagree. The message names the difference.
             GroupError: If some members do not come in time. The message names them.
         """
+        if isinstance(layout, Mapping) and any(isinstance(v, Layout) for v in layout.values()):
+            raise LayoutError(
+                "A collection has one layout. For several, use ModuleGroups.create()."
+            )
         require_layout("layout", layout)
-        return cls._open(layout, backend, timeout, device, options, {})
-
-    @classmethod
-    def _open(
-        cls,
-        layout: Layout,
-        backend: str | None,
-        timeout: timedelta | float | None,
-        device: torch.device | str | int | None,
-        options: object,
-        given: dict[str, Any],
-    ) -> Self:
-        chosen = None if device is None else borrowing.checked_device(device, None)
-        roles, owner = open_roles(layout, backend, timeout, options, given)
-        chosen = chosen or borrowing.device_for(map(roles.__getitem__, DENSE_AXES))
-        groups = cls.__new__(cls)
-        _start(groups, GroupState(roles, chosen, layout, layout.vpp, owner))
-        return groups
+        return open_collection(cls, layout, backend, timeout, device, options, {})
 
     @classmethod
     def from_mpu(cls) -> "ProcessGroupCollection":
@@ -174,7 +162,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         given = {name: mesh.get_group(name) for name in mesh.mesh_dim_names or ()}
         backend = real_backend(given.values())
         given = borrowing.checked_roles(given, layout)
-        return cls._open(layout, backend, timeout, mesh.device_type, None, given)
+        return open_collection(cls, layout, backend, timeout, mesh.device_type, None, given)
 
     def to_device_mesh(self, *, expert: bool = False) -> DeviceMesh:
         """A mesh over `pp`, `dp`, `cp` and `tp` on this collection's own groups.
@@ -258,7 +246,7 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         return self
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise _NotPicklableError(
+        raise NotPicklableError(
             "A ProcessGroupCollection holds live communicators and cannot be pickled. Pickle its "
             ".layout, and pass that to ProcessGroupCollection.create()."
         )
@@ -267,6 +255,24 @@ class ProcessGroupCollection(NativeCollection):  # type: ignore[misc]
         state = self._state
         held = state.known_layout or ", ".join(borrowing.ranks_by_role(vars(self)))
         return f"<ProcessGroupCollection {held} {'closed' if state.closed else state.device}>"
+
+
+def open_collection(
+    kind: type[_Collection],
+    layout: Layout,
+    backend: str | None,
+    timeout: timedelta | float | None,
+    device: torch.device | str | int | None,
+    options: object,
+    given: dict[str, Any],
+) -> _Collection:
+    """A collection that borrows the roles `given`, and creates and owns the rest."""
+    chosen = None if device is None else borrowing.checked_device(device, None)
+    roles, owner = open_roles(layout, backend, timeout, options, given)
+    chosen = chosen or borrowing.device_for(map(roles.__getitem__, DENSE_AXES))
+    groups = kind.__new__(kind)
+    _start(groups, GroupState(roles, chosen, layout, layout.vpp, owner))
+    return groups
 
 
 def state_of(groups: ProcessGroupCollection, *, closed_ok: bool = False) -> GroupState:

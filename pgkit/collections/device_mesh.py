@@ -1,6 +1,6 @@
 """Translate between a layout and torch's `DeviceMesh`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.distributed import ProcessGroup
@@ -24,11 +24,7 @@ def layout_of(mesh: DeviceMesh, ep: int | None, expt_tp: int | None, vpp: int | 
                 "Give a dense mesh its experts with ep= and expt_tp=."
             )
     size = dict(zip(names, mesh.shape, strict=True))
-    order = [name.removeprefix("expt_") for name in reversed(names)]
-    usual = DEFAULT_ORDER.split("-")
-    for index, axis in enumerate(usual):
-        if axis not in order:  # an axis that the mesh lacks goes where it usually is
-            order.insert(order.index(usual[index - 1]) + 1 if index else 0, axis)
+    order = with_usual_axes([name.removeprefix("expt_") for name in reversed(names)])
     return Layout(
         tp=size.get("tp", size.get("expt_tp", 1)),
         pp=size.get("pp", 1),
@@ -39,6 +35,15 @@ def layout_of(mesh: DeviceMesh, ep: int | None, expt_tp: int | None, vpp: int | 
         order="-".join(order),
         ranks=mesh.mesh.flatten().tolist(),
     )
+
+
+def with_usual_axes(axes: Sequence[str]) -> list[str]:
+    """A whole order, in which each axis that `axes` lacks goes where it usually is."""
+    order, usual = list(axes), DEFAULT_ORDER.split("-")
+    for index, axis in enumerate(usual):
+        if axis not in order:
+            order.insert(order.index(usual[index - 1]) + 1 if index else 0, axis)
+    return order
 
 
 def mesh_of(layout: Layout, groups: Mapping[str, ProcessGroup], device: torch.device) -> DeviceMesh:

@@ -17,6 +17,7 @@ from pgkit.collections.collection import (
     open_collections,
     state_of,
 )
+from pgkit.collections.modules import ModuleGroups
 from pgkit.errors import ConfigError, GroupError, MissingGroupError
 from pgkit.layout.roles import check_role
 from pgkit.protocols import Model
@@ -141,6 +142,12 @@ def _as_collection(groups: object) -> ProcessGroupCollection:
     if isinstance(groups, ProcessGroupCollection):
         state_of(groups)
         return groups
+    if isinstance(groups, ModuleGroups):
+        choices = " or ".join(f'groups["{name}"]' for name in groups)
+        raise GroupError(
+            f"This call takes one collection, and was given a ModuleGroups. Pass {choices}, on "
+            "the ranks where that is not None."
+        )
     if not isinstance(groups, NativeCollection):
         raise GroupError(
             f"groups={groups!r} is not a collection. Pass ProcessGroupCollection.create(layout)."

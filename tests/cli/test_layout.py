@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 from rich.console import Console
@@ -138,3 +139,38 @@ def test_a_reader_that_stops_early_causes_no_traceback():
         assert command.stdout.read(1) == b"{"
         command.stdout.close()
         assert not command.stderr.read()
+
+
+MODULES = "--world-size 4 --module vision --module language --ranks 2-5 --tp 2"
+
+
+def test_each_module_is_drawn_with_the_flags_that_follow_it(layout_command, tmp_path):
+    layouts = {"vision": Layout(4), "language": Layout(tp=2, ranks=range(2, 6))}
+    modules = json.loads(layout_command(f"{MODULES} --json"))["modules"]
+    assert {name: Layout.from_dict(own["layout"]) for name, own in modules.items()} == layouts
+
+    shown = layout_command(f"{MODULES} --role dp --svg {tmp_path / 'modules.svg'}")
+    assert re.search(r"(?s)vision: ranks 0-3.*0:0 1:0 2:0 3:0.*language: ranks 2-5.*2:0 3:1", shown)
+    drawn = {
+        part.get("data-module"): [int(text) for text in part.itertext() if text.isdigit()]
+        for part in ElementTree.parse(tmp_path / "modules.svg").findall("{*}g")
+    }
+    assert drawn == {name: list(layout.ranks) for name, layout in layouts.items()}
+    shown = layout_command(f"{MODULES} --rank 5")
+    assert re.search("(?s)Rank 5 is not a member.*language.*Rank 5 is GPU 5", shown)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--module vision", "vision is given twice"),
+        ("--pp 3", "In --module language: "),
+        ("--ranks 5-2", "--ranks '5-2' cannot be used"),
+        ("--rank 6", "Rank 6 is in no module"),
+        ("--role hcp", "No module has groups for 'hcp'"),
+        ("--model config.json", "Leave out --module"),
+    ],
+)
+def test_bad_modules_are_refused(capsys, flags, message):
+    assert main(["layout", *MODULES.split(), *flags.split()]) == 2
+    assert message in capsys.readouterr().err

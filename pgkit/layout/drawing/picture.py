@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from pgkit.layout.drawing.nodes import counted, node_count
+from pgkit.layout.ranks import abbreviate
 
 if TYPE_CHECKING:
     from pgkit.layout import Layout
@@ -70,6 +71,18 @@ class Panel:
 def headline(layout: "Layout", gpus_per_node: int) -> str:
     nodes = counted(node_count(layout, gpus_per_node), "node")
     return f"{counted(layout.world_size, 'rank')} on {nodes} of {counted(gpus_per_node, 'GPU')}"
+
+
+def module_heading(name: str, layout: "Layout") -> str:
+    return f"{name}: rank{'s' * (layout.world_size > 1)} {abbreviate(layout.ranks)}"
+
+
+def own_view(
+    layout: "Layout", roles: Sequence[str], rank: int | None
+) -> tuple[list[str], int | None]:
+    """Of the roles and the rank that were chosen for all modules, those that this one has."""
+    is_member = rank is not None and rank in layout.ranks
+    return [role for role in roles if layout.groups(role)], rank if is_member else None
 
 
 def legend(panels: Sequence[Panel], rank: int | None) -> str:

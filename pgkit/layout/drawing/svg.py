@@ -2,9 +2,11 @@
 
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING
+
+import attrs
 
 from pgkit.layout.drawing.nodes import (
     USUAL_GPUS_PER_NODE,
@@ -20,6 +22,8 @@ from pgkit.layout.drawing.picture import (
     Row,
     headline,
     legend,
+    module_heading,
+    own_view,
     panel_of,
 )
 
@@ -43,6 +47,35 @@ def draw(
     rank: int | None = None,
 ) -> str:
     """One panel for each of `roles`, by default the layout's axes. `rank` picks out its groups."""
+    return _document(_section(layout, gpus_per_node, roles, rank))
+
+
+def draw_modules(
+    layouts: Mapping[str, "Layout"], gpus_per_node: int, roles: Sequence[str], rank: int | None
+) -> str:
+    """The picture of each module's layout, one below the other."""
+    parts, width, height = [], 0, 0
+    for name, layout in layouts.items():
+        own_roles, own_rank = own_view(layout, roles, rank)
+        heading = f"{module_heading(name, layout)}. "
+        section = _section(layout, gpus_per_node, own_roles, own_rank, heading)
+        place = f'<g data-module="{escape(name)}" transform="translate(0 {height})">'
+        parts += [place, *section.parts, "</g>"]
+        width, height = max(width, section.width), height + section.height + _LINE
+    return _document(_Section(f"Modules: {', '.join(layouts)}", parts, width, height - _LINE))
+
+
+@attrs.frozen
+class _Section:
+    title: str
+    parts: list[str]
+    width: int
+    height: int
+
+
+def _section(
+    layout: "Layout", gpus_per_node: int, roles: Sequence[str], rank: int | None, heading: str = ""
+) -> _Section:
     panels = [panel_of(layout, r, gpus_per_node, rank=rank) for r in roles or drawn_roles(layout)]
     last = max(layout.ranks)
     cell = max(len(str(last)), 2) * _CHARACTER + 9
@@ -54,7 +87,7 @@ def draw(
     across = math.ceil(len(panels) / bands)
 
     axes = (f"{axis} {getattr(layout, axis)}" for axis in main_roles(layout))
-    title = f"{headline(layout, gpus_per_node)}: {', '.join(axes)}"
+    title = f"{heading}{headline(layout, gpus_per_node)}: {', '.join(axes)}"
     subject = legend(panels, rank)
     width = max(across * pitch - _GUTTER, len(title) * (_CHARACTER + 2), len(subject) * _CHARACTER)
 
@@ -69,14 +102,19 @@ def draw(
         for line in textwrap.wrap(f"Warning: {warning}", width // _CHARACTER):
             y += _LINE
             parts.append(_text(0, y - 4, line, f'fill="{_AMBER}"'))
+    return _Section(title, parts, width, y)
 
-    width, height = width + 2 * _MARGIN, y + 2 * _MARGIN
+
+def _document(section: _Section) -> str:
+    width, height = section.width + 2 * _MARGIN, section.height + 2 * _MARGIN
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{width}" height="{height}" '
         f'viewBox="-{_MARGIN} -{_MARGIN} {width} {height}" fill="{_GREY}" font-size="11" '
         'font-family="system-ui, Helvetica, Arial, sans-serif">'
     )
-    return "\n".join([opening, f"<title>{escape(title)}</title>", *parts, "</svg>\n"])
+    return "\n".join(
+        [opening, f"<title>{escape(section.title)}</title>", *section.parts, "</svg>\n"]
+    )
 
 
 def _panel(panel: Panel, x: int, y: int, width: int, rank: int | None) -> Iterator[str]:
