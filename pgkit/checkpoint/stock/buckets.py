@@ -18,7 +18,7 @@ from torch.distributed.checkpoint import TensorStorageMetadata
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from pgkit.checkpoint.contents import Contents
-from pgkit.checkpoint.stock.pieces import Piece, pieces_of_run, state_key
+from pgkit.checkpoint.stock.pieces import StatePiece, pieces_of_run, state_key
 from pgkit.layout import Layout
 from pgkit.tensors.aliases import match_keys
 from pgkit.tensors.shard import Shard
@@ -64,7 +64,7 @@ def fitting_pieces(
     weights: Mapping[str, TensorStorageMetadata],
     contents: Contents,
     layout: Layout,
-) -> list[list[Piece]]:
+) -> list[list[StatePiece]]:
     """This rank's state, once for each order of its parameters that fits the buckets.
 
     Args:
@@ -78,7 +78,7 @@ def fitting_pieces(
     stage_start = layout.tp * at.pp
     of_experts = buffers.get((True, at.expt_tp + layout.expt_tp * (at.ep + layout.ep * at.pp)), [])
     chunks = list(_trained_parameters(contents, weights, layout.tp))
-    fitting: list[list[Piece]] = []
+    fitting: list[list[StatePiece]] = []
     for order in _orders(chunks):
         dense, experts = _in_buffers(order, apart=any(is_expert for is_expert, _ in buffers))
         try:
@@ -193,7 +193,7 @@ def _in_buffers(
 
 def _pieces(
     own: Sequence[list[_Parameter]], saved: Sequence[_Buffer], ranks_away: int = 0
-) -> Iterator[Piece]:
+) -> Iterator[StatePiece]:
     """From another tensor-parallel rank, only the vocabulary is taken."""
     if len(own) != len(saved):
         raise _DoesNotFit

@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 STATE_KEY = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(\w+)\.(.+)")
 
 
-class Piece(NamedTuple):
+class StatePiece(NamedTuple):
     """`box` of the state `key`, of the whole `shape`, is the stored `item` from element `first`."""
 
     key: str
@@ -34,18 +34,18 @@ def state_key(name: str, weight: str) -> str:
 
 def pieces_of_run(
     key: str, shape: Shape, outer: Box, item: MetadataIndex, start: int, length: int
-) -> Iterator[Piece]:
+) -> Iterator[StatePiece]:
     """`item` holds `length` of the flattened elements of `outer`, and may reach past both ends."""
     first = max(-start, 0)
     for part in boxes_of_range(outer.shape, max(start, 0), min(start + length, outer.numel)):
         offset = tuple(a + b for a, b in zip(outer.offset, part.offset, strict=True))
-        yield Piece(key, shape, Box(offset, part.shape), item, first)
+        yield StatePiece(key, shape, Box(offset, part.shape), item, first)
         first += part.numel
 
 
 def pieces_by_weight(
     stored: Mapping[str, TensorStorageMetadata], shape_of: Mapping[str, Shape]
-) -> Iterator[Piece]:
+) -> Iterator[StatePiece]:
     """The formats that store state under its weight's key.
 
     The plain optimizer and `fully_reshardable` store it in the weight's shape.
@@ -62,7 +62,7 @@ def pieces_by_weight(
         for chunk in tensor.chunks:
             item = MetadataIndex(stored_key, chunk.offsets)
             if not is_grid:
-                yield Piece(key, size, Box(tuple(chunk.offsets), tuple(chunk.sizes)), item, 0)
+                yield StatePiece(key, size, Box(tuple(chunk.offsets), tuple(chunk.sizes)), item, 0)
                 continue
             cell = tuple(whole // count for whole, count in zip(shape, size, strict=False))
             outer = Box(tuple(a * b for a, b in zip(chunk.offsets, cell, strict=False)), cell)

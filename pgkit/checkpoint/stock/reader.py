@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.metadata import (
 from pgkit.checkpoint.contents import Contents
 from pgkit.checkpoint.stock import folders
 from pgkit.checkpoint.stock.buckets import fitting_pieces
-from pgkit.checkpoint.stock.pieces import Piece, pieces_by_weight
+from pgkit.checkpoint.stock.pieces import StatePiece, pieces_by_weight
 from pgkit.checkpoint.stock.schedule import SCHEDULE_KEYS, in_unit_of
 from pgkit.checkpoint.stock.settings import (
     groups_without_match,
@@ -65,7 +65,7 @@ class StockReader(CheckingReader):
         self._weights = {k: v for k, v in self.tensors.items() if not _OF_OPTIMIZER.match(k)}
         self.pretrained = None if self._weights else folders.pretrained_folder(folder)
         self._objects: dict[str, object] = {}
-        self._pieces: dict[MetadataIndex, Piece] = {}
+        self._pieces: dict[MetadataIndex, StatePiece] = {}
         self._own: dict[str, list[Shard]] = defaultdict(list)
         self._index = functools.cache(lambda key: BoxIndex(self.chunks(key)))
         self._weight_chunk = functools.lru_cache(2)(self.read_tensor)
@@ -171,7 +171,7 @@ class StockReader(CheckingReader):
     def _add_object(self, key: str, value: object) -> None:
         self._objects[key], self.items[key] = value, BytesStorageMetadata()
 
-    def _add_state(self, pieces: list[Piece]) -> None:
+    def _add_state(self, pieces: list[StatePiece]) -> None:
         """It takes the place of the stored state."""
         self._pieces = {MetadataIndex(piece.key, piece.box.offset): piece for piece in pieces}
         self.tensors = dict(self._weights)
@@ -192,7 +192,7 @@ class StockReader(CheckingReader):
 
     def _pieces_in_buckets(
         self, by_link: dict[int, dict[str, object]], contents: Contents, layout: Layout
-    ) -> list[Piece]:
+    ) -> list[StatePiece]:
         """If several orders of the parameters fit, the values where they differ must tell."""
         experts = [
             n for n, link in by_link.items() if any(values_named("is_expert_parallel", link))
@@ -216,7 +216,7 @@ class StockReader(CheckingReader):
                     f"{shard.global_shape}. Build the model as it was saved."
                 )
 
-    def _hold(self, pieces: Iterable[Piece]) -> bool:
+    def _hold(self, pieces: Iterable[StatePiece]) -> bool:
         masters = [piece for piece in pieces if piece.key.startswith(MASTER_PREFIX)]
         try:
             for piece in masters[:_PROBES]:
@@ -225,7 +225,7 @@ class StockReader(CheckingReader):
             return False
         return True
 
-    def _values(self, piece: Piece, *, check: bool = True) -> torch.Tensor:
+    def _values(self, piece: StatePiece, *, check: bool = True) -> torch.Tensor:
         stored = self._state_chunk(piece.item).reshape(-1)
         values = stored[piece.first : piece.first + piece.box.numel].view(piece.box.shape)
         if not piece.key.startswith(MASTER_PREFIX):
@@ -299,6 +299,6 @@ def _rounds_to(masters: torch.Tensor, weights: torch.Tensor) -> bool:
     return torch.allclose(weights.float(), masters.float(), rtol=2**-7, atol=1e-7, equal_nan=True)
 
 
-def _place(piece: Piece) -> tuple[str, tuple[int, ...]]:
+def _place(piece: StatePiece) -> tuple[str, tuple[int, ...]]:
     """In this order, each stored chunk is read once."""
     return piece.item.fqn, tuple(piece.item.offset or ())
