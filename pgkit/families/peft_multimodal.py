@@ -18,7 +18,7 @@ from pgkit.families.peft_targets import (
 _NESTED_ROOT = "model.language_model."
 _OLDER_NESTED_ROOT = "language_model.model."  # before transformers 4.52
 # From such a multimodal folder AutoModelForCausalLM builds only the text model.
-_ALSO_BUILT_ALONE = ("qwen3_5_text",)
+_ALSO_BUILT_ALONE = ("qwen3_5_text", "qwen3_5_moe_text")
 _PATTERNS = ("rank_pattern", "alpha_pattern")
 
 _Summary = list[tuple[str, int, float]]  # each target's name, rank and alpha

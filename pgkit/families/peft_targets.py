@@ -16,6 +16,8 @@ from pgkit.families.weights import Address, Placed, RowRun, Stored, Weight, plac
 PREFIX = "base_model.model."
 TEXT_ROOT = "model."
 _OUTER = ("lm_head", "model.embed_tokens")
+# PEFT does not take the names of linears, such as up_proj, for these families' experts and routers.
+_WITHOUT_OLD_NAMES = ("qwen3_5_moe_text",)
 
 
 @attrs.define(eq=False)
@@ -85,7 +87,9 @@ def targets_of(model: Architecture, config: Json, root: str = TEXT_ROOT) -> list
     modules = modules or []
     _refuse_what_has_no_adapter(model, candidates, config, root)
     ranks, alphas = dict(config["rank_pattern"]), dict(config["alpha_pattern"])
-    if old_names and root == TEXT_ROOT:  # PEFT translates them only for a text model's class
+    if model.family in _WITHOUT_OLD_NAMES:
+        _refuse_parameters_as_modules(candidates, config, root)
+    elif old_names and root == TEXT_ROOT:  # PEFT translates them only for a text model's class
         if isinstance(modules, str):
             modules = _leaves(modules, candidates, old_names, config)
         if _fuse(modules, old_names, parameters):
@@ -122,6 +126,19 @@ def _refuse_what_has_no_adapter(
                 f"lora.target_parameters names {name}.weight, and pgkit takes only experts and "
                 "routers there. Name a projection in target_modules."
             )
+
+
+def _refuse_parameters_as_modules(candidates: list[Target], config: Json, root: str) -> None:
+    if not isinstance(modules := config["target_modules"], list):
+        return
+    for name in (rooted(target.name, root) for target in candidates if target.parameter):
+        for named in (name, name.rpartition(".")[0]):
+            # The shared expert has a linear of that name.
+            if _chosen(named, [each for each in modules if each != "down_proj"], config):
+                raise ConfigError(
+                    f"lora.target_modules names {named}, which is no linear. "
+                    f"Give {name[name.index('mlp.') :]!r} in target_parameters."
+                )
 
 
 def _candidates(model: Architecture) -> tuple[list[Target], dict[str, str]]:

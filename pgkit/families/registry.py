@@ -16,12 +16,14 @@ BUILT_IN = (
     "olmoe",
     "deepseek_v3",
     "glm4_moe",
+    "glm4_moe_lite",
     "gpt_oss",
     "gemma3_text",
     "phi3",
     "smollm3",
     "qwen3_next",
     "qwen3_5_text",
+    "qwen3_5_moe_text",
 )
 FAMILIES: dict[str, Family] = {
     name: import_module(f"{__package__}.{name}").FAMILY for name in BUILT_IN

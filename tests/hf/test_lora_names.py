@@ -56,10 +56,13 @@ def multimodal_qwen(text_config):
 
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
     vision |= {"out_hidden_size": 32, "patch_size": 2, "num_position_embeddings": 4}
-    config = transformers.Qwen3_5Config(
-        text_config=text_config.to_dict(), vision_config=vision, tie_word_embeddings=True
+    config = transformers.AutoConfig.for_model(
+        text_config.model_type.removesuffix("_text"),
+        text_config=text_config.to_dict(),
+        vision_config=vision,
+        tie_word_embeddings=text_config.tie_word_embeddings,
     )
-    return transformers.Qwen3_5ForConditionalGeneration(config)
+    return transformers.AutoModelForImageTextToText.from_config(config)
 
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
@@ -86,6 +89,48 @@ def test_names_mean_what_they_mean_to_peft_in_both_directions(family, tmp_path):
         base = classes[cases[number] is ALONE].from_pretrained(tmp_path)
         adapted = peft.PeftModel.from_pretrained(base, tmp_path / f"own{number}")
         torch.testing.assert_close(fresh, oracle.log_probs(adapted, 0), atol=1e-4, rtol=0)
+
+
+def with_experts(folder, cases):
+    found = []
+    with ProcessGroupCollection.create(Layout(2, ep=2)) as groups, groups.activate():
+        for number, fields in enumerate(cases):
+            loaded, fresh = (
+                load(folder, lora=x) for x in (folder / f"peft{number}", USUAL | fields)
+            )
+            hf.save_pretrained(fresh, folder / f"own{number}", progress=False)
+            found.append([training.compute_log_probs(x, oracle.batch(0)) for x in (loaded, fresh)])
+        for name in ("gate", "experts", "gate_up_proj", "experts.down_proj"):
+            with pytest.raises(ConfigError, match=rf"{name}, which is no linear\. Give 'mlp\."):
+                load(folder, lora={"target_modules": ["q_proj", name]})
+    return found
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+def test_only_target_parameters_reach_the_experts_of_qwen3_5(tmp_path):
+    import peft
+    import transformers
+
+    text = tiny.reference("qwen3_5_moe_text", num_hidden_layers=2)
+    whole = multimodal_qwen(text.config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path)
+    experts = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]}
+    cases = [{"target_modules": ["up_proj", "down_proj", "in_proj_qkv"]} | experts, ALONE]
+    classes = (transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM)
+
+    def base(number):
+        return tiny.with_eager_experts(classes[number].from_pretrained(tmp_path))
+
+    expected = []
+    for number, fields in enumerate(cases):
+        adapted = peft.get_peft_model(base(number), peft.LoraConfig(**USUAL, **fields)).eval()
+        adapted.save_pretrained(tmp_path / f"peft{number}")
+        expected.append(oracle.log_probs(adapted, 0))
+    for number, found in enumerate(run_ranks(with_experts, 2, tmp_path, cases)[0]):
+        own = peft.PeftModel.from_pretrained(base(number), tmp_path / f"own{number}")
+        wanted = [expected[number], oracle.log_probs(own, 0)]
+        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
 
 def save_an_adapter(folder):

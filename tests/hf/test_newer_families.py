@@ -84,6 +84,7 @@ def test_it_trains_resumes_moves_and_exports_on_every_axis(family):
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 RECOMPUTE |= {"recompute_num_layers": 1}
 UNNORMALISED = {"norm_topk_prob": False, "q_lora_rank": None, "rope_scaling": None}
+DENSE_INSIDE = {"num_hidden_layers": 3, "mlp_layer_types": ["sparse", "dense", "sparse"]}
 
 
 @pytest.mark.slow
@@ -99,6 +100,7 @@ UNNORMALISED = {"norm_topk_prob": False, "q_lora_rank": None, "rope_scaling": No
         ),
         newest("phi3", Layout(tp=2, cp=2), {"sequence_parallel": True}, {}),
         ("qwen3_5_text", Layout(tp=4), RECOMPUTE, {}),
+        ("glm4_moe_lite", Layout(2, ep=2), None, DENSE_INSIDE),
     ],
     ids=lambda value: str(value) if isinstance(value, str | Layout) else "",
 )

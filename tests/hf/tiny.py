@@ -75,6 +75,10 @@ NEWER = {
     "smollm3": WINDOW | {"no_rope_layer_interval": 2},
     "qwen3_next": DELTA | SHARED,
     "qwen3_5_text": DELTA | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": DELTA | SHARED,
+    "glm4_moe_lite": SIGMOID
+    | {"num_key_value_heads": 8, "q_lora_rank": 12, "kv_lora_rank": 16, "v_head_dim": 10}
+    | {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "n_group": 1, "topk_group": 1},
 }
 ALL = FAMILIES | {
     family: fields | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
@@ -108,7 +112,10 @@ def reference(family, kind="CausalLM", **overrides):
         overrides["use_sliding_window"] = False  # its attention backends disagree on the layers
     config = transformers.AutoConfig.for_model(**config_of(family, **overrides))
     builder = getattr(transformers, f"AutoModelFor{kind}")
-    model = builder.from_config(config, attn_implementation="eager")
+    return randomised(builder.from_config(config, attn_implementation="eager"))
+
+
+def randomised(model):
     generator = torch.Generator().manual_seed(1)
     biases = [(name, each) for name, each in model.named_buffers() if name.endswith("bias")]
     with torch.no_grad():

@@ -41,16 +41,18 @@ MODELS = {
     "glm4_moe": ({}, EXPERTS, RING),
     "deepseek_v3": (LATENT, EXPERTS - {ROPE}, RING),
     "deepseek_v3 without a query rank": (LATENT | {"q_lora_rank": None}, EXPERTS - {ROPE}, RING),
+    "glm4_moe_lite": (LATENT | {"v_head_dim": 16}, EXPERTS - {ROPE}, RING),
     "gpt_oss": ({"num_key_value_heads": 4}, {GROUPED, PERMUTE}, ["a2a", "a2a"]),
     # These get torch's layers, with the fusions.
     "gemma3_text": ({}, {ROPE}, TORCH),
     "qwen3_next": ({}, EXPERTS - {GROUPED}, TORCH),
     "qwen3_5_text": ({}, DENSE, TORCH),
+    "qwen3_5_moe_text": ({}, EXPERTS - {GROUPED}, TORCH),
 }
 MODELS = {
     name: row for name, row in MODELS.items() if name.split()[0] in transformers.CONFIG_MAPPING
 }
-ON_TORCHS_LAYERS = ("gemma3_text", "qwen3_next", "qwen3_5_text")
+ON_TORCHS_LAYERS = ("gemma3_text", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 # fp32 has no fused attention, so the engine's runs in fp16, which rounds less than bf16.
 TOLERANCES = {"fp32": 256 * torch.finfo().eps, "fp16": 16 * torch.finfo(torch.float16).eps}
 STEPS = [(name, dtype, None) for name in MODELS for dtype in TOLERANCES]
