@@ -73,9 +73,14 @@ def check(family, layout, megatron_config=None, move=False, **overrides):
         torch.testing.assert_close(found, oracle.log_probs(reference, 0), atol=1e-3, rtol=0)
 
 
+# These have the layers of qwen3_next and deepseek_v3, so test_hard_layouts gives them fewer ranks.
+RELATIVES = ("qwen3_5_moe_text", "glm4_moe_lite")
+DISTINCT = [each for each in tiny.NEWER if each not in RELATIVES]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family", [newest(each) if each in ("gpt_oss", "qwen3_next") else each for each in tiny.NEWER]
+    "family", [newest(each) if each in ("gpt_oss", "qwen3_next") else each for each in DISTINCT]
 )
 def test_it_trains_resumes_moves_and_exports_on_every_axis(family):
     check(family, tiny.every_axis(family), move=True)
@@ -100,7 +105,9 @@ DENSE_INSIDE = {"num_hidden_layers": 3, "mlp_layer_types": ["sparse", "dense", "
         ),
         newest("phi3", Layout(tp=2, cp=2), {"sequence_parallel": True}, {}),
         ("qwen3_5_text", Layout(tp=4), RECOMPUTE, {}),
-        ("glm4_moe_lite", Layout(2, ep=2), None, DENSE_INSIDE),
+        ("glm4_moe_lite", Layout(tp=2, pp=2), None, DENSE_INSIDE),
+        ("qwen3_5_moe_text", Layout(tp=2, pp=2), None, {"num_hidden_layers": 2}),
+        *((each, Layout(cp=2, ep=2), None, {"num_hidden_layers": 2}) for each in RELATIVES),
     ],
     ids=lambda value: str(value) if isinstance(value, str | Layout) else "",
 )
