@@ -22,6 +22,7 @@ SECTIONS = {
     "Any model": refused_model.ANY_MODEL,
     "A model under pipeline parallelism": refused_model.IN_A_PIPELINE,
     "A model with experts": refused_model.WITH_EXPERTS,
+    "A hybrid model": refused_model.IN_A_HYBRID,
     "By the layers that a model has": refused_model.BY_THE_LAYERS,
     "A model that is trained": refused_model.IN_TRAINING,
     "By `train_step`, but not by a loop of your own": refused_model.IN_TRAIN_STEP,

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from pgkit.checkpoint.contents import Entry, contents_of, view_of
+from pgkit.checkpoint.crossing import under_stored_keys
 from pgkit.checkpoint.extra import all_extras, own_extra
 from pgkit.checkpoint.groups import CallGroups
 from pgkit.checkpoint.hyperparameters import Change, changed_groups, require_unchanged
@@ -107,6 +108,7 @@ class Loading:
         self.stored_unsplit: set[str] = set()
         metadata = self._common.get("content_metadata") or {}
         self._contents = contents_of(model, groups, metadata, self._is_stored_unsplit)
+        self._contents = under_stored_keys(self._contents, reader.tensors)
         if strict and LORA_ITEM in reader.items and self._contents.modules:
             _require_same_scaling(reader, model)
         if ADAPTER_ITEM in reader.items:

@@ -5,6 +5,7 @@ from pgkit.training.build import get_model, unwrap_model, wrap_model
 from pgkit.training.configs import init_megatron_optim_config, init_model_parallel_config
 from pgkit.training.convert import convert_config, gpt_model_kwargs
 from pgkit.training.hooks import HookHandle, register_pre_decoder_hook
+from pgkit.training.hybrid_spec import hybrid_stack_spec
 from pgkit.training.layer_spec import gpt_layer_spec
 from pgkit.training.log_probs import compute_log_probs
 from pgkit.training.offload import (
@@ -33,6 +34,7 @@ __all__ = [
     "get_scheduler",
     "gpt_layer_spec",
     "gpt_model_kwargs",
+    "hybrid_stack_spec",
     "init_megatron_optim_config",
     "init_model_parallel_config",
     "load_megatron_optimizer",

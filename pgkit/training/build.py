@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from megatron.core import utils as megatron_utils
 from megatron.core.enums import ModelType
-from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.module import Float16Module
 
 from pgkit.arguments import as_flag
@@ -22,7 +21,7 @@ from pgkit.layout import Layout
 from pgkit.protocols import Chunk, Config, Model
 from pgkit.tensors.view import ModelView
 from pgkit.training import building, refusals
-from pgkit.training.building import around_gpt_init, stages_built_apart
+from pgkit.training.building import around_model_init, stages_built_apart
 from pgkit.training.config_reading import ddp_config_from, parallel_sizes
 from pgkit.training.initial_weights import redraw_weights, seed_generators, seed_of_weights
 from pgkit.training.refused_optimizer import check_ddp_fits
@@ -31,6 +30,7 @@ from pgkit.training.tied import settle_tied_weights
 from pgkit.upstream.megatron import tied_prediction
 from pgkit.upstream.megatron.converted import widen_float32
 from pgkit.upstream.megatron.ddp_settings import optimizer_instances
+from pgkit.upstream.megatron.language_models import LanguageModel, is_hybrid
 from pgkit.upstream.megatron.wrappers import chunks_of, is_ddp
 
 _BUILD = "build a model"
@@ -48,8 +48,8 @@ def get_model(
 ) -> list[Any]:
     """Build this rank's chunks of a model, one per virtual stage. All members call it.
 
-    One seed gives a `GPTModel` the same full weights under every layout. The seed is that of
-    `groups.rng`, or else the first member's `torch.initial_seed()`.
+    One seed gives a `GPTModel` or a `HybridModel` the same full weights under every layout. The
+    seed is that of `groups.rng`, or else the first member's `torch.initial_seed()`.
 
     Args:
         model_provider_func: Makes one chunk. It gets `pre_process` and `post_process`, and
@@ -76,20 +76,24 @@ def get_model(
         with failing_together(groups, _BUILD):
             seed = seed_of_weights(groups)
 
-        def finish_gpt(model: GPTModel) -> None:
+        def finish(model: LanguageModel) -> None:
+            if is_hybrid(model):
+                refusals.check_hybrid_chunk(model)
             _check_embedding_stages(model, groups.layout)
             tied_prediction.drop_spare_output_weight(model)
             redraw_weights(model, groups, seed)
             seed_generators(groups, seed)  # for what the provider adds, such as a value head
 
-        def check_gpt(config: Config) -> None:
+        def check(model: LanguageModel, config: Config) -> None:
             _check_sizes(config, groups)
+            if is_hybrid(model):
+                refusals.check_hybrid_config(config)
             refusals.check_config(config, groups)
 
         streams = groups.rng.state_dict()
         with collective.checking(_BUILD):
             try:
-                with around_gpt_init(check_gpt, finish_gpt), stages_built_apart():
+                with around_model_init(check, finish), stages_built_apart():
                     seed_generators(groups, seed)
                     made = [model_provider_func(**arguments) for arguments in calls]
             finally:
@@ -226,7 +230,7 @@ def _check_sizes(config: Config, groups: ProcessGroupCollection) -> None:
         )
 
 
-def _check_embedding_stages(model: GPTModel, layout: Layout) -> None:
+def _check_embedding_stages(model: LanguageModel, layout: Layout) -> None:
     if layout.embd_stages is not None and model.share_embeddings_and_output_weights:
         raise ConfigError(
             f"embd_stages={layout.embd_stages} cannot serve a GPTModel whose embedding is tied, "

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer, OptimizerConfig
 from megatron.core.timers import Timers
 from megatron.core.transformer import TransformerConfig
@@ -19,8 +18,15 @@ from pgkit.protocols import Chunk
 from pgkit.training.model_settings import field_blamed_by
 from pgkit.upstream.bindings import Change
 from pgkit.upstream.megatron import ddp_settings, fixes
+from pgkit.upstream.megatron.language_models import (
+    CLASSES,
+    LanguageModel,
+    is_hybrid,
+    of_hybrid,
+    stock_class,
+)
 from pgkit.upstream.megatron.parallel_state import NativeCollection
-from pgkit.upstream.megatron.versions import is_from_transformer_engine
+from pgkit.upstream.megatron.versions import MEGATRON, is_from_transformer_engine
 from pgkit.upstream.megatron.wrappers import inner_optimizers
 from pgkit.upstream.patches import Scope, editing, patch
 
@@ -33,17 +39,24 @@ _SPLIT_AXIS = (
 )
 
 
-@patch("glue", Scope.BUILD, ".models.gpt:GPTModel.__init__")
-def around_gpt_init(
-    before: Callable[[TransformerConfig], None], after: Callable[[GPTModel], None]
+@patch("glue", Scope.BUILD, ".models.gpt:GPTModel.__init__", where_present=of_hybrid("__init__"))
+def around_model_init(
+    before: Callable[[LanguageModel, TransformerConfig], None],
+    after: Callable[[LanguageModel], None],
 ) -> list[Change]:
     """Lets `get_model` check each model's config beforehand and draw its weights afterwards, for
     which Megatron has no hook. A refusal to build becomes an error that names the setting."""
-    stock = GPTModel.__init__
+    return [(kind, {"__init__": _around(kind.__init__, before, after)}) for kind in CLASSES]
 
+
+def _around(
+    stock: Callable[..., None], before: Callable[..., None], after: Callable[..., None]
+) -> Callable[..., None]:
     @functools.wraps(stock)
     def init(self: object, config: TransformerConfig, *args: object, **kwargs: object) -> None:
-        before(config)
+        before(self, config)
+        if is_hybrid(self) and MEGATRON < (0, 17):  # it has no virtual stages
+            kwargs.pop("vp_stage", None)
         try:
             stock(self, config, *args, **kwargs)
         except Exception as error:
@@ -54,7 +67,7 @@ def around_gpt_init(
             raise ConfigError(f"Megatron cannot build {what}: {error}") from error
         after(self)
 
-    return [(GPTModel, {"__init__": init})]
+    return init
 
 
 @patch(
@@ -62,19 +75,21 @@ def around_gpt_init(
     Scope.BUILD,
     ".models.gpt:GPTModel.setup_embeddings_and_output_layer",
     "torch.distributed:all_reduce",
+    where_present=of_hybrid("setup_embeddings_and_output_layer"),
 )
 def stages_built_apart() -> list[Change]:
     """Skips the all-reduce of a tied weight, which would wait for a stage that was refused.
     `get_model` draws the same weight on both stages afterwards."""
-    stock = GPTModel.setup_embeddings_and_output_layer
+    name = "setup_embeddings_and_output_layer"
+    stock = {kind: getattr(kind, name) for kind in CLASSES}
 
-    def setup(self: GPTModel) -> None:
+    def setup(self: LanguageModel) -> None:
         redrawn = self.config.perform_initialization
         skipped = {"all_reduce": lambda *args, **kwargs: None} if redrawn else {}
         with stages_built_apart.apply((dist, skipped)):
-            stock(self)
+            stock[stock_class(type(self))](self)
 
-    return [(GPTModel, {"setup_embeddings_and_output_layer": setup})]
+    return [(kind, {name: setup}) for kind in CLASSES]
 
 
 @editing("glue", Scope.OBJECT)

@@ -1,11 +1,12 @@
 """Initial weights that depend on the seed and a weight's name, and not on the layout."""
 
 import functools
+import math
 import re
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from megatron.core.models.gpt import GPTModel
 
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import members_of, state_of
@@ -16,6 +17,12 @@ from pgkit.rng.streams import use
 from pgkit.tensors.box import Box
 from pgkit.tensors.model import shards_in
 from pgkit.tensors.shard import Shard
+from pgkit.upstream.megatron.language_models import (
+    LanguageModel,
+    is_hybrid,
+    mixer_options,
+    stock_class,
+)
 
 # Changing either of these changes the model that a seed gives.
 _ROWS_PER_DRAW = 128
@@ -25,7 +32,9 @@ _INIT_METHOD_OF_KEY = (
     (r"(.*\.linear_\w+|.*\.eh_proj|output_layer)\.weight", "init_method"),
     (r".*\.(router\.weight|router\.bias|gate_weight|softmax_offset)", "init_method"),
     (r".*\.self_attention\.(in_proj|conv1d)\.weight\.\w+", "init_method"),
+    (r".*\.mixer\.in_proj\.weight\.\w+", "init_method"),
 )
+_MAMBA_WEIGHT = re.compile(r".*\.mixer\.(conv1d\.weight|conv1d\.bias|dt_bias|A_log)(\.\w+)?")
 
 
 def seed_of_weights(groups: ProcessGroupCollection) -> int:
@@ -48,12 +57,14 @@ def seed_generators(groups: ProcessGroupCollection, seed: int) -> None:
         generator.manual_seed(derive_seed(seed, "provider"))
 
 
-def redraw_weights(model: GPTModel, groups: ProcessGroupCollection, seed: int) -> None:
-    """Draw a new `GPTModel`'s random weights again, with its config's own init methods."""
+def redraw_weights(model: LanguageModel, groups: ProcessGroupCollection, seed: int) -> None:
+    """Draw a new model's random weights again, with its config's own init methods."""
     if not model.config.perform_initialization:
         return
     # A subclass's override may need parts that it has yet to make.
-    state = GPTModel.sharded_state_dict(model, metadata={"dp_cp_group": groups.dp_cp})
+    stock = stock_class(type(model))
+    state = stock.sharded_state_dict(model, metadata={"dp_cp_group": groups.dp_cp})
+    of_mamba = _mamba_methods(**mixer_options(model)) if is_hybrid(model) else {}
     for shard in shards_in(state):
         for pattern, method in _INIT_METHOD_OF_KEY:
             if re.fullmatch(pattern, shard.key) and not shard.tensor.is_meta:
@@ -61,6 +72,25 @@ def redraw_weights(model: GPTModel, groups: ProcessGroupCollection, seed: int) -
                 break
         if shard.key.endswith(".self_attention.A_log") and not shard.tensor.is_meta:
             _redraw(shard, lambda decays: decays.uniform_(1, 16).log_(), groups.device, seed)
+        if of_mamba and (found := _MAMBA_WEIGHT.fullmatch(shard.key)) and not shard.tensor.is_meta:
+            _redraw(shard, of_mamba[found[1]], groups.device, seed)
+
+
+def _mamba_methods(**given: Any) -> dict[str, Callable[[torch.Tensor], object]]:
+    """The distributions that Megatron's mixer draws from, given these arguments."""
+    bound = given.get("d_conv", 4) ** -0.5
+    of_weight = given.get("conv_init") or bound
+
+    def steps(bias: torch.Tensor) -> None:
+        bias.uniform_(math.log(given.get("dt_min", 1e-3)), math.log(given.get("dt_max", 0.1)))
+        bias.exp_().clamp_(min=given.get("dt_init_floor", 1e-4)).expm1_().log_()  # undoes softplus
+
+    return {
+        "conv1d.weight": lambda weight: weight.uniform_(-of_weight, of_weight),
+        "conv1d.bias": lambda bias: bias.uniform_(-bound, bound),
+        "dt_bias": steps,
+        "A_log": lambda decays: decays.uniform_(*given.get("A_init_range", (1, 16))).log_(),
+    }
 
 
 def _redraw(

@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping
 
 import torch
-from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from pgkit.errors import ConfigError
 from pgkit.training.conventions import OWN_KEYS
 from pgkit.training.microbatch import Microbatch
 from pgkit.training.placement import Placement
+from pgkit.upstream.megatron.language_models import stock_class
 from pgkit.upstream.torch.copies import to_device
 
 _MEDIA = re.compile(
@@ -70,7 +70,8 @@ def _parameters_of(kind: type) -> frozenset[str]:
         names |= {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
             break
-    return frozenset(names - OWN_KEYS - inspect.signature(GPTModel.forward).parameters.keys())
+    stock = inspect.signature(stock_class(kind).forward).parameters
+    return frozenset(names - OWN_KEYS - stock.keys())
 
 
 def _is_per_token(key: str, value: object, shape: torch.Size) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import typing
 
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.transformer_block import TransformerBlock
+from megatron.core.transformer.transformer_block import TransformerBlock, get_num_layers_to_build
 
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import members_of
@@ -17,7 +17,14 @@ from pgkit.protocols import Chunk, Config
 from pgkit.refusals import SettingsView, refuse
 from pgkit.training import refused_model
 from pgkit.training.model_settings import parts_of
+from pgkit.upstream.megatron.language_models import LanguageModel
 from pgkit.upstream.megatron.wrappers import unwrap
+
+_SPLITS = (
+    "pipeline_model_parallel_layout",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)
 
 
 def check_config(config: Config, groups: ProcessGroupCollection) -> None:
@@ -36,12 +43,39 @@ def check_config(config: Config, groups: ProcessGroupCollection) -> None:
         refuse(refused_model.WITH_EXPERTS, settings)
 
 
+def check_hybrid_config(config: Config) -> None:
+    refuse(refused_model.IN_A_HYBRID, SettingsView(config))
+
+
+def check_hybrid_chunk(model: LanguageModel) -> None:
+    """What shows only once Megatron has read the pattern."""
+    config, layers = model.config, model.decoder.layers
+    if getattr(model, "mtp_pattern", None) or config.mtp_num_layers:
+        raise ConfigError(
+            "Multi-token prediction is not supported in a hybrid model. Leave '/' and what "
+            "follows it out of hybrid_layer_pattern."
+        )
+    pattern = getattr(model, "hybrid_layer_pattern", None) or ""
+    if pattern and len(pattern.replace("|", "")) != config.num_layers:
+        raise ConfigError(
+            f"hybrid_layer_pattern={pattern!r} does not have num_layers={config.num_layers} "
+            "layers. Make them agree."
+        )
+    place = (model.vp_stage, model.pg_collection.pp.rank())
+    for name in (name for name in _SPLITS if getattr(config, name)):
+        if len(layers) != get_num_layers_to_build(config, *place):
+            raise ConfigError(
+                f"{name} is ignored by a hybrid model. Leave it out, and end each stage with '|' "
+                "in hybrid_layer_pattern."
+            )
+
+
 def check_model(chunks: list[Chunk], groups: ProcessGroupCollection, *, training: bool) -> None:
     """All members call it, since the layer that a setting asks for may be on one stage alone."""
     chunks = [unwrap(chunk) for chunk in chunks]
     own = set().union(*map(parts_of, chunks))
     parts: set[str] = set().union(*gather(own, members_of(groups).group()).values())
-    if "TransformerLayer" not in parts:
+    if not parts & {"TransformerLayer", "MambaLayer"}:
         return  # a module of the user's own reads its config as it likes
     with Collective.of(groups).checking("check a model's settings"):
         for chunk in chunks:

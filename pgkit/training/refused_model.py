@@ -279,6 +279,32 @@ WITH_EXPERTS = (
     ),
 )
 
+IN_A_HYBRID = (
+    Refusal("mtp_num_layers cpu_offloading", "is not supported in a hybrid model. Leave it out"),
+    Refusal(
+        "virtual_pipeline_model_parallel_size",
+        "needs Megatron 0.17 in a hybrid model. Use a layout without vpp",
+        lambda c: MEGATRON < (0, 17),
+    ),
+    Refusal(
+        "recompute_granularity",
+        "is ignored by a hybrid model before Megatron 0.18. Give 'selective'",
+        lambda c: MEGATRON < (0, 18),
+        allowed=(None, "selective"),
+    ),
+    Refusal(
+        "use_mamba_mem_eff_path",
+        "gives a Mamba that takes no packed rows. Leave it out",
+        allowed=(True,),
+    ),
+    Refusal(
+        "linear_cp_layout",
+        "is not the order in which a step gives tokens to the ranks. Leave it out",
+        lambda c: c.context_parallel_size > 1,
+        allowed=(None, "zigzag"),
+    ),
+)
+
 
 def needing_kernels(*, with_experts: bool) -> list[Refusal]:
     """The rows for the settings that need Transformer Engine's kernels."""

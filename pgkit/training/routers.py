@@ -21,6 +21,7 @@ from torch import Tensor
 from pgkit.kernels.zigzag import packed_positions
 from pgkit.models.layers.attention import packed_bounds
 from pgkit.upstream.megatron.corrections import z_loss_weighed_by_caller
+from pgkit.upstream.megatron.language_models import is_hybrid
 from pgkit.upstream.patches import Patch, Scope
 
 _WEIGHING = Patch(
@@ -185,6 +186,9 @@ def giving_routers(chunk: MegatronModule, padding_mask: Tensor) -> contextlib.Ex
     hooks = contextlib.ExitStack()
     predicting = chunk.mtp.modules() if getattr(chunk, "mtp_process", False) else ()
     further = [module for module in predicting if isinstance(module, TransformerLayer)]
-    for module in (chunk.decoder, *chunk.decoder.layers, *further):
+    layers = chunk.decoder.layers
+    if is_hybrid(chunk):  # a Mamba layer takes no mask
+        layers = [layer for layer in layers if isinstance(layer, TransformerLayer)]
+    for module in (chunk.decoder, *layers, *further):
         hooks.enter_context(module.register_forward_pre_hook(add_mask, with_kwargs=True))
     return hooks

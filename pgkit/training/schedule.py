@@ -18,6 +18,7 @@ from pgkit.collections.backends import backend_of
 from pgkit.collections.collection import members_of
 from pgkit.errors import ConfigError
 from pgkit.models.heads import feeding_head_its_dtype
+from pgkit.models.layers.attention import number_samples
 from pgkit.models.record import record_of
 from pgkit.protocols import Chunk, OutputFn
 from pgkit.training.batch import Batch, ForwardPass
@@ -28,6 +29,7 @@ from pgkit.training.model_inputs import model_inputs
 from pgkit.training.options import head_values
 from pgkit.training.routers import giving_routers
 from pgkit.training.routes import Routes, routed_here
+from pgkit.upstream.megatron.language_models import is_hybrid
 from pgkit.upstream.megatron.pipeline import communicator_for, schedule_settings, sends_on_the_world
 from pgkit.upstream.megatron.wrappers import unwrap
 from pgkit.upstream.torch.copies import to_device
@@ -192,6 +194,8 @@ def _inputs(item: ForwardPass, chunk: Chunk, device: torch.device) -> dict[str, 
             max_seqlen_kv=max(lengths),
         )
         vars(inputs["packed_seq_params"])["padded_lengths"] = lengths
+        if is_hybrid(chunk):
+            number_samples(inputs["packed_seq_params"])
         if item.microbatch is not None:
             vars(inputs["packed_seq_params"])["real_lengths"] = item.microbatch.real_lengths
     if not getattr(chunk, "parallel_output", True):

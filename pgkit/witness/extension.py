@@ -15,6 +15,7 @@ from pgkit.models.record import ModelExtension, Pick, record_of
 from pgkit.protocols import Chunk, Config, Optimizer
 from pgkit.training.model_settings import setting_that_skips_hooks
 from pgkit.upstream.megatron.decoder import PreDecoderHook
+from pgkit.upstream.megatron.language_models import final_norm
 from pgkit.upstream.torch.copies import to_device
 from pgkit.witness.ids import NO_ID, check_range, check_shape, check_tensor, like_activations
 from pgkit.witness.probe import Probe
@@ -63,7 +64,7 @@ class WitnessExtension(ModelExtension):
         chunk.register_forward_pre_hook(self._take_ids, with_kwargs=True)
         PreDecoderHook(chunk, self._before_decoder).attach(contextlib.ExitStack())
         chunk.decoder.register_forward_hook(self._after_decoder)
-        if (norm := getattr(chunk.decoder, "final_layernorm", None)) is not None:
+        if (norm := final_norm(chunk)) is not None:
             norm.register_forward_pre_hook(self._before_final_norm)
 
     @property

@@ -11,6 +11,7 @@ from pgkit.testing import run_ranks
 from pgkit.upstream.megatron import fixes, padding
 from pgkit.upstream.patches import PATCHES, turned_off
 from tests.models import OVERLAP, build, train
+from tests.training.test_hybrid_model import hybrid
 from tests.training.test_parity import MODELS, even, ragged
 
 pytestmark = pytest.mark.patches
@@ -66,6 +67,8 @@ def all_cases():
     unused = watch_the_fixes()
     alone = Layout(ranks=[dist.get_rank()])
     pairs = [(two_steps(*case), two_steps(alone, *case[1:])) for case in CASES]
+    with ProcessGroupCollection.create(alone) as groups:
+        hybrid(groups, "M-")
     return pairs, {name for _, name, _ in unused}
 
 

@@ -31,6 +31,13 @@ def packed_lengths(packed: PackedSeqParams) -> list[int]:
     return getattr(packed, "padded_lengths", None) or packed_bounds(packed).diff().tolist()
 
 
+def number_samples(packed: PackedSeqParams) -> None:
+    """Note each token's sample. Without it, Mamba's state crosses samples in 0.17 to 0.19."""
+    bounds = packed_bounds(packed)
+    tokens = torch.arange(sum(packed_lengths(packed)), device=bounds.device, dtype=bounds.dtype)
+    packed.seq_idx = torch.searchsorted(bounds[1:], tokens, right=True, out_int32=True)[None]
+
+
 def refused_by_torch_attention(config: TransformerConfig) -> list[str]:
     """The settings that `TorchAttention` would pass over."""
     layout = getattr(config, "attention_cp_layout", "zigzag")

@@ -1,4 +1,4 @@
-"""Stop a `GPTModel` before its output layer, and take over the loss of its prediction layers."""
+"""Stop a model before its output layer, and take over the loss of its prediction layers."""
 
 import contextlib
 import functools
@@ -8,11 +8,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
-from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import multi_token_prediction
 from torch import Tensor
 
 from pgkit.upstream.bindings import Change, temporarily, with_distributed
+from pgkit.upstream.megatron.language_models import (
+    CLASSES,
+    LanguageModel,
+    is_hybrid,
+    of_hybrid,
+    stock_class,
+)
 from pgkit.upstream.megatron.padding import hides_padding
 from pgkit.upstream.megatron.versions import MEGATRON
 from pgkit.upstream.patches import Patch, Scope, patch
@@ -25,21 +31,22 @@ _BEFORE_LOGITS = Patch(
     Scope.STEP,
     "Stops a model before its logits, and takes over the loss of multi-token prediction.",
     (".models.gpt:GPTModel._postprocess",),
+    where_present=of_hybrid("forward"),
 )
 
 
 def has_plain_logits(model: Any) -> bool:
     """Whether its logits are just hidden states times a weight, and no other code looks at them."""
-    while not isinstance(model, GPTModel) and hasattr(model, "module"):
+    while not isinstance(model, CLASSES) and hasattr(model, "module"):
         if model._forward_hooks:  # on DDP, or on the wrapper for 16 bits
             return False
         model = model.module
     layer: Any = getattr(model, "output_layer", None)
-    if not isinstance(model, GPTModel) or type(layer) is not tensor_parallel.ColumnParallelLinear:
+    if not isinstance(model, CLASSES) or type(layer) is not tensor_parallel.ColumnParallelLinear:
         return False
     config, kind = model.config, type(model)
     return not (
-        any(getattr(kind, n, None) is not getattr(GPTModel, n, None) for n in _METHODS)
+        any(getattr(kind, n, None) is not getattr(stock_class(kind), n, None) for n in _METHODS)
         or vars(model).keys() & _METHODS
         or model._forward_hooks
         or "forward" in vars(layer)
@@ -55,11 +62,11 @@ def has_plain_logits(model: Any) -> bool:
     )
 
 
-def logit_scale(model: GPTModel) -> float:
+def logit_scale(model: LanguageModel) -> float:
     return model.config.mup_output_mult if getattr(model.config, "use_mup", False) else 1.0
 
 
-def _weight(model: GPTModel, *, detached: bool) -> Tensor | None:
+def _weight(model: LanguageModel, *, detached: bool) -> Tensor | None:
     tied = model.share_embeddings_and_output_weights
     weight: Tensor | None = model.shared_embedding_or_output_weight() if tied else None
     return (
@@ -67,7 +74,7 @@ def _weight(model: GPTModel, *, detached: bool) -> Tensor | None:
     )
 
 
-def logits_of(model: GPTModel, hidden: Tensor, *, detached: bool = False) -> Tensor:
+def logits_of(model: LanguageModel, hidden: Tensor, *, detached: bool = False) -> Tensor:
     """[batch, sequence, this rank's words]."""
     weight = _weight(model, detached=detached)
     logits: Tensor = model.output_layer(hidden, weight=weight, runtime_gather_output=False)[0]
@@ -75,7 +82,7 @@ def logits_of(model: GPTModel, hidden: Tensor, *, detached: bool = False) -> Ten
 
 
 def in_place_of_logits(
-    model: GPTModel, hidden: Tensor, head: Head, *, detached: bool = False
+    model: LanguageModel, hidden: Tensor, head: Head, *, detached: bool = False
 ) -> Tensor:
     """`head(whole sequence's hidden states, weight)`, called as the layer so its pre-hooks run."""
     layer = model.output_layer
@@ -95,7 +102,7 @@ def in_place_of_logits(
 
 
 def ending_in(
-    model: object,
+    model: Any,
     finish: Callable[[Tensor], Tensor] | None,
     predicted: Callable[[list[Tensor]], None],
 ) -> contextlib.AbstractContextManager[object]:
@@ -108,9 +115,11 @@ def ending_in(
             microbatch and by rank, and cannot run them without labels.
     """
     depth = getattr(getattr(model, "config", None), "mtp_num_layers", None)
-    if not isinstance(model, GPTModel) or not (finish or depth):
+    if not isinstance(model, CLASSES) or not (finish or depth):
         return contextlib.nullcontext()
     _BEFORE_LOGITS.require()
+    if is_hybrid(model):
+        return _hybrid_ending_in(model, finish)
     stock, is_last = model._postprocess, model.post_process
 
     def postprocess(hidden_states: Tensor, **options: object) -> object:
@@ -130,8 +139,24 @@ def ending_in(
     return _BEFORE_LOGITS.apply((model, {"_postprocess": postprocess}))
 
 
+def _hybrid_ending_in(
+    model: LanguageModel, finish: Callable[[Tensor], Tensor] | None
+) -> contextlib.AbstractContextManager[object]:
+    """Its `forward` is one piece, which returns the decoder's output on all stages but the last."""
+    if not (finish and model.post_process):
+        return contextlib.nullcontext()
+    stock = model.forward
+
+    def forward(*args: object, **kwargs: object) -> Tensor:
+        with temporarily(model, post_process=False):
+            hidden = stock(*args, **kwargs)
+        return finish(hidden)
+
+    return _BEFORE_LOGITS.apply((model, {"forward": forward}))
+
+
 @patch("glue", Scope.STEP, ".transformer.multi_token_prediction:torch")
-def packed_prediction_layers(model: GPTModel) -> list[Change]:
+def packed_prediction_layers(model: LanguageModel) -> list[Change]:
     """Turns off the recomputation of prediction layers, which fails on a packed row. Before 0.20 it
     also has them shift tokens on the CP group, and not on the world's."""
     on_cp = {

@@ -4,13 +4,14 @@ import functools
 from typing import Any, Self
 
 import torch
-from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import VocabParallelEmbedding
 from torch import Tensor
 
 from pgkit.arguments import number_spelled
+from pgkit.upstream.bindings import Change
 from pgkit.upstream.megatron.converted import origin_of
-from pgkit.upstream.patches import Scope, wrapping
+from pgkit.upstream.megatron.language_models import CLASSES, LanguageModel, is_hybrid, of_hybrid
+from pgkit.upstream.patches import Scope, patch
 
 # Its exponential is exactly 0. Unlike minus infinity, it does not turn an entropy into NaN.
 PADDING_LOGIT = -1e4
@@ -39,14 +40,17 @@ def real_vocabulary(model: object) -> int | None:
     return None
 
 
-@wrapping("glue", Scope.ACTIVATE, ".models.gpt:GPTModel.__init__")
-def inert_padding(stock: Any) -> object:
-    """Masks the rows that pad a vocabulary, which `GPTModel` counts as tokens. For a Hugging Face
+@patch("glue", Scope.ACTIVATE, ".models.gpt:GPTModel.__init__", where_present=of_hybrid("__init__"))
+def inert_padding() -> list[Change]:
+    """Masks the rows that pad a vocabulary, which Megatron counts as tokens. For a Hugging Face
     config, it also holds absent biases at zero, since Megatron has one switch for all, and gives
     the pad token's lookups no gradient, since Megatron has no `padding_idx`."""
+    return [(kind, {"__init__": _with_inert_padding(kind.__init__)}) for kind in CLASSES]
 
+
+def _with_inert_padding(stock: Any) -> object:
     @functools.wraps(stock)
-    def init(self: GPTModel, *args: object, **kwargs: object) -> None:
+    def init(self: LanguageModel, *args: object, **kwargs: object) -> None:
         stock(self, *args, **kwargs)
         if isinstance(self.vocab_size, PaddedVocab) and self.post_process:
             hide = functools.partial(_hide_padding, self.vocab_size, self.pg_collection.tp.rank())
@@ -57,7 +61,8 @@ def inert_padding(stock: Any) -> object:
                 module.bias.requires_grad_(False).zero_()
         described = origin.config if (origin := origin_of(self.config)) else {}
         pad = number_spelled(described.get("pad_token_id", origin and origin.pad_token))
-        if pad.is_integer() and hasattr(self, "embedding"):
+        # transformers gives Nemotron's hybrids no `padding_idx`.
+        if pad.is_integer() and hasattr(self, "embedding") and not is_hybrid(self):
             token = int(pad + number_spelled(described["vocab_size"]) * (pad < 0))
             hold = functools.partial(hold_pad_token, token)
             self.embedding.word_embeddings.register_forward_hook(hold)
