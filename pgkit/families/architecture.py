@@ -15,11 +15,12 @@ class LayerKind(NamedTuple):
 
     sparse: bool = False
     linear: bool = False
+    mlp_only: bool = False
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
 class Architecture:
-    """Everything that decides the shapes of a decoder's weights. Its MLPs are gated.
+    """Everything that decides the shapes of a decoder's weights.
 
     Attributes:
         family: The `model_type`.
@@ -34,6 +35,7 @@ class Architecture:
         shared_gate: Whether that expert has a gate of its own.
         expert_bias: Whether the routers add a bias to their scores when they choose.
         linear_layers: The layers that have the family's linear attention, such as a delta net.
+        pattern: Of a `HybridModel`, whose layers each have only a mixer, attention or an MLP.
         labels: The outputs of a head that stands in place of the language model's, or 0.
         predictions: The layers of multi-token prediction that have been asked for.
         own_sizes: The fields that the family names in `sizes`. Read them with `size`.
@@ -61,6 +63,7 @@ class Architecture:
     shared_gate: bool = False
     expert_bias: bool = False
     linear_layers: tuple[int, ...] = ()
+    pattern: str = ""
     labels: int = 0
     head_bias: bool = False
     predictions: int = 0
@@ -72,6 +75,8 @@ class Architecture:
 
 
 def kinds_of_layers(model: Architecture) -> list[LayerKind]:
+    if model.pattern:
+        return [LayerKind(x == "E", x == "M", x in "-E") for x in model.pattern]
     sparse, linear = set(model.moe_layers), set(model.linear_layers)
     return [LayerKind(layer in sparse, layer in linear) for layer in range(model.layers)]
 

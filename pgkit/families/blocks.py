@@ -1,4 +1,4 @@
-"""The shards that a rank of a `GPTModel` would hold, with no model and no torch. Pure."""
+"""The shards that a rank of a model would hold, with no model and no torch. Pure."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,7 @@ def rank_blocks(
     kinds = kinds_of_layers(model)
     rows = {kind: rows_of_layer(FAMILIES[model.family], model, kind) for kind in set(kinds)}
     # Megatron stacks the layers along a first axis only if they are all alike.
-    alike = len(rows) == 1 and not model.linear_layers
+    alike = len(rows) == 1 and not (model.linear_layers or model.pattern)
     own = (layer for layer, stage in enumerate(stages_of_layers(model, layout)) if stage == at.pp)
     for layer in own:
         prefix = "decoder.layers." if alike else f"decoder.layers.{layer}."

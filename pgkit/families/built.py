@@ -11,7 +11,6 @@ from typing import Any
 import attrs
 import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding
-from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import is_layer_window_attention
 
@@ -21,6 +20,7 @@ from pgkit.families.fields import family_fields, read_architecture
 from pgkit.families.settings import OwnLayers, Settings, read_settings
 from pgkit.protocols import Model
 from pgkit.upstream.megatron.converted import ACTIVATIONS, ConvertedConfig, Origin
+from pgkit.upstream.megatron.language_models import CLASSES, LanguageModel
 from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
 
 _PLAIN = ("normalization", "layernorm_epsilon")
@@ -64,7 +64,7 @@ def config_as_built(
     settings = attrs.evolve(settings, activation=activation)
     chunks = [unwrap(chunk) for chunk in chunks_of(model)]
     for chunk in chunks:
-        of_gpt = _gpt(chunk, settings, with_head) if isinstance(chunk, GPTModel) else ()
+        of_gpt = _gpt(chunk, settings, with_head) if isinstance(chunk, CLASSES) else ()
         of_config = [*_transformer(chunk.config, settings), *_activation(chunk.config, activation)]
         refuse_differences([*of_config, *of_gpt])
     dropout = chunks[0].config.attention_dropout
@@ -75,7 +75,7 @@ def config_as_built(
 def refuse_further_tokens(model: Model, vocab: int) -> None:
     """Nothing shows whether rows beyond the config's vocabulary are padding, or added tokens."""
     chunk = unwrap(chunks_of(model)[0])
-    if isinstance(chunk, GPTModel) and (own := _vocabulary(chunk)) > vocab:
+    if isinstance(chunk, CLASSES) and (own := _vocabulary(chunk)) > vocab:
         raise ConfigError(
             f"The model has vocab_size={own}, and its Hugging Face config has {vocab}. Pass "
             f"hf_config= with vocab_size={own} to keep the further tokens, or with {vocab} to "
@@ -149,11 +149,11 @@ def _activation(config: TransformerConfig, name: str) -> Iterator[Comparison]:
         yield "activation_func", config.activation_func, name
 
 
-def _vocabulary(chunk: GPTModel) -> int:
+def _vocabulary(chunk: LanguageModel) -> int:
     return int(getattr(chunk.vocab_size, "unpadded", chunk.vocab_size))
 
 
-def _gpt(chunk: GPTModel, settings: Settings, with_head: bool) -> Iterator[Comparison]:
+def _gpt(chunk: LanguageModel, settings: Settings, with_head: bool) -> Iterator[Comparison]:
     gpt, vocab = settings.gpt, settings.architecture.vocab
     if _vocabulary(chunk) < vocab:
         yield "vocab_size", _vocabulary(chunk), vocab
@@ -173,7 +173,7 @@ def _gpt(chunk: GPTModel, settings: Settings, with_head: bool) -> Iterator[Compa
         yield from _rotary(chunk, settings)
 
 
-def _rotary(chunk: GPTModel, settings: Settings) -> Iterator[Comparison]:
+def _rotary(chunk: LanguageModel, settings: Settings) -> Iterator[Comparison]:
     gpt, rotary = settings.gpt, chunk.rotary_pos_emb
     if settings.yarn:
         yield "rotary_base", rotary.rotary_base, gpt["rotary_base"]

@@ -27,6 +27,8 @@ UNREAD = {
     "moe_intermediate_size": None,
     "n_shared_experts": 0,
     "shared_expert_intermediate_size": 0,
+    "moe_shared_expert_intermediate_size": 0,
+    "hybrid_layer_pattern": None,
     "decoder_sparse_step": 1,
     "first_k_dense_replace": 0,
     "mlp_only_layers": None,
@@ -86,6 +88,7 @@ class Family:
         own_rotary: The values of `rope_type` that its layers apply themselves.
         experts_field: The name under which transformers 4 reads the number of experts.
         prediction_names: Where files hold multi-token prediction, by Megatron's name for each part.
+        prefixes: For a start of Llama's weight names, those that its files have, the usual first.
     """
 
     model_type: str
@@ -116,9 +119,13 @@ class Family:
     own_rotary: tuple[str, ...] = attrs.field(default=(), kw_only=True)
     experts_field: str | None = attrs.field(default=None, kw_only=True)
     prediction_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
+    prefixes: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict, kw_only=True)
 
 
 def rows_of_layer(family: Family, model: Architecture, kind: LayerKind) -> list[WeightRow]:
     linear = family.linear_attention if kind.linear else None
     attention = linear(model) if linear else attention_rows(model)
-    return list(family.weights(model, layer_rows(model, attention, kind.sparse)))
+    rows = layer_rows(model, attention, kind.sparse)
+    if model.pattern:
+        rows = [row for row in rows if row.key.startswith("mlp.") == (kind.mlp_only or kind.sparse)]
+    return list(family.weights(model, rows))

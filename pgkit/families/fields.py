@@ -145,6 +145,7 @@ def read_architecture(config: object) -> Architecture:
         mlp_bias=fields.flag("mlp_bias"),
         qk_norm=fields.flag("qk_norm"),
         linear_layers=_linear_layers(fields, layers) if family.linear_attention else (),
+        pattern=fields.get("hybrid_layer_pattern", ""),
         own_sizes=tuple(
             (name, fields.count(name, 0, zero=True, most=MAX_SIZE)) for name in family.sizes
         ),
@@ -206,11 +207,12 @@ def _experts(fields: Fields, layers: int, ffn: int) -> dict[str, Any]:
         return {}
     width, shared = fields.count("moe_intermediate_size", ffn), "shared_expert_intermediate_size"
     gated = fields.count(shared, 0, zero=True)
+    plain = fields.count(f"moe_{shared}", 0, zero=True)
     return {
         "experts": experts,
         "experts_per_token": fields.count("num_experts_per_tok", most=experts),
         "expert_ffn": width,
-        "shared_ffn": gated or width * fields.count("n_shared_experts", 0, zero=True),
+        "shared_ffn": gated or plain or width * fields.count("n_shared_experts", 0, zero=True),
         "shared_gate": bool(gated),
         "expert_bias": fields.get("scoring_func") == "sigmoid",
         "moe_layers": moe_layers,

@@ -33,7 +33,12 @@ _LAYER_NUMBERS = (
     "full_attention_interval",
 )
 _EXPERT_CHOICES = ("num_experts_per_tok", "experts_per_token", "n_group", "topk_group")
-_WIDTHS = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+_WIDTHS = (
+    "intermediate_size",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+)
 _LIMITS = {
     **dict.fromkeys(_LAYER_NUMBERS, MAX_LAYERS),
     **dict.fromkeys(PREDICTION_COUNTS, MAX_PREDICTIONS),

@@ -42,7 +42,10 @@ IN_THE_CONFIG = (
         _is_unreadable,
     ),
     Refusal(
-        "hidden_act", f"is not supported. Give {', '.join(_ACTIVATIONS)}", allowed=_ACTIVATIONS
+        "hidden_act",
+        f"is not supported. Give {', '.join(_ACTIVATIONS)}",
+        lambda s: not (s.shape.pattern and s.hidden_act == "relu2"),
+        allowed=_ACTIVATIONS,
     ),
     Refusal(
         "attention_bias",

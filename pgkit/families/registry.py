@@ -19,6 +19,7 @@ BUILT_IN = (
     "glm4_moe_lite",
     "gpt_oss",
     "gemma3_text",
+    "nemotron_h",
     "phi3",
     "smollm3",
     "qwen3_next",

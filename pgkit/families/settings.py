@@ -123,6 +123,8 @@ def read_settings(config: object) -> Settings:
     if model.get("multi_latent_attention"):
         model |= rotary.latent_fields()
         yarn, embedding = {}, {"position_embedding_type": "rope"}
+    if shape.pattern:  # Mamba tells the positions apart
+        yarn, embedding = {}, {"position_embedding_type": "none"}
     if yarn:
         model["apply_rope_fusion"] = False  # on packed sequences it drops YaRN's attention scale
     options = family.layer_options(dict(fields.values), shape)

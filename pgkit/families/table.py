@@ -87,7 +87,8 @@ def first_rows(model: Architecture) -> list[WeightRow]:
 
 def last_rows(model: Architecture) -> list[WeightRow]:
     """The final norm and the output layer. A tied one is the embedding again."""
-    norm = WeightRow("decoder.final_layernorm.weight", {"model.norm.weight": model.hidden})
+    name = "final_norm" if model.pattern else "final_layernorm"
+    norm = WeightRow(f"decoder.{name}.weight", {"model.norm.weight": model.hidden})
     if model.labels:
         score = WeightRow(OUTPUT, {"score.weight": model.labels}, (model.hidden,))
         bias = WeightRow("output_layer.bias", {"score.bias": model.labels})

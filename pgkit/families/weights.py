@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import attrs
@@ -156,10 +156,25 @@ def weights_of(model: Architecture) -> list[Weight]:
         for part in placed.row.parts:
             by_name[placed.name_of(part)].append((placed, part, start))
             start += part.length
-    return [
+    weights = [
         (_transposed if parts[0][0].row.transposed else _weight)(model, name, parts)
         for name, parts in by_name.items()
     ]
+    prefixes = FAMILIES[model.family].prefixes
+    return [_with_prefix(weight, prefixes) for weight in weights] if prefixes else weights
+
+
+def _with_prefix(weight: Weight, prefixes: Mapping[str, tuple[str, ...]]) -> Weight:
+    for usual, own in prefixes.items():
+        if weight.name.startswith(usual):
+            places = [
+                place._replace(name=prefix + place.name.removeprefix(usual))
+                for prefix in own
+                for place in weight.places
+                if place.name.startswith(usual)
+            ]
+            return attrs.evolve(weight, name=places[0].name, places=tuple(places))
+    return weight
 
 
 def _weight(model: Architecture, name: str, parts: list[tuple[Placed, Part, int]]) -> Weight:

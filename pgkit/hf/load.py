@@ -46,6 +46,9 @@ from pgkit.tensors.view import ModelView
 from pgkit.training import convert_config, get_model, gpt_layer_spec, gpt_model_kwargs, wrap_model
 from pgkit.training.block_spec import prediction_spec
 from pgkit.training.config_reading import as_dtype, ddp_config_from, declared_dtype, user_fields
+from pgkit.training.hybrid_spec import hybrid_stack_spec
+from pgkit.training.refusals import check_hybrid_config
+from pgkit.upstream.megatron.language_models import LanguageModel, hybrid_model
 
 _log = logging.getLogger("pgkit.hf")
 _HEAD = "score."
@@ -67,7 +70,7 @@ def from_pretrained(
     head: str | None = None,
     lora: object = None,
 ) -> list[Any]:
-    """Build a Hugging Face model as `GPTModel` chunks, and load its weights. All members call it.
+    """Build a Hugging Face model as Megatron's chunks, and load its weights. All members call it.
 
     Each rank reads only its own slices. One rank of each machine downloads.
 
@@ -111,6 +114,8 @@ def from_pretrained(
         base = _base_config(own, hf_config)
         multimodal = isinstance(own.get("text_config"), dict)
         adapter = None if lora is None or lora is False else LoraRequest.read(lora)
+        if read_architecture(base).pattern:
+            _refuse_in_hybrid(lora=adapter and lora, head=head)
         adapter = adapter and adapter.in_text_names(read_architecture(base), multimodal=multimodal)
         described = with_head(base, head, adapter)
         fields, ddp = _megatron_fields(megatron_config, dtype), ddp_config_from(ddp_config)
@@ -118,6 +123,9 @@ def from_pretrained(
         shape = attrs.evolve(read_architecture(described), predictions=config.mtp_num_layers or 0)
         if shape.labels and shape.predictions:
             raise ConfigError("mtp_num_layers needs the language model's head. Leave it out.")
+        if shape.pattern:
+            _refuse_in_hybrid(architectures=shape.labels and described["architectures"])
+            check_hybrid_config(config)
         shared = {"wrap_with_ddp": wrap_with_ddp, "sequence_parallel": config.sequence_parallel}
         shared |= {name: wrap_with_ddp and getattr(ddp, name) for name in _SHARED_DDP_FIELDS}
         shared |= {"the model's config": described}
@@ -141,7 +149,7 @@ def from_pretrained(
     files, weights = collective.run(STEP, lambda: _files(paths, asked, source.name))
     asked = attrs.evolve(asked, weights=weights)
     if first:
-        _note_skipped(files, source.name)
+        _note_skipped(files, source.name, can_predict=not shape.pattern)
     if first and asked.lora and asked.adapter_files:
         _note_skipped(asked.adapter_files, str(asked.lora.folder))
     stored = {"dtype": declared_dtype(described) or files.dtype(asked.weights[0])}
@@ -161,7 +169,10 @@ def from_pretrained(
         _note_rounding(asked.weights, files, config.params_dtype)
     collective.agree_on(STEP, {"the model's dtype": config.params_dtype})
 
-    def provide(**chunk: Any) -> GPTModel:
+    def provide(**chunk: Any) -> LanguageModel:
+        if shape.pattern:
+            chunk |= gpt_model_kwargs(described)
+            return hybrid_model(config, hybrid_stack_spec(config), shape.pattern, **chunk)
         # Transformer Engine's linears hide their inputs behind a fused norm.
         spec = gpt_layer_spec(config, chunk["vp_stage"], layers="torch" if asked.lora else None)
         chunk |= gpt_model_kwargs(described)
@@ -209,6 +220,15 @@ class _Request:
     adapter_files: Files | None
     new_head: bool
     multimodal: bool
+
+
+def _refuse_in_hybrid(**given: object) -> None:
+    for name, value in given.items():
+        if value:
+            raise ConfigError(
+                f"{name}={value!r:.200} is not supported in a hybrid model, which pgkit trains "
+                "whole, as a causal language model. Leave it out."
+            )
 
 
 def _base_config(own: Json, hf_config: object) -> Json:
@@ -260,6 +280,7 @@ def _files(paths: list[Path], asked: _Request, name: str) -> tuple[Files, list[W
     present = (names for names in further if f"{names.get('eh_proj')}.weight" in headers)
     spare = [f"{prefix}." for names in present for prefix in names.values()]
     spare += [LM_HEAD] if asked.shape.labels else []
+    spare += ["mtp."] if asked.shape.pattern else []
     weights = asked.weights
     if asked.new_head and asked.lora and asked.lora.head:
         spare.append(_HEAD)
@@ -269,14 +290,14 @@ def _files(paths: list[Path], asked: _Request, name: str) -> tuple[Files, list[W
     return Files.check(headers, weights, name, tuple(spare), scale_block(asked.config)), weights
 
 
-def _note_skipped(files: Files, name: str) -> None:
+def _note_skipped(files: Files, name: str, *, can_predict: bool = True) -> None:
     if skipped := [each for each in files.skipped if each != LM_HEAD]:
         predicts = any(each.startswith(("mtp.", "model.layers.")) for each in skipped)
         hint = " To load layers of multi-token prediction, pass "
         hint += "megatron_config={'mtp_num_layers': 1}."
         _log.warning(
             "Skipped %s of %s, which the text model does not use.%s",
-            *(listed(skipped, 2), name, hint if predicts else ""),
+            *(listed(skipped, 2), name, hint if predicts and can_predict else ""),
         )
 
 

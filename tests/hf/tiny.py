@@ -84,6 +84,12 @@ ALL = FAMILIES | {
     family: fields | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
     for family, fields in NEWER.items()
 }
+# Apart from the others, since it takes no LoRA, heads or virtual stages on every Megatron.
+NEMOTRON = {"hybrid_override_pattern": "ME*-M", "head_dim": 8, "layer_norm_epsilon": 1e-2}
+NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 6, "n_groups": 2, "ssm_state_size": 5}
+NEMOTRON |= SIGMOID | {"num_experts_per_tok": 3, "moe_shared_expert_intermediate_size": 20}
+# Without mamba-ssm, transformers 5.9 takes time_step_min for a limit, and errs after one chunk.
+HYBRIDS = {"nemotron_h": NEMOTRON | {"chunk_size": 32, "time_step_min": 1e-9}}
 WITH_EXPERTS = {family for family, fields in ALL.items() if "experts" in " ".join(fields)}
 TOKENS = torch.randint(VOCAB, (2, 25), generator=torch.Generator().manual_seed(0))
 BATCH = {"input_ids": TOKENS[:, :-1], "labels": TOKENS[:, 1:]}
@@ -99,7 +105,9 @@ def every_axis(family, **options):
 
 def config_of(family, **overrides):
     """As a plain dict."""
-    return json.loads(json.dumps({"model_type": family} | BASE | ALL[family] | overrides))
+    return json.loads(
+        json.dumps({"model_type": family} | BASE | (ALL | HYBRIDS)[family] | overrides)
+    )
 
 
 def reference(family, kind="CausalLM", **overrides):
@@ -184,7 +192,9 @@ def logits_of(model, groups, batch=BATCH):
 
 
 def stored(folder):
-    return functools.reduce(dict.__or__, map(load_file, folder.glob("*.safetensors")))
+    tensors = functools.reduce(dict.__or__, map(load_file, folder.glob("*.safetensors")))
+    # transformers 5.9 saves Nemotron's embedding under another name than its makers do.
+    return {k.replace("backbone.embedding.", "backbone.embeddings."): v for k, v in tensors.items()}
 
 
 def assert_same_bits(found, expected):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import attrs
 import torch
+from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from torch.nn import functional
@@ -22,6 +23,7 @@ ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "gelu_new": _TANH_GELU,
     "quick_gelu": quick_gelu,
     "relu": functional.relu,
+    "relu2": squared_relu,
 }
 
 
