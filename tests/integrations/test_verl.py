@@ -216,9 +216,9 @@ def actor_with(folder, *overrides):
 
 
 def stepped(actor):
-    columns = in_verl.rollouts()
-    old = in_verl.of_responses(in_verl.infer(actor, columns)["log_probs"], columns)
-    return in_verl.update(actor, columns | {"old_log_probs": old})
+    columns, one_row = in_verl.rollouts(), {"max_token_len_per_gpu": 96}
+    old = in_verl.of_responses(in_verl.infer(actor, columns, **one_row)["log_probs"], columns)
+    return in_verl.update(actor, columns | {"old_log_probs": old}, **one_row)
 
 
 def partial_checkpoints_and_modes(folder):
