@@ -1,4 +1,7 @@
-"""Each file in published/ is the config.json that its makers publish under that hub name."""
+"""Each file in published/ is the config.json that its makers publish under that hub name.
+
+That of Qwen3.5-35B-A3B has the values which `transformers` printed for it, and is no exact copy.
+"""
 
 import json
 from pathlib import Path
