@@ -10,6 +10,12 @@ from importlib import import_module
 from pgkit.upstream.patches import PATCHES, Patch, Scope
 
 PACKAGES_WITH_PATCHES = ("upstream", "emulation", "models", "families", "training")
+# They import mamba-ssm and other packages that no other model needs.
+_OF_MAMBA = (
+    "pgkit.upstream.megatron.mamba",
+    "pgkit.models.layers.mamba",
+    "pgkit.models.layers.hybrid_stack",
+)
 _INTRODUCTION = """\
 <!-- Written by `python -m pgkit.doctor.patches > docs/patches.md`. Edit the patches, not this. -->
 
@@ -33,18 +39,24 @@ A speed patch turns off instead, and one that few programs need turns off with a
 """
 
 
-def all_patches() -> list[Patch]:
+def all_patches(without: tuple[str, ...] = ()) -> list[Patch]:
     """A patch is registered when its module is imported, so this imports them all."""
     for name in PACKAGES_WITH_PATCHES:
         package = import_module(f"pgkit.{name}")
         for module in pkgutil.walk_packages(package.__path__, f"pgkit.{name}."):
-            import_module(module.name)
+            if module.name not in without:
+                import_module(module.name)
     return sorted(PATCHES.values(), key=lambda each: (each.kind, each.name))
 
 
 def missing_targets() -> Iterator[tuple[str, bool]]:
     """A message for each, and whether no collection can be activated without it."""
-    for each in all_patches():
+    try:
+        for name in _OF_MAMBA:
+            import_module(name)
+    except Exception as error:
+        yield f"Hybrid models cannot be built, since Megatron's Mamba fails: {error!r:.200}", False
+    for each in all_patches(without=_OF_MAMBA):
         essential = each.scope in (Scope.COLLECTION, Scope.ACTIVATE) and not each.needed_by
         note = " It is only for speed, and is off." if each.kind == "speed" else ""
         for target, cause in each.missing.items():
