@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pgkit.families import refused
 from pgkit.integrations import refused_verl
+from pgkit.refusals import Refusal
 from pgkit.training import refused_model, refused_muon, refused_optimizer
 
 PAGE = Path(__file__).parents[1] / "docs" / "refused-settings.md"
@@ -58,11 +59,8 @@ def test_the_page_is_current_and_has_every_table():
     shown = [row for table in SECTIONS.values() for row in table]
     for module in (refused, refused_model, refused_muon, refused_optimizer, refused_verl):
         for name, table in vars(module).items():
-            if (
-                name.isupper()
-                and not name.startswith("_")
-                and name not in ("MEGATRON", "NO_EQUIVALENT")
-            ):
+            is_table = isinstance(table, tuple) and any(isinstance(row, Refusal) for row in table)
+            if is_table and not name.startswith("_"):
                 assert all(row in shown for row in table), name
 
 
