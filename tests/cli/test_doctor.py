@@ -20,6 +20,7 @@ from pgkit.doctor import probes, verdicts
 from pgkit.doctor.installation import check_installation
 from pgkit.layout.roles import ROLES
 from pgkit.testing import run_ranks
+from tests.ports import reserved_port
 
 
 @attrs.frozen
@@ -64,9 +65,9 @@ def run_doctor(starts, shared):
 
 def by_hand(*starts, expendable=(), **environment):
     """Processes with only the usual variables, so rank 0 hosts the store. `None` never starts."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        shared = {"MASTER_PORT": str(probe.getsockname()[1]), **environment}
-    return run_ranks(run_doctor, len(starts), starts, shared, backend=None, expendable=expendable)
+    with reserved_port() as port:
+        arguments = (starts, {"MASTER_PORT": port, **environment})
+        return run_ranks(run_doctor, len(starts), *arguments, backend=None, expendable=expendable)
 
 
 @pytest.mark.newest

@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tomllib
@@ -16,6 +15,7 @@ from pgkit.cli import main
 from pgkit.doctor import installation
 from pgkit.doctor.lanes import LANES, SUPPORTED, Lane
 from tests.cli.test_doctor import AS_A_RANK, Start, by_hand, put_on_path
+from tests.ports import reserved_port
 
 ROOT = Path(__file__).parents[2]
 EMPTY_ENGINE = "raise RuntimeError('an empty meta package')"
@@ -60,9 +60,9 @@ def test_a_rank_without_megatron_still_comes_to_the_roll_call(tmp_path):
     (tmp_path / "megatron").mkdir()
     (tmp_path / "megatron/__init__.py").touch()
     install(tmp_path, "megatron-core", "0.18.2", "megatron/core.py", "import undeclared")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        seat = AS_A_RANK | {"WORLD_SIZE": "1", "MASTER_PORT": str(probe.getsockname()[1])}
-    [problem] = json.loads(doctor_with(tmp_path, "--json --backend gloo", **seat))["problems"]
+    with reserved_port() as port:
+        seat = AS_A_RANK | {"WORLD_SIZE": "1", "MASTER_PORT": port}
+        [problem] = json.loads(doctor_with(tmp_path, "--json --backend gloo", **seat))["problems"]
     assert (problem["kind"], problem["ranks"]) == ("broken", [0])
     assert "megatron-core 0.18.2 imports undeclared, which is not installed" in problem["message"]
 

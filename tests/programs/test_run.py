@@ -1,7 +1,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +18,7 @@ from pgkit.runner.launchers import rank_variables
 from pgkit.testing import run_ranks
 from pgkit.training import get_model, get_optimizer, get_scheduler, gpt_layer_spec
 from pgkit.upstream.megatron.versions import MEGATRON
+from tests.ports import reserved_port
 
 PROGRAM = Path(__file__).with_name("mpu_program.py")
 RUN = (sys.executable, "-m", "pgkit", "run")
@@ -77,24 +77,13 @@ def test_it_is_one_rank_under_srun(tmp_path):
         "print(__name__, sys.argv[1:], total.item())\n"
     )
     (tmp_path / "beside.py").touch()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
     job = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost"}
     words = ["--nproc", "9", "--", "a b", "--help"]
-    ranks = [
-        start(
-            *RUN,
-            "--audit",
-            script,
-            *words,
-            **job,
-            SLURM_PROCID=n,
-            SLURM_LOCALID=n,
-            MASTER_PORT=port,
-        )
-        for n in "01"
-    ]
-    (out, err), (other, _) = map(finish, ranks)
+    with reserved_port() as port:
+        job["MASTER_PORT"] = port
+        seats = [job | {"SLURM_PROCID": n, "SLURM_LOCALID": n} for n in "01"]
+        ranks = [start(*RUN, "--audit", script, *words, **seat) for seat in seats]
+        (out, err), (other, _) = map(finish, ranks)
     assert out == other == f"__main__ {words} 2.0\n"
     assert "pgkit audit: 0 uses of global parallel state." in err
 
