@@ -58,7 +58,9 @@ def test_every_element_has_one_writer_under_expert_tp_2(tmp_path):
                 writers[tuple(slice(start, start + size) for start, size in spans)] += 1
             assert (writers == 1).all(), name
     on_disk = sum(path.stat().st_size for path in folder.glob("*.distcp"))
-    assert on_disk == sum(at.length for at in index.storage_data.values())
+    # The index lists master weights under a second name too, for Megatron's optimizer.
+    stored = {(at.relative_path, at.offset): at.length for at in index.storage_data.values()}
+    assert on_disk == sum(stored.values())
 
 
 class Annex(MegatronModule):
