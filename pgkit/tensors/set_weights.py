@@ -15,6 +15,7 @@ from pgkit.tensors.flat import split_box
 from pgkit.tensors.kinds import kind_of
 from pgkit.tensors.optimizer import own_master_slots
 from pgkit.upstream.megatron.optimizers import slots_by_optimizer
+from pgkit.upstream.megatron.ownership import is_megatron_optimizer
 from pgkit.upstream.megatron.set_weights import adopt_set_weights, largest_gaps, return_to_buffers
 from pgkit.upstream.megatron.wrappers import inner_optimizers
 from pgkit.upstream.torch.copies import Copies
@@ -35,9 +36,7 @@ class SetWeights:
         self._pairs: list[tuple[Tensor, Tensor]] = []
         self._stepping: list[torch.optim.Optimizer] = []
         # torch's own optimizers step the weights themselves.
-        for inner in (
-            () if isinstance(optimizer, torch.optim.Optimizer) else inner_optimizers(optimizer)
-        ):
+        for inner in inner_optimizers(optimizer) if is_megatron_optimizer(optimizer) else ():
             if move_parameters:  # otherwise either side may be offloaded
                 return_to_buffers(inner)
             for own, slots in slots_by_optimizer(inner):
