@@ -13,6 +13,10 @@ OutputFn = Callable[[Tensor, Tensor], Tensor]
 LossFn = Callable[[Any, Mapping[str, Any]], Tensor | tuple[Tensor, Mapping[str, object]]]
 
 
+class SeveralParts:
+    """Marks a `MultimodalModel`, so that a function which takes only chunks can say so."""
+
+
 class Config(Protocol):
     """The fields of `TransformerConfig` that a step and a witness read."""
 

@@ -15,6 +15,7 @@ FEATURES += ("rollout",)
 MODULES = ("pgkit", *(f"pgkit.{name}" for name in FEATURES))
 CONSTRUCTED = ("Layout", "ProcessGroupCollection", "Resharder", "ResilientTrainer")
 CONSTRUCTED += ("WeightSender", "WeightReceiver", "Family", "WeightRow")
+CONSTRUCTED += ("MultimodalModel", "Encoder", "Media")
 
 
 def signature(function):

@@ -19,6 +19,7 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.errors import ConfigError
 from pgkit.models.host import storage_address
 from pgkit.models.lora import adapter_parameters, lora_of
+from pgkit.models.parts import is_encoder
 from pgkit.models.record import state_tensors
 from pgkit.tensors import fsdp
 from pgkit.tensors.marks import as_marked
@@ -66,7 +67,7 @@ class Contents:
 
     def without_base(self, model: Any) -> "Contents":
         """Without the frozen parameters of a LoRA model."""
-        if not (self.modules and lora_of(model)):
+        if not (self.modules and (lora_of(model) or is_encoder(self.modules[0][0]))):
             raise ConfigError(
                 "A checkpoint with adapter_only=True is of a LoRA model, and this is none. Load "
                 "the model with from_pretrained(lora=...)."

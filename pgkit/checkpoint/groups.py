@@ -13,6 +13,8 @@ from pgkit.collections.collection import members_of, mpu_collection, open_collec
 from pgkit.collections.collective import Collective
 from pgkit.collections.resolve import check_agrees, find_collection, resolve_collection
 from pgkit.errors import PgkitError
+from pgkit.layout import Layout
+from pgkit.models.parts import Parts
 from pgkit.protocols import Model
 from pgkit.upstream.megatron.wrappers import chunks_of, is_model, unwrap
 
@@ -27,6 +29,11 @@ class CallGroups:
     temporary: bool = False
 
     @property
+    def layout(self) -> Layout:
+        """That of all members."""
+        return self.groups.layout
+
+    @property
     def draws_from_process(self) -> bool:
         """Whether the script, which may never activate these groups, uses the global generators."""
         return not self.groups.rng.seeded and (self.temporary or self.groups is mpu_collection())
@@ -39,10 +46,28 @@ class CallGroups:
             self.groups.close()
 
 
+@attrs.frozen
+class PartsCall(CallGroups):
+    """A call by the ranks of all parts of `model`. `groups` is that of this rank's first part."""
+
+    model: Parts = attrs.field(kw_only=True)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(ranks=self.model.members.ranks)
+
+    def collective(self, channel: str = "reports") -> Collective:
+        return Collective(self.model.members, CheckpointError, PgkitError, channel)
+
+
 def resolve_call_groups(
     model: Any, groups: ProcessGroupCollection | None, *explicit: ProcessGroup | None
 ) -> CallGroups:
     """`explicit` is the tp, pp and dp_cp group. A collection that holds them brings its streams."""
+    if isinstance(model, Parts):
+        for given_group in (groups, *explicit):
+            model.require_own_groups(given_group)
+        return PartsCall(model.own[0].collection, model=model)
     # Given a collection, a rank can tell the others that its model is not one, so that waits.
     unusable = groups is not None and not is_model(model)
     module = None if unusable or model is None or isinstance(model, Mapping) else model

@@ -12,8 +12,9 @@ from torch.distributed import ProcessGroup
 
 from pgkit.arguments import as_count, as_directory, as_flag
 from pgkit.checkpoint.background import finish_earlier_saves
-from pgkit.checkpoint.groups import resolve_call_groups
+from pgkit.checkpoint.groups import PartsCall, resolve_call_groups
 from pgkit.checkpoint.loading import Loading, LoadOptions
+from pgkit.checkpoint.parts import PartsLoading
 from pgkit.checkpoint.stock.folders import locate_in_verl
 from pgkit.checkpoint.stock.reader import StockReader
 from pgkit.checkpoint.storage.directory import TRACKER_FILE, locate, passed_over
@@ -76,7 +77,7 @@ def load_checkpoint(
     Args:
         directory: As given to `save_checkpoint`, or one checkpoint's own folder. It may also be
             one that stock Megatron, or verl's Megatron engine, has saved to.
-        model: A module, a list of chunks, or a sharded state dict of your own.
+        model: A module, a list of chunks, a `MultimodalModel`, or a sharded state dict of your own.
         optimizer: It gets its state, which the checkpoint must have unless `weights_only`.
         opt_param_scheduler: Likewise.
         iteration: The default is the one saved last.
@@ -128,7 +129,9 @@ def load_checkpoint(
         with collective.before("match a checkpoint"):
             kind = CheckingReader if (folder / RECORD_FILE).exists() else StockReader
             reader = kind(folder, _as_allowed(allow))
-            job = Loading(reader, call, model, optimizer, opt_param_scheduler, options)
+            loading = PartsLoading if isinstance(call, PartsCall) else Loading
+            model = call.model.chunks if isinstance(call, PartsCall) else model
+            job = loading(reader, call, model, optimizer, opt_param_scheduler, options)
             if iteration not in (None, job.iteration):
                 raise CheckpointError(f"{folder} holds iteration {job.iteration}, not {iteration}.")
         verdict = collective.step("match a checkpoint", job.report, job.compare)

@@ -35,12 +35,14 @@ from pgkit.checkpoint.storage.keys import (
     LORA_ITEM,
     OPTIMIZER_ITEM,
     OWN_PREFIX,
+    PARTS_ITEM,
     REVISION_ITEM,
     SCHEDULER_ITEM,
     SPLIT_ITEM,
     WITNESS_KEYS,
 )
 from pgkit.checkpoint.storage.reader import CheckingReader
+from pgkit.checkpoint.storage.record import Record
 from pgkit.checkpoint.targets import ShardsPlanner
 from pgkit.errors import listed
 from pgkit.models.lora import lora_of
@@ -100,7 +102,7 @@ class Loading:
         self._optimizer, self._scheduler, self._resumes = optimizer, scheduler, not weights_only
         self._side = options.hyperparameters or schedulers.chosen_side(scheduler)
         groups = call.groups
-        self._place = groups.layout.ranks.index(dist.get_rank())
+        self._place = call.layout.ranks.index(dist.get_rank())
         self._common = reader.read_common()
         saved = reader.iteration()
         self.iteration: int = self._common.get("iteration", 0) if saved is None else saved
@@ -195,8 +197,8 @@ class Loading:
 
     def check(self) -> None:
         """Verify every byte that this rank will use, and decode the objects."""
-        reader, groups = self._reader, self._call.groups
-        share = slice(self._place, None, groups.layout.world_size)
+        reader = self._reader
+        share = slice(self._place, None, self._call.layout.world_size)
         for name, size in list(reader.file_sizes().items())[share]:
             reader.check_size(name, size)
         # These are small, so they are checked even where this load has no use for them.
@@ -221,16 +223,21 @@ class Loading:
         if (record := reader.record) is None:
             self.extra = {k: v for k, v in self._common.items() if k not in _NOT_EXTRA}
             return
+        self._read_own(record)
+
+    def _read_own(self, record: Record) -> None:
+        """What the member in this one's place saved for itself."""
+        reader, groups = self._reader, self._call.groups
         if self._options.all_extras:
             self.extra = all_extras(reader)
         else:
             self.extra = own_extra(reader, groups.layout, resumes=self._resumes)
-        same_layout = same_places(record.layout, groups.layout)
+        same_layout = PARTS_ITEM not in reader.items and same_places(record.layout, groups.layout)
         if self._resumes and same_layout and record.rng["device"] == groups.device.type:
             self.rng_state = reader.read_object(rng_item(groups))
 
     def apply(self, verdict: Verdict) -> None:
-        reader, groups = self._reader, self._call.groups
+        groups = self._call.groups
         shards, without_state = self._contents.shards, self._planner.without_state
         with self._write as write:
             self._planner.fill_weights()
@@ -245,7 +252,10 @@ class Loading:
                 self._planner.fill_optimizer_state()
         if self._scheduler_state is not None:
             schedulers.load_scheduler_state(self._scheduler, self._scheduler_state, self._side)
-        # Last, so that nothing draws from the streams afterwards.
+        self._restore_streams(verdict)  # last, so that nothing draws from them afterwards
+
+    def _restore_streams(self, verdict: Verdict) -> None:
+        reader, groups = self._reader, self._call.groups
         if self.rng_state is not None:
             restore_rng(self._call, self.rng_state)
         elif self._resumes and reader.record:

@@ -14,6 +14,7 @@ from pgkit.checkpoint.storage.pickles import encode
 from pgkit.checkpoint.storage.reader import CheckingReader
 from pgkit.families.built import config_as_built, require_same_weights
 from pgkit.models.lora import lora_of
+from pgkit.models.parts import is_encoder
 from pgkit.models.record import record_of
 from pgkit.protocols import Model
 from pgkit.upstream.megatron.converted import Origin
@@ -63,7 +64,8 @@ def stored_origin(model: Model) -> bytes | None:
     """The item to save, or `None` if the model's config did not come from `convert_config`."""
     chunk = chunks_of(model)[0]
     if chunk not in _encoded and (origin := record_of(chunk).origin):
-        fields = {"version": _VERSION} | attrs.asdict(_described(model, origin), recurse=False)
+        language = [each for each in chunks_of(model) if not is_encoder(each)]
+        fields = {"version": _VERSION} | attrs.asdict(_described(language, origin), recurse=False)
         _encoded[chunk] = encode([json.dumps(fields, default=str, skipkeys=True)])
     return _encoded.get(chunk)
 

@@ -18,8 +18,9 @@ from torch.distributed.checkpoint.default_planner import create_default_global_s
 from pgkit.arguments import as_count, as_directory, as_flag, truth_spelled
 from pgkit.checkpoint.background import BackgroundSave, SaveHandle, finish_earlier_saves
 from pgkit.checkpoint.contents import view_of
-from pgkit.checkpoint.groups import resolve_call_groups
+from pgkit.checkpoint.groups import PartsCall, resolve_call_groups
 from pgkit.checkpoint.left_out import whole_sketches
+from pgkit.checkpoint.parts import add_parts
 from pgkit.checkpoint.plan import plan_writes
 from pgkit.checkpoint.replicas import data_loss_warnings
 from pgkit.checkpoint.snapshot import Snapshot, take_snapshot
@@ -77,7 +78,7 @@ def save_checkpoint(
         directory: On a file system that all members share. It is made if need be.
         iteration: An earlier checkpoint of this iteration is replaced once the new one is whole,
             unless it holds more of the run. Your own files in its folder stay.
-        model: A module, a list of chunks, or a sharded state dict of your own.
+        model: A module, a list of chunks, a `MultimodalModel`, or a sharded state dict of your own.
         optimizer: Megatron's or torch's Adam or SGD. Leave it out to save weights only.
         opt_param_scheduler: Anything with `state_dict` and `load_state_dict`.
         extra: Your own data, such as a data loader's position. Process groups in it are dropped.
@@ -100,6 +101,7 @@ def save_checkpoint(
         CheckpointError: On every member, if any could not write. Earlier checkpoints are intact.
     """
     call = resolve_call_groups(model, groups, tp_group, pp_group, dp_cp_group)
+    model = call.model.chunks if isinstance(call, PartsCall) else model
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(call.close)
         groups, collective, opening = call.groups, call.collective(_CHANNEL), None
@@ -122,7 +124,7 @@ def save_checkpoint(
             state = (model, optimizer, opt_param_scheduler, extra, metadata)
             job = _Save(
                 collective,
-                groups.layout,
+                call.layout,
                 as_directory(directory),
                 as_count("iteration", iteration, 0),
                 None if keep is None else as_count("keep", keep, 1),
@@ -131,6 +133,8 @@ def save_checkpoint(
                 opening,
                 schedule,
             )
+            if isinstance(call, PartsCall):
+                add_parts(job.snapshot, call.model)
             if async_save:
                 job.snapshot.move_to_host()
         path = job.directory / folder_name(job.iteration)

@@ -10,7 +10,7 @@ import re
 import threading
 import traceback
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from time import monotonic
 
 import attrs
@@ -73,15 +73,42 @@ class Work:
         )
 
 
-@contextlib.contextmanager
+@attrs.frozen
+class _Groups:
+    """All those in which this rank can wait for one of `members`."""
+
+    members: Members
+    own: Sequence[ProcessGroupCollection]
+
+    def abort(self) -> None:
+        held = [g for each in self.own for g in groups_by_name(state_of(each).roles).values()]
+        held += [group for members in self._all_members() for group in members.step_groups()]
+        abort_groups({g for g in held if isinstance(g, ProcessGroup) and g.size() > 1})
+
+    def give_up(self, why: str, *, is_torn: bool) -> None:
+        for members in self._all_members():
+            members.give_up(why, is_torn=is_torn)
+
+    def _all_members(self) -> set[Members]:
+        return {self.members, *map(members_of, self.own)}
+
+
 def failing_together(
     groups: ProcessGroupCollection, name: str, *, is_torn: bool = False
-) -> Iterator[Work]:
+) -> contextlib.AbstractContextManager[Work]:
     """If the block raises on one member, or one dies in it, all raise. It costs one all-reduce.
 
     `name` completes "Rank 3 failed to ...". The groups stay usable only if all fail at one line.
     """
-    members, work = members_of(groups), Work(is_torn)
+    return failing_among(members_of(groups), [groups], name, is_torn=is_torn)
+
+
+@contextlib.contextmanager
+def failing_among(
+    members: Members, own: Sequence[ProcessGroupCollection], name: str, *, is_torn: bool
+) -> Iterator[Work]:
+    """The same for the `members` of several collections, of which this rank has `own`."""
+    work, groups = Work(is_torn), _Groups(members, own)
     if len(members.ranks) == 1 or members.is_watched or is_fake(backend_of()):
         yield work
         return
@@ -99,14 +126,14 @@ def failing_together(
             raise
         members.failures += 1
         if is_from_waiting(error):
-            _abort(groups)
+            groups.abort()
             cause = _posted_cause(board) or _who_is_lost(members, name, error, started)
-            members.give_up(f"{cause} {work.advice}", is_torn=work.is_torn)
+            groups.give_up(f"{cause} {work.advice}", is_torn=work.is_torn)
             raise absence_error(f"{cause} {work.advice}") from error
         own = f"Rank {dist.get_rank()} failed to {name} ({describe(error)})."
         if (cause := _post_failure(board, size, own, _place_of(error))) != _ALL_FAILED_ALIKE:
-            _abort(groups)
-            members.give_up(f"{cause} {work.advice}", is_torn=work.is_torn)
+            groups.abort()
+            groups.give_up(f"{cause} {work.advice}", is_torn=work.is_torn)
             error.add_note(f"The other ranks have been told. {work.advice}")
         raise
 
@@ -137,16 +164,16 @@ def _posted_cause(board: Board) -> str | None:
 
 
 @contextlib.contextmanager
-def _watching(board: Board, groups: ProcessGroupCollection) -> Iterator[None]:
+def _watching(board: Board, groups: _Groups) -> Iterator[None]:
     """NCCL does not notice that a peer has aborted, so each rank must abort for itself."""
     ended, alarmed = threading.Event(), threading.Event()
-    interval = max(_SECONDS_BETWEEN_LOOKS, len(members_of(groups).ranks) / 2000)
+    interval = max(_SECONDS_BETWEEN_LOOKS, len(groups.members.ranks) / 2000)
 
     def watch() -> None:
         while not ended.wait(interval):
             if _posted_cause(board) and not ended.is_set():
                 alarmed.set()
-                _abort(groups)
+                groups.abort()
                 return
 
     threading.Thread(target=watch, name="pgkit failures", daemon=True).start()
@@ -165,11 +192,6 @@ def _watching(board: Board, groups: ProcessGroupCollection) -> Iterator[None]:
 def _place_of(error: BaseException) -> int:
     lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     return zlib.crc32(repr((type(error).__name__, lines)).encode())
-
-
-def _abort(groups: ProcessGroupCollection) -> None:
-    held = (*groups_by_name(state_of(groups).roles).values(), *members_of(groups).step_groups())
-    abort_groups({group for group in held if isinstance(group, ProcessGroup) and group.size() > 1})
 
 
 def _who_is_lost(members: Members, name: str, error: BaseException, started: float) -> str:

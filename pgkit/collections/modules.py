@@ -205,3 +205,10 @@ class ModuleGroups(Mapping[str, ProcessGroupCollection | None]):
         groups = cls.__new__(cls)
         vars(groups)["_state"] = state
         return groups
+
+
+def module_state_of(groups: ModuleGroups) -> ModuleState:
+    """The one way in to the inner state of an open `ModuleGroups`."""
+    state: ModuleState = vars(groups)["_state"]
+    state.require_open()
+    return state

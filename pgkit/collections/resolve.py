@@ -20,7 +20,7 @@ from pgkit.collections.collection import (
 from pgkit.collections.modules import ModuleGroups
 from pgkit.errors import ConfigError, GroupError, MissingGroupError
 from pgkit.layout.roles import check_role
-from pgkit.protocols import Model
+from pgkit.protocols import Model, SeveralParts
 from pgkit.upstream.megatron.parallel_state import NativeCollection
 from pgkit.upstream.megatron.wrappers import chunks_of, is_model, unwrap
 
@@ -81,6 +81,8 @@ def collection_to_tell(
     try:
         return resolve_collection(groups, model)
     except (ConfigError, GroupError):
+        if isinstance(model, SeveralParts):  # every rank of every part is refused by itself
+            raise
         if model is not None and is_model(model):
             found = find_collection(None, chunks_of(model)[0])
         else:

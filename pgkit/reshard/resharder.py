@@ -8,13 +8,13 @@ import attrs
 
 from pgkit.arguments import as_count
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections.collection import state_of
 from pgkit.collections.collective import Collective, gather
 from pgkit.collections.communicators import Communicators
 from pgkit.collections.members import Members
 from pgkit.errors import ConfigError, GroupError
 from pgkit.layout import Layout
 from pgkit.layout.ranks import describe_ranks
+from pgkit.models.parts import Parts
 from pgkit.protocols import Model
 from pgkit.reshard.errors import ReshardError
 from pgkit.reshard.optimizers import StateMove
@@ -44,7 +44,7 @@ class Resharder:
         source_model: This rank's chunks of the model to read, or `None` if it has none.
         target_model: This rank's chunks of the model to write, or `None` if it has none.
         source: The source's collection, by default the model's own. A rank that is not on that side
-            passes its `Layout`.
+            passes its `Layout`, which for a `MultimodalModel` is any that has all of its ranks.
         target: The same for the target.
         optimizers: The source's and the target's, with `None` for a side that this rank is not on.
             Master weights, moments, step counts, group settings and the loss scale then move too.
@@ -68,8 +68,8 @@ class Resharder:
 
     def __init__(
         self,
-        source_model: Model | None,
-        target_model: Model | None,
+        source_model: Model | Parts | None,
+        target_model: Model | Parts | None,
         *,
         source: ProcessGroupCollection | Layout | None = None,
         target: ProcessGroupCollection | Layout | None = None,
@@ -153,8 +153,8 @@ class _Move:
     def run(self, collective: Collective) -> None:
         source, target, state = self.source, self.target, self.state
         for side in (source, target):  # a member may be in another call, on either collection
-            if side.groups and not state_of(side.groups, closed_ok=True).closed:
-                Collective.of(side.groups).maxima(RUN, tuple)
+            if members := side.members():
+                Collective(members).maxima(RUN, tuple)
         with collective.checking(RUN):
             held, needed = source.tensors(), target.tensors()
             write = target.write()

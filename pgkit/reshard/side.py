@@ -9,12 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections.collection import state_of
+from pgkit.collections.collection import members_of, state_of
+from pgkit.collections.members import Members
 from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError
 from pgkit.layout import Layout
 from pgkit.layout.ranks import describe_ranks
 from pgkit.models.lora import lora_of
+from pgkit.models.parts import Parts, is_encoder
 from pgkit.models.record import state_tensors
 from pgkit.protocols import Chunk, Model
 from pgkit.tensors.places import Places
@@ -44,12 +46,18 @@ class Side:
     groups: ProcessGroupCollection | None
     places: Places | None = None
     optimizer: Any = None
+    parts: Parts | None = None
 
     @classmethod
     def of(
-        cls, name: str, model: Model | None, given: ProcessGroupCollection | Layout | None
+        cls, name: str, model: Model | Parts | None, given: ProcessGroupCollection | Layout | None
     ) -> "Side":
         """Raises only if the side's ranks cannot be known. Other faults wait until all have met."""
+        if isinstance(model, Parts):
+            layout = Layout(ranks=model.members.ranks)
+            if not (isinstance(given, Layout) and set(given.ranks) == set(layout.ranks)):
+                model.require_own_groups(given)
+            return cls(name, layout, model.chunks, model.own[0].collection, parts=model)
         if isinstance(given, Layout):
             return cls(name, given, model, None)
         if given is None and model is None:
@@ -59,6 +67,12 @@ class Side:
             )
         groups = resolve_collection(given, model if given is None else None)
         return cls(name, groups.layout, model, groups)
+
+    def members(self) -> Members | None:
+        """All of this side's ranks, if this is one and their groups are open."""
+        if self.groups is None or state_of(self.groups, closed_ok=True).closed:
+            return None
+        return self.parts.members if self.parts else members_of(self.groups)
 
     def take_optimizer(self, optimizer: object) -> None:
         if (optimizer is None) != (self.model is None):
@@ -78,8 +92,8 @@ class Side:
             )
         if self.model is None:
             return []
-        self.groups = resolve_collection(self.groups, self.model)
-        if set(self.groups.layout.ranks) != set(self.layout.ranks):
+        self.groups = resolve_collection(self.groups, None if self.parts else self.model)
+        if not self.parts and set(self.groups.layout.ranks) != set(self.layout.ranks):
             raise ConfigError(
                 f"{self.name}={self.layout!r}, but the model is on {self.groups.layout!r}. "
                 "Pass the model's own collection."
@@ -106,7 +120,7 @@ class Side:
 
     def settings(self) -> dict[str, str]:
         """What must be the same on both sides, though the shards do not show it."""
-        if self.model is None:
+        if self.model is None or is_encoder(self._chunks()[0]):
             return {}
         chunk = self._chunks()[0]
         config = getattr(chunk, "config", None)

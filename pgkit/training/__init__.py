@@ -16,14 +16,19 @@ from pgkit.training.offload import (
 )
 from pgkit.training.optimizer import get_optimizer
 from pgkit.training.packing import pack, unpack
+from pgkit.training.parts.encoder import Encoder, Media
+from pgkit.training.parts.model import MultimodalModel
 from pgkit.training.scheduler import get_scheduler
 from pgkit.training.step import StepResult, forward_backward, optimizer_step, train_step
 from pgkit.training.timers import FakeTimers
 from pgkit.training.values import TokenValues
 
 __all__ = [
+    "Encoder",
     "FakeTimers",
     "HookHandle",
+    "Media",
+    "MultimodalModel",
     "StepResult",
     "TokenValues",
     "compute_log_probs",

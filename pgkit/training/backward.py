@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pgkit.collections import ProcessGroupCollection
-from pgkit.protocols import Chunk, Optimizer
+from pgkit.protocols import Chunk, Config, Optimizer
 from pgkit.training.batch import Batch, ForwardPass
 from pgkit.training.hooks import register_pre_decoder_hook
 from pgkit.training.loss import Metrics, loss_sum
@@ -17,6 +17,12 @@ from pgkit.training.routes import Routes, routed_here
 from pgkit.training.schedule import in_mode, run_schedule
 from pgkit.training.totals import Totals
 from pgkit.upstream.megatron import stepping
+
+
+def replicas_summed(config: Config, groups: ProcessGroupCollection) -> int:
+    """What each loss is multiplied by. DDP averages over replicas unless told that the loss is per
+    token, and here they must add up."""
+    return 1 if config.calculate_per_token_loss else groups.dp_cp.size()
 
 
 class _Losses:
@@ -33,8 +39,7 @@ class _Losses:
         self._batch, self._optimizer, self._groups = batch, optimizer, groups
         self._routers, self._prediction_divisors = routers, prediction_divisors
         self._config = batch.chunks[0].config
-        # DDP averages over replicas unless told that the loss is per token. Here they must add up.
-        self._summed = 1 if self._config.calculate_per_token_loss else groups.dp_cp.size()
+        self._summed = replicas_summed(self._config, groups)
         self.total = torch.zeros((), dtype=torch.float64, device=groups.device)
         self.metrics, self.predicted = Metrics(), Metrics()
 

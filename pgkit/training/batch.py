@@ -43,11 +43,15 @@ class ForwardPass:
 
     Attributes:
         predictions: For each layer of multi-token prediction, this rank's labels and weights.
+        inputs: Further arguments of the model's `forward`.
+        begin: Called before either direction.
     """
 
     microbatch: Microbatch | None
     placement: Placement
     predictions: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+    inputs: Mapping[str, object] = attrs.Factory(dict)
+    begin: Callable[[], object] = tuple
 
     def own(self, field: str) -> torch.Tensor:
         """This rank's [rows, slots] of one of the microbatch's tensors, on the host."""

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core import utils as megatron_utils
@@ -18,12 +18,14 @@ from pgkit.collections.failures import failing_together
 from pgkit.collections.resolve import collection_to_tell, resolve_collection, set_collection
 from pgkit.errors import ConfigError
 from pgkit.layout import Layout
+from pgkit.models.parts import Parts
 from pgkit.protocols import Chunk, Config, Model
 from pgkit.tensors.view import ModelView
 from pgkit.training import building, refusals
 from pgkit.training.building import around_model_init, stages_built_apart
 from pgkit.training.config_reading import ddp_config_from, parallel_sizes
 from pgkit.training.initial_weights import redraw_weights, seed_generators, seed_of_weights
+from pgkit.training.parts.wrapping import wrap_parts
 from pgkit.training.refused_optimizer import check_ddp_fits
 from pgkit.training.routers import Routers
 from pgkit.training.tied import settle_tied_weights
@@ -112,12 +114,13 @@ def get_model(
 
 
 def wrap_model(
-    model: Model, *, ddp_config: object = None, groups: ProcessGroupCollection | None = None
+    model: Model | Parts, *, ddp_config: object = None, groups: ProcessGroupCollection | None = None
 ) -> list[Any]:
     """Wrap each chunk in Megatron's DDP, and give all replicas the first one's parameters.
 
     Args:
-        model: Chunks from `get_model(..., wrap_with_ddp=False)`.
+        model: Chunks from `get_model(..., wrap_with_ddp=False)`, or a `MultimodalModel` of such
+            chunks, which is changed and returned.
         ddp_config: A `DistributedDataParallelConfig`, or a dict or DictConfig of its fields, such
             as `overlap_grad_reduce` and `overlap_param_gather`. Unless it says otherwise, a dict
             has `use_distributed_optimizer` and `grad_reduce_in_fp32` on, and as many optimizer
@@ -127,6 +130,8 @@ def wrap_model(
     Raises:
         ConfigError: On every member, if a setting of the model's config cannot be trained with.
     """
+    if isinstance(model, Parts):
+        return cast(list[Any], wrap_parts(model, ddp_config, groups, wrap_model))
     given, groups = groups, collection_to_tell(groups, model)
     require_roles(groups, "tp", "pp", "cp", "ep", "dp", "dp_cp", "expt_dp", "embd", "pos_embd")
     with Collective.of(groups).checking("wrap a model"):

@@ -18,6 +18,8 @@ from pgkit.training.arguments import runnable_chunks
 from pgkit.training.batch import Batch, agree_on_batch
 from pgkit.training.microbatch import Microbatch
 from pgkit.training.options import StepOptions
+from pgkit.training.parts.feeding import FedModel
+from pgkit.training.parts.step import values_of_parts
 from pgkit.training.routes import Routes
 from pgkit.training.schedule import in_mode, run_schedule
 from pgkit.training.values import TokenValues
@@ -29,7 +31,7 @@ _RUN = "run compute_log_probs"
 
 
 def compute_log_probs(
-    model: Model,
+    model: Model | FedModel,
     microbatches: Iterable[Mapping[str, object]],
     *,
     output_fn: OutputFn | None = None,
@@ -41,7 +43,7 @@ def compute_log_probs(
     """Each label's log-probability, without gradients or dropout. All members call it.
 
     Args:
-        model: Chunks, in DDP or not.
+        model: Chunks, in DDP or not, or a `MultimodalModel`.
         microbatches: As in `train_step`.
         output_fn: As in `train_step`, to get other values per token.
         groups: The model's collection.
@@ -59,18 +61,23 @@ def compute_log_probs(
         GroupError: As in `train_step`.
     """
 
-    def check() -> list[Chunk]:
+    def check(model: Model, given: ProcessGroupCollection | None) -> list[Chunk]:
         chunks = runnable_chunks(model, given, output_fn)
         for chunk in chunks if as_flag("routing", routing) else ():
             require_replayable(unwrap(chunk), "routing=True")
         return chunks
 
-    given, groups = groups, collection_to_tell(groups, model)
+    def agree(language: Model, text: Any, own: ProcessGroupCollection) -> Batch:
+        return agree_on_batch(_RUN, lambda: check(language, own), text, options, own)
+
     options = StepOptions(None, output_fn, temperature, entropy, routing, trains=False)
+    if isinstance(model, FedModel):
+        return values_of_parts(_RUN, model, microbatches, groups, agree, _values_of)
+    given, groups = groups, collection_to_tell(groups, model)
     members_of(groups).require_not_aborted()
     # Megatron keeps scratch buffers, and training cannot reuse one made in inference mode.
     with torch.inference_mode(False), torch.no_grad(), activate_for(groups, model):
-        batch = agree_on_batch(_RUN, check, microbatches, options, groups)
+        batch = agree_on_batch(_RUN, lambda: check(model, given), microbatches, options, groups)
         if not batch.items:
             return []
         with failing_together(groups, _RUN, is_torn=gathers_late(batch.chunks)):

@@ -11,6 +11,7 @@ from pgkit.arguments import as_flag
 from pgkit.collections.resolve import find_collection, resolve_group
 from pgkit.errors import ConfigError
 from pgkit.models.host import HOST, Offloaded, same_place, storage_address
+from pgkit.models.parts import Parts
 from pgkit.models.record import optimizer_record, record_of, sync_params
 from pgkit.protocols import Chunk, Model, Optimizer
 from pgkit.upstream.megatron.hybrid import device_copies
@@ -27,7 +28,7 @@ from pgkit.upstream.torch.live import tensors_by_storage
 
 
 def offload_megatron_param_and_grad(
-    module_list: Model, offload_grad: bool = False, hybrid_engine: object = None
+    module_list: Model | Parts, offload_grad: bool = False, hybrid_engine: object = None
 ) -> None:
     """Move parameters to the host, DDP's flat buffers included, and free their device memory.
 
@@ -41,7 +42,10 @@ def offload_megatron_param_and_grad(
         hybrid_engine: Move the flat buffers in its `memory_buffers[pp_rank]` instead, and point
             the parameters that were views of them at the copies.
     """
-    chunks, offload_grad = chunks_of(module_list), as_flag("offload_grad", offload_grad)
+    chunks, offload_grad = (
+        _chunks(module_list, hybrid_engine),
+        as_flag("offload_grad", offload_grad),
+    )
     sync_params(chunks)
     viewers = _viewers_of(p for chunk in chunks for p in chunk.parameters())
     for chunk in chunks:
@@ -61,7 +65,7 @@ def offload_megatron_param_and_grad(
 
 
 def load_megatron_param_and_grad(
-    module_list: Model,
+    module_list: Model | Parts,
     device_id: torch.device | str | int,
     load_grad: bool = False,
     hybrid_engine: object = None,
@@ -74,8 +78,8 @@ def load_megatron_param_and_grad(
         load_grad: Bring the gradients back too. Training needs them; a forward pass does not.
         hybrid_engine: As it was given for the offload.
     """
-    chunks, load_grad = chunks_of(module_list), as_flag("load_grad", load_grad)
-    device = _device(device_id, chunks)
+    chunks, load_grad = _chunks(module_list, hybrid_engine), as_flag("load_grad", load_grad)
+    device = _device(device_id, chunks[:1] if isinstance(module_list, Parts) else chunks)
     if hybrid_engine is not None:
         _move_engine(hybrid_engine, chunks, device)
     for chunk in chunks:
@@ -129,6 +133,14 @@ def load_megatron_optimizer(optimizer: Optimizer) -> None:
         if away := (record := optimizer_record(inner.optimizer)).offloaded:
             away.bring_back()
             record.offloaded = None
+
+
+def _chunks(model: Model | Parts, hybrid_engine: object) -> list[Chunk]:
+    if not isinstance(model, Parts):
+        return chunks_of(model)
+    if hybrid_engine is not None:
+        raise ConfigError("hybrid_engine cannot move a MultimodalModel. Leave it out.")
+    return model.chunks
 
 
 def _viewers_of(tensors: Iterable[Tensor]) -> Callable[[], dict[int, list[Tensor]]]:

@@ -13,12 +13,14 @@ from pgkit.collections.collection import members_of, require_roles
 from pgkit.collections.collective import Collective
 from pgkit.collections.failures import failing_together
 from pgkit.collections.resolve import collection_to_tell, resolve_collection
+from pgkit.models.parts import Parts
 from pgkit.models.record import extensions_of, record_of, require_trainable
 from pgkit.protocols import Chunk, Model
 from pgkit.training import building, configs
 from pgkit.training.chained import UnanimousOptimizer
 from pgkit.training.config_reading import naming_settings
 from pgkit.training.muon import MUON_NAMES, muon_parts, prepare_for_muon, require_same_form
+from pgkit.training.parts.optimizer import joint_optimizer
 from pgkit.training.precision_aware import checking_config, with_its_adam
 from pgkit.training.refused_optimizer import check_optimizer_fits
 from pgkit.upstream.megatron import ddp_settings
@@ -27,7 +29,7 @@ from pgkit.upstream.megatron.optimizers import fuse_adam
 
 
 def get_optimizer(
-    model: Model, optimizer_config: object, *, groups: ProcessGroupCollection | None = None
+    model: Model | Parts, optimizer_config: object, *, groups: ProcessGroupCollection | None = None
 ) -> ChainedOptimizer:
     """Megatron's optimizer for `model`. All members call it.
 
@@ -35,13 +37,15 @@ def get_optimizer(
     group starts with the rate and weight decay that a constant scheduler would give it.
 
     Args:
-        model: Chunks in DDP, from `get_model` or `wrap_model`.
+        model: Chunks in DDP, from `get_model` or `wrap_model`, or a `MultimodalModel`.
         optimizer_config: An `OptimizerConfig`, or what `init_megatron_optim_config` takes.
         groups: The model's collection.
 
     Raises:
         ConfigError: On every member, if any has a setting that is invalid or not supported.
     """
+    if isinstance(model, Parts):
+        return joint_optimizer(model, optimizer_config, groups, get_optimizer)
     given, groups = groups, collection_to_tell(groups, model)
     require_roles(groups, "mp", "tp_ep_pp", "intra_dist_opt", "tp_cp")
     with groups.activate():

@@ -15,9 +15,11 @@ from pgkit.arguments import as_count
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import Collective, gather
 from pgkit.collections.failures import failing_together
+from pgkit.collections.modules import ModuleGroups
 from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError
 from pgkit.training.bins import plan
+from pgkit.training.parts.packing import has_encoders, pack_with_media, unpack_for_all
 from pgkit.training.values import TokenValues, map_values
 from pgkit.upstream.torch.copies import Copies, to_device, to_host
 
@@ -29,7 +31,7 @@ def pack(
     samples: Iterable[Mapping[str, object]],
     max_tokens: int,
     *,
-    groups: ProcessGroupCollection | None = None,
+    groups: ProcessGroupCollection | ModuleGroups | None = None,
 ) -> list[dict[str, Any]]:
     """This replica's microbatches. All members call it, with all of the samples.
 
@@ -40,7 +42,9 @@ def pack(
         samples: Dicts with the same keys. `input_ids` is a 1-D tensor, and other tensors have its
             length as their first axis. A number is repeated for each of the sample's tokens.
         max_tokens: The most real tokens in a microbatch, before it is split over TP or CP.
-        groups: The collection that will train on them.
+        groups: The collection that will train on them, or what a `MultimodalModel` is on. Its
+            encoders' keys, which samples may lack, then become lists with an entry for each
+            sample, and a rank that is not the language model's gets no microbatch.
 
     Returns:
         Dicts of [1, tokens] tensors, with `cu_seqlens`. For `unpack`, `sample_indices` says where
@@ -51,7 +55,15 @@ def pack(
         ConfigError: On every member, if a sample is over the budget or malformed, or if members
             passed different samples.
     """
-    groups = resolve_collection(groups)
+    found = groups if isinstance(groups, ModuleGroups) else resolve_collection(groups)
+    if isinstance(found, ModuleGroups) or has_encoders(found):
+        return pack_with_media(samples, found, lambda text, own: _pack(text, max_tokens, own))
+    return _pack(samples, max_tokens, found)
+
+
+def _pack(
+    samples: Iterable[Mapping[str, object]], max_tokens: int, groups: ProcessGroupCollection
+) -> list[dict[str, Any]]:
     with Collective.of(groups).checking("read samples"):
         budget, columns = as_count("max_tokens", max_tokens), _columns(samples)
         lengths = _lengths(columns)
@@ -191,7 +203,7 @@ def unpack(
     values: Iterable[object],
     microbatches: Iterable[Mapping[str, object]],
     *,
-    groups: ProcessGroupCollection | None = None,
+    groups: ProcessGroupCollection | ModuleGroups | None = None,
 ) -> list[Any]:
     """One entry for each sample, in the order that `pack` was given. All members call it.
 
@@ -209,6 +221,8 @@ def unpack(
         ConfigError: On every member, if the values do not fit the microbatches, or if a sample is
             missing or there twice.
     """
+    if isinstance(groups, ModuleGroups):
+        return unpack_for_all(groups, lambda own: unpack(values, microbatches, groups=own))
     groups = resolve_collection(groups)
     with Collective.of(groups).checking("unpack values"):
         values, microbatches = list(values), list(microbatches)

@@ -80,6 +80,7 @@ def run_schedule(
     undo_scaling = len(batch.items) / groups.cp.size()
 
     def before_pass(item: ForwardPass) -> None:
+        item.begin()
         routes.force(item)
         if backward:
             backward.before_pass(item)
@@ -204,7 +205,7 @@ def _inputs(item: ForwardPass, chunk: Chunk, device: torch.device) -> dict[str, 
         inputs |= model_inputs(item.microbatch, item.placement, chunk, device)
         for extension in record_of(chunk).extensions:
             inputs |= extension.inputs(item.microbatch.given, item.placement.pick)
-    return inputs
+    return {**inputs, **item.inputs}
 
 
 def _routers_skip_padding(

@@ -1,25 +1,22 @@
 """One optimizer step, whole or in its two halves."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import attrs
-import torch
 
 from pgkit.collections import ProcessGroupCollection
-from pgkit.collections.collection import members_of
 from pgkit.collections.collective import Collective
 from pgkit.collections.failures import failing_together
-from pgkit.collections.resolve import activate_for, collection_to_tell, resolve_collection
+from pgkit.collections.resolve import collection_to_tell, resolve_collection
 from pgkit.errors import ConfigError
-from pgkit.models.record import extensions_of, record_of, require_trainable
-from pgkit.protocols import Chunk, LossFn, Model, Optimizer, OutputFn
-from pgkit.training.arguments import check_optimizer, runnable_chunks
-from pgkit.training.batch import Batch, agree_on_batch
-from pgkit.training.fast_paths.reductions import in_place_reductions
+from pgkit.models.record import require_trainable
+from pgkit.protocols import LossFn, Model, Optimizer, OutputFn
+from pgkit.training.agreement import agreed, stepping_on
+from pgkit.training.arguments import check_optimizer
 from pgkit.training.gradients import Gradients, UpdateResult, pending_in
 from pgkit.training.options import Reduction, StepOptions
-from pgkit.training.refusals import check_steppable
+from pgkit.training.parts.feeding import FedModel
+from pgkit.training.parts.step import add_to_parts, step_parts, update_parts
 from pgkit.training.totals import BatchResult
 from pgkit.upstream.megatron.wrappers import gathers_late
 
@@ -46,7 +43,7 @@ class StepResult:
 
 
 def train_step(
-    model: Model,
+    model: Model | FedModel,
     optimizer: Optimizer,
     microbatches: Iterable[Mapping[str, object]],
     *,
@@ -62,7 +59,7 @@ def train_step(
     The loss does not depend on the layout or on how the batch was cut.
 
     Args:
-        model: Chunks in DDP.
+        model: Chunks in DDP, or a `MultimodalModel`.
         optimizer: From `get_optimizer`.
         microbatches: This data-parallel replica's, the same on its TP, CP and PP ranks. Their
             shapes may differ, and replicas may bring different numbers. Each is a dict of
@@ -93,8 +90,11 @@ def train_step(
             message names the rank, and quotes its error.
     """
     options = StepOptions(loss_fn, output_fn, temperature, entropy, reduction=reduction)
+    if isinstance(model, FedModel):
+        done, update = step_parts(model, optimizer, microbatches, options, groups)
+        return StepResult(done.loss, update.grad_norm, done.tokens, update.skipped, done.metrics)
     with (
-        _agreed("train_step", model, optimizer, microbatches, options, groups) as (batch, groups),
+        agreed("train_step", model, optimizer, microbatches, options, groups) as (batch, groups),
         failing_together(groups, "run train_step", is_torn=gathers_late(batch.chunks)) as work,
     ):
         gradients = Gradients(batch.chunks, optimizer)
@@ -107,7 +107,7 @@ def train_step(
 
 
 def forward_backward(
-    model: Model,
+    model: Model | FedModel,
     optimizer: Optimizer,
     microbatches: Iterable[Mapping[str, object]],
     *,
@@ -132,9 +132,11 @@ def forward_backward(
             `optimizer.zero_grad()`.
     """
     options = StepOptions(loss_fn, output_fn, temperature, entropy, reduction=reduction)
+    if isinstance(model, FedModel):
+        return add_to_parts(model, optimizer, microbatches, options, groups)
     name = "forward_backward"
     with (
-        _agreed(name, model, optimizer, microbatches, options, groups) as (batch, groups),
+        agreed(name, model, optimizer, microbatches, options, groups) as (batch, groups),
         failing_together(groups, f"run {name}", is_torn=gathers_late(batch.chunks)),
     ):
         gradients = pending_in(batch.chunks, optimizer) or Gradients(batch.chunks, optimizer)
@@ -142,7 +144,7 @@ def forward_backward(
 
 
 def optimizer_step(
-    model: Model, optimizer: Optimizer, *, groups: ProcessGroupCollection | None = None
+    model: Model | FedModel, optimizer: Optimizer, *, groups: ProcessGroupCollection | None = None
 ) -> UpdateResult:
     """Sum the gradients of `forward_backward` over ranks, and apply them. All members call it.
 
@@ -153,8 +155,10 @@ def optimizer_step(
         ConfigError: On every member, if any has no pending gradients, another optimizer, or
             something offloaded. The gradients stay pending.
     """
+    if isinstance(model, FedModel):
+        return update_parts(model, optimizer, groups)
     given, groups = groups, collection_to_tell(groups, model)
-    with _stepping(groups, model):
+    with stepping_on(groups, model):
         with Collective.of(groups).checking("run optimizer_step"):
             resolve_collection(given, model)
             chunks = require_trainable(model)
@@ -164,73 +168,3 @@ def optimizer_step(
         with failing_together(groups, "run optimizer_step", is_torn=True):
             gradients.reduce(groups)
             return gradients.apply()
-
-
-@contextlib.contextmanager
-def _stepping(groups: ProcessGroupCollection, model: Model) -> Iterator[None]:
-    members_of(groups).require_not_aborted()
-    # In inference mode, gloo could not tell the others of an error.
-    with torch.inference_mode(False), activate_for(groups, model), in_place_reductions():
-        yield
-
-
-@contextlib.contextmanager
-def _agreed(
-    name: str,
-    model: Model,
-    optimizer: Optimizer,
-    microbatches: Iterable[Mapping[str, object]],
-    options: StepOptions,
-    given: ProcessGroupCollection | None,
-) -> Iterator[tuple[Batch, ProcessGroupCollection]]:
-    """The block runs, on the model's collection, only if every member's arguments are good."""
-    has_grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    groups = collection_to_tell(given, model)
-
-    def check() -> list[Chunk]:
-        if not has_grad:
-            raise ConfigError(
-                f"{name} was called under torch.no_grad() or torch.inference_mode(), "
-                "so there would be no gradients. Call it outside, or use compute_log_probs."
-            )
-        chunks = require_trainable(runnable_chunks(model, given, options.output_fn))
-        check_steppable(chunks[0])
-        check_optimizer(optimizer, chunks)
-        origin = record_of(chunks[0]).origin
-        if origin and origin.has_head and not (options.loss_fn or options.output_fn):
-            raise ConfigError("A model with a head has no loss of its own. Pass loss_fn.")
-        if pending_in(chunks, optimizer) and name == "train_step":
-            raise ConfigError(
-                "train_step would discard the pending gradients of forward_backward. Call "
-                "optimizer_step to apply them, or optimizer.zero_grad() to drop them."
-            )
-        for extension in extensions_of(chunks):
-            extension.watch(optimizer)
-        return chunks
-
-    with _stepping(groups, model):
-        batch = agree_on_batch(f"run {name}", check, microbatches, options, groups)
-        _check_trainable(batch)
-        yield batch, groups
-
-
-def _check_trainable(batch: Batch) -> None:
-    config = batch.chunks[0].config
-    if not batch.items:
-        raise ConfigError("No rank passed a microbatch. Pass at least one.")
-    if not getattr(config, "num_moe_experts", None):
-        return
-    if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
-        raise ConfigError("Training MoE layers under TP needs sequence_parallel=True. Set it.")
-    counts_tokens = "global_aux_loss" in config.moe_router_load_balancing_type
-    moves_bias = config.moe_router_enable_expert_bias and config.moe_router_bias_update_rate
-    if batch.has_fillers and (counts_tokens or moves_bias):
-        raise ConfigError(
-            "With an expert bias or global_aux_loss, routers count every token, so no rank can "
-            f"idle through a microbatch. Pass {len(batch.items)} microbatches on every rank."
-        )
-    if batch.has_empty and counts_tokens:
-        raise ConfigError(
-            "A microbatch's attention_mask is all zeros, and global_aux_loss would count its "
-            "padding as tokens. Give every microbatch a token."
-        )

@@ -34,4 +34,5 @@ LORA_ITEM = item_key("pgkit.lora")  # what scales the adapters, if there are any
 ORIGIN_ITEM = item_key("pgkit.origin")  # the Hugging Face model that the weights are of
 VOCABULARY_ITEM = item_key("pgkit.vocabulary")  # the real rows of each tensor that may be padded
 LEFT_OUT_ITEM = item_key("pgkit.left_out")  # a sketch of each frozen weight that is not stored
+PARTS_ITEM = item_key("pgkit.parts")  # each part's layout, if the model has several
 ADAPTER_ITEM = item_key("pgkit.adapter_only")  # there if frozen parameters were left out

@@ -28,10 +28,10 @@ class PreDecoderHook:
     _hook: Callable[[Chunk, Tensor], Tensor | None]
     _received: list[Tensor] = attrs.Factory(list)
 
-    def attach(self, removals: contextlib.ExitStack) -> None:
+    def attach(self, removals: contextlib.ExitStack, *, first: bool = False) -> None:
         require_decoder(self._chunk)
         decoder, keep = self._chunk.decoder, removals.enter_context
-        keep(decoder.register_forward_pre_hook(self._before, with_kwargs=True))
+        keep(decoder.register_forward_pre_hook(self._before, with_kwargs=True, prepend=first))
         keep(decoder.register_forward_hook(self._after, prepend=True, always_call=True))
 
     def _changed(self, hidden: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.utils import unwrap_model
 
 from pgkit.errors import ConfigError
-from pgkit.protocols import Chunk, Model
+from pgkit.protocols import Chunk, Model, SeveralParts
 from pgkit.upstream.bindings import temporarily
 from pgkit.upstream.patches import Scope, editing, under
 
@@ -31,6 +31,11 @@ def is_model(model: object) -> bool:
 def chunks_of(model: Model) -> list[Chunk]:
     """A model as a list of chunks, one per virtual stage."""
     chunks = _as_list(model)
+    if isinstance(model, SeveralParts):
+        raise ConfigError(
+            "This call does not take a MultimodalModel. For its language model alone, pass "
+            "model.language, on the ranks where that is not None."
+        )
     if not is_model(chunks):
         kinds = ", ".join(type(chunk).__name__ for chunk in chunks) or "nothing"
         raise ConfigError(f"The model holds {kinds}. Pass a module, or a list of model chunks.")

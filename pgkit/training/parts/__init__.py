@@ -1,0 +1,1 @@
+"""A language model with encoders, each on a layout of its own."""
