@@ -21,6 +21,7 @@ class Config(Protocol):
     """The fields of `TransformerConfig` that a step and a witness read."""
 
     num_layers: int
+    hidden_size: int
     params_dtype: torch.dtype
     fp16: bool
     bf16: bool
@@ -57,6 +58,7 @@ class Chunk(torch.nn.Module):
     # Only in DDP.
     ddp_config: DistributedDataParallelConfig
     zero_grad_buffer: Callable[[], None]
+    finish_grad_sync: Callable[[], None]
     broadcast_params: Callable[[], None]
 
 

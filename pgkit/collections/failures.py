@@ -105,10 +105,10 @@ def failing_together(
 
 @contextlib.contextmanager
 def failing_among(
-    members: Members, own: Sequence[ProcessGroupCollection], name: str, *, is_torn: bool
+    members: Members, held: Sequence[ProcessGroupCollection], name: str, *, is_torn: bool
 ) -> Iterator[Work]:
-    """The same for the `members` of several collections, of which this rank has `own`."""
-    work, groups = Work(is_torn), _Groups(members, own)
+    """The same for the `members` of several collections, of which this rank has `held`."""
+    work, groups = Work(is_torn), _Groups(members, held)
     if len(members.ranks) == 1 or members.is_watched or is_fake(backend_of()):
         yield work
         return

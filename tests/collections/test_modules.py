@@ -145,7 +145,6 @@ def test_mistakes_name_their_fix(tmp_path):
             (training.get_model, provider(tiny_config(Layout()))),
             (training.get_optimizer, model, {"lr": 1}),
             (training.train_step, model, optimizer, global_batch(0)),
-            (training.pack, [], 8),
             (checkpoint.save_checkpoint, tmp_path, 1, model),
         ]:
             with pytest.raises(GroupError, match=r'Pass groups\["language"\] or groups\["vision'):

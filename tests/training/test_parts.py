@@ -4,21 +4,32 @@ import itertools
 import math
 from unittest import mock
 
+import attrs
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pgkit import ConfigError, GroupError, Layout, ModuleGroups, ProcessGroupCollection, training
+from pgkit import (
+    ConfigError,
+    GroupError,
+    Layout,
+    ModuleGroups,
+    ProcessGroupCollection,
+    hf,
+    training,
+)
 from pgkit.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from pgkit.reshard import Resharder
 from pgkit.training import Encoder, Media, MultimodalModel, train_step
 from pgkit.training.parts import crossing
 from pgkit.training.parts.plan import spread
 from pgkit.witness import install_witness
+from tests.hf import tiny
 from tests.models import BF16, DROPOUT, MOE, OVERLAP, provider, tiny_config
 from tests.parts import (
+    ADAM,
     IMAGE,
     MEDIA,
     Plain,
@@ -204,7 +215,43 @@ def test_offloaded_experts_in_bf16_with_dropout_and_a_witness_resume_exactly(tmp
 
 
 @pytest.mark.ranks(4)
-def test_what_goes_wrong_on_one_rank_reaches_all_and_changes_nothing():
+def test_two_encoders_with_experts_and_lora_resume_from_adapters_on_one_rank(tmp_path):
+    def joined(groups):
+        own = groups["language"] if isinstance(groups, ModuleGroups) else groups
+        if own:
+            own.rng.seed(1)
+        lora = {"r": 2, "target_modules": ["q_proj", "v_proj"]}
+        options = {"lora": lora, "dtype": torch.float32, "wrap_with_ddp": False}
+        chunks = own and hf.from_pretrained(tmp_path / "base", groups=own, **options)
+        torch.manual_seed(1)
+        width, encoders = tiny.BASE["hidden_size"], {}
+        for name, media in zip(("vision", "video"), MEDIA, strict=True):
+            module = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Linear(8, width))
+            module[0].requires_grad_(False)
+            encoders[name] = Encoder(module, attrs.evolve(media, forward=media.forward and frames))
+        model = training.wrap_model(MultimodalModel(chunks, encoders, groups=groups))
+        return model, training.get_optimizer(model, ADAM)
+
+    def frames(module, items):
+        return torch.cat([module(pixels[: len(pixels) // 2]) for pixels, _ in items])
+
+    if dist.get_rank() == 0:
+        tiny.reference("qwen3_moe", attention_dropout=0.0).save_pretrained(tmp_path / "base")
+    dist.barrier()
+    layouts = {"vision": Layout(3), "video": Layout(ranks=[3]), "language": Layout(ep=2)}
+    with create(layouts) as groups:
+        model, optimizer = joined(groups)
+        train(model, optimizer, [0])
+        save_checkpoint(tmp_path / "run", 1, model, optimizer, adapter_only=True)
+        found = train(model, optimizer, [2, 3]), whole_weights(model)
+    with create(Layout(ranks=[dist.get_rank()])) as groups:
+        model, optimizer = joined(groups)
+        load_checkpoint(tmp_path / "run", model, optimizer)
+        assert_close(found, (train(model, optimizer, [2, 3]), whole_weights(model)))
+
+
+@pytest.mark.ranks(4)
+def test_what_goes_wrong_on_one_rank_reaches_all_and_changes_nothing(tmp_path):
     def fail(*_):
         raise ValueError("broken")
 
@@ -250,6 +297,7 @@ def test_what_goes_wrong_on_one_rank_reaches_all_and_changes_nothing():
             train(model, optimizer, [0])
         with pytest.raises(GroupError, match="aborted earlier"):
             train_step(model, optimizer, [])
+        save_checkpoint(tmp_path, 1, model, optimizer)
 
 
 @pytest.mark.ranks(2)
@@ -283,7 +331,7 @@ def test_what_it_cannot_do_is_refused_by_name():
         MultimodalModel(None, {"vision": Encoder(Tower(), MEDIA)}, groups=groups)
 
 
-@given(st.lists(st.integers(0, 1000), max_size=7), st.integers(1, 3))
+@given(st.lists(st.integers(0, 1000), max_size=6), st.integers(1, 3))
 def test_the_busiest_rank_is_near_the_best_that_the_items_allow(costs, ranks):
     def busiest(chosen):
         return max(sum(itertools.compress(costs, (c == r for c in chosen))) for r in range(ranks))

@@ -55,6 +55,7 @@ class Insertion:
         self.current = 0
         self._slots: list[_Slots] = []
         self._leaves: dict[int, list[Tensor]] = {}
+        self._visited: set[tuple[int, int]] = set()
 
     @property
     def returns(self) -> bool:
@@ -96,6 +97,11 @@ class Insertion:
                     before = PreDecoderHook(site, lambda _, hidden: self._insert(0, hidden))
                     before.attach(removals, first=True)
             yield
+        if len(self._visited) < len(self.sites) * len(self._slots):
+            raise ConfigError(
+                "The language model ran without calling the hooks of its decoder or a layer, as "
+                "under a CUDA graph, so it missed an encoder's rows. Turn that off."
+            )
 
     def _after_layer(self, output: int, _layer: object, _inputs: object, result: Any) -> object:
         if isinstance(result, tuple):
@@ -104,6 +110,7 @@ class Insertion:
 
     def _insert(self, output: int, hidden: Tensor) -> Tensor:
         slots, values = self._slots[self.current], self._leaves[output][self.current]
+        self._visited.add((output, self.current))
         # Even no rows give a frozen language model something to run backward for.
         if not len(values) and (hidden.requires_grad or not values.requires_grad):
             return hidden

@@ -12,7 +12,7 @@ from pgkit.arguments import as_count
 from pgkit.errors import ConfigError
 from pgkit.training.microbatch import Microbatch
 from pgkit.training.parts.encoder import Encoding, Media
-from pgkit.training.parts.plan import ItemSpec, RowRun
+from pgkit.training.parts.plan import ItemRows, ItemSpec
 
 
 @attrs.define
@@ -40,7 +40,7 @@ class Items:
             self._rows += len(places)
         return rows.view_as(ids)
 
-    def runs(self, rows: Tensor) -> list[RowRun]:
+    def runs(self, rows: Tensor) -> list[ItemRows]:
         """`rows` are numbers that rise."""
         if not len(rows):
             return []
@@ -52,7 +52,7 @@ class Items:
         first = torch.cat([breaks.new_zeros(1), breaks])
         lengths = first.diff(append=first.new_tensor([len(rows)]))
         columns = (item[first], within[first], within[first] + lengths)
-        return [RowRun(*run) for run in torch.stack(columns, 1).tolist()]
+        return [ItemRows(*run) for run in torch.stack(columns, 1).tolist()]
 
 
 def _samples_of(microbatch: Microbatch, name: str) -> tuple[list[str], Tensor]:

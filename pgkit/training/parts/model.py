@@ -158,7 +158,10 @@ def _check_language(chunk: Chunk, encodings: Mapping[str, Encoding]) -> None:
         )
     if setting := setting_that_skips_hooks(chunk.config):
         raise ConfigError(f"With {setting}, an encoder's rows would not reach the model. Unset it.")
+    graphs = getattr(chunk.config, "cuda_graph_impl", "none")
     for name, encoding in encodings.items():
+        if encoding.after_layers and graphs != "none":
+            raise ConfigError(f"cuda_graph_impl={graphs!r} would skip after_layers. Unset it.")
         if max(encoding.after_layers, default=0) >= (count := chunk.config.num_layers):
             raise ConfigError(
                 f"The encoder {name!r} has after_layers={encoding.after_layers}, and the language "

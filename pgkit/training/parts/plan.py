@@ -24,7 +24,7 @@ class ItemSpec(NamedTuple):
     sample: str
 
 
-class RowRun(NamedTuple):
+class ItemRows(NamedTuple):
     """Some rows of one of a replica's items."""
 
     item: int
@@ -44,7 +44,7 @@ class Demand(NamedTuple):
 
     replica: int
     items: list[ItemSpec]
-    runs: list[RowRun]
+    runs: list[ItemRows]
     outputs: tuple[int, ...]
     returns: bool
 
