@@ -37,6 +37,7 @@ nav:
       - adapters.md
       - transformer-engine.md
       - modules.md
+      - images.md
   - Save and move weights:
       - checkpoints.md
       - resharding.md

@@ -14,7 +14,7 @@ from pgkit.families.architecture import Architecture, kinds_of_layers, one_of
 from pgkit.families.family import REQUIRED, UNREAD, rows_of_layer
 from pgkit.families.limits import EXPERT_COUNTS, MAX_LAYERS, MAX_SIZE, refuse_absurd_sizes
 from pgkit.families.reads import Fields
-from pgkit.families.registry import FAMILIES, LOOKALIKES, SAME_AS
+from pgkit.families.registry import FAMILIES, LOOKALIKES, SAME_AS, WITH_TOWER_ONLY
 from pgkit.layout.ranks import divisors
 
 CONFIG = "config.json"
@@ -54,6 +54,11 @@ def config_dict(config: object) -> dict[str, object]:
 
     Of a multimodal model, it is the config of the text part.
     """
+    return _text_part(plain_config(config))
+
+
+def plain_config(config: object) -> dict[str, object]:
+    """As `config_dict`, but of the whole model."""
     if isinstance(config, str | os.PathLike):
         path = Path(config).expanduser()
         config = read_json(path / CONFIG if os.path.isdir(path) else path)
@@ -66,7 +71,7 @@ def config_dict(config: object) -> dict[str, object]:
             f"The Hugging Face config is a {type(config).__name__}. Pass a transformers config, "
             "a dict, or the path of a config.json."
         )
-    return _text_part(dict(_plain(config, MAX_NESTING)))
+    return dict(_plain(config, MAX_NESTING))
 
 
 def _text_part(config: Json) -> Json:
@@ -97,6 +102,8 @@ def family_fields(config: object) -> Fields:
     model_type = given.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         hint = "" if str(model_type).lower() in LOOKALIKES else did_you_mean(model_type, FAMILIES)
+        if model_type in WITH_TOWER_ONLY:
+            hint = " It loads only with its vision tower, by from_pretrained(vision=True)."
         raise Fields(given).refuse(
             "model_type", f"is not supported.{hint} The families are {', '.join(FAMILIES)}."
         )

@@ -30,6 +30,7 @@ FAMILIES: dict[str, Family] = {
     name: import_module(f"{__package__}.{name}").FAMILY for name in BUILT_IN
 }
 SAME_AS = {"kimi_k2": "deepseek_v3"}
+WITH_TOWER_ONLY = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 # Other models, whose names are one letter from a family's.
 LOOKALIKES = ("llava", "llada", "llasa", "olmo")
 

@@ -11,8 +11,10 @@ from pgkit.families.registry import FAMILIES
 
 _CONTEXT = "original_max_position_embeddings"
 # They name code and weights that are not in an exported folder, or are there in another form.
-_NOT_EXPORTED = ("auto_map", "transformers_weights", "quantization_config")
-_OTHER_PARTS = ("vision_config", "audio_config")
+NOT_EXPORTED = ("auto_map", "transformers_weights", "quantization_config")
+# The field in which a language model that is loaded with its tower keeps the whole model's config.
+PART_OF = "pgkit_part_of"
+_OTHER_PARTS = ("vision_config", "audio_config", PART_OF)
 
 
 def with_predictions(config: Json, layers: int) -> Json:
@@ -37,7 +39,7 @@ def portable_config(config: Json, dtype: str, *, with_head: bool = False) -> dic
     }
     known |= {_CONTEXT, "pad_token_id"}
     written = {name: _typed(value) if name in known else value for name, value in config.items()}
-    for name in (*_NOT_EXPORTED, *_OTHER_PARTS):
+    for name in (*NOT_EXPORTED, *_OTHER_PARTS):
         written.pop(name, None)
     prepared = family.prepare({**family.defaults, **written})
     written |= _older_rotary(prepared if "rope_parameters" in written else written, prepared)

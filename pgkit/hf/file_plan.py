@@ -5,9 +5,10 @@ import attrs
 from pgkit.arguments import Json, dtype_spelled
 from pgkit.families.fields import CONFIG, head_class
 from pgkit.families.hub import GENERATION_CONFIG
+from pgkit.families.multimodal import whole_config
 from pgkit.families.peft_multimodal import for_multimodal_model, in_multimodal
 from pgkit.families.weights import Weight
-from pgkit.families.writing import portable_config, with_predictions
+from pgkit.families.writing import PART_OF, portable_config, with_predictions
 from pgkit.hf.gathering import batches
 from pgkit.hf.head import BY_SEQUENCE, BY_TOKEN
 from pgkit.hf.pretrained import Pretrained
@@ -65,6 +66,8 @@ class FilePlan:
         shape, dtype = self.source.architecture, dtype_spelled(self.source.dtype)
         portable = portable_config(config, dtype, with_head=bool(shape.labels))
         documents: Json = {CONFIG: with_predictions(portable, shape.predictions)}
+        if self.source.is_whole:
+            documents[CONFIG] = whole_config(config[PART_OF], documents[CONFIG])
         if SINGLE not in (files := self.files()):
             weight_map = {w.name: name for name, weights in files.items() for w in weights}
             documents[INDEX] = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 
 from pgkit.arguments import Json, as_flag
-from pgkit.collections import ProcessGroupCollection
+from pgkit.collections import ModuleGroups, ProcessGroupCollection
 from pgkit.collections.collective import Collective
 from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError, listed
@@ -21,11 +21,13 @@ from pgkit.families.extra import extra
 from pgkit.families.fields import CONFIG, config_dict, read_architecture, read_json
 from pgkit.families.hub import GENERATION_CONFIG
 from pgkit.families.limits import MAX_PREDICTIONS
+from pgkit.families.multimodal import multimodal_family
 from pgkit.families.peft_targets import adapter_weights
 from pgkit.families.registry import FAMILIES
 from pgkit.families.rotary import refuse_default_base
 from pgkit.families.table import LM_HEAD
 from pgkit.families.weights import Weight, prediction_names, weights_of
+from pgkit.families.writing import PART_OF
 from pgkit.hf.errors import PretrainedError, collective_of
 from pgkit.hf.files import Files, read_headers, scale_block
 from pgkit.hf.head import install_head, with_head
@@ -40,6 +42,8 @@ from pgkit.hf.source import (
     ModelFiles,
     require_unchanged,
 )
+from pgkit.hf.vision.load import load_whole
+from pgkit.hf.vision.weights import as_in_files
 from pgkit.models.lora import Lora
 from pgkit.tensors.shard import Shard
 from pgkit.tensors.view import ModelView
@@ -59,7 +63,7 @@ _SHARED_DDP_FIELDS = ("use_distributed_optimizer", "overlap_grad_reduce", "overl
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     *,
-    groups: ProcessGroupCollection | None = None,
+    groups: ProcessGroupCollection | ModuleGroups | None = None,
     dtype: torch.dtype | str | None = None,
     wrap_with_ddp: bool = True,
     ddp_config: object = None,
@@ -69,14 +73,16 @@ def from_pretrained(
     progress: bool = True,
     head: str | None = None,
     lora: object = None,
-) -> list[Any]:
+    vision: bool | None = None,
+) -> Any:
     """Build a Hugging Face model as Megatron's chunks, and load its weights. All members call it.
 
     Each rank reads only its own slices. One rank of each machine downloads.
 
     Args:
         name_or_path: A hub name, or a folder with a config.json and safetensors weights.
-        groups: The collection to build on.
+        groups: The collection to build on; or a `ModuleGroups` with the modules `language` and
+            `vision`, which loads the model with its vision tower.
         dtype: `"bf16"`, `"fp16"`, `"fp32"` or a torch dtype. The default is the model's own.
         wrap_with_ddp: Whether to finish with `wrap_model`. A model that is only run needs no DDP.
         ddp_config: As in `wrap_model`.
@@ -88,9 +94,10 @@ def from_pretrained(
             files' `score`, if they have one. A classification model has its own head without it.
         lora: The fields of PEFT's `LoraConfig`, or the folder of a saved adapter. Only the adapter
             and a head are then trained. `False` leaves out an adapter in the model's own folder.
+        vision: `True` to load the vision tower too, on all ranks of one collection.
 
     Returns:
-        This rank's chunks, as `get_model` gives them.
+        This rank's chunks, as `get_model` gives them. With a tower, a `MultimodalModel`.
 
     Raises:
         PretrainedError: On every member, if a file is missing or damaged on any, or if a tensor is
@@ -98,6 +105,11 @@ def from_pretrained(
         ConfigError: As in `convert_config`, or if the folder has an adapter that `lora` is not.
         LayoutError: The model cannot take the layout. No weights have been downloaded yet.
     """
+    if isinstance(groups, ModuleGroups) or vision not in (None, False):
+        options = {"dtype": dtype, "wrap_with_ddp": wrap_with_ddp, "ddp_config": ddp_config}
+        options |= {"megatron_config": megatron_config, "hf_config": hf_config}
+        options |= {"revision": revision, "progress": progress, "head": head, "lora": lora}
+        return load_whole(from_pretrained, name_or_path, groups, vision, options)
     groups = resolve_collection(groups)
     collective = collective_of(groups)
     collective.begin(STEP, lambda: extra("safetensors") and None)
@@ -112,7 +124,7 @@ def from_pretrained(
     def read_request() -> _Request:
         own = read_json(config_file) if config_file else {}
         base = _base_config(own, hf_config)
-        multimodal = isinstance(own.get("text_config"), dict)
+        multimodal = isinstance(own.get("text_config"), dict) or PART_OF in base
         adapter = None if lora is None or lora is False else LoraRequest.read(lora)
         if read_architecture(base).pattern:
             _refuse_in_hybrid(lora=adapter and lora, head=head)
@@ -132,6 +144,8 @@ def from_pretrained(
         shared |= {"lora": adapter.config if adapter else lora}
         weights = [weight for weight in weights_of(shape) if not weight.is_copy]
         saved = adapter.files(shape) if adapter else None
+        if adapter and PART_OF in base:
+            adapter = _beside_tower(adapter, saved)
         new_head = described is not base
         return _Request(
             described, fields, shared, shape, weights, adapter, saved, new_head, multimodal
@@ -231,6 +245,15 @@ def _refuse_in_hybrid(**given: object) -> None:
             )
 
 
+def _beside_tower(adapter: LoraRequest, saved: Files | None) -> LoraRequest:
+    if saved and saved.skipped:
+        raise PretrainedError(
+            f"{adapter.folder} has {listed(saved.skipped, 2)}, and pgkit adapts only the language "
+            "model. Merge the adapter with PEFT first."
+        )
+    return attrs.evolve(adapter, nested=True)
+
+
 def _base_config(own: Json, hf_config: object) -> Json:
     """`own` is the model's config.json."""
     if hf_config is None:
@@ -282,6 +305,10 @@ def _files(paths: list[Path], asked: _Request, name: str) -> tuple[Files, list[W
     spare += [LM_HEAD] if asked.shape.labels else []
     spare += ["mtp."] if asked.shape.pattern else []
     weights = asked.weights
+    if whole := asked.config.get(PART_OF):  # the tower's ranks read its weights
+        towers = multimodal_family(whole).tower_prefixes
+        headers = {key: each for key, each in headers.items() if not key.startswith(towers)}
+        weights = as_in_files(whole, weights, headers)
     if asked.new_head and asked.lora and asked.lora.head:
         spare.append(_HEAD)
         weights = [weight for weight in weights if not weight.name.startswith(_HEAD)]

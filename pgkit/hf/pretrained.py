@@ -34,6 +34,7 @@ class Pretrained:
     Attributes:
         lora: PEFT's config, if `weights` are the adapter's and not the model's.
         ignored: Patterns of Megatron's keys that are left out.
+        is_whole: Whether `weights` are those of the multimodal model that `config` is a part of.
     """
 
     config: Json
@@ -43,6 +44,7 @@ class Pretrained:
     narrowed: frozenset[str]
     lora: Json | None
     ignored: list[str]
+    is_whole: bool = False
 
     @classmethod
     def of(

@@ -18,13 +18,15 @@ from pgkit.families.extra import extra
 from pgkit.families.fields import config_dict
 from pgkit.families.hub import generation_config_of
 from pgkit.families.table import OUTPUT
-from pgkit.hf.errors import collective_of
 from pgkit.hf.export import BUCKET_BYTES, Export, as_asked
 from pgkit.hf.file_plan import FilePlan
 from pgkit.hf.folder import ExportFolder
 from pgkit.hf.lora import changed_base
 from pgkit.hf.progress import progress_bar
+from pgkit.hf.vision.processor import add_processor
+from pgkit.hf.vision.source import loaded_of
 from pgkit.models.lora import lora_of
+from pgkit.models.parts import LANGUAGE, Parts
 from pgkit.models.record import record_of
 from pgkit.protocols import Model
 from pgkit.tensors.view import ModelView
@@ -34,7 +36,7 @@ STEP = "save a model"
 
 
 def save_pretrained(
-    model: Model,
+    model: Model | Parts,
     path: str | os.PathLike[str],
     *,
     groups: ProcessGroupCollection | None = None,
@@ -50,7 +52,7 @@ def save_pretrained(
 
     The first member writes, and holds one file's tensors at a time. An earlier model in the folder
     is replaced only once the new one is complete. Other files, such as a tokenizer's, stay. Two
-    saves to one folder take turns.
+    saves to one folder take turns. A model with a vision tower also gets its processor's files.
 
     Args:
         model: From `from_pretrained`, or built on a config from `convert_config`.
@@ -73,20 +75,21 @@ def save_pretrained(
     """
     asked = functools.partial(as_asked, model, dtype, hf_config, ignore, merge_lora)
     export = Export.of(STEP, model, groups, asked, max_file_bytes=max_file_bytes)
-    collective, first = collective_of(export.groups), export.groups.layout.ranks[0]
+    collective, first = export.collective, export.first
     writes = dist.get_rank() == first
     save_file = collective.run(STEP, lambda: extra("safetensors.torch").save_file)
     show = collective.run(STEP, lambda: as_flag("progress", progress, absent=True)) and writes
+    only_tower = isinstance(model, Parts) and not model.parts[LANGUAGE].chunks
     if export.source.lora:
-        collective.run(STEP, lambda: _require_loaded_base(export))
-    lora = lora_of(export.model)
+        collective.run(STEP, lambda: None if only_tower else _require_loaded_base(export))
+    lora = None if only_tower else lora_of(export.model)
     plan = FilePlan(export.source, export.limits["max_file_bytes"], bool(lora and lora.nested))
     describe = functools.partial(_documents, export, plan, hf_config, generation_config)
-    documents = collective.run(STEP, describe)
+    documents = collective.run(STEP, lambda: {} if only_tower else describe())
 
     with contextlib.ExitStack() as stack:
         folder = collective.run(
-            STEP, lambda: _folder(path, model, plan, documents) if writes else None
+            STEP, lambda: _folder(path, export.model, plan, documents) if writes else None
         )
         staging = collective.run(STEP, lambda: folder and stack.enter_context(folder.staging()))
         advance = stack.enter_context(progress_bar(f"Saving to {path}", plan.nbytes, show=show))
@@ -104,6 +107,9 @@ def save_pretrained(
             tensors = {plan.name_in_file(key): tensor.cpu() for key, tensor in gathered if writes}
             collective.run(STEP, functools.partial(write, name, tensors))
         collective.run(STEP, lambda: folder.publish(staging) if folder and staging else None)
+    if isinstance(model, Parts) and export.source.is_whole:
+        files = loaded_of(model).processor
+        collective.run(STEP, lambda: add_processor(folder.path, files) if folder else None)
 
 
 def _require_loaded_base(export: Export) -> None:
@@ -125,7 +131,7 @@ def _documents(export: Export, plan: FilePlan, hf_config: object, given: object)
     generation = None if given is None else config_dict(given)
     if generation is None and not source.lora:
         generation = origin.generation_config if origin else None
-        if generation is None and dist.get_rank() == export.groups.layout.ranks[0]:
+        if generation is None and dist.get_rank() == export.first:
             generation = generation_config_of(hf_config)
     return plan.documents(built, generation, origin.source if origin else None)
 

@@ -23,6 +23,7 @@ from pgkit.families.extra import extra
 from pgkit.families.peft_targets import adapter_weights
 from pgkit.families.table import EMBEDDING, OUTPUT
 from pgkit.families.weights import Address, Weight
+from pgkit.families.writing import PART_OF
 from pgkit.hf.errors import PretrainedError
 from pgkit.hf.file_plan import FilePlan
 from pgkit.hf.files import DTYPES, Files, scale_block
@@ -41,6 +42,8 @@ from pgkit.hf.from_checkpoint.origin import origin_in, predictions_in
 from pgkit.hf.from_checkpoint.stored import StoredWeights
 from pgkit.hf.pretrained import Pretrained
 from pgkit.hf.progress import progress_bar
+from pgkit.hf.vision.processor import add_processor, processor_in
+from pgkit.hf.vision.weights import TOWER, with_tower
 from pgkit.models.lora import Lora
 from pgkit.training.config_reading import declared_dtype
 from pgkit.upstream.megatron.converted import Origin
@@ -85,8 +88,12 @@ def export_checkpoint(
     )
     own_dtype = _trained_dtype(stored, origin, [each.epsilon for each in left_out.values()])
     known = Origin(origin.config, narrowed=frozenset(origin.narrowed), has_head=origin.has_head)
-    facts = (known, own_dtype, predictions_in([*stored.keys, *(each.key for each in left_out)]))
+    keys = [*stored.keys, *(each.key for each in left_out)]
+    facts = (known, own_dtype, predictions_in(keys))
     model = Pretrained.described(*facts, None, dtype, ignore)
+    towers = (key for key in keys if key.startswith(TOWER) and not model.ignores(key))
+    if PART_OF in origin.config and any(towers):
+        model = with_tower(model)
     adapter = adapter_weights(model.architecture, origin.lora) if origin.lora else []
     frozen = _frozen(model, adapter) if adapter else []
     _require_fit(stored, model, [*model.weights, *adapter], frozen if is_partial else [])
@@ -124,6 +131,8 @@ def export_checkpoint(
             for file in tokenizer_to_copy(base_folder, path) if base_folder else ():
                 shutil.copyfile(file, staging / file.name)
             target.publish(staging)
+        if source.is_whole and base_folder:
+            add_processor(path, processor_in(base_folder))
     except OSError as error:
         if isinstance(error, PgkitError):
             raise

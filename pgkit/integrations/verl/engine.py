@@ -293,7 +293,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
 
     def _from_pretrained(self, path: str | Path, **options: Any) -> list[Any]:
         model, engine = self.model_config, self.engine_config
-        return hf.from_pretrained(
+        chunks: list[Any] = hf.from_pretrained(
             path,
             groups=self.groups,
             dtype=engine.dtype,
@@ -302,6 +302,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
             head="value" if self._is_critic else None,
             **options,
         )
+        return chunks
 
     def _is_megatrons(self, folder: Folder, contents: set[str], start_anew: str) -> bool:
         """Whether pgkit's engine did not write it. It refuses one that cannot be resumed."""

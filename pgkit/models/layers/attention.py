@@ -170,12 +170,16 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
             softcap=self._softcap,
             watch=self._note_logits if self.config.log_max_attention_logit else None,
         )
-        key, value = in_order(key), in_order(value)
+        attention, key, value = self._adjusted(attention), in_order(key), in_order(value)
         query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
         # Heads differ across TP. Under sequence parallelism the block has forked already.
         forks = attention.dropout > 0 and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else contextlib.nullcontext():
             return attention(query, key, value, self.softmax_offset).permute(2, 0, 1, 3)
+
+    def _adjusted(self, attention: Attention) -> Attention:
+        """For a subclass whose queries see other keys."""
+        return attention
 
     def _note_logits(self, most: Tensor) -> None:
         before = self.current_max_attn_logits
