@@ -93,7 +93,9 @@ def export_checkpoint(
     model = Pretrained.described(*facts, None, dtype, ignore)
     towers = (key for key in keys if key.startswith(TOWER) and not model.ignores(key))
     if PART_OF in origin.config and any(towers):
-        model = with_tower(model)
+        reads_base = origin.lora and base_folder and (is_partial or not merge_lora)
+        headers = headers_in(base_folder, origin.config) if base_folder and reads_base else None
+        model = with_tower(model, headers or None)
     adapter = adapter_weights(model.architecture, origin.lora) if origin.lora else []
     frozen = _frozen(model, adapter) if adapter else []
     _require_fit(stored, model, [*model.weights, *adapter], frozen if is_partial else [])

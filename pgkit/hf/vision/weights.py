@@ -28,8 +28,11 @@ def tower_weights(whole: Json) -> dict[str, Weight]:
     return weights
 
 
-def with_tower(text: Pretrained) -> Pretrained:
-    """The export of the whole model that `text` is a part of, under its makers' names."""
+def with_tower(text: Pretrained, headers: Mapping[str, TensorHeader] | None = None) -> Pretrained:
+    """The export of the whole model that `text` is a part of, under its makers' names.
+
+    Given the `headers` of files that weights are to be read from, experts keep their form there.
+    """
     whole = text.config[PART_OF]
     family = multimodal_family(whole)
 
@@ -37,7 +40,7 @@ def with_tower(text: Pretrained) -> Pretrained:
         start = next(filter(name.startswith, family.text_names), None)
         return family.text_names[start] + name.removeprefix(start) if start else name
 
-    own = _with_fused_experts(text.weights, None) if family.fuses_experts else text.weights
+    own = _with_fused_experts(text.weights, headers) if family.fuses_experts else text.weights
     weights = [attrs.evolve(weight, name=renamed(weight.name)) for weight in own]
     weights += tower_weights(whole).values()
     narrowed = frozenset(map(renamed, text.narrowed))
