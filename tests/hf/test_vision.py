@@ -14,6 +14,8 @@ from safetensors.torch import save_file
 from pgkit import ConfigError, Layout, LayoutError, ModuleGroups, ProcessGroupCollection, hf
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.cli import main
+from pgkit.families.multimodal import text_config
+from pgkit.hf.vision.joining import read_joint
 from pgkit.testing import run_ranks
 from pgkit.training import compute_log_probs, get_optimizer, pack, train_step, unpack
 from tests.hf import oracle, tiny, tiny_vision
@@ -132,6 +134,22 @@ def compare(kind, reference, by_rank, tmp_path):
         assert {name: (folder / name).read_text() for name in PROCESSOR} == PROCESSOR
     configs = (tmp_path / name / "config.json" for name in ("shared", "offline"))
     assert len({file.read_text() for file in configs}) == 1
+
+
+@pytest.mark.parametrize("kind", [kind for kind in tiny_vision.MODELS if kind != "gemma3"])
+def test_at_the_published_size_each_frequency_turns_by_the_axis_of_transformers(kind):
+    """The slow frequencies hardly show in a tiny model's loss."""
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**tiny_vision.published(kind))
+    config.text_config.num_hidden_layers = config.vision_config.depth = 0
+    config.text_config.layer_types = []
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+    rotary = type(model.language_model.rotary_emb)(config.text_config)
+    _, sines = rotary(torch.ones(1), torch.eye(3, dtype=torch.long)[:, None])
+    joint = read_joint(text_config(tiny_vision.published(kind)))
+    assert joint.adapt.keywords["axes"] * 2 == sines[0].argmax(0).tolist()
 
 
 def padded_rows(given):

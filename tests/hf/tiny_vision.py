@@ -45,10 +45,13 @@ MODELS = {
 }
 
 
+def published(kind):
+    (file,) = (file for folder in _FOLDERS for file in folder.rglob(f"{MODELS[kind][0]}.json"))
+    return json.loads(file.read_text())
+
+
 def config_of(kind):
-    name, text, tower = MODELS[kind]
-    (file,) = (file for folder in _FOLDERS for file in folder.rglob(f"{name}.json"))
-    config = json.loads(file.read_text())
+    config, (_, text, tower) = published(kind), MODELS[kind]
     for part, sizes, more in (
         (config, _IDS | _TEXT, {}),
         (config.get("text_config", config), _IDS | _TEXT, text),
