@@ -59,7 +59,7 @@ ON_NCCL = {
         "each_kind_of_parallelism[Layout(world_size=4, tp=2, ep=2)",
         "log_probabilities",
     ],
-    "training/test_parts.py": ["it_equals_plain_torch[overlapping", "offloaded"],
+    "training/test_parts.py": ["it_equals_plain_torch[overlapping", "offloaded", "what_goes_wrong"],
     "training/test_precision_aware.py": ["an_offloaded"],
     "training/test_prediction.py": ["it_keeps_its_weight"],
     "training/test_router_statistics.py": ["only_the_tokens", "seq_aux_loss"],
