@@ -9,16 +9,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pgkit.arguments import as_count
+from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import state_of
 from pgkit.collections.resolve import resolve_collection
 from pgkit.families.built import require_same_weights
+from pgkit.families.multimodal import multimodal_family
+from pgkit.families.weights import Weight
+from pgkit.families.writing import PART_OF
 from pgkit.hf.pretrained import Pretrained
+from pgkit.hf.vision.source import whole_shards, whole_source
+from pgkit.hf.vision.weights import TOWER
 from pgkit.models.lora import Merge
+from pgkit.models.parts import LANGUAGE, Parts
 from pgkit.protocols import Model
 from pgkit.rollout.meeting import Meeting
 from pgkit.rollout.targets import catalogue_of
 from pgkit.rollout.transfer import PLAN, Transfer, seconds_of, terms_of
 from pgkit.tensors.places import Places
+from pgkit.tensors.shard import Shard
 from pgkit.tensors.transfer.exchange import block_of
 from pgkit.tensors.transfer.holdings import Block
 from pgkit.tensors.transfer.rounds import DEFAULT_BUCKET_BYTES
@@ -38,7 +46,8 @@ class WeightSender:
     ```
 
     Args:
-        model: From `from_pretrained`, or built on a config from `convert_config`.
+        model: From `from_pretrained`, or built on a config from `convert_config`. A vision tower
+            is sent too, by its own ranks, which also count as members.
         store: Any of torch's stores that all senders and receivers reach. One store serves one
             sender at a time, so give each further one a `PrefixStore`.
         receivers: How many there are.
@@ -62,7 +71,7 @@ class WeightSender:
 
     def __init__(
         self,
-        model: Model,
+        model: Model | Parts,
         store: dist.Store,
         *,
         receivers: int,
@@ -71,23 +80,22 @@ class WeightSender:
         timeout: timedelta | float | None = None,
     ) -> None:
         seconds, receivers = seconds_of(store, timeout), as_count("receivers", receivers)
-        self._groups = groups = resolve_collection(None, model)
-        if index := groups.layout.ranks.index(dist.get_rank()):
+        if isinstance(model, Parts):
+            groups, ranks = model.own[0].collection, model.members.ranks
+        else:
+            groups = resolve_collection(None, model)
+            ranks = groups.layout.ranks
+        self._groups = groups
+        if index := ranks.index(dist.get_rank()):
             meeting = Meeting.join(store, "sender", index, seconds)
         else:
-            meeting = Meeting.lead(store, groups.layout.world_size, receivers, seconds)
+            meeting = Meeting.lead(store, len(ranks), receivers, seconds)
         self._blocks: list[Block] = []
         self._places: Places | None = None
         gpu = groups.device if groups.device.type == "cuda" else None
 
         def own_terms() -> dict[str, object]:
-            # The model may hold more than its family has, since receivers say what they want.
-            source = attrs.evolve(Pretrained.of(model), ignored=["*"])
-            require_same_weights(model, source.config)
-            shape = source.architecture
-            require_vocabulary(model, shape.vocab, tied=shape.tied and not shape.labels)
-            view = ModelView.of(model, groups)
-            shards = source.shards(view)
+            source, view, shards = _offered(model, groups)
             self._blocks = list(map(block_of, shards))
             self._places = Places(view, shards, "model", "WeightSender")
             catalogue = None if index else meeting.publish(catalogue_of(source.weights))
@@ -141,3 +149,41 @@ class WeightSender:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _offered(
+    model: Model | Parts, groups: ProcessGroupCollection
+) -> tuple[Pretrained, ModelView, list[Shard]]:
+    """The model may hold more than its family has, since receivers say what they want."""
+    if isinstance(model, Parts):
+        source = _under_whole_names(whole_source(model, ignore=["*"]))
+        if language := model.parts[LANGUAGE].chunks:
+            _require_described(language, source)
+        return source, ModelView(model.chunks, groups), whole_shards(model, source)
+    source = attrs.evolve(Pretrained.of(model), ignored=["*"])
+    _require_described(model, source)
+    view = ModelView.of(model, groups)
+    return source, view, source.shards(view)
+
+
+def _under_whole_names(source: Pretrained) -> Pretrained:
+    """Receivers may name the language model's weights as its makers' files do, or transformers."""
+    starts = [*multimodal_family(source.config[PART_OF]).text_names.items()]
+    starts.append(("model.", "model.language_model."))
+
+    def named(weight: Weight) -> Weight:
+        more = [
+            place._replace(name=new + place.name.removeprefix(old))
+            for place in weight.places
+            for old, new in starts
+            if place.name.startswith(old) and not weight.runs[0].address.key.startswith(TOWER)
+        ]
+        return attrs.evolve(weight, places=tuple(dict.fromkeys([*weight.places, *more])))
+
+    return attrs.evolve(source, weights=list(map(named, source.weights)))
+
+
+def _require_described(model: Model, source: Pretrained) -> None:
+    require_same_weights(model, source.config)
+    shape = source.architecture
+    require_vocabulary(model, shape.vocab, tied=shape.tied and not shape.labels)

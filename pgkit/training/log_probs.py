@@ -1,6 +1,7 @@
 """The forward-only counterpart of a step."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -81,10 +82,13 @@ def compute_log_probs(
         if not batch.items:
             return []
         with failing_together(groups, _RUN, is_torn=gathers_late(batch.chunks)):
-            return _values_of(batch, groups)
+            return _values_of(batch, groups, Collective.of(groups).checking(_RUN))
 
 
-def _values_of(batch: Batch, groups: ProcessGroupCollection) -> list[Any]:
+def _values_of(
+    batch: Batch, groups: ProcessGroupCollection, ending: AbstractContextManager[object]
+) -> list[Any]:
+    """`ending` tells all members of an error in `output_fn`."""
     results: list[Tensor] = []
 
     def keep(_: Microbatch, values: Tensor) -> None:
@@ -93,7 +97,7 @@ def _values_of(batch: Batch, groups: ProcessGroupCollection) -> list[Any]:
     options, routes = batch.options, Routes(batch, groups)
     with in_mode(batch.chunks, training=False), keeping_largest_logits(batch.chunks):
         failure = run_schedule(batch, groups, keep, routes, None).failure
-    with Collective.of(groups).checking(_RUN):
+    with ending:
         if failure:
             raise failure
     results = _from_last_stage(results, groups)

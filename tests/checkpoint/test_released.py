@@ -65,9 +65,10 @@ def test_each_releases_run_goes_on_as_it_did_on_any_layout(tmp_path):
 
 
 def test_the_table_has_each_public_value_class_under_the_path_that_it_is_stored_with():
+    hold_code = (training.Encoder, training.Media)  # a load must not build these unasked
     for module in (pgkit, checkpoint, recovery, reshard, training, witness):
         for kind in (getattr(module, name) for name in module.__all__):
-            if isinstance(kind, type) and attrs.has(kind):
+            if isinstance(kind, type) and attrs.has(kind) and kind not in hold_code:
                 assert list(own_classes.own_classes_in(pickle.dumps(kind, 2)).values()) == [kind]
 
 

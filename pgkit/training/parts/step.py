@@ -7,7 +7,7 @@ and then the encoders run backward. So they hold the activations of all those it
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -101,7 +101,7 @@ def values_of_parts(
     microbatches: Microbatches,
     given: object,
     agree: Callable[[Any, Microbatches, ProcessGroupCollection], Batch],
-    values_of: Callable[[Batch, ProcessGroupCollection], list[Any]],
+    values_of: Callable[..., list[Any]],
 ) -> list[Any]:
     """For `compute_log_probs`, whose two halves are the last arguments."""
     language, values = model.parts[LANGUAGE], []
@@ -120,7 +120,8 @@ def values_of_parts(
         with failing_as_one(model, call), feed.encoded(), confirming(model.members, call, is_known):
             if feed.batch and feed.batch.items:
                 with activate_for(language.collection, language.chunks):
-                    values = values_of(feed.batch, language.collection)
+                    ending = confirming(members_of(language.collection), call)
+                    values = values_of(feed.batch, language.collection, ending)
     return values
 
 
@@ -224,42 +225,45 @@ def _add(
 def _apply(
     call: str, model: FedModel, optimizer: JointOptimizer, held: Mapping[ModelPart, _Gradients]
 ) -> UpdateResult:
+    stepping = [(part, gradients) for part, gradients in held.items() if gradients.counts]
+    norm, parts = _step_each(
+        stepping, 0.0, lambda own: summed(model.members, call, own, len(stepping))
+    )
+    for gradients in (gradients for gradients in held.values() if not gradients.counts):
+        gradients.apply()  # it only puts the buffers back
+    limit = getattr(optimizer.config, "grad_norm_skip_threshold", math.inf)
+    return UpdateResult(norm, not (parts and math.isfinite(norm) and norm <= limit))
+
+
+def _step_each(
+    stepping: Sequence[tuple[ModelPart, _Gradients]],
+    squares: float,
+    sum_over_ranks: Callable[[float], list[float]],
+) -> tuple[float, float]:
     """Each part takes Megatron's own step, in which the whole norm stands for its own.
 
     The whole is known only once every part has measured its own. So when one part asks for the
     norm, the next part's step runs inside that call, and the last one sums over all ranks.
+
+    Returns:
+        The whole norm, and how many parts have stepped on all ranks.
     """
-    stepping = [(part, gradients) for part, gradients in held.items() if gradients.counts]
-    squares: list[float] = []
+    if not stepping:
+        total, parts = sum_over_ranks(squares)
+        return math.sqrt(total), parts
+    (part, gradients), *rest = stepping
+    optimizer: Any = gradients.optimizer
+    measure = optimizer.get_grad_norm
 
     @functools.cache
-    def whole_norm() -> tuple[float, bool]:
-        total, parts = summed(model.members, call, sum(squares), len(stepping))
-        return math.sqrt(total), bool(parts)
+    def whole() -> tuple[float, float]:
+        norm = float(measure() or 0)
+        own = norm * norm if dist.get_rank() == part.layout.ranks[0] else 0
+        return _step_each(rest, squares + own, sum_over_ranks)
 
-    def step_from(number: int) -> None:
-        if number == len(stepping):
-            return
-        part, gradients = stepping[number]
-        own: Any = gradients.optimizer
-        measure = own.get_grad_norm
-
-        @functools.cache
-        def get_grad_norm() -> float:
-            norm = float(measure() or 0)
-            squares.append(norm * norm if dist.get_rank() == part.layout.ranks[0] else 0)
-            step_from(number + 1)
-            return whole_norm()[0]
-
-        with stepping_on(part.collection, part.chunks):
-            if part.name != LANGUAGE:
-                part.chunks[0].finish_grad_sync()
-            with temporarily(own, get_grad_norm=get_grad_norm):
-                gradients.apply()
-
-    step_from(0)
-    norm, counted = whole_norm()
-    for gradients in (gradients for gradients in held.values() if not gradients.counts):
-        gradients.apply()  # it only puts the buffers back
-    limit = getattr(optimizer.config, "grad_norm_skip_threshold", math.inf)
-    return UpdateResult(norm, not (counted and math.isfinite(norm) and norm <= limit))
+    with stepping_on(part.collection, part.chunks):
+        if part.name != LANGUAGE:
+            part.chunks[0].finish_grad_sync()
+        with temporarily(optimizer, get_grad_norm=lambda: whole()[0]):
+            gradients.apply()
+        return whole()
