@@ -1,7 +1,6 @@
 """The forward-only counterpart of a step."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from pgkit.arguments import as_flag
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collection import members_of
-from pgkit.collections.collective import Collective, gather
+from pgkit.collections.collective import gather
 from pgkit.collections.failures import failing_together
 from pgkit.collections.resolve import activate_for, collection_to_tell
 from pgkit.protocols import Chunk, Model, OutputFn
@@ -21,6 +20,7 @@ from pgkit.training.microbatch import Microbatch
 from pgkit.training.options import StepOptions
 from pgkit.training.parts.feeding import FedModel
 from pgkit.training.parts.step import values_of_parts
+from pgkit.training.parts.together import confirming
 from pgkit.training.routes import Routes
 from pgkit.training.schedule import in_mode, run_schedule
 from pgkit.training.values import TokenValues
@@ -82,13 +82,10 @@ def compute_log_probs(
         if not batch.items:
             return []
         with failing_together(groups, _RUN, is_torn=gathers_late(batch.chunks)):
-            return _values_of(batch, groups, Collective.of(groups).checking(_RUN))
+            return _values_of(batch, groups)
 
 
-def _values_of(
-    batch: Batch, groups: ProcessGroupCollection, ending: AbstractContextManager[object]
-) -> list[Any]:
-    """`ending` tells all members of an error in `output_fn`."""
+def _values_of(batch: Batch, groups: ProcessGroupCollection) -> list[Any]:
     results: list[Tensor] = []
 
     def keep(_: Microbatch, values: Tensor) -> None:
@@ -97,7 +94,7 @@ def _values_of(
     options, routes = batch.options, Routes(batch, groups)
     with in_mode(batch.chunks, training=False), keeping_largest_logits(batch.chunks):
         failure = run_schedule(batch, groups, keep, routes, None).failure
-    with ending:
+    with confirming(members_of(groups), _RUN):  # tells all of an error in `output_fn`
         if failure:
             raise failure
     results = _from_last_stage(results, groups)

@@ -63,6 +63,16 @@ def test_the_others_quote_the_error_and_the_run_can_be_saved(tmp_path):
     assert train_step(model, optimizer, BATCH) == expected
 
 
+@pytest.mark.ranks(2, timeout=100)
+def test_a_replica_that_has_finished_its_log_probabilities_quotes_the_error_too():
+    groups, model, _ = started(Layout(2))
+    if dist.get_rank() == 1:
+        last_layer(model).register_forward_hook(out_of_memory)
+    with told(1, "compute_log_probs"):
+        compute_log_probs(model, BATCH)
+    groups.close()
+
+
 @pytest.mark.ranks(2, timeout=200)
 def test_after_an_error_in_the_optimizer_nothing_is_saved(tmp_path):
     groups, model, optimizer = started(Layout(tp=2))

@@ -120,8 +120,7 @@ def values_of_parts(
         with failing_as_one(model, call), feed.encoded(), confirming(model.members, call, is_known):
             if feed.batch and feed.batch.items:
                 with activate_for(language.collection, language.chunks):
-                    ending = confirming(members_of(language.collection), call)
-                    values = values_of(feed.batch, language.collection, ending)
+                    values = values_of(feed.batch, language.collection)
     return values
 
 
