@@ -174,6 +174,8 @@ def whole_config(whole: Json, text: Json) -> Json:
     """`whole`, with what an export changes. `text` is what the language model's would write."""
     family, own = multimodal_family(whole), _text_fields(whole)
     changed = {name: text[name] for name in PREDICTION_COUNTS if name in own}
+    # transformers 4 reads the tying among the text's fields, and 5 among the whole model's.
+    changed |= {name: text[name] for name in ["tie_word_embeddings"] if name in text}
     if text.get("attention_dropout") != own.get("attention_dropout"):
         changed["attention_dropout"] = text["attention_dropout"]
     if own.get("rope_parameters") and not own.get("rope_scaling"):  # as transformers 4 reads them

@@ -208,6 +208,9 @@ def test_each_token_is_scored_alike_in_any_microbatch(tmp_path):
     for kind, (folder, given) in cases.items():
         again = tiny_vision.log_probs(tiny_vision.reload(folder / "export"), given[0])[0]
         torch.testing.assert_close(again, expected[kind][2], atol=1e-5, rtol=0)
+        written = json.loads((folder / "export" / "config.json").read_text())
+        tied = written.get("text_config", written).get("tie_word_embeddings", True)
+        assert tied == (kind != "qwen3_vl_moe")  # where transformers 4 reads it
 
 
 def adapt(folder, given):
