@@ -222,7 +222,12 @@ def adapt(folder, given):
         hf.save_pretrained(model, folder / "adapter", progress=False)
         hf.save_pretrained(model, folder / "merged", merge_lora=True, progress=False)
         again = load(folder / "base", groups, lora=folder / "adapter", dtype="bf16")
-        return compute_log_probs(model, batch), compute_log_probs(again, batch)
+        found = compute_log_probs(model, batch), compute_log_probs(again, batch)
+        if (tower := again.encoders["vision"]) is not None:
+            tower.multi_modal_projector.mm_soft_emb_norm.weight.add_(1)
+        with pytest.raises(ConfigError, match=r"no place for the tower's \S*mm_soft_emb_norm"):
+            hf.save_pretrained(again, folder / "adapter", progress=False)
+        return found
 
 
 def test_an_adapter_loads_in_peft_onto_the_whole_model(tmp_path):

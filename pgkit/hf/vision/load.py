@@ -23,7 +23,7 @@ from pgkit.hf.files import Files, read_headers, scale_block
 from pgkit.hf.source import ModelFiles
 from pgkit.hf.vision.joining import Joint, read_joint
 from pgkit.hf.vision.processor import PROCESSOR_FILES
-from pgkit.hf.vision.source import NOTE, Loaded
+from pgkit.hf.vision.source import NOTE, Loaded, sketch_tower
 from pgkit.hf.vision.towers import build_tower, tower_shapes
 from pgkit.hf.vision.weights import tower_weights
 from pgkit.models.lora import lora_of
@@ -99,7 +99,8 @@ def load_whole(
     encoder = Encoder(tower, joint.media, after_layers=joint.after_layers)
     model = MultimodalModel(language, {"vision": encoder}, groups=groups)
     model.token_inputs.append(joint.token_inputs)
-    model.notes[NOTE] = attrs.evolve(loaded, processor=processor)
+    base = sketch_tower(tower) if loaded.lora and tower is not None else {}
+    model.notes[NOTE] = attrs.evolve(loaded, processor=processor, base=base)
     if wraps:
         wrap_model(model, ddp_config=options["ddp_config"])
     return model

@@ -18,6 +18,7 @@ from pgkit.models.lora import Lora
 from pgkit.models.parts import LANGUAGE, Parts
 from pgkit.tensors.box import Box
 from pgkit.tensors.shard import Shard
+from pgkit.tensors.sketch import Sketch, sketches
 from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.converted import Origin
 from pgkit.upstream.megatron.wrappers import unwrap
@@ -32,6 +33,7 @@ class Loaded:
     Attributes:
         lora: PEFT's fields, if it has an adapter.
         processor: The content of each of the processor's files, on the rank that writes an export.
+        base: Under an adapter, the tower's weights as they were loaded, on its ranks.
     """
 
     origin: Origin
@@ -39,6 +41,12 @@ class Loaded:
     predictions: int
     lora: Json | None
     processor: dict[str, bytes] = attrs.Factory(dict)
+    base: dict[str, Sketch] = attrs.Factory(dict)
+
+
+def sketch_tower(tower: torch.nn.Module) -> dict[str, Sketch]:
+    held = tower.state_dict()
+    return sketches({key: (each, Box.whole(tuple(each.shape))) for key, each in held.items()})
 
 
 def loaded_of(model: Parts) -> Loaded:
@@ -76,7 +84,7 @@ def whole_shards(model: Parts, source: Pretrained) -> list[Shard]:
         shards += source.shards(ModelView.of(language.chunks, language.groups))
     for chunk in model.parts["vision"].chunks:
         holder: Any = unwrap(chunk)
-        shards += _tower_shards(holder.encoders["vision"], source)
+        shards += _tower_shards(holder.encoders["vision"], source, loaded_of(model).base)
     return shards
 
 
@@ -92,15 +100,30 @@ def of_first_replicas(model: Parts, source: Pretrained, shards: list[Shard]) -> 
     return [shard for shard in shards if shard.key in names]
 
 
-def _tower_shards(tower: torch.nn.Module, source: Pretrained) -> list[Shard]:
+def _require_loaded_tower(
+    tower: torch.nn.Module, source: Pretrained, base: dict[str, Sketch]
+) -> None:
+    """An adapter only names its base, so any change to the tower would be lost."""
+    held, present = tower.state_dict(keep_vars=True), sketch_tower(tower)
+
+    def is_as_loaded(key: str) -> bool:
+        now, then = present[key], base.get(key)
+        return then is not None and (now.agrees_with(then) or now.is_rounding_of(then))
+
+    changed = (key for key in held if held[key].requires_grad or not is_as_loaded(key))
+    if lost := [key for key in changed if not source.ignores(TOWER + key)]:
+        raise ConfigError(
+            f"The adapter has no place for the tower's {listed(lost, 4)}, which are trained or "
+            "changed after from_pretrained. Pass merge_lora=True to save the whole model."
+        )
+
+
+def _tower_shards(
+    tower: torch.nn.Module, source: Pretrained, base: dict[str, Sketch]
+) -> list[Shard]:
     held = tower.state_dict(keep_vars=True)
     if source.lora:
-        trained = (key for key in held if held[key].requires_grad)
-        if lost := [key for key in trained if not source.ignores(TOWER + key)]:
-            raise ConfigError(
-                f"The adapter has no place for the tower's {listed(lost, 4)}, which are trained. "
-                "Pass merge_lora=True to save the whole model."
-            )
+        _require_loaded_tower(tower, source, base)
         return []
     weights = tower_weights(source.config[PART_OF])
     others = [TOWER + key for key in held if key not in weights]
