@@ -321,6 +321,9 @@ def test_what_it_cannot_do_is_refused_by_name():
             "has 4 layers": {"vision": Encoder(Tower(), MEDIA, after_layers=[4])},
             "Pass the same": {"vision": Encoder(Tower(), MEDIA[dist.get_rank()])},
             "is a NoneType": {"vision": Encoder(None, MEDIA)},
+            "has no values yet": {"vision": Encoder(torch.nn.LazyLinear(32), MEDIA)},
+            "is in float64": {"vision": Encoder(Tower().double(), MEDIA)},
+            "also a parameter of 'language'": {"vision": Encoder(model.language[0], MEDIA)},
         }
         for message, each in encoders.items():
             with refused(message):
@@ -329,6 +332,29 @@ def test_what_it_cannot_do_is_refused_by_name():
             build(groups, fp16=True, params_dtype=torch.float16)
     with create({"vision": Layout(tp=2), "language": Layout(2)}) as groups, refused("no tp"):
         MultimodalModel(None, {"vision": Encoder(Tower(), MEDIA)}, groups=groups)
+
+
+@pytest.mark.ranks(2)
+def test_an_encoder_is_still_checked_after_it_has_joined():
+    with create(Layout(2)) as groups:
+        chunks = training.get_model(
+            provider(tiny_config(groups.layout)), wrap_with_ddp=False, groups=groups
+        )
+        tower = torch.nn.Sequential(torch.nn.Linear(6, 32), torch.nn.BatchNorm1d(32)).eval()
+        twice = {"image": Encoder(tower, MEDIA[0]), "video": Encoder(tower, MEDIA[1])}
+        with pytest.raises(ConfigError, match="also a parameter of 'image'"):
+            MultimodalModel(chunks, twice, groups=groups)
+
+        model = MultimodalModel(chunks, {"image": twice["image"]}, groups=groups)
+        for call in (training.wrap_model, lambda model: training.get_optimizer(model, ADAM)):
+            tower[0].requires_grad_(dist.get_rank() == 0)
+            with pytest.raises(ConfigError, match="Ranks differ"):
+                call(model)
+            tower.requires_grad_(True)
+            optimizer = call(model)
+        tower.train(dist.get_rank() == 1)
+        with pytest.raises(ConfigError, match="normalises over a batch"):
+            train_step(model, optimizer, training.pack(samples_of(2), 32, groups=groups))
 
 
 @given(st.lists(st.integers(0, 1000), max_size=6), st.integers(1, 3))

@@ -20,6 +20,7 @@ from pgkit.training.parts.encoder import Encoding
 from pgkit.training.parts.insertion import Insertion
 from pgkit.training.parts.items import Items
 from pgkit.training.parts.plan import Demand
+from pgkit.training.parts.refusals import refuse_batch_statistics
 from pgkit.training.parts.together import from_each
 from pgkit.training.placement import Placement
 from pgkit.upstream.megatron.wrappers import unwrap
@@ -98,6 +99,9 @@ class Feed:
                     "over. Pass [], as pack gives it here."
                 )
             require_on_device(model.chunks)
+            for name in model.encodings if training else ():
+                if (module := model.module_of(name)) is not None:
+                    refuse_batch_statistics(name, module)  # train() may have been called since
         trained = [part.name for part in model.own if training and has_work(part)]
         told = from_each(members, (own, trained))
         language = {rank: each for rank, (each, _) in told.items() if each}

@@ -1,6 +1,5 @@
 """`MultimodalModel`."""
 
-import itertools
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -8,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.backends import real_backend
@@ -23,6 +21,7 @@ from pgkit.models.parts import LANGUAGE, EncoderChunk, Groups, ModelPart, member
 from pgkit.protocols import Chunk, Model
 from pgkit.training.build import wrap_model
 from pgkit.training.model_settings import setting_that_skips_hooks
+from pgkit.training.parts import refusals
 from pgkit.training.parts.encoder import Encoder, Encoding, read_encoder
 from pgkit.training.parts.feeding import FedModel
 from pgkit.training.parts.packing import note_media_keys
@@ -72,14 +71,16 @@ class MultimodalModel(FedModel):
         with collective.checking(_MAKE):
             encodings = _read_encoders(encoders)
             first = _language_part(language, groups, given, encodings)
+            modules = {name: encoders[name].module for name in encodings}
+            refusals.refuse_shared_parameters(first.chunks, modules)
         terms = {"encoders": {name: each.terms for name, each in encodings.items()}}
         collective.require_same(list(from_each(members, terms).values()))
         parts = [first, *(_encoder_part(name, groups) for name in encodings)]
         super().__init__(groups, {part.name: part for part in parts}, encodings)
         with collective.checking(_MAKE):
             for part in (part for part in self.own if part is not first):
-                part.chunks = [_chunk_of(part, encoders[part.name].module)]
-        _require_alike(self)
+                part.chunks = [_chunk_of(part, modules[part.name])]
+        refusals.require_alike(self)
         own = (is_ddp(first.chunks[0]), first.groups.rng.initial_seed) if first.groups else None
         in_ddp, seed = from_language(self, own)
         for part in (part for part in self.own if part is not first):
@@ -193,30 +194,11 @@ def _chunk_of(part: ModelPart, module: object) -> Any:
         )
     if any(hasattr(parameter, "main_grad") for parameter in module.parameters()):
         raise ConfigError(f"The encoder {part.name!r} is in DDP already. Pass a new module.")
-    for path, inner in module.named_modules():
-        if isinstance(inner, _BatchNorm) and (inner.training or not inner.track_running_stats):
-            raise ConfigError(
-                f"{part.name}.{path} normalises over a batch, so its output would depend on the "
-                "layout. Call its eval(), or use GroupNorm."
-            )
+    refusals.require_values(part.name, module)
+    refusals.refuse_batch_statistics(part.name, module)
     chunk = EncoderChunk(part.name, module.to(part.collection.device), part.collection)
     set_collection(chunk, part.collection)
     return chunk
-
-
-def _require_alike(model: FedModel) -> None:
-    """Replicas that differ in their tensors would wait for each other for ever."""
-    for name in model.encodings:
-        own = None
-        for chunk in model.parts[name].chunks:
-            tensors = itertools.chain(chunk.named_parameters(), chunk.named_buffers())
-            own = {(key, tuple(t.shape), str(t.dtype), t.requires_grad) for key, t in tensors}
-        held = [each for each in from_each(model.members, own).values() if each is not None]
-        if differing := set.union(*held) - set.intersection(*held):
-            raise ConfigError(
-                f"Ranks differ in the shape, dtype or requires_grad of {min(differing)[0]}. Build "
-                "and freeze the same module on each."
-            )
 
 
 def _start_replicas(part: ModelPart, seed: int) -> None:

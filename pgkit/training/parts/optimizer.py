@@ -11,6 +11,7 @@ from pgkit.models.parts import LANGUAGE, Parts
 from pgkit.training import configs
 from pgkit.training.muon import MUON_NAMES
 from pgkit.training.parts.feeding import has_work
+from pgkit.training.parts.refusals import require_alike
 from pgkit.training.parts.together import opening
 from pgkit.upstream.megatron.optimizers import grad_scalers
 from pgkit.upstream.megatron.wrappers import is_ddp
@@ -65,6 +66,7 @@ def joint_optimizer(
             raise ConfigError(
                 f"optimizer={config.optimizer!r} cannot train a MultimodalModel. Use 'adam'."
             )
+    require_alike(model)
     for part in model.parts.values():
         with collective.checking(_MAKE):
             if part.chunks and (part.name == LANGUAGE or has_work(part) or is_ddp(part.chunks[0])):

@@ -144,8 +144,8 @@ def _open(
                 found.append(pending_in(part.chunks, own) is not None)
             elif part.name == LANGUAGE or has_work(part):
                 raise ConfigError(
-                    f"The optimizer does not update the part {part.name!r}. Unfreeze parameters "
-                    "before the MultimodalModel is made, and pass that to get_optimizer."
+                    f"The optimizer does not update the part {part.name!r}. Build the model with "
+                    "wrap_with_ddp=False, unfreeze it, and then call wrap_model and get_optimizer."
                 )
         return [any(found), not all(found)]
 

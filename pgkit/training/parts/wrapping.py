@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pgkit.models.parts import LANGUAGE, Parts
+from pgkit.training.parts.refusals import require_alike
 from pgkit.training.parts.together import from_language, opening
 
 Wrap = Callable[..., list[Any]]  # `wrap_model`
@@ -14,6 +15,7 @@ _AS_THE_LANGUAGE_MODEL = ("use_distributed_optimizer", "grad_reduce_in_fp32")
 def wrap_parts(model: Parts, ddp_config: object, groups: object, wrap: Wrap) -> Any:
     with opening(model).checking(_WRAP):
         model.require_own_groups(groups)
+    require_alike(model)
     with opening(model).checking(_WRAP):
         if (language := model.parts[LANGUAGE]).groups is not None:
             language.chunks = wrap(language.chunks, ddp_config=ddp_config)
