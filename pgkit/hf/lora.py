@@ -31,6 +31,7 @@ from pgkit.hf.pretrained import address_of_shard
 from pgkit.hf.source import ADAPTER_CONFIG, ADAPTER_FILE, Stamps, stamps_in
 from pgkit.models.heads import own_head
 from pgkit.models.lora import Adapter, Lora, Site, as_base_model, keep_base_head, lora_of
+from pgkit.models.parts import LANGUAGE, Parts
 from pgkit.models.record import record_of
 from pgkit.protocols import Chunk, Model
 from pgkit.rng.seeds import derive_seed
@@ -42,15 +43,20 @@ from pgkit.upstream.torch.copies import to_device
 
 
 @contextlib.contextmanager
-def adapter_disabled(model: Model) -> Iterator[None]:
+def adapter_disabled(model: Model | Parts) -> Iterator[None]:
     """Inside the block, a LoRA model is its base model, which RL can use as its reference.
 
     It does not communicate, so enter it on every rank. As in PEFT, a head has the weights that it
-    had without the adapter.
+    had without the adapter. Encoders stay as they are, also if they are trained.
 
     Raises:
         ConfigError: The model has no adapter.
     """
+    if isinstance(model, Parts):
+        model = model.parts[LANGUAGE].chunks
+        if not model:  # this rank has only encoders
+            yield
+            return
     if lora_of(model) is None:
         raise ConfigError("The model has no adapter. Load it with from_pretrained(lora=...).")
     with as_base_model(model):

@@ -11,6 +11,7 @@ from torch import Tensor
 from pgkit.errors import ConfigError
 from pgkit.training.conventions import OWN_KEYS
 from pgkit.training.microbatch import Microbatch
+from pgkit.training.parts.packing import hint_at_a_tower
 from pgkit.training.placement import Placement
 from pgkit.upstream.megatron.language_models import stock_class
 from pgkit.upstream.torch.copies import to_device
@@ -31,7 +32,7 @@ def check_model_inputs(microbatch: Microbatch, placement: Placement, chunk: obje
                 raise ConfigError(
                     f"it has {key!r}, which {type(chunk).__name__}.forward does not take, so the "
                     "model would run on input_ids alone. Name it as a parameter of forward, or "
-                    "leave it out. If it is for loss_fn alone, rename it."
+                    "leave it out. If it is for loss_fn alone, rename it." + hint_at_a_tower([key])
                 )
         elif _holds_tensor(value) and not _is_per_token(key, value, shape):
             as_given = torch.arange(shape.numel()).view(shape)

@@ -19,7 +19,12 @@ from pgkit.collections.modules import ModuleGroups
 from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError
 from pgkit.training.bins import plan
-from pgkit.training.parts.packing import has_encoders, pack_with_media, unpack_for_all
+from pgkit.training.parts.packing import (
+    has_encoders,
+    hint_at_a_tower,
+    pack_with_media,
+    unpack_for_all,
+)
 from pgkit.training.values import TokenValues, map_values
 from pgkit.upstream.torch.copies import Copies, to_device, to_host
 
@@ -94,7 +99,7 @@ def _columns(samples: Iterable[Mapping[str, object]]) -> dict[str, list[Any]]:
         if sample.keys() != given[0].keys():
             raise ConfigError(
                 f"Sample {number} has the keys {list(sample)}, and sample 0 has {list(given[0])}. "
-                "Give all of them the same."
+                f"Give all of them the same.{hint_at_a_tower([*sample, *given[0]])}"
             )
     keys = list(given[0]) if given else ["input_ids"]
     if "input_ids" not in keys:
@@ -127,6 +132,7 @@ def _lengths(columns: dict[str, list[object]]) -> list[int]:
         found = _described(columns["input_ids"][number := lengths.index(0)])
         raise ConfigError(
             f"Sample {number}'s input_ids is of {found}. Give a non-empty 1-D tensor."
+            + hint_at_a_tower(columns)
         )
     for key, column in columns.items():
         if key == "input_ids" or set(map(type, column)) <= {int, float}:
@@ -140,7 +146,7 @@ def _lengths(columns: dict[str, list[object]]) -> list[int]:
                 raise ConfigError(
                     f"Sample {number}'s {key} is of {_described(value)}, and it has {length} "
                     "tokens. In every sample, give a tensor with one entry for each token, or in "
-                    "every sample a number."
+                    f"every sample a number.{hint_at_a_tower([key])}"
                 )
     return lengths
 

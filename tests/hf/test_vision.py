@@ -227,14 +227,16 @@ def adapt(folder, given):
             tower.multi_modal_projector.mm_soft_emb_norm.weight.add_(1)
         with pytest.raises(ConfigError, match=r"no place for the tower's \S*mm_soft_emb_norm"):
             hf.save_pretrained(again, folder / "adapter", progress=False)
-        return found
+        with hf.adapter_disabled(model):
+            return *found, compute_log_probs(model, batch)
 
 
 def test_an_adapter_loads_in_peft_onto_the_whole_model(tmp_path):
     peft = pytest.importorskip("peft")
     base = tiny_vision.saved(tiny_vision.config_of("gemma3"), tmp_path / "base")
     given = tiny_vision.samples("gemma3", 0)[:1]
-    (found,), (rounded,) = run_ranks(adapt, 2, tmp_path, given, timeout=600)[1]
+    (found,), (rounded,), (off,) = run_ranks(adapt, 2, tmp_path, given, timeout=600)[1]
+    torch.testing.assert_close(off.cpu(), tiny_vision.log_probs(base, given[0]), atol=1e-4, rtol=0)
     assert not torch.allclose(found.cpu(), tiny_vision.log_probs(base, given[0]), atol=1e-3)
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     for model in (adapted, tiny_vision.reload(tmp_path / "merged")):
@@ -279,11 +281,12 @@ def refuse(folder):
         pytest.raises(LayoutError, match="Name them"),
     ):
         load(folder, groups)
-    with (
-        ProcessGroupCollection.create(Layout(2)) as groups,
-        pytest.raises(ConfigError, match="vision=True"),
-    ):
-        load(folder, groups)
+    with ProcessGroupCollection.create(Layout(2)) as groups:
+        with pytest.raises(ConfigError, match="vision=True"):
+            load(folder, groups)
+        for forgotten in (good, [first], [without_batch_axis(first)]):
+            with pytest.raises(ConfigError, match="vision=True"):
+                pack(forgotten, 99, groups=groups)
 
 
 def test_what_does_not_fit_is_refused_by_name_on_every_rank(tmp_path):

@@ -33,6 +33,13 @@ def has_encoders(groups: ProcessGroupCollection) -> bool:
     return members_of_all(groups) in _media_keys
 
 
+def hint_at_a_tower(keys: Iterable[object]) -> str:
+    """For a refusal of samples that no encoder has claimed."""
+    if not any(_USUAL.fullmatch(str(key)) for key in keys):
+        return ""
+    return " For images, first load the model with from_pretrained(..., vision=True)."
+
+
 def _language_in(groups: Groups) -> ProcessGroupCollection | None:
     return groups[LANGUAGE] if isinstance(groups, ModuleGroups) else groups
 
