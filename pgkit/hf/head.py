@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import torch
-from megatron.core.models.gpt import GPTModel
 
 from pgkit.arguments import Json
 from pgkit.errors import ConfigError
@@ -13,6 +12,7 @@ from pgkit.families.reads import Fields
 from pgkit.hf.lora import LoraRequest
 from pgkit.models.heads import ScoreHead
 from pgkit.rng.seeds import derive_seed
+from pgkit.upstream.megatron.language_models import LanguageModel
 
 BY_SEQUENCE, BY_TOKEN = HEADS
 
@@ -42,7 +42,7 @@ def with_head(config: Json, head: object, lora: LoraRequest | None) -> Json:
 
 
 def install_head(
-    chunk: GPTModel, model: Architecture, config: Mapping[str, object], seed: int
+    chunk: LanguageModel, model: Architecture, config: Mapping[str, object], seed: int
 ) -> None:
     """It starts as in transformers, and from one seed alike under every layout."""
     fields, by_token = Fields(config), head_class(config) == BY_TOKEN

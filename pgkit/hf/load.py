@@ -9,7 +9,6 @@ from typing import Any
 import attrs
 import torch
 import torch.distributed as dist
-from megatron.core.models.gpt import GPTModel
 
 from pgkit.arguments import Json, as_flag
 from pgkit.collections import ModuleGroups, ProcessGroupCollection
@@ -52,7 +51,7 @@ from pgkit.training.block_spec import prediction_spec
 from pgkit.training.config_reading import as_dtype, ddp_config_from, declared_dtype, user_fields
 from pgkit.training.hybrid_spec import hybrid_stack_spec
 from pgkit.training.refusals import check_hybrid_config
-from pgkit.upstream.megatron.language_models import LanguageModel, hybrid_model
+from pgkit.upstream.megatron.language_models import LanguageModel, gpt_model, hybrid_model
 
 _log = logging.getLogger("pgkit.hf")
 _HEAD = "score."
@@ -194,7 +193,7 @@ def from_pretrained(
             stage = (chunk["vp_stage"], groups.pp.rank())
             chunk["mtp_block_spec"] = prediction_spec(config, spec, *stage)
         chunk["share_embeddings_and_output_weights"] &= not shape.labels
-        built = GPTModel(config, spec, **chunk)
+        built = gpt_model(config, spec, **chunk)
         if shape.labels and chunk["post_process"]:
             install_head(built, shape, described, torch.initial_seed())
         return built

@@ -57,6 +57,11 @@ def _layers_in(config: TransformerConfig, chunk: int | None, stage: int) -> int:
     return int(get_num_layers_to_build(config, chunk, stage))
 
 
+def gpt_model(config: TransformerConfig, spec: object, **options: Any) -> LanguageModel:
+    """One chunk, with the layers of `spec`."""
+    return GPTModel(config, spec, **options)
+
+
 def hybrid_model(config: TransformerConfig, spec: object, pattern: str, **options: Any) -> Any:
     """One chunk, with as many of the layers of `pattern` as `config` gives to its stage."""
     if MEGATRON < (0, 17):
