@@ -90,6 +90,7 @@ RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 RECOMPUTE |= {"recompute_num_layers": 1}
 UNNORMALISED = {"norm_topk_prob": False, "q_lora_rank": None, "rope_scaling": None}
 DENSE_INSIDE = {"num_hidden_layers": 3, "mlp_layer_types": ["sparse", "dense", "sparse"]}
+ODD_HEADS = {"linear_num_key_heads": 3, "linear_num_value_heads": 9}  # CP 2 divides neither
 
 
 @pytest.mark.slow
@@ -107,13 +108,36 @@ DENSE_INSIDE = {"num_hidden_layers": 3, "mlp_layer_types": ["sparse", "dense", "
         ("qwen3_5_text", Layout(tp=4), RECOMPUTE, {}),
         ("glm4_moe_lite", Layout(tp=2, pp=2), None, DENSE_INSIDE),
         ("qwen3_5_moe_text", Layout(tp=2, pp=2), None, {"num_hidden_layers": 2}),
-        *((each, Layout(cp=2, ep=2), None, {"num_hidden_layers": 2}) for each in RELATIVES),
+        ("glm4_moe_lite", Layout(cp=2, ep=2), None, {"num_hidden_layers": 2}),
+        ("qwen3_5_moe_text", Layout(cp=2, ep=2), None, {"num_hidden_layers": 2} | ODD_HEADS),
     ],
     ids=lambda value: str(value) if isinstance(value, str | Layout) else "",
 )
 def test_hard_layouts(family, layout, options, overrides):
     # Other settings give other tensors, and these must move too.
     check(family, layout, options, move=bool(overrides), **overrides)
+
+
+def kept_by_a_delta_net(layout):
+    """The bytes of the activations that its forward pass keeps for backward."""
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with ProcessGroupCollection.create(layout) as groups, groups.activate():
+        (chunk,) = training.unwrap_model(tiny.built("qwen3_5_text", groups))
+        hidden = torch.randn(2048 // layout.cp, 1, 32, device=groups.device, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            output = chunk.decoder.layers[0].self_attention(hidden)
+    del output  # only now, so that no two of the tensors had one address
+    return sum(kept.values())
+
+
+@pytest.mark.ranks(2)
+def test_a_delta_net_keeps_only_its_share_under_cp():
+    assert kept_by_a_delta_net(Layout(cp=2)) < 0.55 * kept_by_a_delta_net(Layout(2))
 
 
 def log_probs_of(folder, batch=None, **options):

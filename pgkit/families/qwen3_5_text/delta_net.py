@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import sys
 from typing import Any
 
@@ -11,18 +12,19 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm import gated_delta_net as stock
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.nn.functional import rms_norm, softplus
+from torch.nn.functional import conv1d, rms_norm, softplus
 from torch.utils.checkpoint import checkpoint
 
 from pgkit.errors import ConfigError
 from pgkit.kernels.zigzag import context_positions
 from pgkit.models.layers.attention import packed_lengths
-from pgkit.upstream.bindings import Change
+from pgkit.upstream.bindings import Change, temporarily
 from pgkit.upstream.megatron.versions import MEGATRON
 from pgkit.upstream.patches import Scope, patch
 from pgkit.upstream.torch.copies import to_device
 
 _CHUNK, _SEGMENT, _EPSILON = 64, 512, 1e-6
+_ALL = slice(None)
 
 
 @patch("glue", Scope.BUILD, ".ssm.gated_delta_net:HAVE_FLA")
@@ -32,7 +34,7 @@ def delta_net_without_fla() -> list[Change]:
 
 
 class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
-    """Under context parallelism, each rank gathers the whole row and keeps its own outputs."""
+    """Under context parallelism, each rank has the whole row for its share of the heads."""
 
     def __init__(self, config: Any, *args: object, **kwargs: object) -> None:
         built_with = copy.copy(config)
@@ -45,7 +47,7 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
         self.out_norm = NormOfOwnHeads(self.value_head_dim, config.layernorm_epsilon, tp)
 
     def _validate_runtime_cp_size(self, cp_size: int) -> None:
-        """Newer Megatron would split the heads over CP."""
+        """Newer Megatron needs CP to divide the heads, and `_shares` does not."""
 
     def forward(
         self,
@@ -66,17 +68,45 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
             return self.out_proj(torch.cat(list(map(self._mix, projected.split(lengths)))))
         pieces = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
         held = torch.cat([start + context_positions(n, cp.size()) for start, n in pieces], dim=1)
-        held = to_device(held, projected.device)
-        whole = tensor_parallel.gather_from_sequence_parallel_region(
-            projected, tensor_parallel_output_grad=True, group=cp
-        )[held.flatten().argsort()]
-        return self.out_proj(torch.cat(list(map(self._mix, whole.split(lengths))))[held[cp.rank()]])
+        held = to_device(held.flatten(), projected.device)
+        heads, channels, features = (to_device(x, held.device) for x in self._shares(cp.size()))
+        whole = tensor_parallel.all_to_all(cp, projected[..., features].movedim(2, 0))
+        whole = whole.flatten(0, 1)[held.argsort()]
 
-    def _mix(self, projected: Tensor) -> Tensor:
-        """One sequence in each row, as [sequence, batch, features]."""
-        keys, values, heads = (
-            size // self.tp_size for size in (self.qk_dim, self.v_dim, self.num_value_heads)
+        def convolve(mixed: Tensor) -> Tensor:
+            weight = self.conv1d.weight[channels[cp.rank()]]
+            return conv1d(mixed, weight, padding=self.conv1d.padding, groups=len(weight))
+
+        # The module is still called, since DDP waits there for an overlapped gather of its weight.
+        with temporarily(self.conv1d, forward=convolve):
+            output = torch.cat([self._mix(each, heads[cp.rank()]) for each in whole.split(lengths)])
+        by_rank = tensor_parallel.all_to_all(cp, output[held]).chunk(cp.size())
+        return self.out_proj(
+            torch.cat(by_rank, dim=-1)[..., : self.v_dim // self.tp_size].contiguous()
         )
+
+    def _shares(self, ranks: int) -> tuple[Tensor, Tensor, Tensor]:
+        """A row for each CP rank: its value heads, `conv1d`'s channels and `in_proj`'s features.
+
+        All get equally many heads. Spare places repeat the first, and their outputs are dropped.
+        A key head goes to every rank that has one of its value heads.
+        """
+        count, group = len(self.A_log), self.num_value_heads // self.num_key_heads
+        heads = torch.arange(math.ceil(count / ranks) * ranks).view(ranks, -1) % count
+        key_heads = heads[:, :: math.gcd(heads.size(1), group)] // group
+        keys = (key_heads, count // group, self.key_head_dim)
+        values, scalars = (heads, count, self.value_head_dim), (heads, count, 1)
+        start, sections = 0, []
+        for own, total, size in (keys, keys, values, values, scalars, scalars):
+            sections.append((start + own[..., None] * size + torch.arange(size)).flatten(1))
+            start += total * size
+        return heads, torch.cat(sections[:3], dim=1), torch.cat(sections, dim=1)
+
+    def _mix(self, projected: Tensor, own: Tensor | slice = _ALL) -> Tensor:
+        """One sequence in each row, as [sequence, batch, the features of the heads `own`]."""
+        a_log, dt_bias = self.A_log[own], self.dt_bias[own]
+        heads, values = len(a_log), len(a_log) * self.value_head_dim
+        keys = projected.size(-1) // 2 - values - heads
         sections = [2 * keys + values, values, heads, heads]
         mixed, gate, beta, alpha = projected.transpose(0, 1).split(sections, dim=-1)
         mixed = self.act_fn(self.conv1d(mixed.mT)[..., : len(projected)]).mT
@@ -88,7 +118,7 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
             return torch.repeat_interleave(each.type_as(vectors), heads // each.size(2), dim=2)
 
         inputs = (unit(query), unit(key), value.unflatten(-1, (heads, -1)).contiguous())
-        decay = -self.A_log.float().exp() * softplus(alpha.float() + self.dt_bias)
+        decay = -a_log.float().exp() * softplus(alpha.float() + dt_bias)
         if stock.HAVE_FLA and projected.is_cuda and projected.itemsize == 2:
             output = stock.chunk_gated_delta_rule(*inputs, g=decay, beta=beta.sigmoid())[0]
         else:
