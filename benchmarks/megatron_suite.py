@@ -2,6 +2,8 @@
 
     PYTHONPATH=Megatron-LM python -m benchmarks.megatron_suite Megatron-LM results.jsonl
 
+The tests need `pytest-mock`, `mock`, `six` and `triton`.
+
 It goes on from what the results file holds. A test that fails on some ranks leaves the others
 waiting, so those are ended, and new ranks take up the rest of that file. A failure also leaves
 state behind for later tests, so `--again` runs each failed test once more, on fresh ranks. Limits

@@ -42,7 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MB",
         help="size of the all-reduce that measures bandwidth (default: %(default)s)",
     )
-    check.add_argument("--json", action="store_true", help="print JSON instead")
+    check.add_argument(
+        "--json",
+        action="store_true",
+        help="print JSON: ok, layout, backend, versions, hosts, roles, warnings and problems. A "
+        "problem has ranks, a message and a kind: missing, broken, disagrees, duplicate, failed, "
+        "unreachable or late",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -43,7 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="colour by these roles' groups (default: each axis larger than 1)",
     )
     view.add_argument("--rank", type=int, metavar="N", help="show this rank's groups")
-    view.add_argument("--json", action="store_true", help="print JSON instead")
+    view.add_argument(
+        "--json",
+        action="store_true",
+        help="print JSON: layout, dp, expt_dp, nodes, warnings and every role's groups. With "
+        "--rank, its node, coords and group_of replace groups. With --module, it prints modules",
+    )
     view.add_argument("--svg", type=Path, metavar="FILE", help="also write the picture there")
     model = parser.add_argument_group("model", "List a model's layouts. Layout flags narrow them.")
     model.add_argument("--model", metavar="CONFIG", help="a Hugging Face config.json or its folder")

@@ -45,6 +45,12 @@ def replace_mpu() -> Iterator[None]:
     with pgkit.replace_mpu():
         main()
     ```
+
+    With no GPU, `.cuda()` leaves alone parameters, activations, and what was made on the GPU or
+    moved there. It cannot tell where another result was computed, and copies it. `.cpu()` copies,
+    but `.to(torch.device("cpu"))` does not, since it looks the same as `.to(other.device)`.
+    `torch.device(0)` cannot be redirected: write `torch.device("cuda", 0)`. Nor can a GPU that is
+    named inside a TorchScript function.
     """
     if _blocks:
         yield

@@ -78,6 +78,12 @@ def from_pretrained(
 
     Each rank reads only its own slices. One rank of each machine downloads.
 
+    A file counts as absent only if the hub says so, now or in an answer that the cache remembers.
+    A server error, a rate limit, a refused login, a timeout or a lost connection is an error, also
+    for an optional file such as generation_config.json. A model whose files are all in the cache
+    loads during an outage. With `HF_HUB_OFFLINE=1` the cache is taken to be the whole model, and a
+    warning is logged if it may be missing the generation config.
+
     Args:
         name_or_path: A hub name, or a folder with a config.json and safetensors weights.
         groups: The collection to build on; or a `ModuleGroups` with the modules `language` and

@@ -54,6 +54,9 @@ def save_pretrained(
     is replaced only once the new one is complete. Other files, such as a tokenizer's, stay. Two
     saves to one folder take turns. A model with a vision tower also gets its processor's files.
 
+    A save that is killed while it moves files leaves the rest of the new model in `saved-*`, and
+    the earlier one in `replaced-*`. Before that, it leaves a `.saving-*` that you can delete.
+
     Args:
         model: From `from_pretrained`, or built on a config from `convert_config`.
         path: The folder. It is made if need be.

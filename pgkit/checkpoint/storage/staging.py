@@ -1,6 +1,13 @@
 """How a new checkpoint becomes visible, and what goes to make way for it.
 
 Every change is a rename, so a crash at any point leaves each checkpoint that is to stay whole.
+
+1. The first member removes what unfinished saves have left, and makes and locks the partial folder.
+2. Each member writes and syncs its file there. The first member then does so for the other files.
+3. An earlier folder of that name steps aside, the new one is renamed into place, and the tracker
+   file is replaced. The directory is synced after each.
+4. Files that pgkit did not write move from the replaced folder to the new one, and stay in a pruned
+   one. The rest is renamed as trash, then deleted.
 """
 
 import contextlib
