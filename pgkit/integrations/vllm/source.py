@@ -22,8 +22,6 @@ from pgkit.protocols import Model
 from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.vocabulary import require_vocabulary
 
-__all__ = ["ModelSource"]
-
 
 class ModelSource(WeightSource):  # type: ignore[misc]
     """vLLM's `WeightSource` for a Megatron model. All members make it, and iterate it together.
