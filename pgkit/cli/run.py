@@ -8,6 +8,7 @@ from pgkit.arguments import as_count
 from pgkit.errors import ConfigError, PgkitError
 from pgkit.layout.ranks import MAX_LOCAL_RANKS
 from pgkit.runner import launchers
+from pgkit.runner.local import launch
 from pgkit.runner.rank import run_program
 
 
@@ -36,7 +37,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"{script!r} is not a file. Give a Python script, or -m and a module.")
     if not launchers.is_one_rank(arguments.nproc):
         flags = [f"--{flag}" for flag in ("audit", "module") if getattr(arguments, flag)]
-        launchers.start_ranks(arguments.nproc or 1, [*flags, script, *rest])
+        outcome = launch(arguments.nproc or 1, "pgkit", ["run", *flags, script, *rest])
+        if outcome.hang:
+            print(f"pgkit: {outcome.hang}", file=sys.stderr)
+            return 1
+        if outcome.report:
+            raise outcome.report
         return 0
     try:
         run_program(script, rest, module=arguments.module, audit=arguments.audit)

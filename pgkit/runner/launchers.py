@@ -1,8 +1,8 @@
-"""Start local ranks, or find this process's place in a launcher's job."""
+"""Find this process's place in a launcher's job."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from pgkit.errors import ConfigError
 
@@ -53,12 +53,3 @@ def is_one_rank(nproc: int | None) -> bool:
             f"--nproc starts ranks of its own, and a launcher has started {size}. Leave it out."
         )
     return False
-
-
-def start_ranks(nproc: int, words: Sequence[str]) -> None:
-    """Have torchrun start `pgkit run WORDS` on each rank, and so own signals and exit status."""
-    from torch.distributed import run
-
-    # Without an address torchrun takes the host's name, which a laptop may not resolve.
-    local = ["--standalone", "--local-addr", "localhost", "--nproc-per-node", str(nproc)]
-    run.main([*local, "--module", "pgkit", "run", *words])

@@ -42,7 +42,14 @@ def run_program(target: str, arguments: Sequence[str], *, module: bool, audit: b
     sys.argv = [target, *arguments]
     # Before Megatron is imported, since a checkout of Megatron-LM has its own beside its scripts.
     sys.path[0] = os.getcwd() if module else str(Path(target).resolve().parent)
-    _enter_the_block()
+    from pgkit.runner.watch import watched
+
+    with watched():
+        _enter_the_block()
+        _run_as_main(target, module=module, audit=audit)
+
+
+def _run_as_main(target: str, *, module: bool, audit: bool) -> None:
     from pgkit.runner.reads import reported_at_the_end
 
     # What a spawned process sends back names the script's classes by this module.
