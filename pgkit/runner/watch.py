@@ -89,7 +89,7 @@ class _Watch:
                     with contextlib.suppress(BlockingIOError):
                         fcntl.flock(seat, fcntl.LOCK_EX | fcntl.LOCK_NB)
                         if hang := judge.look():
-                            return self._end_the_run(hang)
+                            self._end_the_run(hang)
                 elif note.blocked:
                     note = self._publish(Note(note.stall + 1, note.beat))
                     fcntl.flock(seat, fcntl.LOCK_UN)

@@ -1,0 +1,1 @@
+"""`pgkit check`: compare a program with itself, run without model parallelism."""
