@@ -6,7 +6,7 @@ import logging
 import os
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -38,7 +38,15 @@ def _enter_in_a_spawned_process() -> None:
     _enter_the_block()
 
 
-def run_program(target: str, arguments: Sequence[str], *, module: bool, audit: bool) -> None:
+def run_program(
+    target: str,
+    arguments: Sequence[str],
+    *,
+    module: bool,
+    audit: bool,
+    around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+) -> None:
+    """`around` is entered inside `replace_mpu()`, just before the program's first line."""
     sys.argv = [target, *arguments]
     # Before Megatron is imported, since a checkout of Megatron-LM has its own beside its scripts.
     sys.path[0] = os.getcwd() if module else str(Path(target).resolve().parent)
@@ -46,7 +54,8 @@ def run_program(target: str, arguments: Sequence[str], *, module: bool, audit: b
 
     with watched():
         _enter_the_block()
-        _run_as_main(target, module=module, audit=audit)
+        with around():
+            _run_as_main(target, module=module, audit=audit)
 
 
 def _run_as_main(target: str, *, module: bool, audit: bool) -> None:
