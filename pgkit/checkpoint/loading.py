@@ -80,7 +80,7 @@ class LoadReport(NamedTuple):
     left_out: Parts
 
 
-class Verdict(NamedTuple):
+class LoadVerdict(NamedTuple):
     missing: tuple[str, ...]
     unexpected: tuple[str, ...]
     replicas_vary: bool
@@ -169,7 +169,7 @@ class Loading:
         findings = (never_saved, self._planner.unexpected, left_out)
         return LoadReport(held, missing, process_seed(groups), *findings)
 
-    def compare(self, reports: list[LoadReport]) -> Verdict:
+    def compare(self, reports: list[LoadReport]) -> LoadVerdict:
         """The missing and the unexpected keys, over all members."""
         missing = sorted(set().union(*(report.missing for report in reports)))
         untaken = unexpected_keys(self._reader.tensors, (report.held for report in reports))
@@ -193,7 +193,7 @@ class Loading:
             )
         missing += self._other_base(reports)
         vary = replicas_vary(report.seed for report in reports)
-        return Verdict(tuple(missing), tuple(unexpected), vary, tuple(sorted(never_saved)))
+        return LoadVerdict(tuple(missing), tuple(unexpected), vary, tuple(sorted(never_saved)))
 
     def check(self) -> None:
         """Verify every byte that this rank will use, and decode the objects."""
@@ -236,7 +236,7 @@ class Loading:
         if self._resumes and same_layout and record.rng["device"] == groups.device.type:
             self.rng_state = reader.read_object(rng_item(groups))
 
-    def apply(self, verdict: Verdict) -> None:
+    def apply(self, verdict: LoadVerdict) -> None:
         groups = self._call.groups
         shards, without_state = self._contents.shards, self._planner.without_state
         with self._write as write:
@@ -254,7 +254,7 @@ class Loading:
             schedulers.load_scheduler_state(self._scheduler, self._scheduler_state, self._side)
         self._restore_streams(verdict)  # last, so that nothing draws from them afterwards
 
-    def _restore_streams(self, verdict: Verdict) -> None:
+    def _restore_streams(self, verdict: LoadVerdict) -> None:
         reader, groups = self._reader, self._call.groups
         if self.rng_state is not None:
             restore_rng(self._call, self.rng_state)

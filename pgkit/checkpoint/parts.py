@@ -12,7 +12,7 @@ import torch.distributed as dist
 from pgkit.checkpoint.extra import all_extras
 from pgkit.checkpoint.fingerprint import fingerprint
 from pgkit.checkpoint.groups import CallGroups, PartsCall
-from pgkit.checkpoint.loading import Loading, LoadReport, Verdict
+from pgkit.checkpoint.loading import Loading, LoadReport, LoadVerdict
 from pgkit.checkpoint.rng import (
     ProcessSeed,
     derive_rng,
@@ -105,7 +105,7 @@ class PartsLoading(Loading):
             )
         return None
 
-    def _restore_streams(self, verdict: Verdict) -> None:
+    def _restore_streams(self, verdict: LoadVerdict) -> None:
         for part, origin in self._origins.items() if self._resumes else ():
             call = CallGroups(part.collection)
             if self.rng_state is not None:

@@ -14,6 +14,7 @@ __all__ = ["main"]
 # status. Only the chosen one is imported, since some load torch and Megatron.
 _COMMANDS = {
     "run": "run an unchanged Megatron program on explicit groups, and on CPUs if need be",
+    "check": "compare a program with itself, run without model parallelism",
     "demo": "train, save and resume a Megatron MoE model on local ranks",
     "layout": "draw a layout, or list those that a model can take",
     "doctor": "check that a cluster can form a layout's groups",

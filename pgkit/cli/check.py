@@ -1,0 +1,59 @@
+"""`pgkit check`: compare a program with itself, run without model parallelism."""
+
+import argparse
+import json
+import os
+
+from pgkit.arguments import as_count
+from pgkit.check.program import check_program
+from pgkit.errors import ConfigError
+from pgkit.layout.ranks import MAX_LOCAL_RANKS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False  # or the script's own flags might be taken for these
+    parser.epilog = "The exit status is 0 for equal, 1 for differs, and 2 for cannot compare."
+    parser.add_argument(
+        "--nproc", type=int, required=True, metavar="N", help="start this many local ranks"
+    )
+    parser.add_argument(
+        "--steps", type=int, default=2, metavar="N", help="optimizer steps to compare (default: 2)"
+    )
+    parser.add_argument(
+        "--reference",
+        metavar="ARGS",
+        help="for the run without model parallelism: flags to add to the script's arguments, or "
+        "other words to take their place",
+    )
+    parser.add_argument(
+        "--corrections", action="store_true", help="keep pgkit's corrections of Megatron on"
+    )
+    parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
+    parser.add_argument(
+        "--verbose", action="store_true", help="copy the program's output to standard error"
+    )
+    parser.add_argument(
+        "-m", "--module", action="store_true", help="the script is a module, as with python -m"
+    )
+    parser.add_argument("script", nargs=argparse.PARSER, help="the script, then its arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    script, *rest = arguments.script[1:] if arguments.script[0] == "--" else arguments.script
+    nproc = as_count("--nproc", arguments.nproc, most=MAX_LOCAL_RANKS)
+    if not (arguments.module or os.path.isfile(script)):
+        raise ConfigError(f"{script!r} is not a file. Give a Python script, or -m and a module.")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise ConfigError("pgkit check starts ranks of its own. Run it without torchrun.")
+    verdict = check_program(
+        script,
+        rest,
+        module=arguments.module,
+        nproc=nproc,
+        steps=as_count("--steps", arguments.steps),
+        reference=arguments.reference,
+        corrections=arguments.corrections,
+        verbose=arguments.verbose,
+    )
+    print(json.dumps(verdict.to_dict(), indent=2) if arguments.json else verdict)
+    return verdict.status
