@@ -31,8 +31,10 @@ demo: $(VENV)/.ready
 test: $(VENV)/.ready
 	$(VENV)/bin/python $(PYTEST) -m "not slow"
 
+# A slow test that the newest lane runs is not repeated here, unless it depends on transformers,
+# which is older there, or tests a patch.
 test-slow: $(VENV)/.ready
-	$(VENV)/bin/python $(PYTEST) -m slow
+	$(VENV)/bin/python $(PYTEST) -m slow -k "hf or patches or not newest"
 
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/python $(PYTEST) -m "newest or patches"
@@ -57,8 +59,10 @@ test-bridge: .venv-bridge/.installed
 
 test-minors: $(MINORS:%=test-megatron-%)
 
+# With the two lanes, every second minor runs the slow ones too.
+test-megatron-0.17.1 test-megatron-0.19.2: SPEED := and not slow
 test-megatron-%: .venv-megatron-%/.installed
-	PYTHONPATH=$(abspath $(<D)) .venv-verl/bin/python $(PYTEST) -m patches
+	PYTHONPATH=$(abspath $(<D)) .venv-verl/bin/python $(PYTEST) -m "patches $(SPEED)"
 
 # One GPU is enough, since ranks share it.
 test-gpu: $(VENV)/.ready

@@ -67,6 +67,7 @@ def with_other_bases(folder):
         torch.testing.assert_close(tiny.stored(folder / "merged"), dict(hf.iter_weights(tuned)))
 
 
+@pytest.mark.slow
 def test_a_changed_base_is_noticed_in_another_dtype_and_by_an_export(tmp_path):
     tiny.reference("llama", num_hidden_layers=1).save_pretrained(tmp_path / "base")
     run_ranks(with_other_bases, 2, tmp_path)

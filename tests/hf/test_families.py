@@ -49,7 +49,7 @@ def test_logits_and_round_trip_on_every_axis(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        newest("llama", Layout(tp=2, pp=2, vpp=2)),
+        ("llama", Layout(tp=2, pp=2, vpp=2)),
         newest("qwen2", Layout(tp=4)),  # more ranks than key-value heads
         ("qwen3", Layout(pp=3)),
         newest("mixtral", Layout(tp=4, ep=4, expt_tp=1)),

@@ -104,7 +104,7 @@ ODD_HEADS = {"linear_num_key_heads": 3, "linear_num_value_heads": 9}  # CP 2 div
         newest(
             "gemma3_text", Layout(tp=2, cp=2), {"sequence_parallel": True}, {"attention_bias": True}
         ),
-        newest("phi3", Layout(tp=2, cp=2), {"sequence_parallel": True}, {}),
+        ("phi3", Layout(tp=2, cp=2), {"sequence_parallel": True}, {}),
         ("qwen3_5_text", Layout(tp=4), RECOMPUTE, {}),
         ("glm4_moe_lite", Layout(tp=2, pp=2), None, DENSE_INSIDE),
         ("qwen3_5_moe_text", Layout(tp=2, pp=2), None, {"num_hidden_layers": 2}),

@@ -98,6 +98,7 @@ def for_each(work, cases):
     return {name: work(name, *arguments) for name, arguments in cases.items()}
 
 
+@pytest.mark.slow
 def test_they_train_resume_and_export_as_in_transformers(tmp_path):
     references, kinds = {}, tiny_vision.MODELS
     for kind in kinds:

@@ -33,6 +33,7 @@ def receive(store, folder):
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.slow
 def test_the_receiver_gets_both_parts_of_the_latest_step(tmp_path):
     if dist.get_rank() == 0:
         tiny_vision.saved(tiny_vision.config_of(KIND), tmp_path / "source")

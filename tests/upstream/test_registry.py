@@ -133,6 +133,7 @@ def test_the_cause_of_a_failed_import_is_shown(tmp_path, monkeypatch):
 
 
 @pytest.mark.newest
+@pytest.mark.slow
 def test_dropped_names_fail_only_the_features_that_need_them(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     command = [sys.executable, "-c", WITHOUT_NAMES, tmp_path]
