@@ -8,6 +8,7 @@ from pgkit.training.hooks import HookHandle, register_pre_decoder_hook
 from pgkit.training.hybrid_spec import hybrid_stack_spec
 from pgkit.training.layer_spec import gpt_layer_spec
 from pgkit.training.log_probs import compute_log_probs
+from pgkit.training.metrics import Maximum, Minimum
 from pgkit.training.offload import (
     load_megatron_optimizer,
     load_megatron_param_and_grad,
@@ -27,7 +28,9 @@ __all__ = [
     "Encoder",
     "FakeTimers",
     "HookHandle",
+    "Maximum",
     "Media",
+    "Minimum",
     "MultimodalModel",
     "StepResult",
     "TokenValues",

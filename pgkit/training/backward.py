@@ -9,7 +9,8 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.protocols import Chunk, Config, Optimizer
 from pgkit.training.batch import Batch, ForwardPass
 from pgkit.training.hooks import register_pre_decoder_hook
-from pgkit.training.loss import Metrics, loss_sum
+from pgkit.training.loss import loss_sum
+from pgkit.training.metrics import Metrics
 from pgkit.training.microbatch import Microbatch
 from pgkit.training.prediction import prediction_weight, with_predictions
 from pgkit.training.routers import Routers
@@ -82,10 +83,10 @@ def run_backward(
         _recompute_reaches_every_layer(chunks),
     ):
         met = run_schedule(batch, groups, losses.finish, Routes(batch, groups), losses)
-    sums = losses.predicted.sums(groups.device)
+    tables = losses.predicted.tables(groups)
     if groups.tp_cp.rank() == 0:  # a replica's TP and CP ranks all call loss_fn, on the same values
-        sums |= losses.metrics.sums(groups.device)
-    return Totals(call, groups, losses.total, batch.loss_tokens, met, sums)
+        tables |= losses.metrics.tables(groups)
+    return Totals(call, groups, losses.total, batch.loss_tokens, met, tables)
 
 
 def _recompute_reaches_every_layer(

@@ -1,58 +1,17 @@
 """Reduce what `loss_fn` returns, its loss and its metrics, over a global batch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from numbers import Real
 
-import attrs
 import torch
 from torch import Tensor
 
 from pgkit.errors import ConfigError
+from pgkit.training.metrics import EMPTY, MAXIMUM, MINIMUM, Maximum, Metrics, Minimum
 from pgkit.training.microbatch import Microbatch, drop_non_finite_grads
 from pgkit.training.options import Reduction, StepOptions
 from pgkit.training.values import TokenValues
 from pgkit.upstream.torch.copies import to_device
-
-MetricKey = tuple[str, str]  # its name, and what it has one number for
-Sums = dict[MetricKey, tuple[float, float]]  # a sum, and its weight
-
-
-@attrs.define
-class Metrics:
-    """They stay tensors until the step ends, so that the host does not wait for a GPU."""
-
-    _sums: dict[MetricKey, tuple[Tensor, float]] = attrs.Factory(dict)
-
-    def add(self, name: str, kind: str, total: Tensor, weight: float) -> None:
-        before = self._sums.get((name, kind), (0.0, 0.0))
-        self._sums[name, kind] = total.detach().double() + before[0], weight + before[1]
-
-    def sums(self, device: torch.device) -> dict[MetricKey, Tensor]:
-        """For each, its sum, its weight, and a 1 that counts the ranks which have it."""
-
-        def row(total: Tensor, weight: float) -> Tensor:
-            parts = total[None], torch.tensor([weight, 1], dtype=total.dtype)
-            return torch.cat([to_device(part, device) for part in parts])
-
-        return {key: row(*each) for key, each in self._sums.items()}
-
-
-def _added(parts: Iterable[Sums]) -> Sums:
-    whole: Sums = {}
-    for key, (total, weight) in (entry for part in parts for entry in part.items()):
-        before = whole.get(key, (0.0, 0.0))
-        whole[key] = (before[0] + total, before[1] + weight)
-    return whole
-
-
-def means(parts: Iterable[Sums]) -> dict[str, float]:
-    found: dict[str, float] = {}
-    for (name, _), (total, weight) in (whole := _added(parts)).items():
-        if name in found:
-            kinds = " and ".join(sorted(kind for other, kind in whole if other == name))
-            raise ConfigError(f"The metric {name!r} is both per {kinds}. Give it one shape.")
-        found[name] = total / (weight or 1)
-    return found
 
 
 def loss_sum(
@@ -86,6 +45,9 @@ def loss_sum(
 
 
 def _note(metrics: Metrics, name: object, value: object, microbatch: Microbatch) -> None:
+    extreme = None
+    if isinstance(value, Maximum | Minimum):
+        extreme, value = MAXIMUM if isinstance(value, Maximum) else MINIMUM, value.value
     tensor = torch.tensor(float(value), dtype=torch.float64) if isinstance(value, Real) else value
     kind = _kind(tensor, microbatch)
     if kind is None or not isinstance(name, str) or not isinstance(tensor, Tensor):
@@ -93,11 +55,21 @@ def _note(metrics: Metrics, name: object, value: object, microbatch: Microbatch)
             f"The metric {name!r} is {_described(value)}. Under a str, give "
             f"{_shapes('value', microbatch)} or number."
         )
+    if extreme:
+        return metrics.add(name, extreme, _extreme(tensor, kind, extreme, microbatch), 0.0)
     if kind == "microbatch":
         return metrics.add(name, kind, tensor, 1.0)
     weights = _weights(kind, "sum", microbatch)
     total = _total(tensor.detach().float(), kind, weights, microbatch)
     return metrics.add(name, kind, total, float(weights.sum(dtype=torch.float64)))
+
+
+def _extreme(values: Tensor, kind: str, which: str, microbatch: Microbatch) -> Tensor:
+    if kind == "sequence":
+        values = values[to_device(microbatch.sequence, values.device)]
+    counts = to_device(microbatch.weights > 0, values.device)
+    counted = torch.where(counts, values.detach().double(), EMPTY[which])
+    return counted.max() if which == MAXIMUM else counted.min()
 
 
 def _kind(value: object, microbatch: Microbatch) -> str | None:

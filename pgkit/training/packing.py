@@ -19,6 +19,7 @@ from pgkit.collections.modules import ModuleGroups
 from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError
 from pgkit.training.bins import plan
+from pgkit.training.bundles import kept_together
 from pgkit.training.parts.packing import (
     has_encoders,
     hint_at_a_tower,
@@ -37,6 +38,7 @@ def pack(
     max_tokens: int,
     *,
     groups: ProcessGroupCollection | ModuleGroups | None = None,
+    keep_together: str | None = None,
 ) -> list[dict[str, Any]]:
     """This replica's microbatches. All members call it, with all of the samples.
 
@@ -50,6 +52,8 @@ def pack(
         groups: The collection that will train on them, or what a `MultimodalModel` is on. Its
             encoders' keys, which samples may lack, then become lists with an entry for each
             sample, and a rank that is not the language model's gets no microbatch.
+        keep_together: A key under which each sample has an integer or a string. Samples with equal
+            values are neighbours in one microbatch, in the order that they were given.
 
     Returns:
         Dicts of [1, tokens] tensors, with `cu_seqlens`. For `unpack`, `sample_indices` says where
@@ -57,35 +61,45 @@ def pack(
             values, such as strings, become lists.
 
     Raises:
-        ConfigError: On every member, if a sample is over the budget or malformed, or if members
-            passed different samples.
+        ConfigError: On every member, if a sample is malformed, if it or those kept with it are
+            over the budget, or if members passed different samples.
     """
     found = groups if isinstance(groups, ModuleGroups) else resolve_collection(groups)
     if isinstance(found, ModuleGroups) or has_encoders(found):
-        return pack_with_media(samples, found, lambda text, own: _pack(text, max_tokens, own))
-    return _pack(samples, max_tokens, found)
+        return pack_with_media(
+            samples, found, lambda text, own: _pack(text, max_tokens, own, keep_together)
+        )
+    return _pack(samples, max_tokens, found, keep_together)
 
 
 def _pack(
-    samples: Iterable[Mapping[str, object]], max_tokens: int, groups: ProcessGroupCollection
+    samples: Iterable[Mapping[str, object]],
+    max_tokens: int,
+    groups: ProcessGroupCollection,
+    key: str | None,
 ) -> list[dict[str, Any]]:
     with Collective.of(groups).checking("read samples"):
         budget, columns = as_count("max_tokens", max_tokens), _columns(samples)
         lengths = _lengths(columns)
         real = _real_tokens(columns, lengths, budget)
+        bundles = [] if key is None else kept_together(columns, key, real, budget)
         numbers = _numbers(columns)
     some = columns["input_ids"][:: len(lengths) // _SAMPLES_COMPARED + 1]
-    compared = np.concatenate([[budget], real, *(ids.numpy() for ids in to_host(some))])
+    bundled = [index for bundle in bundles for index in (-1, *bundle)]
+    compared = np.concatenate([[budget], real, bundled, *(ids.numpy() for ids in to_host(some))])
     own = zlib.crc32(compared.astype(np.int64).tobytes())
     most, negated = map(max, Collective.of(groups).maxima("pack samples", lambda: [own, -own]))
     if most != -negated:
         raise ConfigError(
-            "Ranks passed different samples or max_tokens. Pass all samples on every rank, in the "
-            "same order."
+            "Ranks passed different samples or max_tokens, or differ in keep_together. Pass all "
+            "samples on every rank, in the same order."
         )
     multiple = groups.layout.pp if groups.layout.vpp else 1
-    bins = plan(real, budget, groups.dp.size(), multiple)[groups.dp.rank()]
-    return [_joined(columns, numbers, lengths, sorted(indices)) for indices in bins]
+    sizes = [sum(real[index] for index in bundle) for bundle in bundles] or real
+    rows = list(map(sorted, plan(sizes, budget, groups.dp.size(), multiple)[groups.dp.rank()]))
+    if bundles:
+        rows = [[index for number in row for index in bundles[number]] for row in rows]
+    return [_joined(columns, numbers, lengths, indices) for indices in rows]
 
 
 def _columns(samples: Iterable[Mapping[str, object]]) -> dict[str, list[Any]]:

@@ -32,7 +32,7 @@ class StepResult:
         skipped: Whether the step changed no weight, buffer or optimizer state, apart from the loss
             scale. That is so if the gradients were not finite or their norm passed
             `grad_norm_skip_threshold`, or if no token was counted.
-        metrics: The means of what `loss_fn` returned beside its loss.
+        metrics: The means, maxima and minima of what `loss_fn` returned beside its loss.
     """
 
     loss: float

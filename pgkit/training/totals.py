@@ -14,7 +14,7 @@ from pgkit.collections.collection import members_of
 from pgkit.collections.collective import Collective, gather
 from pgkit.collections.members import Members
 from pgkit.errors import ConfigError, absence_error
-from pgkit.training.loss import MetricKey, Sums, means
+from pgkit.training.metrics import MetricKey, combined, reports_in
 from pgkit.training.schedule import Outcome
 from pgkit.upstream.torch.copies import Copies, to_device
 
@@ -42,7 +42,7 @@ class Totals:
         loss: This rank's part.
         tokens: Those that count, on all ranks.
         met: What this rank's passes met.
-        metrics: This rank's, from `Metrics.sums`.
+        metrics: This rank's, from `Metrics.tables`.
     """
 
     def __init__(
@@ -61,8 +61,13 @@ class Totals:
         self._new = {k: self._copies.to_host(v) for k, v in metrics.items() if k not in self._known}
         counts = [1, met.failure is not None, met.attached, met.detached, len(self._new)]
         counted = to_device(torch.tensor(counts, dtype=loss.dtype), loss.device)
-        absent = loss.new_zeros(3)
-        table = torch.cat([loss[None], counted, *(metrics.get(key, absent) for key in self._known)])
+        self._sizes = [3 * key.rows(groups.dp.size()) for key in self._known]
+        absent = loss.new_zeros(max(self._sizes, default=0))
+        known = (
+            metrics.get(key, absent[:size])
+            for key, size in zip(self._known, self._sizes, strict=True)
+        )
+        table = torch.cat([loss[None], counted, *known])
         if self._group.size() > 1:
             dist.all_reduce(table, group=self._group)
         self._table = self._copies.to_host(table)
@@ -103,15 +108,12 @@ class Totals:
                 "momentum would move the weights. Look in loss_fn and output_fn for .detach(), "
                 ".item() or torch.no_grad(). To count no token, pass a loss_mask of zeros."
             )
-        parts = [_reported(dict(zip(self._known, self._table[6:].view(-1, 3), strict=True)))]
+        tables = self._table[6:].split(self._sizes)
+        reports = reports_in(dict(zip(self._known, tables, strict=True)))
         if new:
-            own = _reported(self._new)
-            parts += gather(own, self._group).values() if self._group.size() > 1 else [own]
-            keys = dict.fromkeys([*self._known, *(key for part in parts for key in part)])
+            own = reports_in(self._new)
+            for part in gather(own, self._group).values() if self._group.size() > 1 else [own]:
+                reports += part
+            keys = dict.fromkeys([*self._known, *(key for key, _, _ in reports)])
             _known_metrics[self._members] = list(keys)[-_MOST_KNOWN:]
-        return BatchResult(loss, self._tokens, means(parts))
-
-
-def _reported(metrics: dict[MetricKey, Tensor]) -> Sums:
-    rows = ((key, row.tolist()) for key, row in metrics.items())
-    return {key: (total, weight) for key, (total, weight, ranks) in rows if ranks}
+        return BatchResult(loss, self._tokens, combined(reports))

@@ -44,6 +44,42 @@ def samples():
     ]
 
 
+def dpo(values, microbatch):
+    sums = torch.segment_reduce(values[0], "sum", offsets=microbatch["cu_seqlens"])
+    return -torch.nn.functional.logsigmoid(sums[::2] - sums[1::2]).mean()
+
+
+@pytest.mark.ranks(2)
+def test_pairs_share_a_row_in_their_order_and_bad_ones_are_refused_on_all_ranks():
+    with ProcessGroupCollection.create(Layout(2), timeout=60) as groups:
+        model, optimizer = build(groups)
+        given = [s | {"pair": label} for s, label in zip(samples()[:6], "abcacb", strict=True)]
+        batch = pack(given, 16, groups=groups, keep_together="pair")
+        dist.all_gather_object(rows := [None] * 2, [m["sample_indices"].tolist() for m in batch])
+        assert sorted(rows[0] + rows[1]) == [[0, 3], [1, 5], [2, 4]]
+        sums = [v.sum() for v in unpack(compute_log_probs(model, batch), batch, groups=groups)]
+        margins = torch.stack([sums[a] - sums[b] for a, b in rows[0] + rows[1]])
+        step = train_step(model, optimizer, batch, loss_fn=dpo, reduction="sequence_mean")
+        assert step.loss == pytest.approx(-torch.sigmoid(margins).log().mean().item(), abs=1e-5)
+
+        (row,) = pack(given * 2, 999, groups=groups, keep_together="pair")
+        assert row["pair"] == sorted(row["pair"], key=row["pair"].index)
+        assert pack([], 16, groups=groups, keep_together="pair") == []
+        numbered = [
+            s | {"pair": torch.tensor(n // (1 + dist.get_rank()))} for n, s in enumerate(given)
+        ]
+        for bad, budget, key, message in (
+            (given, 14, "pair", "pair='a' and 15 tokens together"),
+            (given, 16, "pairs", "keep_together='pairs'"),
+            (given, 16, True, "keep_together=True is not a key"),
+            (given, 16, "temperature", "Sample 0's temperature is 1.0"),
+            (given, 16, "labels", "an integer or a string"),
+            (numbered, 99, "pair", "differ in keep_together"),
+        ):
+            with pytest.raises(ConfigError, match=message):
+                pack(bad, budget, groups=groups, keep_together=key)
+
+
 @pytest.mark.newest
 @pytest.mark.ranks(4)
 def test_packed_samples_score_and_train_as_they_do_alone():

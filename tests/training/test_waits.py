@@ -26,6 +26,10 @@ def waits_of(action, *args, **kwargs):
     return found
 
 
+def with_extremes(values, _):
+    return -values, {"top": training.Maximum(values), "least": training.Minimum(values.sum())}
+
+
 def compare_steps(cases):
     for case in cases:
         counts = waits.count(case, (1, 2))
@@ -53,8 +57,10 @@ def test_log_probs_and_the_halves_of_a_step_wait_for_no_microbatch():
         def run(microbatches):
             training.compute_log_probs(model, microbatches, entropy=True, routing=True)
             training.forward_backward(model, optimizer, microbatches, entropy=True)
+            training.forward_backward(model, optimizer, microbatches, loss_fn=with_extremes)
             training.optimizer_step(model, optimizer)
 
+        run([one])  # the first report of a metric gathers its name
         few, many = map(in_pgkit, waits.waits_in(run, [[one], [one] * 2]))
         assert few == many
 
