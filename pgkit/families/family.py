@@ -88,6 +88,8 @@ class Family:
         own_rotary: The values of `rope_type` that its layers apply themselves.
         experts_field: The name under which transformers 4 reads the number of experts.
         prediction_names: Where files hold multi-token prediction, by Megatron's name for each part.
+        predicts_hidden_first: Whether `eh_proj` in its files takes the hidden state before the
+            embedding. Megatron's takes it after.
         prefixes: For a start of Llama's weight names, those that its files have, the usual first.
     """
 
@@ -119,6 +121,7 @@ class Family:
     own_rotary: tuple[str, ...] = attrs.field(default=(), kw_only=True)
     experts_field: str | None = attrs.field(default=None, kw_only=True)
     prediction_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
+    predicts_hidden_first: bool = attrs.field(default=False, kw_only=True)
     prefixes: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict, kw_only=True)
 
 

@@ -9,6 +9,7 @@ BUILT_IN = (
     "llama",
     "mistral",
     "qwen2",
+    "mimo",
     "qwen3",
     "mixtral",
     "qwen3_moe",
@@ -32,7 +33,7 @@ FAMILIES: dict[str, Family] = {
 SAME_AS = {"kimi_k2": "deepseek_v3"}
 WITH_TOWER_ONLY = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 # Other models, whose names are one letter from a family's.
-LOOKALIKES = ("llava", "llada", "llasa", "olmo")
+LOOKALIKES = ("llava", "llada", "llasa", "mimi", "olmo")
 
 
 def register_family(family: Family) -> None:

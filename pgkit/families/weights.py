@@ -37,6 +37,7 @@ class RowRun(NamedTuple):
     """`length` rows, from `start` on, of Megatron's tensor at `address`, which is `whole`.
 
     They lie at `offset` in a weight's grid, and `axes` has the grid's axis for each of their own.
+    Given `columns`, a start and a length, the run has only those of a matrix.
     """
 
     address: Address
@@ -45,6 +46,14 @@ class RowRun(NamedTuple):
     length: int
     offset: Shape
     axes: tuple[int, ...]
+    columns: tuple[int, int] | None = None
+
+    @property
+    def block(self) -> tuple[Shape, Shape]:
+        """Its offset and its shape in Megatron's tensor."""
+        if self.columns:
+            return (self.start, self.columns[0]), (self.length, self.columns[1])
+        return (self.start, *(0 for _ in self.whole[1:])), (self.length, *self.whole[1:])
 
 
 @attrs.frozen(eq=False)
@@ -185,6 +194,11 @@ def _weight(model: Architecture, name: str, parts: list[tuple[Placed, Part, int]
         RowRun(placed.address, placed.row.shape(), start, part.length, (part.start, *zeros), axes)
         for placed, part, start in parts
     )
+    if row.key.endswith("eh_proj.weight") and FAMILIES[model.family].predicts_hidden_first:
+        half = model.hidden
+        runs = tuple(
+            runs[0]._replace(offset=(0, half - at), columns=(at, half)) for at in (0, half)
+        )
     places = [Stored(name, shape, (0, *zeros))]
     if row.stacked_name and address.expert is None:
         places.append(Stored(prefix + row.stacked_name, shape, (0, *zeros)))

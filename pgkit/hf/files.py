@@ -17,6 +17,7 @@ from pgkit.families.peft_targets import PREFIX
 from pgkit.families.reads import Fields
 from pgkit.families.weights import Stored, Weight
 from pgkit.hf.errors import PretrainedError
+from pgkit.hf.pickled import PickledFile
 from pgkit.hf.quantised import MXFP4_BLOCK, Index, Read, from_mxfp4, from_scaled_fp8
 from pgkit.tensors.box import Box
 
@@ -186,6 +187,8 @@ class Files:
 
 
 def opened(path: Path) -> contextlib.AbstractContextManager[Any]:
+    if path.suffix == ".bin":
+        return contextlib.nullcontext(PickledFile(path))
     safetensors = extra("safetensors")
     try:
         file: contextlib.AbstractContextManager[object] = safetensors.safe_open(path, "pt")

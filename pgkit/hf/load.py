@@ -85,7 +85,8 @@ def from_pretrained(
     warning is logged if it may be missing the generation config.
 
     Args:
-        name_or_path: A hub name, or a folder with a config.json and safetensors weights.
+        name_or_path: A hub name, or a folder with a config.json and weights, as safetensors or
+            as `pytorch_model.bin`.
         groups: The collection to build on; or a `ModuleGroups` with the modules `language` and
             `vision`, which loads the model with its vision tower.
         dtype: `"bf16"`, `"fp16"`, `"fp32"` or a torch dtype. The default is the model's own.

@@ -169,8 +169,7 @@ def _parts(shard: Shard, runs: list[tuple[Weight, RowRun]]) -> Iterator[Shard]:
             "Pass the config that the model was built from."
         )
     for weight, run in runs:
-        block = Box((run.start, *(0 for _ in columns)), (run.length, *columns))
-        if part := held.intersect(block):
+        if part := held.intersect(Box(*run.block)):
             box, view = in_grid(run, part, tensor[part.slices_in(held)])
             yield Shard(
                 weight.name, weight.grid, box, 0, view, shard.owner, shard.replica_id, padded=False
@@ -180,7 +179,7 @@ def _parts(shard: Shard, runs: list[tuple[Weight, RowRun]]) -> Iterator[Shard]:
 def in_grid(run: RowRun, part: Box, values: torch.Tensor) -> tuple[Box, torch.Tensor]:
     """Where `part` of a run lies in its weight's grid, and a view of its `values` in that shape."""
     offset, shape = list(run.offset), [1] * len(run.offset)
-    starts = (part.offset[0] - run.start, *part.offset[1:])
+    starts = [at - first for at, first in zip(part.offset, run.block[0], strict=True)]
     for axis, start, length in zip(run.axes, starts, part.shape, strict=True):
         offset[axis], shape[axis] = offset[axis] + start, length
     spare = [axis for axis in range(len(shape)) if axis not in run.axes]

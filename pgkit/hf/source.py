@@ -15,6 +15,7 @@ from pgkit.families.extra import extra
 from pgkit.families.fields import CONFIG, is_present, read_json
 from pgkit.families.hub import cached, download, is_offline
 from pgkit.hf.errors import PretrainedError
+from pgkit.hf.pickled import PICKLED, PICKLED_INDEX
 
 STEP = "load a model"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -83,6 +84,10 @@ class ModelFiles:
             return self._shards(index)
         if single:
             return [single]
+        if self.downloader is None and (single := self.file(PICKLED)):
+            return [single]
+        if self.downloader is None and (index := self.file(PICKLED_INDEX)):
+            return self._shards(index)
         raise PretrainedError(
             f"{self.name} has neither {SINGLE} nor {INDEX}{self._where()}. To convert weights "
             "in another format, load and save them with transformers."
@@ -153,7 +158,7 @@ def _is_local(name_or_path: object) -> bool:
 
 
 def stamps_in(folder: str | Path) -> Stamps:
-    patterns = (CONFIG, ADAPTER_CONFIG, "*.safetensors")
+    patterns = (CONFIG, ADAPTER_CONFIG, "*.safetensors", "pytorch_model*.bin")
     files = [file for pattern in patterns for file in Path(folder).glob(pattern)]
     found = {file.name: file.stat() for file in files if file.exists()}
     return {name: (status.st_size, status.st_mtime_ns) for name, status in found.items()}

@@ -97,7 +97,7 @@ class Assembly:
             most = _BLOCK if self.stored.reader.record else whole.numel
             step = max(most * run.whole[0] // whole.numel, 1)
             for start in range(run.start, stop, step):
-                yield run, whole.along(0, start, min(step, stop - start))
+                yield run, Box(*run.block).along(0, start, min(step, stop - start))
 
     def _from_base(self, weight: Weight, run: RowRun, box: Box) -> Tensor:
         """As `from_pretrained` loads them."""
