@@ -1,8 +1,10 @@
 """`ModelSource` under the `WeightSource` of vLLM's own wheel, which `make test-vllm` fetches."""
 
+import itertools
 import os
 import sys
 import types
+import zipfile
 
 import pytest
 import torch
@@ -19,6 +21,8 @@ def import_from_the_wheel():
     """The packages above that module need CUDA to be imported, and it uses them only as types."""
     for name in ("", ".config", ".config.parallel", ".config.weight_transfer", ".distributed"):
         sys.modules[f"vllm{name}"] = types.ModuleType(name)
+    with zipfile.ZipFile(os.environ["VLLM_WHEEL"]) as wheel:
+        exec(wheel.read("vllm/_version.py"), vars(sys.modules["vllm"]))
     sys.modules["vllm.config.parallel"].ParallelConfig = object
     sys.modules["vllm.config.weight_transfer"].WeightTransferConfig = object
     name = "vllm.distributed.weight_transfer"
@@ -40,13 +44,15 @@ def pull(layout, folder, options):
         for sharded in (False, True):
             source = ModelSource(model, dtype="bf16", sharded=sharded)
             assert isinstance(source, base.WeightSource)
-            listed = {each.name: each for each in source.metadata()}
-            assert listed == {k: base.ParamMeta(k, v.dtype, v.shape) for k, v in expected.items()}
-            pairs = (pair for group in source.iter_groups() for pair in zip(*group, strict=True))
-            given = {name: tensor for name, tensor in pairs if tensor is not None}
-            assert list(given) == [
-                name for name in listed if name in (source.held_names() or listed)
-            ]
+            assert source.implements_iter_full()
+            listed = {each.name: (each.dtype, each.shape) for each in source.metadata}
+            assert listed == {k: (v.dtype, v.shape) for k, v in expected.items()}
+            torch.distributed.all_gather_object(everyones := [None] * 4, repr(source.metadata))
+            assert len(set(everyones)) == 1
+            # As vLLM's sharded engine, which stops at the last weight that it expects.
+            owned = source.owned_names(torch.distributed.get_rank())
+            given = dict(itertools.islice(source.iter_full(), len(owned)))
+            assert list(given) == owned
             torch.testing.assert_close(
                 given, {name: expected[name] for name in given}, atol=0, rtol=0
             )
@@ -79,10 +85,9 @@ def names_and_weights(folder):
     with ProcessGroupCollection.create(Layout(pp=2), timeout=60) as groups:
         model = hf.from_pretrained(folder, groups=groups, progress=False)
         whole, own = (ModelSource(model, sharded=sharded) for sharded in (False, True))
-        assert [name for name, tensor in own if tensor is not None] == sorted(
-            own.held_names(), key=[each.name for each in own.metadata()].index
-        )
-        return dict(whole)
+        assert list(dict(own.iter_full())) == own.owned_names(torch.distributed.get_rank())
+        assert {each.owners for each in own.metadata} == {(0,), (1,)}  # the embedding is tied
+        return dict(whole.iter_full())
 
 
 def test_the_text_part_of_a_multimodal_model_has_that_models_names(tmp_path):
@@ -100,11 +105,11 @@ def meaning_at_the_call(folder):
         merged, outside = dict(hf.iter_weights(model)), ModelSource(model)
         with hf.adapter_disabled(model):
             inside = ModelSource(model, sharded=True)
-            tiny.assert_same_bits(dict(outside), merged)
-        tiny.assert_same_bits(dict(inside), tiny.stored(folder))
+            tiny.assert_same_bits(dict(outside.iter_full()), merged)
+        tiny.assert_same_bits(dict(inside.iter_full()), tiny.stored(folder))
 
         for source in (outside, inside):
-            weights = iter(source)
+            weights = source.iter_full()
             if groups.tp.rank() == 1:
                 training.unwrap_model(model)[0].decoder.final_layernorm.weight.data.add_(1)
             with pytest.raises(ConfigError, match="have changed"):
@@ -114,3 +119,16 @@ def meaning_at_the_call(folder):
 def test_a_source_keeps_its_adapters_and_a_pass_its_weights(tmp_path):
     tiny.reference("qwen3", num_hidden_layers=1).save_pretrained(tmp_path)
     run_ranks(meaning_at_the_call, 2, tmp_path)
+
+
+def import_under(version):
+    import_from_the_wheel()
+    sys.modules["vllm"].__version_tuple__ = tuple(map(int, version.split(".")))
+    sys.modules["vllm"].__version__ = version
+    with pytest.raises(ImportError, match=f"needs vLLM 0.33 to 0.36, and this is {version}"):
+        from pgkit.integrations.vllm import ModelSource  # noqa: F401
+
+
+@pytest.mark.parametrize("version", ["0.32.1", "0.37.0"])
+def test_another_version_gets_the_range(version):
+    run_ranks(import_under, 1, version)

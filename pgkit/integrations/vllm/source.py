@@ -1,10 +1,15 @@
-"""A model's weights for the weight-transfer engines of vLLM 0.32 and later."""
+"""A model's weights for vLLM's weight-transfer engines."""
 
+import functools
+import itertools
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
+import vllm
 from torch import Tensor
-from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource, layerwise_groups
 
 from pgkit import hf
 from pgkit.arguments import as_flag
@@ -22,6 +27,16 @@ from pgkit.protocols import Model
 from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.vocabulary import require_vocabulary
 
+if not (0, 33) <= tuple(vllm.__version_tuple__[:2]) <= (0, 36):
+    raise ImportError(
+        f"ModelSource needs vLLM 0.33 to 0.36, and this is {vllm.__version__}. Install one of "
+        "those, or pass hf.iter_weights(model) to a worker's reload_weights."
+    )
+
+from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
+
+_LAYER = re.compile(r"^.*?\.\d+\.")
+
 
 class ModelSource(WeightSource):  # type: ignore[misc]
     """vLLM's `WeightSource` for a Megatron model. All members make it, and iterate it together.
@@ -33,8 +48,9 @@ class ModelSource(WeightSource):  # type: ignore[misc]
         model: From `from_pretrained`, or built on a config from `convert_config`.
         dtype: What to cast to. The default is the model's own.
         sharded: Whether a rank gives only the weights of its own pipeline stage and experts, so
-            that they are gathered over TP alone. That needs an engine which reads `held_names`,
-            such as `sharded_rdt`. The `nccl` and `ipc` engines take every weight from each rank.
+            that they are gathered over TP alone. Each weight's `owners` are then ranks of the
+            default group, which must be the trainer's ranks. The `sharded_rdt` engine takes such a
+            source, and `nccl` does without EP. `ipc` and `inproc` refuse it.
     """
 
     def __init__(
@@ -51,39 +67,48 @@ class ModelSource(WeightSource):  # type: ignore[misc]
         self._changes = changes_of(model)
         named = names_in_source(model)
         self._weights = {named(weight.name): weight for weight in self._source.weights}
-        listed = {named(each.name): each for each in hf.weight_metadata(model, dtype=dtype)}
-        ordered = (name for group in layerwise_groups(list(listed)) for name in group)
-        self._metadata = [ParamMeta(n, listed[n].dtype, listed[n].shape) for n in ordered]
+        self._listed = {named(each.name): each for each in hf.weight_metadata(model, dtype=dtype)}
         self._senders = Senders(self._source.weights, shards, groups, self._role)
-        self._held = dict.fromkeys(map(named, self._senders.parts))
+        self._owners = self._find_owners(list(map(named, self._senders.parts)))
 
+    @functools.cached_property
     def metadata(self) -> list[ParamMeta]:
-        """Every weight of the whole model, layer by layer. It moves none."""
-        return list(self._metadata)
+        """Every weight of the whole model, in the model's order. It is the same on all ranks."""
+        return [
+            ParamMeta(name, each.dtype, each.shape, owners=self._owners.get(name))
+            for name, each in self._listed.items()
+        ]
 
-    def held_names(self) -> list[str] | None:
-        """The weights that this rank gives, or `None` for all."""
-        return list(self._held) if self._sharded else None
-
-    def __iter__(self) -> Iterator[tuple[str, Tensor | None]]:
-        """The weights as they are at this call. It raises if one changes before its turn."""
+    def iter_full(self) -> Iterator[tuple[str, Tensor]]:
+        """This rank's weights as they are at this call. It raises if one changes too soon."""
         with Collective.of(self._groups).checking("gather weights"):
             require_on_device(self._model)
         reading = Reading(self._view, self._source, self._source.shards(self._view), self._changes)
+        owned = self.owned_names(dist.get_rank())
+        layers = (list(names) for _, names in itertools.groupby(owned, _layer_of))
         at_call = [
-            (names, reading.checksums(self._weights[name] for name in names))
-            for names in self.groups()
+            (names, reading.checksums(map(self._weights.__getitem__, names))) for names in layers
         ]
         return self._gathered(reading, at_call)
 
     def _gathered(
         self, reading: Reading, at_call: list[tuple[list[str], Checksums]]
-    ) -> Iterator[tuple[str, Tensor | None]]:
+    ) -> Iterator[tuple[str, Tensor]]:
         for names, checksums in at_call:
             self._require_unchanged(checksums)
-            held = (self._weights[name] for name in names if name in self._held)
-            whole = reading.gather(held, self._senders)
-            yield from ((name, whole.pop(self._weights[name].name, None)) for name in names)
+            whole = reading.gather((self._weights[name] for name in names), self._senders)
+            yield from ((name, whole.pop(self._weights[name].name)) for name in names)
+
+    def _find_owners(self, held: list[str]) -> dict[str, tuple[int, ...]]:
+        """A weight that two stages hold, as a tied embedding, is the first one's."""
+        if not self._sharded:
+            return {}
+        stages: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        told = gather((self._groups.pp.rank(), held), members_of(self._groups).group())
+        for rank, (stage, names) in sorted(told.items()):
+            for name in names:
+                stages[name][stage].append(rank)
+        return {name: tuple(ranks[min(ranks)]) for name, ranks in stages.items()}
 
     def _require_unchanged(self, checksums: Checksums) -> None:
         """A sharded source's stages give different layers, so each stage votes by itself."""
@@ -105,3 +130,7 @@ class ModelSource(WeightSource):  # type: ignore[misc]
             return "tp"
         stacked = weight.runs[0].address.expert != weight.runs[-1].address.expert
         return "tp_ep" if stacked else "expt_tp"
+
+
+def _layer_of(name: str) -> list[str]:
+    return _LAYER.findall(name)
