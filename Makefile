@@ -44,11 +44,11 @@ test-newest: .venv-newest/.ready
 test-verl: .venv-verl/.ready
 	.venv-verl/bin/python $(PYTEST) -m newest \
 		-k "training_loop or ((hf or families) and not slow)"
-	.venv-verl/bin/python $(PYTEST) tests/integrations/test_verl.py
+	.venv-verl/bin/python $(PYTEST) tests/integrations/test_verl.py tests/integrations/test_verl_settings.py
 
 # vLLM has no wheel for a CPU, so the test reads the classes that it needs from this one.
-test-vllm: .venv-vllm/.fetched
-	VLLM_WHEEL=$$(echo $(abspath $(<D))/*.whl) $(BIN)/python -m pytest tests/integrations/test_vllm.py
+test-vllm: .venv-vllm/.fetched-0.36.0
+	VLLM_WHEEL=$$(echo $(abspath $(<D))/vllm-0.36.0-*.whl) $(BIN)/python -m pytest tests/integrations/test_vllm.py
 
 # Transformer Engine cannot be imported without CUDA, so the test parses its wheel.
 test-signatures: .venv-engine/.fetched
@@ -118,9 +118,9 @@ $(BIN)/uv:
 	$(UV_INSTALL) --python .venv-verl --no-deps --target $(@D) -r $<
 	touch $@
 
-.venv-vllm/.fetched: | .venv/.ready
+.venv-vllm/.fetched-0.36.0: | .venv/.ready
 	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) \
-		--python-version 3.12 --platform manylinux_2_28_x86_64 vllm==0.32.0
+		--python-version 3.12 --platform manylinux_2_28_x86_64 vllm==0.36.0
 	touch $@
 
 .venv-engine/.fetched: | .venv/.ready

@@ -9,17 +9,21 @@ TEMPLATE += "{% if add_generation_prompt %}a={% endif %}"
 
 
 def save_with_tokenizer(folder, family, **fields):
+    model = tiny.reference(family, attention_dropout=0.0, eos_token_id=0, **fields)
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return model
+
+
+def save_tokenizer(folder):
     import tokenizers
     import transformers
 
-    model = tiny.reference(family, attention_dropout=0.0, eos_token_id=0, **fields)
-    model.save_pretrained(folder)
     letters = ("~;=+ " + string.digits + string.ascii_letters)[: tiny.VOCAB]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(letters)}, []))
     inner.decoder = tokenizers.decoders.Fuse()
     special = {"eos_token": "~", "pad_token": "~", "chat_template": TEMPLATE}
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special).save_pretrained(folder)
-    return model
 
 
 def save_as_multimodal(folder):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -24,28 +25,40 @@ class _Moved:
     Attributes:
         views: Each tensor, and the place on the host that it was given.
         kept: The old storage, if NumPy may point into it.
+        dead: Whether the bytes were dropped. `host` is then zeros in untouched pages, which take
+            no memory.
     """
 
     host: Tensor
     views: list[tuple[Tensor, Tensor]]
     old: "weakref.ref[UntypedStorage]"
     kept: UntypedStorage | None
+    dead: bool
 
     @classmethod
-    def of(cls, tensor: Tensor, viewers: Iterable[Tensor], copies: Copies) -> "_Moved":
+    def of(
+        cls, tensor: Tensor, viewers: Iterable[Tensor], copies: Copies, *, dead: bool = False
+    ) -> "_Moved":
         storage = tensor.untyped_storage()
-        host = host_copy(_bytes_of(storage), copies)
+        if dead:
+            host = torch.from_numpy(np.zeros(storage.nbytes(), np.uint8))
+        else:
+            host = host_copy(_bytes_of(storage), copies)
         views = [(each, _placed_like(each, host)) for each in _distinct(viewers)]
         for each, place in views:
             each.data = place
-        return cls(host, views, weakref.ref(storage), None if storage.resizable() else storage)
+        kept = None if storage.resizable() else storage
+        return cls(host, views, weakref.ref(storage), kept, dead)
 
     def bring_back(self, device: torch.device, copies: Copies) -> None:
         storage = self.old()
         memory = (
             torch.empty_like(self.host, device=device) if storage is None else _bytes_of(storage)
         )
-        copies.copy(memory, self.host)
+        if self.dead:
+            memory.zero_()
+        else:
+            copies.copy(memory, self.host)
         for tensor, place in self.views:
             if _is_at(tensor, place):
                 tensor.data = _placed_like(place, memory)
@@ -72,9 +85,17 @@ class Offloaded:
 
     @torch.inference_mode(False)
     def take(
-        self, flats: Iterable[Tensor], tensors: Iterable[Tensor], viewers: dict[int, list[Tensor]]
+        self,
+        flats: Iterable[Tensor],
+        tensors: Iterable[Tensor],
+        viewers: dict[int, list[Tensor]],
+        *,
+        dead: bool = False,
     ) -> None:
-        """`viewers` has the process's tensors, under the `id` of their storage."""
+        """`viewers` has the process's tensors, under the `id` of their storage.
+
+        Flat buffers that are `dead` are not copied, and come back as zeros.
+        """
         own, copies = defaultdict(list), Copies()
         for tensor in _distinct(tensors):
             if tensor.device == self.device:
@@ -82,7 +103,8 @@ class Offloaded:
         for flat in (flat for flat in flats if flat.numel()):
             key = id(flat.untyped_storage())
             inside = own.pop(key, [])
-            self._moved.append(_Moved.of(flat, [flat, *inside, *viewers.pop(key, [])], copies))
+            views = [flat, *inside, *viewers.pop(key, [])]
+            self._moved.append(_Moved.of(flat, views, copies, dead=dead))
             self._places += [(tensor, tensor.data) for tensor in inside]
             self.emptied.append((flat, flat.data))
             flat.data = torch.empty(0, dtype=flat.dtype, device=self.device)

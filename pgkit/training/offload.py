@@ -42,10 +42,17 @@ def offload_megatron_param_and_grad(
         hybrid_engine: Move the flat buffers in its `memory_buffers[pp_rank]` instead, and point
             the parameters that were views of them at the copies.
     """
-    chunks, offload_grad = (
-        _chunks(module_list, hybrid_engine),
-        as_flag("offload_grad", offload_grad),
-    )
+    chunks = _chunks(module_list, hybrid_engine)
+    _offload(chunks, hybrid_engine, gradients=as_flag("offload_grad", offload_grad), dead=False)
+
+
+def offload_between_steps(model: Model | Parts) -> None:
+    """For a model that only pgkit steps. Its gradients are freed, unless they are pending."""
+    chunks = _chunks(model, None)
+    _offload(chunks, None, gradients=True, dead=not any(record_of(c).pending for c in chunks))
+
+
+def _offload(chunks: list[Chunk], hybrid_engine: object, *, gradients: bool, dead: bool) -> None:
     sync_params(chunks)
     viewers = _viewers_of(p for chunk in chunks for p in chunk.parameters())
     for chunk in chunks:
@@ -55,9 +62,9 @@ def offload_megatron_param_and_grad(
             if hybrid_engine is None:
                 data = [flat.param_data for flat in flats if flat.param_data is not None]
                 record.offloaded_params.take(data, chunk.parameters(), viewers())
-        if offload_grad and record.offloaded_grads is None:
+        if gradients and record.offloaded_grads is None:
             away = record.offloaded_grads = Offloaded(record.offloaded_params.device)
-            away.take([flat.grad_data for flat in flats], _gradients(chunk), viewers())
+            away.take([flat.grad_data for flat in flats], _gradients(chunk), viewers(), dead=dead)
             write_gradients_on_host(chunk, dict(away.emptied))
     if hybrid_engine is not None:
         _move_engine(hybrid_engine, chunks, HOST)

@@ -162,6 +162,7 @@ def multimodal_gemma(text_config):
         text_config=text_config.to_dict(),
         vision_config=sizes | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
         mm_tokens_per_image=4,
+        image_token_index=VOCAB - 1,
     )
     torch.manual_seed(0)
     return transformers.Gemma3ForConditionalGeneration(config)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from multiprocessing import forkserver
 from pathlib import Path
 
 import torch
@@ -18,6 +19,12 @@ from verl.workers.utils import losses
 from tests.hf import tiny
 
 SIZES = {"tp": "tensor_model", "pp": "pipeline_model", "cp": "context", "ep": "expert_model"}
+
+
+def start_forkserver():
+    modules = ["pgkit.testing.preload", __name__, "pgkit.integrations.verl.config"]
+    forkserver.set_forkserver_preload(modules)
+    forkserver.ensure_running()
 
 
 def composed(name, overrides):

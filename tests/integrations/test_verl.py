@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-from multiprocessing import forkserver
 from unittest.mock import Mock
 
 import pytest
@@ -30,8 +29,7 @@ ADAMW = {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-4, "weight_decay": 0.1}
 
 @pytest.fixture(scope="module", autouse=True)
 def ranks_fork_with_verl_imported():
-    forkserver.set_forkserver_preload(["pgkit.testing.preload", __name__])
-    forkserver.ensure_running()
+    in_verl.start_forkserver()
 
 
 def sft_in_transformers(model, folder):
@@ -152,12 +150,18 @@ ACTOR = "actor_rollout_ref.actor"
 REFUSED = {
     f"{ACTOR}.megatron.dynamic_context_parallel=true": "dynamic_context_parallel",
     f"{ACTOR}.optim.optimizer=soap": "optimizer='soap'",
-    f"{ACTOR}.checkpoint.async_save=true": "async_save",
+    f"{ACTOR}.calculate_sum_pi_squared=true": "calculate_sum_pi_squared",
+    f"+{ACTOR}.megatron.override_transformer_config.qk_clip=true": "qk_clip",
+    f"+{ACTOR}.megatron.override_mcore_model_config.moe_config.other=1": "moe_config.other",
+    "actor_rollout_ref.rollout.checkpoint_engine.backend=delta_sharded": "delta_sharded",
+    "distillation.enabled=true distillation.distillation_loss.loss_mode=forward_kl_topk": "topk",
+    "actor_rollout_ref.model.mtp.enable=true": "mtp.enable",
     "actor_rollout_ref.model.enable_activation_offload=true": "enable_activation_offload",
     "actor_rollout_ref.model.lora_rank=4 "
     "actor_rollout_ref.rollout.checkpoint_engine.backend=nccl": "lora.merge=True",
     "trainer.default_hdfs_dir=uploads": "trainer.default_hdfs_dir",
-    "actor_rollout_ref.model.lora.rank=4": "model.lora_rank",
+    "actor_rollout_ref.model.lora.rank=4 actor_rollout_ref.model.lora.type=dora": "type='dora'",
+    "actor_rollout_ref.model.lora.rank=4 actor_rollout_ref.model.lora_rank=8": "contradicts",
     "actor_rollout_ref.model.lora_rank=4 actor_rollout_ref.model.lora.alpha=64": "lora.alpha=64",
     f"actor_rollout_ref.model.lora_rank=4 {ACTOR}.megatron.use_dist_checkpointing=true "
     f"{ACTOR}.megatron.dist_checkpointing_path=saved": "use_dist_checkpointing",
@@ -351,7 +355,11 @@ def sent_to_the_rollout(folder):
 def test_the_rollout_of_a_multimodal_model_gets_that_models_names(tmp_path):
     expected = save_as_multimodal(tmp_path / "model")
     ((wholes, adapter),) = run_ranks(sent_to_the_rollout, 1, tmp_path, backend=None, timeout=300)
-    torch.testing.assert_close(wholes, [expected] * 2, atol=0, rtol=0)
+    stored = tiny.stored(tmp_path / "model")
+    for whole in wholes:
+        assert len(whole) == len(stored) > len(expected)  # with the tower
+        text = {name: each for name, each in stored.items() if "language_model" in name}
+        tiny.assert_same_bits({name: whole[name] for name in text}, text)
     adapted = {re.sub(r"^base_model\.model\.|lora_[AB]\.", "", name) for name in adapter}
     assert adapted == {name for name in expected if "_proj" in name}
 
@@ -454,8 +462,9 @@ def test_verls_default_of_flash_attention_counts_as_auto_for_a_model_with_sinks(
 
     def backend(family, asked):
         engine = Mock(override_transformer_config={"attention_backend": asked})
-        model = Mock(hf_config=tiny.config_of(family))
-        return megatron_fields(engine, model).get("attention_backend", AttnBackend.auto)
+        model = Mock(hf_config=tiny.config_of(family), mtp=Mock(enable=False))
+        fields = megatron_fields(engine, model, torch.device("cpu"))
+        return fields.get("attention_backend", AttnBackend.auto)
 
     assert backend("gpt_oss", "flash") is AttnBackend.auto
     assert backend("gpt_oss", "fused") is AttnBackend.fused

@@ -1,16 +1,22 @@
 """Between verl's batches of jagged tensors and pgkit's packed microbatches."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, TensorDict
 from torch import Tensor
+from torch.nn.functional import pad
 from verl.utils import tensordict_utils
 
 from pgkit.arguments import Json
 from pgkit.errors import ConfigError
+from pgkit.hf.vision.towers import IMAGE_KEYS, VIDEO_KEYS
 from pgkit.training import TokenValues
 
+_MEDIA = (*IMAGE_KEYS, *VIDEO_KEYS, "second_per_grid_ts")
+_OF_TEXT = re.compile(r"(mm_)?token_type_ids|images_seqlens")  # pgkit works these out itself
 _FREE = -1
 _COLDEST = 1e-8  # what verl takes for a temperature of 0, as of a sample that only pads a batch
 
@@ -19,14 +25,56 @@ def setting(data: TensorDict, name: str, default: object = None) -> Any:
     return tensordict_utils.get_non_tensor_data(data, name, default)
 
 
-def refuse_unhonoured_batch(data: TensorDict) -> None:
+def refuse_unhonoured_batch(data: TensorDict, why_no_tower: str | None) -> None:
     if not data["input_ids"].is_nested:
         raise ConfigError("pgkit's engine takes batches without padding. Give pad_mode=no_padding.")
     for name in ("calculate_sum_pi_squared", "distillation_use_topk", "distillation_only"):
         if setting(data, name):
             raise ConfigError(f"pgkit's engine cannot honour {name}=True. Leave it out.")
-    if any(tensordict_utils.get(data, "multi_modal_inputs") or ()):
-        raise ConfigError("pgkit's engine trains text alone. Leave multi_modal_inputs out.")
+    media = {key for sample in _processed(data) for key in sample if not _OF_TEXT.fullmatch(key)}
+    if media and why_no_tower:
+        raise ConfigError(
+            f"multi_modal_inputs has {sorted(media)}, and pgkit's engine has no vision tower "
+            f"{why_no_tower}. Change that, or train on text."
+        )
+    if unknown := media - set(_MEDIA):
+        raise ConfigError(
+            f"multi_modal_inputs has {sorted(unknown)}, which no vision tower takes. Leave it out."
+        )
+
+
+def _processed(data: TensorDict) -> list[Json]:
+    """What the processor made of each sample's images and videos."""
+    samples = tensordict_utils.get(data, "multi_modal_inputs")
+    if isinstance(samples, Mapping):  # tensordict keeps one entry for samples that are all alike
+        samples = [samples] * len(data)
+    unwrapped = (each.data if isinstance(each, NonTensorData) else each for each in samples or ())
+    return [{k: v for k, v in (each or {}).items() if v is not None} for each in unwrapped]
+
+
+def media_of(data: TensorDict) -> Json:
+    """As `pack` gives them, with an entry for each sample."""
+    samples = _processed(data)
+    present = (key for key in _MEDIA if any(key in sample for sample in samples))
+    media = {key: [sample.get(key) for sample in samples] for key in present}
+    return media | {"sample_indices": torch.arange(len(samples))} if media else {}
+
+
+def counted_tokens(data: TensorDict, *, absent: float) -> float:
+    if (mask := data.get("loss_mask", None)) is None:
+        return absent
+    return float((mask.values() if mask.is_nested else mask).sum())
+
+
+def counted_labels(data: TensorDict) -> Tensor:
+    """[1, tokens]: the weight of each token's label. verl's mask may cover only the response."""
+    masks, lengths = data["loss_mask"], data["input_ids"].offsets().diff().tolist()
+    rows = list(masks.unbind())
+    if not masks.is_nested:  # the trainer that pads them
+        counts = data["attention_mask"][:, -masks.size(1) :].sum(1).tolist()
+        rows = [row[:count] for row, count in zip(rows, counts, strict=True)]
+    whole = (pad(row, (length - len(row), 1)) for row, length in zip(rows, lengths, strict=True))
+    return torch.cat([each[1:] for each in whole])[None]
 
 
 def microbatch_of(data: TensorDict, *, with_labels: bool, replay: str | None) -> Json:

@@ -3,11 +3,34 @@
 Each config extends verl's own for Megatron, so that a script's other overrides keep their names.
 """
 
+from typing import Any
+
 from hydra.core.config_store import ConfigStore
 
-_ENGINE = {"_target_": "pgkit.integrations.verl.EngineConfig"}
+_OF_THE_JOB = (
+    "actor_rollout_ref.actor.calculate_sum_pi_squared",
+    "actor_rollout_ref.actor.checkpoint.async_save",
+    "actor_rollout_ref.actor.freeze_vision_tower",
+    "actor_rollout_ref.rollout.checkpoint_engine.backend",
+    "algorithm.adv_estimator",
+    "critic.enable",
+    "data.pad_mode",
+    "distillation.distillation_loss.loss_mode",
+    "distillation.enabled",
+    "trainer.default_hdfs_dir",
+)
+_ENGINE = {
+    "_target_": "pgkit.integrations.verl.EngineConfig",
+    "grad_offload": False,
+    "job": {path.replace(".", "/"): f"${{oc.select:{path},null}}" for path in _OF_THE_JOB},
+}
 # With verl's default, "blockwise", Muon's update depends on the TP size.
 _OPTIM = {"muon_tp_mode": "duplicated"}
+
+
+def job_settings(engine: Any) -> dict[str, Any]:
+    """By their names on verl's command line. One that this trainer lacks is `None`."""
+    return {path: engine.job.get(path.replace(".", "/")) for path in _OF_THE_JOB}
 
 
 def add_configs() -> None:
@@ -18,10 +41,7 @@ def add_configs() -> None:
     extend("engine", "pgkit", **_ENGINE)
     extend("optim", "pgkit", **_OPTIM)
     extend("model_engine", "pgkit", model_engine="pgkit")
-    saving = _ENGINE | {"default_hdfs_dir": "${oc.select:trainer.default_hdfs_dir,null}"}
-    backend = "${oc.select:actor_rollout_ref.rollout.checkpoint_engine.backend,naive}"
-    actor = saving | {"checkpoint_engine_backend": backend}
-    extend("actor", "pgkit_actor", megatron=actor, optim=_OPTIM)
-    extend("critic", "pgkit_critic", megatron=saving, optim=_OPTIM)
+    extend("actor", "pgkit_actor", megatron=_ENGINE, optim=_OPTIM)
+    extend("critic", "pgkit_critic", megatron=_ENGINE, optim=_OPTIM)
     dtype = "${oc.select:actor_rollout_ref.actor.megatron.dtype,bfloat16}"
     extend("ref", "pgkit_ref", megatron=_ENGINE | {"dtype": dtype})

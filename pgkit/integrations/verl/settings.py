@@ -1,27 +1,26 @@
 """verl's configs as pgkit's. A setting that would change the result is honoured or refused."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 from verl.utils.megatron.optimizer import adamw_rms_match_scale_factor
-from verl.workers.config import McoreEngineConfig
 
-from pgkit.arguments import Json, as_weight_dtype, dtype_spelled
+from pgkit.arguments import Json, as_flag, dtype_spelled
 from pgkit.errors import ConfigError
-from pgkit.families.fields import config_dict, read_architecture
-from pgkit.integrations.refused_verl import REFUSED
+from pgkit.families.fields import config_dict, plain_config, read_architecture
+from pgkit.families.limits import PREDICTION_COUNTS
+from pgkit.families.multimodal import text_config
+from pgkit.families.registry import WITH_TOWER_ONLY
+from pgkit.integrations.verl.kernels import without_absent_kernels
+from pgkit.integrations.verl.lora import adapts
 from pgkit.layout import Layout
-from pgkit.refusals import SettingsView, refuse
 
-_BRIDGE_LORA: Json = {
-    **{"rank": 0, "adapter_path": None, "type": "lora", "alpha": 32, "dropout": 0.0, "dtype": None},
-    **{"exclude_modules": [], "lora_A_init_method": "xavier", "lora_B_init_method": "zero"},
-    "target_modules": ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"],
-}
-_CONTENTS = {"model", "optimizer", "extra", "hf_model"}
 _BIAS_UPDATE_RATES = {"deepseek_v3": 1e-3, "kimi_k2": 1e-3}
 _PRECISION_AWARE = (
     "use_precision_aware_optimizer",
@@ -33,102 +32,60 @@ _WITH_SINKS = ("gpt_oss",)
 _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 
 
-@dataclasses.dataclass
-class EngineConfig(McoreEngineConfig):  # type: ignore[misc]
-    """The settings of verl's Megatron engine, under the same names. `dtype` may also be fp32.
-
-    Attributes:
-        default_hdfs_dir: The PPO trainer's, which Hydra copies here so that a start can refuse it.
-        checkpoint_engine_backend: The rollout's, likewise.
-    """
-
-    strategy: str = "pgkit"
-    default_hdfs_dir: str | None = None
-    checkpoint_engine_backend: str = "naive"
-
-    def __post_init__(self) -> None:
-        as_weight_dtype(self.dtype)
-
-
-def _read(config: Any, path: str, absent: object = None) -> Any:
+def read(config: Any, path: str) -> Any:
+    """`None` if a config on the way lacks it."""
     for name in path.split("."):
-        config = absent if config is None else config.get(name, absent)
+        config = None if config is None else config.get(name)
     return config
 
 
-def refuse_unhonoured(**configs: object) -> None:
-    values = {name: _read(configs, name) for row in REFUSED for name in row.names.split()}
-    refuse(REFUSED, SettingsView(values))
-    _refuse_what_a_start_cannot_honour(configs["model"], configs["engine"])
-    refuse_hdfs("trainer.default_hdfs_dir", _read(configs["engine"], "default_hdfs_dir"))
-    for name in ("save_contents", "load_contents"):
-        listed = set(_read(configs["checkpoint"], name) or ())
-        if listed - _CONTENTS or ("optimizer" in listed and not listed & {"model", "hf_model"}):
-            raise ConfigError(
-                f"checkpoint.{name}={sorted(listed)} cannot be used. Choose from "
-                f"{sorted(_CONTENTS)}, and give 'model' with 'optimizer'."
-            )
+def text_config_of(model: Any) -> Json:
+    whole = plain_config(model.hf_config)
+    return text_config(whole) if whole.get("model_type") in WITH_TOWER_ONLY else config_dict(whole)
 
 
-def refuse_hdfs(name: str, path: str | None) -> None:
-    if path:
-        raise ConfigError(
-            f"pgkit's engine cannot honour {name}={path!r}. Use a shared file system."
-        )
+def freezes_routers(engine: Any, model: Any) -> bool:
+    """verl's earlier releases read it from the model's overrides."""
+    places = (engine.override_mcore_model_config, model.override_config)
+    given = (read(each, "moe_config.freeze_moe_router") or False for each in places)
+    return any(as_flag("moe_config.freeze_moe_router", each) for each in given)
 
 
-def _refuse_what_a_start_cannot_honour(model: Any, engine: Any) -> None:
-    adapts = bool(model.lora_rank or model.lora_adapter_path)
-    for name, usual in (_BRIDGE_LORA if adapts else {"rank": 0, "adapter_path": None}).items():
-        if (value := _read(model, f"lora.{name}", usual)) != usual:
-            raise ConfigError(
-                f"model.lora.{name}={value!r} is for Megatron-Bridge's adapters. pgkit's are "
-                "PEFT's, so give model.lora_rank, lora_alpha and target_modules, or "
-                "model.lora_adapter_path."
-            )
-    backend = _read(engine, "checkpoint_engine_backend", "naive")
-    if adapts and backend != "naive" and not _read(model, "lora.merge"):
-        raise ConfigError(
-            f"With rollout.checkpoint_engine.backend={backend!r}, verl asks only for the base "
-            "model, so the rollout would never get the adapter. Set model.lora.merge=True."
-        )
-    from_shards = engine.use_dist_checkpointing and engine.dist_checkpointing_path
-    if from_shards and (adapts or model.model_type == "value_model"):
-        raise ConfigError(
-            "pgkit's engine cannot honour use_dist_checkpointing for a critic or with LoRA. Leave "
-            "it out: each rank reads only its own slices of model.path."
-        )
-
-
-def layout_of(engine: EngineConfig, world_size: int) -> Layout:
+def layout_of(engine: Any, world_size: int) -> Layout:
+    """Unless it is given, the experts' TP is as much of TP as the ranks leave room for."""
+    tp, pp = engine.tensor_model_parallel_size, engine.pipeline_model_parallel_size
+    ep, expt_tp = engine.expert_model_parallel_size, engine.expert_tensor_parallel_size
+    if expt_tp is None and all(type(size) is int and size > 0 for size in (tp, pp, ep)):
+        expt_tp = math.gcd(tp, world_size // (pp * ep))
     return Layout(
         world_size,
-        tp=engine.tensor_model_parallel_size,
-        pp=engine.pipeline_model_parallel_size,
+        tp=tp,
+        pp=pp,
         vpp=engine.virtual_pipeline_model_parallel_size,
         cp=engine.context_parallel_size,
-        ep=engine.expert_model_parallel_size,
-        expt_tp=engine.expert_tensor_parallel_size,
+        ep=ep,
+        expt_tp=expt_tp,
     )
 
 
-def megatron_fields(engine: EngineConfig, model: Any) -> Json:
+def megatron_fields(engine: Any, model: Any, device: torch.device) -> Json:
     fields = {k: v for k, v in engine.override_transformer_config.items() if v is not None}
     if isinstance(backend := fields.get("attention_backend"), str):
         if backend not in AttnBackend.__members__:
             raise ConfigError(f"attention_backend={backend!r} is unknown. Give 'flash' or 'auto'.")
         fields["attention_backend"] = AttnBackend[backend]
         # "flash" is verl's default, and FlashAttention has no attention sinks.
-        if backend == "flash" and read_architecture(model.hf_config).family in _WITH_SINKS:
+        if backend == "flash" and read_architecture(text_config_of(model)).family in _WITH_SINKS:
             del fields["attention_backend"]
     if model.enable_gradient_checkpointing and "recompute_granularity" not in fields:
         fields = _RECOMPUTE | {"recompute_num_layers": 1} | fields
-    return {"sequence_parallel": engine.sequence_parallel} | _with_routing(fields, model)
+    fields = _with_predictions(_with_routing(without_absent_kernels(fields, device), model), model)
+    return {"sequence_parallel": engine.sequence_parallel} | fields
 
 
 def _with_routing(fields: Json, model: Any) -> Json:
     """As verl's Megatron engine trains routers, whatever `output_router_logits` says."""
-    described, fields = config_dict(model.hf_config), dict(fields)
+    described, fields = text_config_of(model), dict(fields)
     shape = read_architecture(described)
     if not shape.experts:
         return fields
@@ -138,16 +95,29 @@ def _with_routing(fields: Json, model: Any) -> Json:
         fields["moe_aux_loss_coeff"] = 0.0
     weight = described.get("router_aux_loss_coef") or described.get("aux_loss_alpha") or 0.0
     fields.setdefault("moe_aux_loss_coeff", weight if "aux_loss" in balancing else 0.0)
-    if shape.family in _BIAS_UPDATE_RATES and not (model.lora_rank or model.lora_adapter_path):
+    if shape.family in _BIAS_UPDATE_RATES and not adapts(model):
         fields.setdefault("moe_router_bias_update_rate", _BIAS_UPDATE_RATES[shape.family])
     return fields
 
 
-def lora_fields(model: Any) -> Json | None:
-    if not model.lora_rank:
-        return None
-    names = ("lora_alpha", "target_modules", "target_parameters", "exclude_modules")
-    return {"r": model.lora_rank} | {name: model.get(name) for name in names}
+def _with_predictions(fields: Json, model: Any) -> Json:
+    """As in verl's Megatron engine, `model.mtp.enable` alone decides whether there are any."""
+    mtp, described = model.mtp, text_config_of(model)
+    if not mtp.enable:
+        return {name: value for name, value in fields.items() if not name.startswith("mtp_")}
+    if not (count := next(filter(None, map(described.get, PREDICTION_COUNTS)), 0)):
+        raise ConfigError(
+            f"model.mtp.enable=True, and the model's config has none of {PREDICTION_COUNTS}. "
+            "Leave it out."
+        )
+    own: Json = {"mtp_num_layers": count, "mtp_loss_scaling_factor": mtp.mtp_loss_scaling_factor}
+    can_detach = hasattr(TransformerConfig, "mtp_detach_heads")
+    if not mtp.enable_train:
+        detached = {"mtp_detach_heads": True} if can_detach else {}
+        return own | fields | detached | {"mtp_loss_scaling_factor": 0.0}
+    if mtp.detach_encoder and not can_detach:
+        raise ConfigError("model.mtp.detach_encoder=True needs megatron-core 0.19. Upgrade it.")
+    return own | ({"mtp_detach_heads": True} if mtp.detach_encoder else {}) | fields
 
 
 def optimizer_fields(optim: Any, dtype: object) -> Json:
@@ -183,7 +153,7 @@ def _muon_fields(optim: Any) -> Json:
     return fields
 
 
-def ddp_fields(engine: EngineConfig, optim: Any) -> Json:
+def ddp_fields(engine: Any, optim: Any) -> Json:
     """Gradients are summed in the optimizer's `main_grads_dtype`."""
     fields: Json = {"use_distributed_optimizer": engine.use_distributed_optimizer}
     optimizer = {} if engine.forward_only else optimizer_fields(optim, engine.dtype)
