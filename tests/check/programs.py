@@ -173,11 +173,11 @@ class Program:
                 **given,
             )
             optimizer.step()
-            self.after_step(chunks, groups)
         return None
 
     def train_on_pgkit(self):
-        with pgkit.ProcessGroupCollection.create(self.layout) as groups:
+        sizes = {name: getattr(self.layout, name) for name in ("tp", "pp", "vpp", "cp", "ep")}
+        with pgkit.ProcessGroupCollection.create(Layout(dist.get_world_size(), **sizes)) as groups:
             groups.rng.seed(1)
             config = self.config()
 
@@ -207,6 +207,7 @@ class Program:
 
     def own_groups(self):
         """For a dense model. CP comes before TP here, unlike in Megatron's order."""
+        mpu._set_global_memory_buffer()
         layout = self.layout
         grid = HyperCommGrid(
             [layout.cp, layout.tp, layout.dp, layout.pp, 1], ["cp", "tp", "dp", "pp", "ep"]
@@ -320,14 +321,20 @@ class Program:
 
     def forward_step(self, groups, batches, model):
         rows, own = next(batches), self.positions(groups.cp)
-        losses = model(rows[:, own], own.expand(ROWS, -1), None, labels=rows[:, own + 1])
-        return losses, lambda losses: (losses.sum(), torch.tensor(losses.numel()).int(), {})
+        labels = rows[:, own + 1]
+        gives_logits = self.on == "own groups" and self.model == "gpt"  # its loss would need mpu
+
+        def loss(output):
+            if gives_logits:
+                logits = tensor_parallel.gather_from_tensor_model_parallel_region(output, groups.tp)
+                output = torch.nn.functional.cross_entropy(logits.mT, labels, reduction="none")
+            return output.sum(), torch.tensor(output.numel()).int(), {}
+
+        given = None if gives_logits else labels
+        return model(rows[:, own], own.expand(ROWS, -1), None, labels=given), loss
 
     def edit(self, model, groups):
         pass
 
     def finalize(self, chunks, *args, **kwargs):
         finalize_model_grads(chunks, *args, **kwargs)
-
-    def after_step(self, chunks, groups):
-        pass

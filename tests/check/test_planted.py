@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import mpu, tensor_parallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from pgkit import Layout
 from tests.check.programs import LENGTH, OwnLayer, Program
@@ -94,7 +95,7 @@ class DecaysOnOneRank(Program):
             if groups.tp.rank():
                 model.layers[0].norm.weight.data.mul_(0.99)
 
-        torch.optim.optimizer.register_optimizer_step_post_hook(decay)
+        register_optimizer_step_post_hook(decay)
 
 
 class NotReducedOverDP(Program):
@@ -135,13 +136,10 @@ class NotReducedOverCP(Program):
 
 
 class ExpertsAveragedOverTheirOwnReplicas(Program):
-    def edit(self, model, groups):
-        self.__dict__["replicas"] = groups.expt_dp.size()
-
     def finalize(self, chunks, *args, **kwargs):
         for buffer in chunks[0].expert_parallel_buffers:
             for bucket in buffer.buckets:
-                bucket.gradient_scaling_factor = 1 / self.replicas
+                bucket.gradient_scaling_factor = 1 / mpu.get_expert_data_parallel_world_size()
         super().finalize(chunks, *args, **kwargs)
 
 
@@ -213,12 +211,11 @@ FAULTS = {
 def test_a_planted_fault_is_named(fault):
     program, kind, name, *words = FAULTS[fault]
     verdict = check_main(program, program.layout.world_size)
-    print(verdict)
-    assert verdict.outcome == "differs"
+    assert verdict.outcome == "differs", str(verdict)
     found = verdict.difference
     assert (found.kind, found.name[: len(name)] if name.endswith(".") else found.name) == (
         kind,
         name,
     )
-    assert [each for each in words if each not in str(verdict)] == []
-    assert verdict.corrections == ()
+    assert [each for each in words if each not in str(verdict)] == [], str(verdict)
+    assert bool(verdict.corrections) == isinstance(program, ShardMarkedAsCopy)

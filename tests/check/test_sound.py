@@ -33,7 +33,7 @@ def programs(draw, on, model, axis):
         return draw(st.booleans())
 
     has_experts = on != "own groups" and model != "own"
-    others = [None, "dp", "tp", "pp", "cp", *(["ep"] if has_experts else [])]
+    others = [None, None, None, "dp", "tp", "pp", "cp", *(["ep"] if has_experts else [])]
     axes = {axis, draw(st.sampled_from([each for each in others if each != axis]))} - {None}
     if "vpp" in axes:
         axes = axes - {"pp"}
@@ -85,5 +85,5 @@ def test_sound_programs_are_equal(theme):
     for program in programs:
         verdict = check_main(program, program.layout.world_size)
         if verdict.outcome != "equal" or verdict.compared["steps"] != 2:
-            alarms.append(f"{program}\n{verdict}")
+            alarms.append(f"{program}\n{str(verdict)[-1000:]}")
     assert not alarms, "\n\n".join(alarms)
