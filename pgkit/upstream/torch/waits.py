@@ -89,8 +89,9 @@ class Calls:
     ledgers: list[Ledger] = attrs.Factory(list)
     waiting: dict[int, tuple[Call, timedelta | None]] = attrs.Factory(dict)
     failed: tuple[int, Call] | None = None
-    _by_group: weakref.WeakKeyDictionary[Any, Ledger] = attrs.Factory(weakref.WeakKeyDictionary)
-    _by_work: weakref.WeakKeyDictionary[Any, Call] = attrs.Factory(weakref.WeakKeyDictionary)
+    # By `id`, which is faster than a weak dictionary. Python reuses ids, so these stay small.
+    _by_group: dict[int, Ledger] = attrs.Factory(dict)
+    _by_work: dict[int, tuple[Callable[[], object], Call]] = attrs.Factory(dict)
     _made: Counter[str] = attrs.Factory(Counter)
     is_launchers_world: bool = False
 
@@ -106,7 +107,7 @@ class Calls:
                 made = stock(*args, **kwargs)
             finally:
                 self.waiting.pop(get_ident(), None)
-            self._by_group[made[0]], ledger.group = ledger, weakref.ref(made[0])
+            self._by_group[id(made[0])], ledger.group = ledger, weakref.ref(made[0])
             return made
 
         return create
@@ -131,7 +132,8 @@ class Calls:
         has_timeout = method == "monitored_barrier"
 
         def count(group: ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
-            if not (ledger := self._by_group.get(group)):
+            ledger = self._by_group.get(id(group))
+            if ledger is None or ledger.group() is not group:
                 return stock(group, *args, **kwargs)
             call = ledger.begin(*_identify(method, kind, ledger.members, args, kwargs))
             self.waiting[get_ident()] = call, _timeout(args, kwargs) if has_timeout else None
@@ -144,20 +146,22 @@ class Calls:
             finally:
                 self.waiting.pop(get_ident(), None)
             if work is not None:
-                self._by_work[work] = call
+                self._by_work[id(work)] = weakref.ref(work), call
             return work
 
         # By this name pybind11 knows that a subclass in Python has not overridden the method.
         count.__code__ = count.__code__.replace(co_name=method)
-        return count
+        return _never_compiled(count)
 
     def waiting_for_work(self) -> Callable[..., Any]:
         stock = Work.wait
 
         def wait(work: Work, /, *args: Any, **kwargs: Any) -> Any:
-            if not (call := self._by_work.get(work)):
+            known = self._by_work.get(id(work))
+            if known is None or known[0]() is not work:
                 return stock(work, *args, **kwargs)
-            self.waiting[get_ident()] = call, _timeout(args, kwargs)
+            call = known[1]
+            self.waiting[get_ident()] = call, _timeout(args, kwargs) if args or kwargs else None
             try:
                 return stock(work, *args, **kwargs)
             except RuntimeError as error:
@@ -166,7 +170,15 @@ class Calls:
             finally:
                 self.waiting.pop(get_ident(), None)
 
-        return wait
+        return _never_compiled(wait)
+
+
+def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Within `torch.compile`, Dynamo would compile it anew for each count."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skipped = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skipped)
+    return function
 
 
 def _timeout(args: Sequence[Any], kwargs: dict[str, Any]) -> timedelta | None:
