@@ -13,7 +13,7 @@ from pgkit.check.records import CheckJob
 from pgkit.check.sandbox import SandboxError, sandboxed
 from pgkit.check.verdict import IncomparableError, Verdict
 from pgkit.errors import ConfigError
-from pgkit.runner.local import Outcome, launch
+from pgkit.runner.local import RanksEnd, launch
 
 _TRACEBACK_LINES = 7
 
@@ -72,7 +72,7 @@ def check_program(
     return driver.check(start, nproc, steps, corrections=corrections)
 
 
-def _trouble(outcome: Outcome, *, is_reference: bool) -> str | None:
+def _trouble(outcome: RanksEnd, *, is_reference: bool) -> str | None:
     if not (failure := outcome.failure):
         return str(outcome.hang) if outcome.hang else None
     lines = [f"Rank {failure.rank} failed with {failure.error}"]

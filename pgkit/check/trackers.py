@@ -59,6 +59,9 @@ class _Inert:
 
     def __exit__(self, *error: object) -> None: ...
 
+    def __instancecheck__(self, instance: object) -> bool:
+        return False
+
     def __mro_entries__(self, bases: object) -> tuple[()]:
         return ()
 
@@ -88,6 +91,8 @@ class _Finder:
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(__getattr__=_Inert().__getattr__, __version__="999")
+        if module.__name__ in ("mlflow", "comet_ml"):  # theirs is a module of functions
+            vars(module)["config"] = _Inert()
 
 
 def replace_trackers() -> None:

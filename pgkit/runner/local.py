@@ -31,7 +31,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RanksEnd:
     """How a launch ended.
 
     Attributes:
@@ -55,13 +55,14 @@ def launch(
     environment: Mapping[str, str] = MappingProxyType({}),
     log: Path | None = None,
     until: Callable[[], bool] | None = None,
-) -> Outcome:
+) -> RanksEnd:
     """Have torchrun start `python -m MODULE WORDS` on each rank. Call it from the main thread.
 
     A hang, or `until` coming true, kills all ranks and their children. With a `log`, the ranks
     write there and read nothing, and none of their children outlives them.
     """
     from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     # Without an address torchrun takes the host's name, which a laptop may not resolve.
@@ -80,13 +81,17 @@ def launch(
             run.main([*local, "--module", module, *words])
         except ChildFailedError as error:
             report = error
+        except SignalException as error:
+            if not log:
+                raise  # as torchrun does
+            raise SystemExit(128 + error.sigval) from None
         finally:
             over.set()
         statuses = dict.fromkeys(range(nproc), 0)
         statuses |= {r: each.exitcode for r, each in report.failures.items()} if report else {}
         was_killed, hang = ended.result(), folder.read("hang")
         failure = _first_failure(folder, statuses, was_killed)
-    return Outcome(
+    return RanksEnd(
         statuses, was_killed and not hang, failure, hang and Hang.from_json(hang), report
     )
 

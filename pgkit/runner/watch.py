@@ -58,6 +58,7 @@ def _start() -> "_Watch | None":
     except OSError:  # as in a process that a rank has started, which is no rank itself
         return None
     watch = _Watch(folder, Calls(rank, size))
+    os.environ.pop(VARIABLE, None)  # ranks that the program starts belong to another run
     if size > 1:
         counted_calls(watch.calls).__enter__()
         threading.Thread(target=watch.run, name="pgkit-watch", daemon=True).start()

@@ -125,7 +125,7 @@ run: Run | None = wandb.init(mode="online", config=argparse.Namespace(lr=0.5))
 wandb.config.update({"steps": 2}, allow_val_change=True)
 wandb.log({"loss": 1.0})
 run.summary["best"] = os.path.join(run.dir, "best.pt")
-mlflow.set_tracking_uri("file:mlruns")
+mlflow.config.enable_async_logging(isinstance(run, wandb.Table))
 with mlflow.start_run() as active:
     mlflow.pytorch.log_model(None, f"{active.info.run_id}")
 doubled = mlflow.trace(lambda value: 2 * value)

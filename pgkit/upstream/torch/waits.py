@@ -39,7 +39,7 @@ _REMEMBERED = 16
 
 
 @attrs.define(eq=False)
-class Ledger:
+class GroupCalls:
     """This rank's calls on one group.
 
     Attributes:
@@ -69,7 +69,7 @@ class Ledger:
 
 
 class Call(NamedTuple):
-    ledger: Ledger
+    ledger: GroupCalls
     kind: str
     channel: str
     number: int
@@ -86,11 +86,11 @@ class Calls:
 
     rank: int
     size: int
-    ledgers: list[Ledger] = attrs.Factory(list)
+    ledgers: list[GroupCalls] = attrs.Factory(list)
     waiting: dict[int, tuple[Call, timedelta | None]] = attrs.Factory(dict)
     failed: tuple[int, Call] | None = None
     # By `id`, which is faster than a weak dictionary. Python reuses ids, so these stay small.
-    _by_group: dict[int, Ledger] = attrs.Factory(dict)
+    _by_group: dict[int, GroupCalls] = attrs.Factory(dict)
     _by_work: dict[int, tuple[Callable[[], object], Call]] = attrs.Factory(dict)
     _made: Counter[str] = attrs.Factory(Counter)
     is_launchers_world: bool = False
@@ -112,7 +112,7 @@ class Calls:
 
         return create
 
-    def _new_ledger(self, given: dict[str, Any]) -> Ledger | None:
+    def _new_ledger(self, given: dict[str, Any]) -> GroupCalls | None:
         """None for NCCL, whose calls do not wait, and in a world that numbers ranks otherwise."""
         if not (members := given["global_ranks_in_group"]):
             place = given["group_rank"], given["group_size"]
@@ -124,7 +124,7 @@ class Calls:
         name = f"{given['group_name']} of {hash(tuple(members))}"
         self._made[name] += 1  # names repeat in a new world
         timeout = given.get("timeout") or c10d.default_pg_timeout
-        self.ledgers.append(Ledger(f"{name} #{self._made[name]}", list(members), timeout))
+        self.ledgers.append(GroupCalls(f"{name} #{self._made[name]}", list(members), timeout))
         return self.ledgers[-1]
 
     def counting(self, method: str) -> Callable[..., Any]:
