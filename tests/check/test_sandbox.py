@@ -108,6 +108,7 @@ def test_a_program_reads_back_its_changes_and_the_next_run_sees_none(home, tmp_p
     write_twice(tmp_path, server)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="the last test did this")
 def test_the_same_without_roots_privilege(home, tmp_path, server, monkeypatch):
     (python := tmp_path / "python").write_text(

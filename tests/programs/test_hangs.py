@@ -31,7 +31,7 @@ from pgkit.testing import run_ranks
 from tests.programs.test_run import RUN, finish, start
 
 TICK = 0.05
-LONG = 20 * TICK  # four times what a verdict takes
+LONG = 20 * TICK  # about four times what a verdict takes
 slow = pytest.mark.slow
 
 
