@@ -43,6 +43,7 @@ nav:
       - resharding.md
       - rollout.md
   - Keep a run sound:
+      - check.md
       - testing.md
       - witness.md
       - recovery.md
@@ -65,6 +66,7 @@ nav:
           - benchmarks/reshard.md
           - benchmarks/rollout.md
           - benchmarks/witness.md
+          - benchmarks/check.md
           - benchmarks/recovery.md
   - Change pgkit:
       - architecture.md

@@ -147,6 +147,10 @@ def _explain(errors: list[float], right: Tensor, pieces: list[RankPiece], cut: _
                 remark = f"is each {name} rank's own part; their {word} is right"
                 cause = f"a reduction over {name} is missing, or runs on another group."
                 return attrs.evolve(misfit, remark=remark, cause=cause, is_partial=True)
+    got, own = (each.flatten().sort().values for each in (first.values, cut.of(right, first)))
+    if errors[0] > TOLERANCE and error_of(got, own) <= _SAME_VALUES:
+        cause = "the ranks' shards are joined in the wrong order, or along the wrong axis."
+        return attrs.evolve(misfit, remark="has the right values in another order", cause=cause)
     found = [factor_between(piece.values, cut.of(right, piece)) for piece in pieces]
     if len(factors := [each for each in found if each is not None]) < len(pieces):
         return None

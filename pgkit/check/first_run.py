@@ -1,6 +1,7 @@
 """Read the first run's records, for one rank of the reference."""
 
 import math
+import re
 from collections import defaultdict
 
 import attrs
@@ -23,6 +24,8 @@ from pgkit.check.records import (
 from pgkit.check.stages import renumber
 from pgkit.check.verdict import IncomparableError
 from pgkit.tensors.box import Box
+
+_LAYER = re.compile(r".*?\b\d+\b")
 
 
 @attrs.frozen(eq=False)
@@ -85,6 +88,18 @@ class FirstRun:
             for chunk, blob in report.spots.get(spot, {}).items():
                 stages[chunk, report.index("pp")].append((report, blob))
         return [stages[stage] for stage in sorted(stages)]
+
+    def begins_a_stage(self, path: str) -> bool:
+        """Whether a module is in the first layer of any stage but the first."""
+        first_layers: dict[tuple[int, int], str] = {}
+        for report in self.own:
+            for spot, chunks in report.spots.items():
+                if layer := _LAYER.match(spot.path):
+                    for chunk in chunks:
+                        first_layers.setdefault((chunk, report.index("pp")), layer[0])
+        layer = _LAYER.match(path)
+        later = [first_layers[stage] for stage in sorted(first_layers)[1:]]
+        return layer is not None and layer[0] in later
 
     def pieces_of(self, stage: list[tuple[Report, Blob]]) -> list[RankPiece]:
         return [RankPiece(report, self.read(report, blob)) for report, blob in stage]

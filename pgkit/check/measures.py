@@ -50,6 +50,8 @@ def times(factor: float) -> str:
 
 def cause_of_factor(factor: float, report: Report) -> str | None:
     sizes = {name: report.size(role) for role, name in ROLE_NAMES.items() if role != "dp"}
+    if sizes["expert TP"] == sizes["TP"]:  # as in every dense model
+        del sizes["expert TP"]
     for power, how in ((1, "summed over {} once too often"), (-1, "divided by the {} size")):
         names = [
             n for n, size in sizes.items() if size > 1 and abs(factor / size**power - 1) < 0.01
@@ -57,4 +59,4 @@ def cause_of_factor(factor: float, report: Report) -> str | None:
         if names:
             more = ", or not divided by its size" if power == 1 else ", or averaged for a sum"
             return f"it is {how.format(' or '.join(names))}{more}."
-    return "it is scaled or clipped by a number of each rank's own." if factor else None
+    return None

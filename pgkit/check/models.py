@@ -44,6 +44,11 @@ class Held:
     def is_parameter(self) -> bool:
         return isinstance(self.tensor, torch.nn.Parameter)
 
+    @property
+    def is_updated(self) -> bool:
+        """A router's bias is a buffer, which each step moves by the tokens of all ranks."""
+        return self.tensor.requires_grad or self.path.endswith("router.expert_bias")
+
 
 def flat(tensor: Tensor) -> Tensor:
     """A view of a dense tensor's elements, in the order of its memory."""

@@ -237,9 +237,12 @@ class Observer:
                 report.lists[label, path, stage] = len(module)
             if isinstance(size := getattr(module, "vocab_size", None), int):
                 report.vocabularies.add(int(size))
+                if hasattr(size, "unpadded"):
+                    report.traits.add("masked_padding")
             if isinstance(tp, dist.ProcessGroup) and not models.is_in_experts(path):
                 ranks = tuple(dist.get_process_group_ranks(tp))
-                if "dp" in report.groups and len(set(ranks) & set(report.groups["dp"])) > 1:
+                replicas = set(ranks).intersection(report.groups.get("dp", ()))
+                if len(replicas) > 1 and ranks != report.groups.get("expt_tp"):
                     report.misplaced = report.misplaced or (path or type(module).__name__, ranks)
 
     def _require_unchanged(self, model: _Model) -> None:

@@ -20,7 +20,8 @@ def observing(job: CheckJob) -> Iterator[Observer]:
     if job.first:
         first = FirstRun(job.first, report.rank)
         vocabularies = set().union(*(each.vocabularies for each in first.reports))
-        forced = forcing.for_the_reference(job.world_size, vocabularies)
+        masked = any("masked_padding" in each.traits for each in first.reports)
+        forced = forcing.for_the_reference(job.world_size, vocabularies, masked=masked)
         sink = Reference(first, report)
     else:
         forced, sink = forcing.for_the_first_run(), FirstRunWriter(job, report)

@@ -86,7 +86,9 @@ def compare_gradient(
     factor = factor_between(_where(worst.values, shared), _where(right, shared))
     if factor is None:
         return misfit
-    return attrs.evolve(misfit, remark=times(factor), cause=cause_of_factor(factor, worst.report))
+    clipped = "it is scaled or clipped by a number of each rank's own." if factor else None
+    cause_found = cause_of_factor(factor, worst.report) or clipped
+    return attrs.evolve(misfit, remark=times(factor), cause=cause_found)
 
 
 def drift_among(pieces: list[RankPiece]) -> Misfit | None:
@@ -120,7 +122,7 @@ def compare_update(
     worst = max(errors, key=errors.__getitem__)
     old = before[worst.box.slices]
     factor = factor_between(worst.values - old, own[worst.box.slices] - old)
-    cause = "the gradients are right, so the optimizer or its settings depend on the layout."
+    cause = "the gradients are right, so the rule or the rate of the update depends on the layout."
     return Misfit(
         errors[worst], tuple(ranks), "differs" if factor is None else times(factor), cause
     )

@@ -40,7 +40,7 @@ class FirstRunWriter:
 
     def end_step(self, step: int, tensors: list[Held]) -> None:
         for held in tensors:
-            if held.tensor.requires_grad or not step:
+            if held.is_updated or not step:
                 size, blob = held.tensor.numel(), self._write(flat(held.tensor))
                 self._report.runs[("weight", step), held.number] = Stretch(size, 0, size, blob)
 

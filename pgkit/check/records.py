@@ -64,7 +64,7 @@ class Report:
 
     Attributes:
         refusal: Why it cannot be compared.
-        traits: The features in use that one of pgkit's corrections is about.
+        traits: The features in use that bear on the reference or on the verdict's words.
         chunk_of: The virtual stage of each parameter and buffer, by its number.
         lists: By model, path and virtual stage, the length of each list that numbers from 0.
         strangers: How often an optimizer had a parameter of no module that was called.

@@ -171,7 +171,7 @@ class Reference:
     def end_step(self, step: int, tensors: list[Held]) -> None:
         self._require_same_work(step)
         found = self._first_in_the_passes(step) or self._wrong_norm
-        for held in (held for held in tensors if held.tensor.requires_grad):
+        for held in (held for held in tensors if held.is_updated):
             found = found or self._compare_weight(step, held)
         self._conclude(found)
         self._suspects, self._wrong_output, self._norms = [], False, 0
@@ -289,6 +289,8 @@ class Reference:
         if kind == "output" and name.endswith("router"):
             drops = "moe_expert_capacity_factor" in self._report.traits
             return "with a capacity factor, each rank drops tokens of its own." if drops else None
+        if kind == "output" and self._first.begins_a_stage(name):
+            return "it begins a pipeline stage, so that stage's input or layer offset is wrong."
         if kind == "gradient" and "router" in name.split("."):
             return "an auxiliary loss or a z-loss is weighed by each rank's own tokens."
         return None
@@ -333,7 +335,9 @@ class Reference:
         return None
 
     def _drift(self, held: Held, pieces: list[RankPiece], step: int) -> Difference | None:
-        if not (held.is_parameter and (found := parameters.drift_among(pieces))):
+        if not (
+            (held.is_parameter or held.is_updated) and (found := parameters.drift_among(pieces))
+        ):
             return None
         name, over = self._name(held.model, held.path), found.remark
         if step:

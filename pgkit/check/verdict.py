@@ -102,9 +102,10 @@ class Verdict:
                 f"{count} {what.removesuffix('s') if count == 1 else what}"
                 for what, count in self.compared.items()
             )
+            bound = max(self.largest_error or 0, 1e-7)
             lines = [
                 f"{self.layout} gives what the program gives without model parallelism.",
-                f"Compared: {counts}. Gradients are within {self.largest_error:.0e}.",
+                f"Compared: {counts}. Gradients are within {bound:.0e}.",
                 f"Not compared: {'; '.join(self.not_compared)}.",
             ]
         return f"{self.outcome}: " + "\n  ".join(lines)

@@ -12,7 +12,11 @@ from pgkit.layout.ranks import MAX_LOCAL_RANKS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # or the script's own flags might be taken for these
-    parser.epilog = "The exit status is 0 for equal, 1 for differs, and 2 for cannot compare."
+    parser.epilog = (
+        "The exit status is 0 for equal, 1 for differs, and 2 for cannot compare. The keys of "
+        "--json are outcome, layout, difference (kind, name, summary, step, ranks, error, cause, "
+        "parameters), corrections, reason, compared, not_compared and largest_error."
+    )
     parser.add_argument(
         "--nproc", type=int, required=True, metavar="N", help="start this many local ranks"
     )

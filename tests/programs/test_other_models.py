@@ -1,5 +1,6 @@
 """Megatron's other models and its inference engine, on CPU ranks."""
 
+import functools
 import inspect
 
 import pytest
@@ -9,8 +10,9 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 
-from pgkit import Layout, ProcessGroupCollection, hf, replace_mpu
+from pgkit import Layout, ProcessGroupCollection, hf
 from pgkit.testing import run_ranks
+from tests.check.warm import check_main
 
 pytestmark = pytest.mark.newest
 TOKENS = torch.arange(16).view(2, 8) * 3 % 32
@@ -71,27 +73,22 @@ def llava():
     return model, lambda: model(images, inputs, positions, None, **targets)[0]
 
 
-def losses_of(make, tp):
-    mpu.initialize_model_parallel(tp)
+def train(make):
+    dist.init_process_group("nccl")
+    mpu.initialize_model_parallel(2)
     tensor_parallel.model_parallel_cuda_manual_seed(1)
     model, forward = make()
-    optimizer, losses = torch.optim.SGD(model.cuda().parameters(), 0.1), []
-    for _ in range(3):
+    optimizer = torch.optim.SGD(model.cuda().parameters(), 0.1)
+    for _ in range(2):
         optimizer.zero_grad()
-        (loss := forward().mean()).backward()
+        forward().mean().backward()
         optimizer.step()
-        losses.append(loss.item())
-    mpu.destroy_model_parallel()
-    return losses
 
 
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("make", [bert, t5, llava])
 def test_it_trains_at_tp_2_as_on_one_rank(make):
-    with replace_mpu():
-        whole, split = losses_of(make, 1), losses_of(make, 2)
-    assert whole[2] < whole[0], whole
-    torch.testing.assert_close(split, whole, rtol=1e-5, atol=0)
+    verdict = check_main(functools.partial(train, make), 2, corrections=True)
+    assert verdict.outcome == "equal", str(verdict)
 
 
 class Numbers:

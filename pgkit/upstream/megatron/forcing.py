@@ -43,7 +43,8 @@ UNSPLIT = (
         1,
         """tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size
         expert_model_parallel_size expert_tensor_parallel_size
-        num_distributed_optimizer_instances""",
+        num_distributed_optimizer_instances expert_num_distributed_optimizer_instances
+        tensor_parallel_num_weight_shards expert_tensor_parallel_num_weight_shards""",
     )
     | _set_to(
         None,
@@ -51,8 +52,7 @@ UNSPLIT = (
         num_virtual_stages_per_pipeline_rank pipeline_model_parallel_layout
         num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage
         decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers
-        hierarchical_context_parallel_sizes tensor_parallel_num_weight_shards
-        expert_tensor_parallel_num_weight_shards expert_num_distributed_optimizer_instances""",
+        hierarchical_context_parallel_sizes""",
     )
     | _set_to(
         False,
@@ -74,7 +74,7 @@ def forced_settings(stock: Any, forced: Mapping[str, object]) -> object:
     def set_attribute(self: object, name: str, value: object) -> None:
         if isinstance(value, torch.dtype) and value in _NARROW:
             value = torch.float32
-        stock(self, name, forced.get(name, value))
+        stock(self, name, None if value is None else forced.get(name, value))
 
     return set_attribute
 
@@ -92,7 +92,8 @@ def forced_settings(stock: Any, forced: Mapping[str, object]) -> object:
 def exact_arithmetic() -> list[Change]:
     """Keeps a program's own casts in fp32 under `pgkit check`, and turns its own dropout off."""
     wrapper = find(".transformer.module:Float16Module")
-    apply, enter, wrap = torch.nn.Module._apply, torch.autocast.__enter__, wrapper.__init__
+    apply, enter = find("torch.nn:Module._apply"), find("torch:autocast.__enter__")
+    wrap = wrapper.__init__
 
     def apply_in_fp32(self: torch.nn.Module, convert: Any, *args: Any, **kwargs: Any) -> object:
         def widened(tensor: torch.Tensor) -> object:
@@ -160,7 +161,7 @@ def replicas_alone(world_size: int) -> list[Change]:
 
 
 @patch("glue", Scope.CALL, ".models.gpt:GPTModel.__init__", where_present=of_hybrid("__init__"))
-def same_model_on_one_stage(vocabularies: Collection[int]) -> list[Change]:
+def same_model_on_one_stage(vocabularies: Collection[int], masked: bool) -> list[Change]:
     """Builds the model of `pgkit check`'s reference with the first run's padded vocabulary, and
     without the pipeline stages in a hybrid's pattern."""
 
@@ -171,10 +172,8 @@ def same_model_on_one_stage(vocabularies: Collection[int]) -> list[Change]:
             given = call.arguments
             if size := given.get("vocab_size"):
                 padded = min((each for each in vocabularies if each >= size), default=size)
-                knows_padding = isinstance(size, PaddedVocab)
-                given["vocab_size"] = (
-                    PaddedVocab.of(padded, size.unpadded) if knows_padding else padded
-                )
+                real = getattr(size, "unpadded", size)
+                given["vocab_size"] = PaddedVocab.of(padded, real) if masked else padded
             given |= {name: given[name].replace("|", "") for name in _PATTERNS if given.get(name)}
             stock(*call.args, **call.kwargs)
 
@@ -187,6 +186,7 @@ def for_the_first_run() -> Bindings:
     return forced_settings(EXACT) + exact_arithmetic()
 
 
-def for_the_reference(world_size: int, vocabularies: Collection[int]) -> Bindings:
-    unsplit = replicas_alone(world_size) + same_model_on_one_stage(vocabularies)
+def for_the_reference(world_size: int, vocabularies: Collection[int], *, masked: bool) -> Bindings:
+    """`masked` says whether the first run hid the rows that pad its vocabulary."""
+    unsplit = replicas_alone(world_size) + same_model_on_one_stage(vocabularies, masked)
     return forced_settings(EXACT | UNSPLIT) + exact_arithmetic() + unsplit
