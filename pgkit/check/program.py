@@ -48,6 +48,7 @@ def check_program(
         # The reference has the work of several ranks, so it gets their cores.
         threads = max(min(nproc, os.cpu_count() or 1) // job.world_size, 1)
         variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(threads)}
+        variables["OMP_WAIT_POLICY"] = "PASSIVE"  # threads that spin are slow on a busy machine
         try:
             with (
                 tempfile.TemporaryDirectory(prefix="pgkit-sandbox-") as scratch,

@@ -161,10 +161,10 @@ FAULTS = {
         own(NoSumInBackward), "output gradient", "layers.1.norm", "reduction over TP is missing",
     ),
     "doubled reduction": (
-        own(SummedTwice), "output", "layers.0.join", "is 2 times", "once too often",
+        own(SummedTwice), "output", "layers.0.join", "is 2 times", "over TP once too often",
     ),
     "wrong scale": (own(ScaledByOwnWidth), "output", "layers.0.scale", "is 1.414 times"),
-    "wrong shard order": (own(GatheredBackwards), "output", "layers.0.gather"),
+    "wrong shard order": (own(GatheredBackwards), "output", "layers.0.gather", "wrong order"),
     "unmarked norm": (
         own(UnmarkedUnderSequenceParallelism, sequence_parallel=True),
         "gradient", "layers.1.norm.weight", PART.format("TP"), "nothing sums its gradient over TP",
