@@ -35,7 +35,7 @@ def libc(name: str, *args: object) -> int:
 
 
 def _mount(source: object, target: Path, kind: str = "", flags: int = 0, data: str = "") -> None:
-    names = map(os.fsencode, (str(source), target, kind))
+    names = map(os.fsencode, (str(source), str(target), kind))
     libc("mount", *names, ctypes.c_ulong(flags), data.encode())
 
 

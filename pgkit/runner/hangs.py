@@ -97,7 +97,8 @@ class Note:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         blocked = [Blocked(**each | {"wait": Wait(**each["wait"])}) for each in data["blocked"]]
-        return cls(**data | {"blocked": blocked})
+        fields: dict[str, Any] = data | {"blocked": blocked}
+        return cls(**fields)
 
     def count(self, group: str, channel: str) -> int:
         return self.counts.get(group, {}).get(channel, 0)
