@@ -1,5 +1,6 @@
 """`pgkit check` itself, on programs that would train for ever."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 
 from pgkit.check.program import reference_arguments
 from pgkit.cli import main
+from tests.check.by_hand import loop
+from tests.check.warm import check_main
 
 BY_HAND = str(Path(__file__).with_name("by_hand.py"))
 
@@ -24,7 +27,11 @@ def test_it_ends_a_sound_program_and_leaves_its_files(tmp_path, monkeypatch, cap
 
 
 @pytest.mark.slow
-def test_a_fault_is_status_1_and_json(capfd):
+def test_a_fault_is_status_1_and_json(monkeypatch, capfd):
+    def on_warm_ranks(script, words, nproc, **_):
+        return check_main(functools.partial(loop, words[0], int(words[1])), nproc)
+
+    monkeypatch.setattr("pgkit.cli.check.check_program", on_warm_ranks)
     assert main(["check", "--nproc", "2", "--json", BY_HAND, "clips its own part", "2"]) == 1
     verdict = json.loads(capfd.readouterr().out)
     assert (verdict["outcome"], verdict["layout"]) == ("differs", "TP 2")

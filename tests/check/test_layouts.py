@@ -85,5 +85,4 @@ def train_hybrid(groups):
 )
 def test_pgkits_own_step_is_equal(train, layouts):
     for verdict in check_layouts(train, layouts):
-        print(verdict)
         assert verdict.compared["shares of the norm"] > 0

@@ -7,7 +7,7 @@ from pgkit.upstream.megatron.versions import MEGATRON
 from tests.check.stock import PADDING, Program
 from tests.check.warm import check_main
 
-pytestmark = [pytest.mark.slow, pytest.mark.newest]
+pytestmark = pytest.mark.slow
 SP = {"sequence_parallel": True}
 PER_TOKEN = {"calculate_per_token_loss": True}
 MOE = {"num_moe_experts": 4, "moe_token_dispatcher_type": "alltoall", "add_bias_linear": False}
@@ -81,13 +81,13 @@ SOUND = {
 }
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("fault", FAULTS)
 def test_it_names_the_fault_and_the_correction_that_cures_it(fault):
     program, fixed_in, start, cure = FAULTS[fault]
     if (0, fixed_in) <= MEGATRON:
         pytest.skip("this Megatron does not have it")
     verdict = check_main(program, 2, steps=1)
-    print(verdict)
     assert str(verdict).startswith(f"differs: {start}"), verdict
     assert verdict.corrections == ((cure,) if cure else ()), verdict
     assert ("would cure this" in str(verdict)) == bool(cure)
@@ -96,7 +96,6 @@ def test_it_names_the_fault_and_the_correction_that_cures_it(fault):
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_program_is_equal(name):
     verdict = check_main(*SOUND[name])
-    print(verdict)
     assert verdict.outcome == "equal", verdict
     assert verdict.compared["steps"] == 2
     assert min(verdict.compared.values()) > 0

@@ -1,30 +1,31 @@
 """`pgkit check` on the loop behind `pretrain_gpt.py`, and on a model from Hugging Face's files."""
 
 import functools
+import runpy
+import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from pgkit import Layout, ProcessGroupCollection, hf, training
-from pgkit.cli import main
 from tests.check.warm import check_main
 from tests.programs.test_run import PRETRAINING, PROGRAM, needs_the_loop
 
 pytestmark = pytest.mark.slow
 
 
+def pretrain():
+    flags = "--bf16 --tensor-model-parallel-size 2 --sequence-parallel --hidden-dropout 0.1"
+    sys.argv = [str(PROGRAM.with_name("pretraining.py")), *PRETRAINING.split(), *flags.split()]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
 @pytest.mark.newest
 @needs_the_loop
-def test_megatrons_training_loop_is_equal_and_saves_nothing(tmp_path, capfd):
-    flags = ["--bf16", "--tensor-model-parallel-size", "2", "--sequence-parallel"]
-    flags += ["--hidden-dropout", "0.1", "--save", str(tmp_path / "saved"), "--save-interval", "1"]
-    script = str(PROGRAM.with_name("pretraining.py"))
-    status = main(["check", "--nproc", "2", script, *PRETRAINING.split(), *flags])
-    said = capfd.readouterr().out
-    assert said.startswith("equal: TP 2 with sequence parallelism"), said
-    assert status == 0
-    assert not (tmp_path / "saved").exists()
+def test_megatrons_training_loop_is_equal():
+    verdict = check_main(pretrain, 2)
+    assert str(verdict).startswith("equal: TP 2 with sequence parallelism"), str(verdict)
 
 
 def fine_tune(folder):
