@@ -27,7 +27,10 @@ from pgkit.protocols import Model
 from pgkit.tensors.view import ModelView
 from pgkit.upstream.megatron.vocabulary import require_vocabulary
 
-if not (0, 33) <= tuple(vllm.__version_tuple__[:2]) <= (0, 36):
+# A checkout that has not been built has the version "dev".
+if getattr(vllm, "__version__", "dev") != "dev" and not (
+    (0, 33) <= tuple(vllm.__version_tuple__[:2]) <= (0, 36)
+):
     raise ImportError(
         f"ModelSource needs vLLM 0.33 to 0.36, and this is {vllm.__version__}. Install one of "
         "those, or pass hf.iter_weights(model) to a worker's reload_weights."
