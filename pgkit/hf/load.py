@@ -161,12 +161,12 @@ def from_pretrained(
     collective.agree_on(STEP, asked.shared)
     described, shape, first = asked.config, asked.shape, dist.get_rank() == groups.layout.ranks[0]
     generation = source.file(GENERATION_CONFIG)
-    if lora is not False:
+    if lora is not False and not source.lenient:
         _refuse_adapter_beside(source, asked.lora)
-    if asked.new_head:
+    if asked.new_head and not source.lenient:
         _refuse_head_beside(source, asked.lora)
     paths = source.weight_files(described.get("transformers_weights"))
-    files, weights = collective.run(STEP, lambda: _files(paths, asked, source.name))
+    files, weights = collective.run(STEP, lambda: _files(paths, asked, source))
     asked = attrs.evolve(asked, weights=weights)
     if first:
         _note_skipped(files, source.name, can_predict=not shape.pattern)
@@ -301,7 +301,7 @@ def _refuse_head_beside(source: ModelFiles, lora: LoraRequest | None) -> None:
     source.collective.run(STEP, check)
 
 
-def _files(paths: list[Path], asked: _Request, name: str) -> tuple[Files, list[Weight]]:
+def _files(paths: list[Path], asked: _Request, source: ModelFiles) -> tuple[Files, list[Weight]]:
     """And the weights that are to be read from them."""
     headers = read_headers(paths)
     further = (prediction_names(asked.shape, n) for n in range(MAX_PREDICTIONS))
@@ -320,7 +320,8 @@ def _files(paths: list[Path], asked: _Request, name: str) -> tuple[Files, list[W
         weights = [weight for weight in weights if not weight.name.startswith(_HEAD)]
     elif asked.new_head:  # the files may have a trained one, whatever class their config names
         weights = [w for w in weights if not w.name.startswith(_HEAD) or w.name in headers]
-    return Files.check(headers, weights, name, tuple(spare), scale_block(asked.config)), weights
+    block = scale_block(asked.config)
+    return Files.check(headers, weights, source.name, (*spare, *source.spare), block), weights
 
 
 def _note_skipped(files: Files, name: str, *, can_predict: bool = True) -> None:

@@ -26,12 +26,27 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 Stamps = dict[str, tuple[int, int]]  # each file's size, and the time of its last change
 
 
+@attrs.frozen
+class LenientFolder:
+    """A model's folder, in which what transformers passes over is not refused.
+
+    That is tensors that the model lacks, shards beside a single file, and a head's own file. An
+    adapter in the folder is left to the caller.
+    """
+
+    path: str
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
 @attrs.define
 class ModelFiles:
     """Its methods are collective.
 
     Attributes:
         downloader: For a hub model, the member that downloads for this rank's machine.
+        lenient: Whether it is a `LenientFolder`.
     """
 
     collective: Collective
@@ -39,14 +54,15 @@ class ModelFiles:
     revision: str | None
     downloader: int | None = None
     _stamps: Stamps | None = None
+    lenient: bool = False
 
     @classmethod
     def find(cls, name_or_path: Any, revision: str | None, collective: Collective) -> Self:
         if collective.step(STEP, lambda: _is_local(name_or_path), any):
             folder = os.path.expanduser(name_or_path)
-            return cls(
-                collective, folder, None, stamps=collective.run(STEP, lambda: stamps_in(folder))
-            )
+            stamps = collective.run(STEP, lambda: stamps_in(folder))
+            lenient = isinstance(name_or_path, LenientFolder)
+            return cls(collective, folder, None, stamps=stamps, lenient=lenient)
         asked = {"the model's name": name_or_path, "revision": revision}
         collective.agree_on(STEP, asked)
         downloader = collective.scatter(STEP, _machine, lambda all_: list(map(all_.index, all_)))
@@ -98,7 +114,7 @@ class ModelFiles:
         names = self._listed(index)
         if SINGLE in names:
             return True
-        if shard := next(filter(self.file, names), None):
+        if not self.lenient and (shard := next(filter(self.file, names), None)):
             raise PretrainedError(
                 f"{self.name} has two sets of weights: {SINGLE}, and those that {INDEX} lists, "
                 f"such as {shard}. Remove the older set, or name the file or index to take as "
@@ -113,6 +129,11 @@ class ModelFiles:
 
     def _shards(self, index: Path) -> list[Path]:
         return [self.required(name) for name in self._listed(index)]
+
+    @property
+    def spare(self) -> tuple[str, ...]:
+        """For `Files.check`."""
+        return ("",) if self.lenient else ()
 
     def require_unchanged(self) -> None:
         if self._stamps is not None:

@@ -16,6 +16,8 @@ from pgkit.training.options import StepOptions
 from pgkit.training.routing import read_routed_experts
 from pgkit.upstream.torch.copies import Copies, to_device
 
+ONLY_TEXT = "pgkit.only_text"  # [batch, sequence] on the CPU: true where no id is a placeholder
+
 
 @attrs.frozen(eq=False)
 class Microbatch:
@@ -63,6 +65,12 @@ class Microbatch:
         result = values.new_zeros(values.numel())
         result[here[within]] = values.flatten()[there[within]]
         return result.view_as(values)
+
+    def ids_for_media(self) -> Tensor:
+        """The real tokens in one row, with -1 where `ONLY_TEXT` says that none is a placeholder."""
+        text: Any = self.given.get(ONLY_TEXT)
+        ids = self.input_ids if text is None else self.input_ids.masked_fill(text, -1)
+        return ids.flatten()[self.kept]
 
     def masked(self, values: Tensor) -> Tensor:
         """Per-token `values`, with 0 on padding and where the label is -100, even for a NaN."""

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import math
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -24,6 +25,7 @@ from tests.words import save_as_multimodal, save_tokenizer, save_with_tokenizer
 if not importlib.util.find_spec("verl"):
     pytest.skip("runs on verl's lane", allow_module_level=True)
 
+import pandas
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.metric import Metric
@@ -154,10 +156,17 @@ def test_images_and_videos_train_resume_and_export_as_in_transformers(tmp_path):
 def resume_text_alone(folder):
     with mock.patch("pgkit.integrations.verl.building.MULTIMODAL", {}):
         text = worker(folder)
-    columns = {"input_ids": [ids % (tiny.VOCAB - 1) for ids in in_verl.rollouts()["input_ids"]]}
+    columns = in_verl.rollouts()
+    columns["input_ids"][0][1:3] = tiny.VOCAB - 1  # the placeholder, which is text without an image
     step(text, batch(text, columns))
     text.save_checkpoint(str(folder / "saved"), global_step=1)
     (whole := worker(folder)).load_checkpoint(str(folder / "saved"))
+    start = ["use_dist_checkpointing=true", f"dist_checkpointing_path={folder}/saved/pgkit"]
+    started = worker(folder, *(f"{ACTOR}.megatron.{each}" for each in start))
+    tiny.assert_same_bits(weights_of(started), weights_of(whole))
+    with pytest.raises(ConfigError, match=r"'images' of .*pictured.* no vision tower in a critic"):
+        worker(folder, f"data.train_files=[{folder}/pictured.parquet]", role="critic")
+    worker(folder, f"data.train_files={folder}/plain.parquet", role="critic")
     norms = [step(each, batch(each, columns))["grad_norm"] for each in (whole, text)]
     assert norms[0] == pytest.approx(norms[1], 1e-5)
     found = dict(hf.iter_weights(whole.engine.model.language))
@@ -166,6 +175,8 @@ def resume_text_alone(folder):
 
 def test_a_run_that_trained_the_text_part_alone_resumes_with_the_tower(tmp_path):
     save_as_multimodal(tmp_path / "model")
+    for name, last in {"plain": None, "pictured": [{"bytes": b"an image"}]}.items():
+        pandas.DataFrame({"images": [[]] * 99 + [last]}).to_parquet(tmp_path / f"{name}.parquet")
     run(resume_text_alone, 1, tmp_path)
 
 
@@ -366,14 +377,82 @@ def save_in_the_background(folder):
         with pytest.raises(Exception, match="the disk is full"):
             save(critic, 3)
     assert tracker.read_text() == "1"
-    save(critic, 3)
-    save(actor, 3)  # nobody waits for the last step's
-    assert (tracker.read_text(), first.exists()) == ("3", False)
+    for _ in range(2):  # the second time, the folder has the critic of an earlier try
+        tracker.write_text("1")
+        save(actor, 3)  # nobody waits for the last step's
+        assert (tracker.read_text(), first.exists()) == ("1", True)
+        save(critic, 3)
+        assert tracker.read_text() == "3"
+    actor.engine.lr_scheduler_step()
+    assert not first.exists()
 
 
 def test_async_save_trains_on_and_tracks_only_what_both_roles_have_finished(tmp_path):
     save_with_tokenizer(tmp_path / "model", "qwen3", num_hidden_layers=1)
     run(save_in_the_background, 1, tmp_path)
+
+
+def sft_on_a_disk_that_fails(folder, settings):
+    stock = ChecksumWriter.write_parts
+
+    def write(writer, parts):
+        if any(folder.glob("run/global_step_2")):
+            raise OSError("the disk is full")
+        return stock(writer, parts)
+
+    with (
+        mock.patch.object(ChecksumWriter, "write_parts", write),
+        pytest.raises(Exception, match="full"),
+    ):
+        in_verl.run_sft(folder, "run", settings)
+
+
+def test_sft_resumes_from_the_last_whole_save_though_its_tracker_names_a_later_one(tmp_path):
+    save_with_tokenizer(tmp_path / "model", "qwen3", num_hidden_layers=1)
+    said = ([{"role": r, "content": str(n**3)} for r in ("user", "assistant")] for n in range(32))
+    pandas.DataFrame({"messages": list(said)}).to_parquet(tmp_path / "data.parquet")
+    settings = ["trainer.total_epochs=1", "trainer.save_freq=1", "trainer.max_ckpt_to_keep=1"]
+    settings += ["+checkpoint.async_save=true", "optim.lr='1e-2'", "optim.lr_warmup_steps='2'"]
+    run(sft_on_a_disk_that_fails, 1, tmp_path, settings)
+    assert (tmp_path / "run/latest_checkpointed_iteration.txt").read_text() == "2"
+    before = in_verl.logged(tmp_path, "run")
+    run(in_verl.run_sft, 1, tmp_path, "run", settings)
+    after = in_verl.logged(tmp_path, "run")
+    assert (list(after), after[2], after[3]) == ([2, 3, 4], before[2], before[3])
+    assert [each.name for each in sorted(tmp_path.glob("run/global_step_[2-4]"))] == [
+        "global_step_4"
+    ]
+
+
+def load_a_cluttered_folder(folder):
+    lora = [f"{MODEL}.lora_rank=2", f"{MODEL}.lora.merge=true"]
+    found = [weights_of(worker(folder, *own)) for own in ([], lora)]
+    with pytest.raises(ConfigError, match="the rollout's base would lack"):
+        worker(folder, lora[0])
+    critic = dict(hf.iter_weights(worker(folder, role="critic").engine.model))
+    assert all(each.equal(found[0][name]) for name, each in critic.items() if "_proj" in name)
+    same = shutil.copytree(folder / "model", folder / "copy")
+    resumed = worker(folder, *lora, f"{MODEL}.lora_adapter_path={same}")
+    with pytest.raises(ConfigError, match="holds an adapter"):
+        hf.from_pretrained(folder / "model", groups=resumed.engine.groups)
+    return [*found, weights_of(resumed)]
+
+
+def test_spare_tensors_two_sets_of_weights_and_an_adapter_load_as_in_transformers(tmp_path):
+    import peft
+
+    model = save_with_tokenizer(folder := tmp_path / "model", "qwen3", num_hidden_layers=1)
+    stored = tiny.stored(folder)
+    save_file(stored | {"v_head.weight": torch.ones(3)}, folder / "model.safetensors")
+    save_file({name: each + 1 for name, each in stored.items()}, folder / "older.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(stored, "older.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    config = peft.LoraConfig(r=4, target_modules=["k_proj", "up_proj"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(model, config)).save_pretrained(folder)
+    merged, ids = adapted.merge_and_unload(), torch.arange(8)[None]
+    torch.testing.assert_close(type(merged).from_pretrained(folder)(ids).logits, merged(ids).logits)
+    for found in run(load_a_cluttered_folder, 1, tmp_path)[0]:
+        torch.testing.assert_close(found, {name: merged.state_dict()[name] for name in stored})
 
 
 def loaded(folder):

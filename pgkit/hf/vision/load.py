@@ -1,5 +1,6 @@
 """`from_pretrained` for a language model together with its vision tower."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from pgkit.tensors.box import Box
 from pgkit.training import Encoder, MultimodalModel, convert_config, wrap_model
 from pgkit.upstream.megatron.wrappers import unwrap
 
+_log = logging.getLogger("pgkit.hf")
 STEP = "load a model with its vision tower"
 _MODULES = ["language", "vision"]
 
@@ -71,9 +73,12 @@ def load_whole(
     text, joint = collective.run(STEP, read_request)
     collective.agree_on(STEP, {"the model's config": text, "wrap_with_ddp": wraps})
     paths = source.weight_files(text.get("transformers_weights"))
-    files = collective.run(STEP, lambda: _tower_files(paths, text, source.name))
+    files = collective.run(STEP, lambda: _tower_files(paths, text, source))
     found = {name: path for name in PROCESSOR_FILES if (path := source.file(name))}
     writes = dist.get_rank() == layout.ranks[0]
+    if writes and files.skipped:
+        skipped = listed(files.skipped, 2)
+        _log.warning("Skipped %s of %s, which the tower does not use.", skipped, source.name)
     processor = collective.run(
         STEP, lambda: {name: path.read_bytes() for name, path in found.items() if writes}
     )
@@ -122,12 +127,12 @@ def _check_arguments(groups: object, vision: object, options: dict[str, Any]) ->
         raise LayoutError(f"The modules are named {list(groups)}. Name them {_MODULES}.")
 
 
-def _tower_files(paths: list[Path], text: Json, name: str) -> Files:
-    whole = text[PART_OF]
+def _tower_files(paths: list[Path], text: Json, source: ModelFiles) -> Files:
+    whole, name = text[PART_OF], source.name
     prefixes = multimodal_family(whole).tower_prefixes
     headers = {key: each for key, each in read_headers(paths).items() if key.startswith(prefixes)}
     weights = list(tower_weights(whole).values())
-    files = Files.check(headers, weights, name, block=scale_block(text))
+    files = Files.check(headers, weights, name, source.spare, scale_block(text))
     if twice := [key for key, places in files.places.items() if len(places) > 1]:
         raise PretrainedError(f"{name} has {listed(twice, 4)} under two names. Remove one of each.")
     return files

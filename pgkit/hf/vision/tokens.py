@@ -29,7 +29,7 @@ class _Run(NamedTuple):
 
 def _sequences(microbatch: Microbatch, token_ids: tuple[int, ...], key: str) -> list[list[_Run]]:
     """The runs of each sequence, or nothing if all are text. `key` has the tokens' types."""
-    ids = microbatch.input_ids.flatten()[microbatch.kept]
+    ids = microbatch.ids_for_media()
     kinds = torch.zeros_like(ids)
     for kind, token_id in enumerate(token_ids, _IMAGE):
         kinds[ids == token_id] = kind

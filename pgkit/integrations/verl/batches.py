@@ -14,6 +14,7 @@ from pgkit.arguments import Json
 from pgkit.errors import ConfigError
 from pgkit.hf.vision.towers import IMAGE_KEYS, VIDEO_KEYS
 from pgkit.training import TokenValues
+from pgkit.training.microbatch import ONLY_TEXT
 
 _MEDIA = (*IMAGE_KEYS, *VIDEO_KEYS, "second_per_grid_ts")
 _OF_TEXT = re.compile(r"(mm_)?token_type_ids|images_seqlens")  # pgkit works these out itself
@@ -58,6 +59,16 @@ def media_of(data: TensorDict) -> Json:
     present = (key for key in _MEDIA if any(key in sample for sample in samples))
     media = {key: [sample.get(key) for sample in samples] for key in present}
     return media | {"sample_indices": torch.arange(len(samples))} if media else {}
+
+
+def text_of(data: TensorDict) -> Json:
+    """A placeholder that the policy drew, or that a text without media quotes, is only text."""
+    has_none = torch.tensor([not each.keys() & set(_MEDIA) for each in _processed(data)] or [True])
+    lengths = data["input_ids"].offsets().diff().cpu()
+    text = has_none.expand(len(lengths)).repeat_interleave(lengths)[None]
+    if not text.all() and "response_mask" in data and "loss_mask" in data:
+        text |= counted_labels(data).roll(1).cpu() != 0
+    return {ONLY_TEXT: text}
 
 
 def counted_tokens(data: TensorDict, *, absent: float) -> float:

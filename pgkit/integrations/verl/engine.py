@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +13,7 @@ from verl.utils import tensordict_utils
 from verl.workers.engine.base import BaseEngine, EngineRegistry
 from verl.workers.engine.utils import detach_tree, postprocess_batch_func, prepare_micro_batches
 
-from pgkit import checkpoint, hf, training
+from pgkit import hf, training
 from pgkit.arguments import Json
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import Collective
@@ -22,7 +23,7 @@ from pgkit.integrations.verl.batches import microbatch_of, model_output, setting
 from pgkit.integrations.verl.building import Builder, language_of
 from pgkit.integrations.verl.folder import Folder
 from pgkit.integrations.verl.metrics import extremes_in, with_results
-from pgkit.integrations.verl.resuming import resume
+from pgkit.integrations.verl.resuming import resume, start_from
 from pgkit.integrations.verl.saving import Saver
 from pgkit.models.lora import lora_of
 from pgkit.models.record import record_of
@@ -69,12 +70,11 @@ class Engine(BaseEngine):  # type: ignore[misc]
         self._whole = built if isinstance(built, training.MultimodalModel) else None
         self.module: list[Any] = self._whole.chunks if self._whole else built
         if engine.use_dist_checkpointing and engine.dist_checkpointing_path:
-            checkpoint.load_checkpoint(
-                engine.dist_checkpointing_path, self.model, weights_only=True
-            )
+            start_from(self, Path(engine.dist_checkpointing_path).expanduser())
         self.optimizer: Any = None
         self.lr_scheduler: Any = None
         if not engine.forward_only:
+            self.saver.untrack_unfinished()
             optim = self.optimizer_config
             self.optimizer = training.get_optimizer(
                 self.model, settings.optimizer_fields(optim, engine.dtype)
@@ -131,6 +131,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
 
     def lr_scheduler_step(self) -> float:
         self.lr_scheduler.step(1)
+        self.saver.tidy()
         return float(self.lr_scheduler.get_lr({}))
 
     def forward_backward_batch(
@@ -152,7 +153,9 @@ class Engine(BaseEngine):  # type: ignore[misc]
             )
             if self.model_config.mtp.enable_train and self.model_config.mtp.enable:
                 own |= {} if forward_only else {"loss_mask": batches.counted_labels(part)}
-            return own | batches.media_of(part) | {"verl": part}
+            if self._whole:
+                own |= batches.media_of(part) | batches.text_of(part)
+            return own | {"verl": part}
 
         def loss_fn(values: Any, microbatch: Any) -> tuple[Tensor, Json]:
             output = model_output(values, microbatch, "values" if self.is_critic else "log_probs")

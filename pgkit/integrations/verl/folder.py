@@ -48,19 +48,6 @@ class Folder:
         """verl writes it last, so that it marks a complete checkpoint."""
         return self.root / "ckpt_contents.json"
 
-    @property
-    def tracker(self) -> Path:
-        """The PPO trainer resumes from the step that it names."""
-        return self.root.parent.with_name("latest_checkpointed_iteration.txt")
-
-    def track(self, step: int) -> None:
-        (draft := self.root / self.tracker.name).write_text(str(step))
-        draft.replace(self.tracker)
-
-    def is_tracked(self) -> bool:
-        step = self.tracker.read_text() if self.tracker.exists() else None
-        return self.root.parent.name == f"global_step_{step}"
-
     def link(self, part: Path, saved: Path) -> None:
         """`saved` is one of Megatron's distributed checkpoints, so it serves as verl's `part`."""
         part.parent.mkdir(exist_ok=True)

@@ -14,10 +14,15 @@ _OF_THE_JOB = (
     "actor_rollout_ref.rollout.checkpoint_engine.backend",
     "algorithm.adv_estimator",
     "critic.enable",
+    "data.custom_cls.path",
+    "data.image_key",
     "data.pad_mode",
+    "data.train_files",
+    "data.video_key",
     "distillation.distillation_loss.loss_mode",
     "distillation.enabled",
     "trainer.default_hdfs_dir",
+    "trainer.default_local_dir",
 )
 _ENGINE = {
     "_target_": "pgkit.integrations.verl.EngineConfig",

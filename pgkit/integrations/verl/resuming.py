@@ -50,6 +50,14 @@ def resume(engine: "Engine", folder: Folder, contents: set[str]) -> None:
     )
 
 
+def start_from(engine: "Engine", directory: Path) -> None:
+    """For `dist_checkpointing_path`."""
+    model = engine.model
+    if isinstance(model, MultimodalModel) and _is_text_alone(engine, directory):
+        model = model.language
+    checkpoint.load_checkpoint(directory, model, weights_only=True)
+
+
 def _is_megatrons(engine: "Engine", folder: Folder, contents: set[str], start_anew: str) -> bool:
     """Whether pgkit's engine did not write it. It refuses one that cannot be resumed."""
     with Collective.of(engine.groups).checking("find verl's checkpoint"):

@@ -11,7 +11,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 from verl.utils.megatron.optimizer import adamw_rms_match_scale_factor
 
-from pgkit.arguments import Json, as_flag, dtype_spelled
+from pgkit.arguments import Json, as_count, as_flag, as_number, dtype_spelled
 from pgkit.errors import ConfigError
 from pgkit.families.fields import config_dict, plain_config, read_architecture
 from pgkit.families.limits import PREDICTION_COUNTS
@@ -128,7 +128,8 @@ def optimizer_fields(optim: Any, dtype: object) -> Json:
             f"pgkit's engine cannot honour optim.optimizer={optim.optimizer!r}. Leave it out."
         )
     fields = {key: optim.get(key) for key in ("lr", "weight_decay", "betas", "clip_grad")}
-    lowest = optim.get("min_lr") or (optim.get("min_lr_ratio") or 0) * optim.lr
+    ratio = as_number("optim.min_lr_ratio", optim.get("min_lr_ratio") or 0)
+    lowest = optim.get("min_lr") or ratio * as_number("optim.lr", optim.lr)
     overrides: Mapping[str, object] = optim.override_optimizer_config or {}
     if name == "muon":
         fields |= _muon_fields(optim)
@@ -165,7 +166,10 @@ def ddp_fields(engine: Any, optim: Any) -> Json:
 def scheduler_fields(optim: Any) -> Json:
     """From the config of verl's Megatron optimizer, or from that of its FSDP one."""
     steps = optim.get("lr_decay_steps") or optim.total_training_steps
-    warmup = max(optim.lr_warmup_steps or 0, 0) or int((optim.lr_warmup_steps_ratio or 0) * steps)
+    steps = steps and as_count("optim.lr_decay_steps", steps, -math.inf)
+    warmup = max(as_count("optim.lr_warmup_steps", optim.lr_warmup_steps or 0, -math.inf), 0)
+    ratio = as_number("optim.lr_warmup_steps_ratio", optim.lr_warmup_steps_ratio or 0)
+    warmup = warmup or int(ratio * steps)
     style = (
         optim.get("lr_decay_style") or optim.get("warmup_style") or optim.get("lr_scheduler_type")
     )

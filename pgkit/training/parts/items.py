@@ -30,7 +30,7 @@ class Items:
         rows = torch.full((ids.numel(),), -1)
         samples, sample_of = _samples_of(microbatch, name)
         for number, media in enumerate(self.encoding.media):
-            places = kept[ids.flatten()[kept] == media.token_id]
+            places = kept[microbatch.ids_for_media() == media.token_id]
             counts = torch.bincount(sample_of[places], minlength=len(samples)).tolist()
             for sample, item, size in _matched(media, microbatch.given, samples, counts, name):
                 forms = tuple((tuple(tensor.shape), tensor.dtype) for tensor in item)
