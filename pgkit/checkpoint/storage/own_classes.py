@@ -25,6 +25,8 @@ MOVED_CLASSES = {
     "pgkit.mcore.padding.PaddedVocab": "pgkit.upstream.megatron.padding.PaddedVocab",
     "pgkit.training._step.StepResult": "pgkit.training.step.StepResult",
     "pgkit.training._values.TokenValues": "pgkit.training.values.TokenValues",
+    "pgkit.training.metrics.Maximum": "pgkit.training.metrics.Maximum",
+    "pgkit.training.metrics.Minimum": "pgkit.training.metrics.Minimum",
     "pgkit.checkpoint._load.LoadResult": "pgkit.checkpoint.load.LoadResult",
     "pgkit.witness._audit.Audit": "pgkit.witness.audit.Audit",
     "pgkit.witness._audit.StageAudit": "pgkit.witness.audit.StageAudit",
