@@ -17,7 +17,7 @@ Stack = Sequence[tuple[FrameType, int]]  # frames and their lines, the innermost
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _LIBRARIES = ("torch", "megatron.core", "megatron.training", "megatron.bridge", "pgkit")
 # The threads that these start neither call a collective nor run the program's code.
-_BYSTANDERS = (
+BYSTANDERS = (
     "multiprocessing.queues", "multiprocessing.resource_sharer", "torch.utils.data._utils",
     "torch._inductor", "tqdm._monitor", "tensorboard", "tensorboardX", "wandb", "mlflow",
     "comet_ml", "sentry_sdk",
@@ -39,12 +39,12 @@ def is_bystander(stack: Stack) -> bool:
     if stack[-1][0].f_code.co_qualname != "Thread._bootstrap":
         return False
     entry = next((frame for frame, _ in reversed(stack) if _module(frame) != "threading"), None)
-    return entry is not None and _is_in(entry, _BYSTANDERS)
+    return entry is not None and _is_in(entry, BYSTANDERS)
 
 
 def describe(stack: Stack, members: Sequence[int], call: Call | None, roles: list[str]) -> Wait:
     """`call` is None for a meeting in the store."""
-    own = next((at for at, (frame, _) in enumerate(stack) if _is_users(frame)), len(stack))
+    own = next((at for at, (frame, _) in enumerate(stack) if is_users(frame)), len(stack))
     below = [frame for frame, _ in stack[:own] if not _is_in(frame, ("pgkit.upstream.torch",))]
     return Wait(
         call=_name(call, below) if call else "the meeting that makes groups",
@@ -58,7 +58,7 @@ def describe(stack: Stack, members: Sequence[int], call: Call | None, roles: lis
 
 def line_of_program(stack: Stack) -> str | None:
     for frame, line in stack:
-        if _is_users(frame):
+        if is_users(frame):
             return f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{line}"
     return None
 
@@ -108,7 +108,7 @@ def _library_function(frames: Sequence[FrameType]) -> str | None:
     return f"pgkit's {ours[-1].f_code.co_qualname}" if ours else None
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if _is_in(frame, _LIBRARIES) or frame.f_globals.get("__package__") in ("pgkit", "pgkit.check"):
         return False
@@ -116,9 +116,19 @@ def _is_users(frame: FrameType) -> bool:
     return frame.f_globals is vars(sys.modules["__main__"]) or not installed
 
 
+def is_users_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_own = file.endswith(".py") and "-packages" not in file and not is_in(name, _LIBRARIES)
+    return name == "__main__" or is_own
+
+
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
 def _is_in(frame: FrameType, packages: Sequence[str]) -> bool:
-    return any(f"{_module(frame)}.".startswith(f"{package}.") for package in packages)
+    return is_in(_module(frame), packages)
+
+
+def is_in(module: str, packages: Sequence[str]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)

@@ -19,13 +19,14 @@ from dataclasses import replace
 from datetime import timedelta
 
 from pgkit.meeting.agreement import agree
-from pgkit.runner import stacks
+from pgkit.runner import reach, stacks
 from pgkit.runner.folder import VARIABLE, RunFolder
 from pgkit.runner.hangs import MEETING, Blocked, Hang, Note, find_hang
 from pgkit.upstream.torch.waits import Call, Calls, counted_calls
 
 _TICK_SECONDS = 0.5
 _BEATS = 3  # how many more notes each rank of a hang must write, all alike
+_RETRY_TICKS = 10
 _BUSY = 0.3  # of a core. A rank that uses more is moving data, whatever its threads wait for
 _SHORT = timedelta(minutes=1)  # a program may count on a timeout below this, and handle it
 _LINGER_SECONDS = 15.0
@@ -73,6 +74,8 @@ class _Watch:
         self._ending: str | None = "reached the end of the program"
         self._lost: tuple[int, Call, stacks.Stack] | None = None
         self._roles: dict[str, list[str]] = {}
+        self._asked_at: object = None
+        self._next_try = 0.0
         self._writing, self._over = threading.Lock(), threading.Event()
 
     def run(self) -> None:
@@ -140,6 +143,7 @@ class _Watch:
     def _blocked(self) -> list[Blocked]:
         """Every thread's wait, or nothing if any thread could still run."""
         found, has_bystander, is_main_parked = [], False, False
+        awake, parked = [], []
         for thread, top in sorted(sys._current_frames().items()):  # noqa: SLF001
             if thread == threading.get_ident():
                 continue
@@ -157,10 +161,25 @@ class _Watch:
             elif stacks.is_bystander(stack):
                 has_bystander = True
             elif not stacks.is_parked(stack):
-                return []
-            elif thread == threading.main_thread().ident:
-                is_main_parked = True
-        return [] if is_main_parked and has_bystander else found  # one may wake the other
+                awake.append(stack)
+            else:
+                parked.append(stack)
+                is_main_parked |= thread == threading.main_thread().ident
+        # A thread that is awake may wake those that are parked.
+        if found and awake and not self._are_harmless(awake + parked, _places(found)):
+            return []
+        return [] if is_main_parked and has_bystander else found
+
+    def _are_harmless(self, threads: list[stacks.Stack], places: object) -> bool:
+        """That takes a while to find, so only a wait that lasts asks, and seldom in vain."""
+        is_lasting, self._asked_at = places == self._asked_at, places
+        if not is_lasting or time.monotonic() < self._next_try:
+            return False
+        with contextlib.suppress(Exception):  # it reads objects that other threads may change
+            if all(map(reach.is_harmless, threads)):
+                return True
+        self._next_try = time.monotonic() + _RETRY_TICKS * _TICK_SECONDS
+        return False
 
     def _meeting(self, stack: stacks.Stack) -> Blocked | None:
         given = next((f.f_locals for f, _ in stack if f.f_code is agree.__code__), {})

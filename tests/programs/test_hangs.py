@@ -2,8 +2,11 @@
 
 import atexit
 import dataclasses
+import functools
 import inspect
 import json
+import logging.handlers
+import multiprocessing
 import os
 import queue
 import signal
@@ -11,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -18,12 +22,13 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+import tqdm
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection as MegatronsCollection
 
 from pgkit import Layout, ProcessGroupCollection, replace_mpu
 from pgkit.collections.collective import Collective
-from pgkit.runner import stacks, watch
+from pgkit.runner import reach, stacks, watch
 from pgkit.runner.folder import VARIABLE, RunFolder
 from pgkit.runner.hangs import Blocked, Hang, Note, Wait, find_hang
 from pgkit.runner.local import launch
@@ -54,6 +59,8 @@ def watch_quickly(folder):
     stacks.is_bystander = lambda stack: False if is_the_harness(stack) else is_bystander(stack)
     is_parked = stacks.is_parked
     stacks.is_parked = lambda stack: is_the_harness(stack) or is_parked(stack)
+    is_harmless = reach.is_harmless
+    reach.is_harmless = lambda stack: is_the_harness(stack) or is_harmless(stack)
 
 
 def is_the_harness(stack):
@@ -185,6 +192,74 @@ def beside_a_data_loader(rank):
     two_kinds(rank)
 
 
+class Pulse(threading.Thread):
+    def __init__(self, then=print):
+        super().__init__(daemon=True)
+        self.then, self.over, self.progress = then, threading.Event(), {"loss": one()}
+
+    def run(self):
+        while not self.over.wait(TICK):
+            self.beat()
+
+    def beat(self):
+        if psutil.cpu_count() < 0:
+            self.then(f"{dist.get_rank()} {self.progress['loss'].item()}")
+
+
+def heartbeat():
+    while True:
+        logging.getLogger("heartbeat").debug("alive at %s", time.time())
+        time.sleep(TICK)
+
+
+def beside_heartbeats_and_logging(rank):
+    threading.Thread(target=heartbeat, daemon=True).start()
+    Pulse().start()
+    threading.Timer(900, os.abort).start()
+    ThreadPoolExecutor(1).submit(time.sleep, 0)
+    for records in (
+        queue.Queue(),
+        queue.SimpleQueue(),
+        multiprocessing.get_context("fork").Queue(),
+    ):
+        logging.handlers.QueueListener(records, logging.NullHandler()).start()
+    with tqdm.tqdm(total=1):
+        beside_a_data_loader(rank)
+
+
+def send_by_name():
+    from torch.distributed import send
+
+    send(one(), 1)
+
+
+def sleep_and(work):
+    time.sleep(900)
+    work.pop()()
+
+
+def which_sleepers_are_harmless():
+    threads = [
+        Pulse(),
+        Pulse(then=dist.barrier),
+        threading.Timer(900, lambda: torch.distributed.all_reduce(one())),
+        threading.Timer(900, send_by_name),
+        threading.Timer(900, torch.nn.Identity()),
+        threading.Timer(900, one().backward),
+        threading.Timer(900, lambda: parallel_state.initialize_model_parallel()),
+        threading.Thread(target=sleep_and, args=([functools.partial(two_kinds, 0)],)),
+    ]
+    for thread in threads:
+        thread.daemon = True
+        thread.start()
+    tops = [sys._current_frames()[thread.ident] for thread in threads]
+    return [reach.is_harmless(list(traceback.walk_stack(top))) for top in tops]
+
+
+def test_a_sleeping_thread_that_may_yet_make_a_call_is_not_harmless():
+    assert run_ranks(which_sleepers_are_harmless, 1, backend=None) == [[True] + [False] * 7]
+
+
 KINDS = {"wait": ([0], "wait() for all_reduce", [1]), "barrier": ([1], "barrier", [0])}
 BARRIER = {"barrier": ([0], "barrier", [1])}
 HANGS = {
@@ -201,7 +276,7 @@ HANGS = {
     create_against_a_collective: BARRIER | {"create": ([1], "the meeting that makes groups", [0])},
     at_exit: {"recv": ([0], "recv from rank 1", [1]), "exit": ([1], "barrier", [0])},
     in_a_thread: BARRIER | {"thread": ([1], "recv from rank 0", [0])},
-    beside_a_data_loader: KINDS,
+    beside_heartbeats_and_logging: KINDS,
 }
 
 
