@@ -26,6 +26,7 @@ class Fit:
     Attributes:
         ranks: Those whose pieces do not fit.
         is_partial: Whether the pieces add up to the whole, as they may before a reduction.
+        is_scaled: Whether all are the same multiple of what is right.
         is_in_runs: Whether CP cut it into one run for each rank, which is not Megatron's way.
         is_a_tie: Whether a few rows have their values in other columns, and nothing else differs.
     """
@@ -35,6 +36,7 @@ class Fit:
     remark: str = "differs"
     cause: str | None = None
     is_partial: bool = False
+    is_scaled: bool = False
     is_in_runs: bool = False
     is_a_tie: bool = False
 
@@ -155,9 +157,8 @@ def _explain(errors: list[float], right: Tensor, pieces: list[RankPiece], cut: _
     if len(factors := [each for each in found if each is not None]) < len(pieces):
         return None
     if max(factors) - min(factors) <= TOLERANCE * abs(factors[0]):
-        return attrs.evolve(
-            misfit, remark=times(factors[0]), cause=cause_of_factor(factors[0], first.report)
-        )
+        cause_found = cause_of_factor(factors[0], first.report)
+        return attrs.evolve(misfit, remark=times(factors[0]), cause=cause_found, is_scaled=True)
     remark = f"is {min(factors):.3g} to {max(factors):.3g} times what it should be, by rank"
     cause = "each rank takes a mean over its own tokens, and their numbers differ."
     if cut.cp_axis is not None:

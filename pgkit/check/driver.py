@@ -10,10 +10,10 @@ from pgkit.check.corrections import bearing_on
 from pgkit.check.records import MODEL_ROLES, CheckJob, Report, replicas_of
 from pgkit.check.verdict import Difference, IncomparableError, Verdict
 from pgkit.layout.ranks import name_ranks
+from pgkit.runner.hangs import Hang
 
-Start = Callable[
-    [CheckJob], str | None
-]  # runs a job's ranks, and says what went wrong, if anything
+# It runs a job's ranks, and says what went wrong, if anything.
+Start = Callable[[CheckJob], str | Hang | None]
 _KINDS = ("output", "output gradient", "gradient", "norm", "copies", "weight")
 _COUNTED = {
     "output": "outputs",
@@ -36,7 +36,7 @@ def check(
                 first = _first_run(start, job)
                 return _compare(start, job, first), first
             except IncomparableError as error:
-                return Verdict("cannot compare", reason=str(error)), []
+                return Verdict("cannot compare", reason=str(error), hang=error.hang), []
 
     verdict, first = once(corrections)
     found = verdict.difference
@@ -59,7 +59,9 @@ def _reports(start: Start, job: CheckJob, which: str) -> list[Report]:
     if len(reports) < job.world_size and not any(report.difference for report in reports):
         silent = set(range(job.world_size)) - {report.rank for report in reports}
         trouble = trouble or f"{name_ranks(silent)} left without a record."
-        raise IncomparableError(f"{which} did not finish its steps.\n{trouble}")
+        error = IncomparableError(f"{which} did not finish its steps.\n{trouble}")
+        error.hang = trouble if isinstance(trouble, Hang) else None
+        raise error
     return reports
 
 
@@ -99,10 +101,15 @@ def _compare(start: Start, job: CheckJob, first: list[Report]) -> Verdict:
         raise IncomparableError("No parameter had a gradient other than zero.")
     compared = {"steps": steps} | {name: counts[k] for k, name in _COUNTED.items() if counts[k]}
     left_out = ["DP itself", "CUDA's kernels", "16-bit and 8-bit arithmetic", "dropout"]
+    left_out.append("logged values")
     if counts["unplaced"]:
         left_out.append(f"{counts['unplaced']} activations that are split in another way")
-    if reports[0].strangers:
-        left_out.append("parameters outside the modules that the program calls")
+    faint, clear = (set().union(*(r.compared[k] for r in reports)) for k in ("faint", "clear"))
+    if names := sorted(map(str, faint - clear)):
+        more = f" and {len(names) - 1} more" if names[1:] else ""
+        left_out.append(f"gradients that stayed next to zero, of {names[0]}{more}")
+    if first[0].size("tp") > 1 and "split" not in reports[0].traits:
+        left_out.append("any split parameter, since the model is no larger without TP")
     if all(report.size(role) == 1 for report in first for role in MODEL_ROLES):
         left_out.append("any model parallelism, since this layout has none")
     largest = max(report.largest_error for report in reports)

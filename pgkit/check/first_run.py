@@ -162,8 +162,9 @@ class FirstRun:
         if theirs.box.shape == part.whole:
             return Box.whole(part.whole)
         for axis, length in enumerate(theirs.whole if theirs.box.shape == theirs.whole else ()):
-            if theirs.box.along(axis, 0, length * report.size("tp")).shape == part.whole:
-                return theirs.box.along(axis, length * report.index("tp"), length)
+            for role in ("tp", "ep") if axis or "expert" not in name else ("ep", "tp"):
+                if theirs.box.along(axis, 0, length * report.size(role)).shape == part.whole:
+                    return theirs.box.along(axis, length * report.index(role), length)
         raise IncomparableError(
             f"{name} has the shape {list(theirs.whole)} in the first run, and {list(part.whole)} "
             "without model parallelism. Take sizes from the groups, or give --reference."

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -112,6 +113,23 @@ def tensors_of(
                 part for each in shards for part in as_marked(each, homes.get(id(tensor)), roles)
             )
             yield path, tensor, list(dict.fromkeys(_part(label, shard) for shard in marked))
+
+
+def loose_tensors(
+    loose: list[Tensor], start: int, label: str, groups: dict[str, ProcessGroup]
+) -> Iterator[tuple[str, Tensor, list[Portion]]]:
+    """The same for parameters of no module that is called. They are matched by their order."""
+    holder = Module()
+    vars(holder)["_parameters"] = {f"loose {n}": each for n, each in enumerate(loose, start)}
+    names = {
+        id(value): name
+        for found in gc.get_referrers(*loose)
+        if isinstance(found, dict) and found is not vars(holder)["_parameters"]
+        for name, value in found.items()
+        if isinstance(name, str)
+    }
+    for _, tensor, parts in tensors_of(holder, label, groups):
+        yield names.get(id(tensor), f"a parameter of shape {list(tensor.shape)}"), tensor, parts
 
 
 def require_wide(tensor: Tensor, name: str) -> None:

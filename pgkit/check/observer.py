@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 from pgkit.check import models
 from pgkit.check.corrections import TRAITS
 from pgkit.check.models import Held, flat
-from pgkit.check.records import MODEL_ROLES, CheckJob, Report, Spot
+from pgkit.check.records import MODEL_ROLES, CheckJob, Portion, Report, Spot
 from pgkit.check.verdict import IncomparableError
 from pgkit.errors import PgkitError
 from pgkit.upstream.megatron import tapping
@@ -47,7 +47,7 @@ class Gradient:
 
 class Sink(Protocol):
     def begin(self, tensors: list[Held]) -> None:
-        """A model is about to be called for the first time."""
+        """A model is about to be called for the first time, or an optimizer has more tensors."""
 
     def activation(self, spot: Spot, stage: int, tensor: Tensor) -> None: ...
 
@@ -72,6 +72,7 @@ class _Model:
     paths: dict[Module, str]
     tensors: list[Held]
     microbatches: int = 0
+    passes_without_gradients: int = 0
     fingerprint: float | None = None
 
 
@@ -86,7 +87,9 @@ class Observer:
         self._wrappers: dict[Module, None] = {}
         self._held: dict[int, Held] = {}
         self._running: _Model | None = None
-        self._trains, self._calls = False, Counter[str]()  # of the pass under way
+        self._microbatch, self._calls = 0, Counter[str]()  # of the pass under way
+        self._takes_the_data: str | None = None  # the first model that is trained
+        self._loose = 0
         self._stepped: set[Held] = set()
         self._optimizers: list[object] = []  # those inside their step, outermost first
 
@@ -115,20 +118,21 @@ class Observer:
             return run(module, *args, **kwargs)
         if model := self._running:
             output = run(module, *args, **kwargs)
-            if (path := model.paths.get(module)) and self._keeps(model, path):
+            if (path := model.paths.get(module)) and self._keeps(path):
                 self._guarded(self._output, model, path, self._calls[path], output)
                 self._calls[path] += 1
             return output
         if not (model := self._guarded(self._begin_pass, module, args, kwargs)):
             return run(module, *args, **kwargs)
-        self._running, self._trains, self._calls = model, torch.is_grad_enabled(), Counter()
+        self._running, self._calls, random_state = model, Counter(), torch.get_rng_state()
         try:
             output = run(module, *args, **kwargs)
         finally:
             self._running = None
-        if self._trains:
+        if not random_state.equal(torch.get_rng_state()):
+            self.note("draws")
+        if self._microbatch >= -_DETAILED_MICROBATCHES:
             self._guarded(self._output, model, "", 0, output)
-            model.microbatches += 1
         return output
 
     def step(self, optimizer: Any, run: Callable[[], Any]) -> object:
@@ -145,9 +149,9 @@ class Observer:
     def _step(self) -> int:
         return self._report.steps + 1
 
-    def _keeps(self, model: _Model, path: str) -> bool:
-        is_early = model.microbatches < _DETAILED_MICROBATCHES
-        return self._trains and (is_early or path.endswith("router"))
+    def _keeps(self, path: str) -> bool:
+        is_early = -_DETAILED_MICROBATCHES <= self._microbatch < _DETAILED_MICROBATCHES
+        return is_early or (self._microbatch >= 0 and path.endswith("router"))
 
     def _guarded(self, work: Callable[..., Any], *args: object) -> Any:
         """An error of the check's own ends the check, and never reaches the program."""
@@ -185,8 +189,14 @@ class Observer:
         if self.has_reported or self._report.difference:
             return None
         model = self._models.get(module) or self._adopt(module)
-        if torch.is_grad_enabled() and not self._report.difference:
+        if torch.is_grad_enabled():
+            self._microbatch, model.microbatches = model.microbatches, model.microbatches + 1
+            self._takes_the_data = self._takes_the_data or model.label
             self._require_unchanged(model)
+        else:
+            model.passes_without_gradients += 1
+            self._microbatch = -model.passes_without_gradients
+        if self._microbatch >= -_DETAILED_MICROBATCHES and not self._report.difference:
             self._inputs(model, args, kwargs)
         return model
 
@@ -202,18 +212,34 @@ class Observer:
             label = f"{kind}#{twins + 1}"
         groups = models.groups_of(module)
         self._describe(named, groups, label, stage)
-        tensors = []
-        for path, tensor, parts in models.tensors_of(module, label, groups):
-            if id(tensor) not in self._held:
-                tensors.append(Held(len(self._held), label, path, tensor, parts))
-                self._held[id(tensor)] = tensors[-1]
-                self._report.chunk_of[tensors[-1].number] = stage
+        tensors = self._hold(models.tensors_of(module, label, groups), label, stage)
         # Which tokens an expert gets, and in which order, depends on the layout.
         paths = {each: path for path, each in named if not models.is_in_experts(path)}
         self._models[module] = _Model(module, label, stage, paths, tensors)
         self._inner.update(module.modules())
         self._sink.begin(tensors)
         return self._models[module]
+
+    def _adopt_loose(self, slots: list[Slot]) -> None:
+        """Such as a learned temperature, or the parameters of a module whose `forward` is run."""
+        unknown = (slot.parameter for slot in slots if id(slot.parameter) not in self._held)
+        if loose := [each for each in unknown if _has_gradient(each)]:
+            model = next(iter(self._models.values()))
+            groups = models.groups_of(model.module)
+            found = models.loose_tensors(loose, self._loose, model.label, groups)
+            self._loose += len(loose)
+            self._sink.begin(self._hold(found, model.label, model.stage))
+
+    def _hold(
+        self, found: Iterator[tuple[str, Tensor, list[Portion]]], label: str, stage: int
+    ) -> list[Held]:
+        tensors = []
+        for path, tensor, parts in found:
+            if id(tensor) not in self._held:
+                tensors.append(Held(len(self._held), label, path, tensor, parts))
+                self._held[id(tensor)] = tensors[-1]
+                self._report.chunk_of[tensors[-1].number] = stage
+        return tensors
 
     def _describe(
         self,
@@ -258,14 +284,14 @@ class Observer:
     def _inputs(self, model: _Model, args: Any, kwargs: Any) -> None:
         names = list(inspect.signature(model.module.forward).parameters)
         names += [f"argument {number}" for number in range(len(names), len(args))]
-        is_first = model.label == next(iter(self._models.values())).label
+        is_first = model.label == self._takes_the_data or self._microbatch < 0
         for name, tensor in tapping.tensors_in(
             dict(zip(names, args, strict=False)) | kwargs
         ).items():
             is_computed = tensor.is_floating_point() and (tensor.grad_fn or not is_first)
             if not (is_computed or _NOT_DATA.search(name)):
                 models.require_wide(tensor, f"The input {name}")
-                spot = Spot("input", self._step, model.label, model.microbatches, name)
+                spot = Spot("input", self._step, model.label, self._microbatch, name)
                 self._sink.activation(spot, model.stage, tensor.detach())
 
     def _output(self, model: _Model, path: str, call: int, output: object) -> None:
@@ -273,7 +299,7 @@ class Observer:
         if tensor is None or not (tensor.is_floating_point() and tensor.numel()):
             return
         models.require_wide(tensor, f"The output of {path or model.label}")
-        spot = Spot("output", self._step, model.label, model.microbatches, path, call)
+        spot = Spot("output", self._step, model.label, self._microbatch, path, call)
         self._sink.activation(spot, model.stage, tensor.detach())
 
         def on_gradient(gradient: Tensor | None) -> None:
@@ -304,10 +330,14 @@ class Observer:
         self._take_gradients(self._slots(optimizer), isinstance(optimizer, torch.optim.Optimizer))
 
     def _take_gradients(self, slots: list[Slot], reads_grad: bool) -> None:
+        if slots and not any(id(slot.parameter) in self._held for slot in slots):
+            raise IncomparableError(
+                "The optimizer's parameters belong to no module that the program has called."
+            )
+        self._adopt_loose(slots)
         gradients = []
         for slot in slots:
             if not (held := self._held.get(id(slot.parameter))):
-                self._report.strangers += 1
                 continue
             parameter = held.tensor
             if parameter.grad is not None and parameter.grad.stride() != parameter.stride():
@@ -316,10 +346,6 @@ class Observer:
             found = [flat(each) for each in both[:: 1 if reads_grad else -1] if each is not None]
             stop = slot.start + slot.stepped.numel()
             gradients.append(Gradient(held, found[0] if found else None, slot.start, stop))
-        if slots and not gradients:
-            raise IncomparableError(
-                "The optimizer's parameters belong to no module that the program has called."
-            )
         self._stepped.update(gradient.held for gradient in gradients)
         self._sink.gradients(self._step, gradients)
 
@@ -347,7 +373,7 @@ class Observer:
         self._report.steps += 1
         self._stepped.clear()
         for model in self._models.values():
-            model.microbatches, model.fingerprint = 0, None
+            model.microbatches, model.passes_without_gradients, model.fingerprint = 0, 0, None
         if self._report.steps == self._job.steps:
             self._submit()
 
@@ -365,3 +391,8 @@ class Observer:
         if not self._report.steps:
             raise IncomparableError("The program ended before its first optimizer step.")
         self._submit()
+
+
+def _has_gradient(parameter: Tensor) -> bool:
+    main = getattr(parameter, "main_grad", None)
+    return parameter.grad is not None or (main is not None and bool(main.any()))

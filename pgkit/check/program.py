@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import shlex
 import sys
 import tempfile
@@ -13,9 +14,12 @@ from pgkit.check.records import CheckJob
 from pgkit.check.sandbox import SandboxError, sandboxed
 from pgkit.check.verdict import IncomparableError, Verdict
 from pgkit.errors import ConfigError
-from pgkit.runner.local import RanksEnd, launch
+from pgkit.runner.hangs import Hang
+from pgkit.runner.local import Failure, launch
 
 _TRACEBACK_LINES = 7
+_COMPLAINT = re.compile(r"^(\S+: error|Error): .*", re.MULTILINE)  # argparse's, or click's
+_OWN_FLAGS = {"--nproc", "--steps", "--reference", "--corrections", "--json", "--verbose"}
 
 
 def reference_arguments(arguments: Sequence[str], given: str | None) -> list[str]:
@@ -41,9 +45,10 @@ def check_program(
 ) -> Verdict:
     for_reference = reference_arguments(arguments, reference)
 
-    def start(job: CheckJob) -> str | None:
+    def start(job: CheckJob) -> str | Hang | None:
         order, log = job.folder / "order", job.folder / "log"
         words = for_reference if job.first else list(arguments)
+        log.write_text("")
         order.write_bytes(pickle.dumps((job, target, words, module)))
         # The reference has the work of several ranks, so it gets their cores.
         threads = max(min(nproc, os.cpu_count() or 1) // job.world_size, 1)
@@ -62,21 +67,29 @@ def check_program(
                     log=log,
                     until=job.is_over,
                 )
-                trouble = _trouble(outcome, is_reference=job.first is not None)
-                refused = trouble and box.refused(trouble)
         except SandboxError as error:
             raise IncomparableError(str(error)) from None
+        output = log.read_text(errors="replace")
         if verbose:
-            print(log.read_text(errors="replace"), end="", file=sys.stderr)
-        return f"{trouble}\n{refused}" if refused else trouble
+            print(output, end="", file=sys.stderr)
+        if not outcome.failure:
+            return outcome.hang
+        trouble = describe_failure(outcome.failure, output, words, is_reference=bool(job.first))
+        return "\n".join(filter(None, [trouble, box.refused(trouble)]))
 
     return driver.check(start, nproc, steps, corrections=corrections)
 
 
-def _trouble(outcome: RanksEnd, *, is_reference: bool) -> str | None:
-    if not (failure := outcome.failure):
-        return str(outcome.hang) if outcome.hang else None
+def describe_failure(
+    failure: Failure, output: str, words: Sequence[str], *, is_reference: bool
+) -> str:
+    """A parser gives its reason in the program's `output`, and only a status in the error."""
     lines = [f"Rank {failure.rank} failed with {failure.error}"]
+    if failure.error.startswith("SystemExit") and (said := _COMPLAINT.search(output)):
+        late = _OWN_FLAGS.intersection(word.partition("=")[0] for word in words)
+        flags = [flag for flag in sorted(late) if flag in said[0]]
+        advice = [f"Put pgkit's own {flag} before the script's name." for flag in flags]
+        return "\n".join([*lines, said[0], *advice])
     if "SIGKILL" in failure.error or "allocate" in failure.error or "MemoryError" in failure.error:
         lines.append("The model may be too large for this machine. Try fewer or smaller layers.")
     elif is_reference:

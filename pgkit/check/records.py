@@ -18,7 +18,10 @@ Moment = tuple[Literal["gradient", "weight"], int]  # with its step; the first w
 
 
 class Spot(NamedTuple):
-    """One tensor of one forward pass, under the same name on every layout."""
+    """One tensor of one forward pass, under the same name on every layout.
+
+    A step's passes without gradients, such as a teacher's, count down from microbatch -1.
+    """
 
     kind: Literal["input", "output", "output gradient"]
     step: int
@@ -67,7 +70,6 @@ class Report:
         traits: The features in use that bear on the reference or on the verdict's words.
         chunk_of: The virtual stage of each parameter and buffer, by its number.
         lists: By model, path and virtual stage, the length of each list that numbers from 0.
-        strangers: How often an optimizer had a parameter of no module that was called.
         parts: Of each parameter and buffer, by its number on this rank.
         spots: By virtual stage.
         in_norm: By step and parameter, whether the norm counts it, and over which ranks.
@@ -82,7 +84,6 @@ class Report:
     vocabularies: set[int] = attrs.Factory(set)
     chunk_of: dict[int, int] = attrs.Factory(dict)
     lists: dict[tuple[str, str, int], int] = attrs.Factory(dict)
-    strangers: int = 0
     misplaced: tuple[str, tuple[int, ...]] | None = None
     # The first run's:
     parts: dict[int, list[Portion]] = attrs.Factory(dict)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pgkit.check import activations, parameters
 from pgkit.check.activations import Fit
+from pgkit.check.doubts import Doubts
 from pgkit.check.first_run import FirstRun, RankPiece, mask_of
 from pgkit.check.measures import ROUNDING, TOLERANCE, error_of, size_of
 from pgkit.check.models import Held, flat, view_of
@@ -29,6 +30,7 @@ _FOR_THE_LOSS = re.compile("label|target|loss")
 # A gradient that should be zero, as a key's bias has, is all rounding. So it is measured against
 # this share of the typical gradient at least.
 _SMALLEST_GRADIENT = 0.01
+_FAINT = 10 * TOLERANCE * _SMALLEST_GRADIENT  # below this, an error of 10% would not show
 _SUBJECTS = {
     "output": "the output of",
     "output gradient": "the gradient of the output of",
@@ -57,6 +59,8 @@ class Reference:
         self._inputs: set[Spot] = set()
         self._is_padded = self._is_in_runs = False
         self._norm_gap = 0.0
+        self._doubts, self._is_explained = Doubts(first), False
+        self._has_same_data: dict[tuple[int, str, int], bool] = {}  # by pass without gradients
         # Of the step under way:
         self._suspects: list[_Suspect] = []
         self._wrong_output = False
@@ -66,7 +70,8 @@ class Reference:
 
     def begin(self, tensors: list[Held]) -> None:
         self._require_unsplit(tensors)
-        for model in {held.model for held in tensors}:
+        new = {held.model for held in tensors}.difference(self._models)
+        for model in new:
             self._models.append(model)
             lists = self._report.lists.items()
             self._first.align(model, {path: n for (own, path, _), n in lists if own == model})
@@ -83,16 +88,22 @@ class Reference:
                         "on every layout, or a layer_number."
                     )
                 drift = drift or self._drift(held, pieces, 0)
+                self._doubts.see(held, name, part, pieces, is_loose=not new)
                 parameters.overwrite(view_of(flat(held.tensor), part), pieces)
             if held.tensor.requires_grad:
                 note = functools.partial(self._note_gradient, held)
                 self._hooks.append(held.tensor.register_hook(note))
+        if self._doubts.is_split:
+            self._report.traits.add("split")
         self._conclude(drift)
 
     def activation(self, spot: Spot, stage: int, tensor: Tensor) -> None:
         stages = self._first.stages_at(spot)
         if spot.kind == "input":
-            return self._compare_input(spot, tensor, stages)
+            compare = self._compare_input if spot.microbatch >= 0 else self._note_data
+            return compare(spot, tensor, stages)
+        if spot.microbatch < 0 and not self._has_same_data.get(spot[1:4]):
+            return None
         is_output = spot.kind == "output"
         self._tick = 0 if is_output else self._tick + 1
         fits = []
@@ -145,6 +156,10 @@ class Reference:
             for own, pieces in taken:
                 parameters.overwrite(own, pieces)
             self._report.compared["gradient"].add((step, held.number))
+            if len(run := elements[gradient.start : gradient.stop]) and held.tensor.requires_grad:
+                is_faint = size_of(run) <= _FAINT * typical * math.sqrt(len(run))
+                name = self._name(held.model, held.path)
+                self._report.compared["faint" if is_faint else "clear"].add(name)
 
     def norm(self, step: int, norm: float, counted: dict[Held, Any]) -> None:
         for held, (is_counted, _) in counted.items():
@@ -219,12 +234,20 @@ class Reference:
         for report in first.own:
             for spot, stages in report.spots.items():
                 is_extra = spot.kind == "input" and spot.step == step and spot[:4] not in ran
+                is_extra &= spot.microbatch >= 0
                 # A pipeline may be filled up with microbatches that are all padding.
                 if is_extra and any((first.read(report, b) > 0).any() for b in stages.values()):
                     raise IncomparableError(
                         f"The program runs fewer microbatches in step {step} without model "
                         "parallelism. Their number must not depend on the layout."
                     )
+
+    def _note_data(self, spot: Spot, tensor: Tensor, stages: list[Any]) -> None:
+        """A warm-up or a sampler may well run on other data, which is no reason to stop."""
+        records = stages[-1 if _FOR_THE_LOSS.search(spot.path) else 0] if stages else []
+        fit = activations.fit(tensor, self._first.pieces_of(records)) if records else None
+        is_same = fit is not None and not fit.ranks
+        self._has_same_data[spot[1:4]] = self._has_same_data.get(spot[1:4], True) and is_same
 
     def _compare_input(self, spot: Spot, tensor: Tensor, stages: list[Any]) -> None:
         self._inputs.add(spot)
@@ -280,6 +303,7 @@ class Reference:
             key=lambda each: each.tick,
         )
         for each in (*outputs, *behind):
+            self._is_explained = each.fit.is_partial or each.fit.is_scaled
             return described(each.spot.kind, self._name(each.spot.model, each.spot.path), each.fit)  # type: ignore[arg-type]
         return described("gradient", names[0], self._wrong_gradients[wrong[0]]) if wrong else None
 
@@ -350,17 +374,9 @@ class Reference:
 
     def _conclude(self, found: Difference | None) -> None:
         """A difference counts only if the two runs are known to have had the same weights."""
-        if found and found.kind == "output" and self._first.guessed:
-            raise IncomparableError(
-                f"{min(self._first.guessed)} does not say how it is split, and {found.summary}\n"
-                "Give it Megatron's tensor_model_parallel and partition_dim, or declare it in "
-                "sharded_state_dict."
-            )
-        if found and self._report.strangers:
-            raise IncomparableError(
-                "The optimizer has parameters outside the modules that the program calls. They "
-                f"could not be given the same values, and {found.summary}"
-            )
+        if found:
+            draws = "draws" in self._report.traits
+            self._doubts.weigh(found, is_explained=self._is_explained, draws=draws)
         self._report.difference = found
 
 

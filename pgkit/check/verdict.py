@@ -1,11 +1,13 @@
 """What a check found, in words and as data."""
 
+import dataclasses
 from typing import Any, Literal
 
 import attrs
 
 from pgkit.errors import PgkitError
 from pgkit.layout.ranks import name_ranks
+from pgkit.runner.hangs import Hang
 
 Kind = Literal["copies", "output", "output gradient", "gradient", "norm", "weight"]
 Outcome = Literal["equal", "differs", "cannot compare"]
@@ -15,6 +17,8 @@ _MOST_NAMES = 3
 
 class IncomparableError(PgkitError, RuntimeError):
     """The two runs cannot be compared. The message says why."""
+
+    hang: Hang | None = None
 
 
 @attrs.frozen
@@ -62,6 +66,7 @@ class Verdict:
         difference: What differs first.
         corrections: Those of pgkit's that were seen to cure the difference.
         reason: Why the runs cannot be compared.
+        hang: If that is a hang, its `waits`, and how the missing ranks have `ended`.
         compared: For "equal", how many things of each kind were compared.
         not_compared: For "equal", what it does not speak for.
         largest_error: For "equal", the largest relative difference of a gradient.
@@ -75,6 +80,7 @@ class Verdict:
     compared: dict[str, int] = attrs.field(factory=dict, hash=False)
     not_compared: tuple[str, ...] = ()
     largest_error: float | None = None
+    hang: Hang | None = attrs.field(default=None, hash=False)
 
     @property
     def status(self) -> int:
@@ -85,6 +91,8 @@ class Verdict:
         """As `--json` prints it. An error that is not finite is `None`."""
 
         def finite(_owner: object, _field: object, value: object) -> object:
+            if isinstance(value, Hang):
+                return dataclasses.asdict(value)
             return None if isinstance(value, float) and not abs(value) < float("inf") else value
 
         return attrs.asdict(self, value_serializer=finite)
@@ -103,8 +111,14 @@ class Verdict:
                 for what, count in self.compared.items()
             )
             bound = max(self.largest_error or 0, 1e-7)
+            headline = f"{self.layout} gives what the program gives without model parallelism."
+            if str(self.layout).startswith("DP"):
+                headline = (
+                    f"the copies stay the same over {self.layout}, but the program ran with no "
+                    "model parallelism. Give it sizes above 1 to check more."
+                )
             lines = [
-                f"{self.layout} gives what the program gives without model parallelism.",
+                headline,
                 f"Compared: {counts}. Gradients are within {bound:.0e}.",
                 f"Not compared: {'; '.join(self.not_compared)}.",
             ]

@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "The exit status is 0 for equal, 1 for differs, and 2 for cannot compare. The keys of "
         "--json are outcome, layout, difference (kind, name, summary, step, ranks, error, cause, "
-        "parameters), corrections, reason, compared, not_compared and largest_error."
+        "parameters), corrections, reason, compared, not_compared, largest_error and hang (waits, "
+        "ended)."
     )
     parser.add_argument(
         "--nproc", type=int, required=True, metavar="N", help="start this many local ranks"

@@ -14,13 +14,13 @@ _MANY = 8
 
 
 class _Slots(dict[str, Any]):
-    """A function's attributes. Its code and its defaults are not in its `__dict__`."""
+    """Attributes that are in no `__dict__`: a function's code and defaults, or a module's class."""
 
-    def __init__(self, function: FunctionType) -> None:
-        self._function = function
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
 
     def get(self, name: str, default: object = None, /) -> Any:
-        return getattr(self._function, name, default)
+        return getattr(self._owner, name, default)
 
 
 class Bindings:
@@ -33,7 +33,8 @@ class Bindings:
         self._single: list[tuple[object, Mapping[str, object], str, object]] = []
         self._saved: list[tuple[list[Any], list[object]]] = []
         for owner, values in changes:
-            own = _Slots(owner) if isinstance(owner, FunctionType) else vars(owner)
+            has_slots = isinstance(owner, FunctionType) or "__class__" in values
+            own = _Slots(owner) if has_slots else vars(owner)
             many = isinstance(owner, ModuleType) and len(values) >= _MANY
             if many and values.keys() <= own.keys():
                 self._bulk.append((own, itemgetter(*values), dict(values)))

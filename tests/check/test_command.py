@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from pgkit.check.program import reference_arguments
+from pgkit.check import driver
+from pgkit.check.program import describe_failure, reference_arguments
 from pgkit.cli import main
+from pgkit.runner.hangs import Hang, Wait
+from pgkit.runner.local import Failure
 from tests.check.by_hand import loop
 from tests.check.warm import check_main
 
@@ -66,3 +69,19 @@ def test_the_references_flags_are_added_and_other_words_replace():
     assert reference_arguments(["model.tp=2"], "model.tp=1") == ["model.tp=2", "model.tp=1"]
     assert reference_arguments(["2", "a b"], "1 'a b'") == ["1", "a b"]
     assert reference_arguments(["2"], None) == ["2"]
+
+
+def test_a_hang_is_data_in_json():
+    hang = Hang([Wait("barrier", [0, 1], line="train.py:7", ranks=[0], missing=[1])], {1: "exited"})
+    verdict = driver.check(lambda job: hang, 2, 2, corrections=False)
+    assert "Rank 0 waits in barrier" in str(verdict)
+    assert Hang.from_json(json.loads(json.dumps(verdict.to_dict()))["hang"]) == hang
+
+
+def test_a_flag_after_the_script_gets_the_parsers_words_and_its_place():
+    output = "usage: train.py [-h]\ntrain.py: error: unrecognized arguments: --json\n"
+    failure, words = Failure(0, 2, "SystemExit: 2"), ["--steps", "9", "--json"]
+    assert describe_failure(failure, output, words, is_reference=False).splitlines()[1:] == [
+        "train.py: error: unrecognized arguments: --json",
+        "Put pgkit's own --json before the script's name.",
+    ]

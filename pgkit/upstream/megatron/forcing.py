@@ -3,11 +3,16 @@
 import argparse
 import functools
 import inspect
+import os
 import re
+import sys
+import sysconfig
 from collections.abc import Collection, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
+import yaml
 
 from pgkit.layout import Layout
 from pgkit.upstream.bindings import Bindings, Change
@@ -63,7 +68,20 @@ UNSPLIT = (
     )
 )
 _PATTERNS = ("hybrid_layer_pattern", "hybrid_override_pattern")  # "|" ends a pipeline stage
-_SIZE_FLAG = re.compile(r"(tp|pp|cp|ep|etp|vpp|(tensor|pipeline|context|expert)_parallel)(_size)?")
+_SIZE = re.compile(
+    r"(tp|pp|cp|ep|etp|(tensor|pipeline|context|expert|expert_tensor)(_model)?_parallel(ism)?"
+    r"|model_parallel)(_size|_degree)?",
+    re.IGNORECASE,
+)
+_VIRTUAL_SIZE = re.compile("vpp(_size)?")
+_OVERRIDE = re.compile(r"(?P<key>(.*[.+])?(?P<name>\w+))=(?P<value>\d+)")  # as Hydra's
+_LIBRARIES = ("torch", "megatron", "pgkit", "transformer_engine")
+
+
+def _is_split(name: object, value: object) -> bool:
+    """Whether a program's own setting is a size above 1."""
+    is_size = isinstance(name, str) and _SIZE.fullmatch(name) and isinstance(value, int | str)
+    return bool(is_size) and str(value).isdecimal() and int(str(value)) > 1
 
 
 @wrapping("glue", Scope.CALL, *(f"{config}.__setattr__" for config in _CONFIGS))
@@ -84,6 +102,7 @@ def forced_settings(stock: Any, forced: Mapping[str, object]) -> object:
     Scope.CALL,
     "torch.nn:Module._apply",
     "torch.nn.functional:dropout",
+    "torch.nn.functional:scaled_dot_product_attention",
     "torch:Tensor.bfloat16",
     "torch:Tensor.half",
     "torch:autocast.__enter__",
@@ -93,7 +112,10 @@ def exact_arithmetic() -> list[Change]:
     """Keeps a program's own casts in fp32 under `pgkit check`, and turns its own dropout off."""
     wrapper = find(".transformer.module:Float16Module")
     apply, enter = find("torch.nn:Module._apply"), find("torch:autocast.__enter__")
-    wrap = wrapper.__init__
+    wrap, attend = wrapper.__init__, find("torch.nn.functional:scaled_dot_product_attention")
+
+    def attend_to_all(*args: object, dropout_p: float = 0.0, **kwargs: object) -> object:
+        return attend(*args[:4], *([0.0, *args[5:]] if args[4:] else []), **kwargs)
 
     def apply_in_fp32(self: torch.nn.Module, convert: Any, *args: Any, **kwargs: Any) -> object:
         def widened(tensor: torch.Tensor) -> object:
@@ -114,6 +136,7 @@ def exact_arithmetic() -> list[Change]:
     return [
         (torch.nn.Module, {"_apply": apply_in_fp32}),
         (torch.nn.functional, {"dropout": lambda input, *args, **kwargs: input}),
+        (torch.nn.functional, {"scaled_dot_product_attention": attend_to_all}),
         (torch.Tensor, {"bfloat16": torch.Tensor.float, "half": torch.Tensor.float}),
         (torch.autocast, {"__enter__": enter_disabled}),
         (wrapper, {"__init__": wrap_in_fp32}),
@@ -143,9 +166,10 @@ def replicas_alone(world_size: int) -> list[Change]:
     def parse_unsplit(self: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> object:
         parsed, rest = parse(self, *args, **kwargs)
         for name, value in vars(parsed).items():
-            if _SIZE_FLAG.fullmatch(name) and type(value) is int and value > 1:
-                is_off = name.startswith("vpp") and not self.get_default(name)
-                vars(parsed)[name] = self.get_default(name) if is_off else 1
+            if _is_split(name, value):
+                vars(parsed)[name] = type(value)(1)
+            elif _VIRTUAL_SIZE.fullmatch(name) and type(value) is int and value > 1:
+                vars(parsed)[name] = 1 if self.get_default(name) else self.get_default(name)
             elif name in _PATTERNS and isinstance(value, str):
                 vars(parsed)[name] = value.replace("|", "")
             elif name == "cp_comm_type" and isinstance(value, list):
@@ -158,6 +182,64 @@ def replicas_alone(world_size: int) -> list[Change]:
         (Layout, {"__init__": flat_layout}),
         (argparse.ArgumentParser, {"parse_known_args": parse_unsplit}),
     ]
+
+
+@patch(
+    "glue",
+    Scope.CALL,
+    "os:_Environ.__getitem__",
+    "os:_Environ.get",
+    "sys:argv",
+    "yaml.constructor:SafeConstructor.construct_mapping",
+)
+def own_sizes_of_one() -> list[Change]:
+    """Has the reference of `pgkit check` read 1 for a size such as `tp_size`, from the
+    environment, from YAML and from `key=value` arguments."""
+    variables, constructor = type(os.environ), yaml.constructor.SafeConstructor
+    construct = constructor.construct_mapping
+
+    def reading(stock: Any) -> object:
+        def read(self: object, key: str, *args: object, **kwargs: object) -> object:
+            value = stock(self, key, *args, **kwargs)
+            return type(value)(1) if _is_split(key, value) else value
+
+        return read
+
+    def construct_unsplit(self: Any, *args: Any, **kwargs: Any) -> object:
+        mapping = construct(self, *args, **kwargs)
+        if str(getattr(self, "name", "")).endswith("run_config.yaml"):  # a checkpoint's layout
+            return mapping
+        return mapping | {key: 1 for key, value in mapping.items() if _is_split(key, value)}
+
+    def unsplit(word: str) -> str:
+        found = _OVERRIDE.fullmatch(word)
+        return f"{found['key']}=1" if found and _is_split(found["name"], found["value"]) else word
+
+    return [
+        (variables, {name: reading(getattr(variables, name)) for name in ("__getitem__", "get")}),
+        (sys, {"argv": list(map(unsplit, sys.argv))}),
+        (constructor, {"construct_mapping": construct_unsplit}),
+    ]
+
+
+@patch("glue", Scope.CALL, "torch:__class__")
+def own_dtypes_of_32_bits() -> list[Change]:
+    """Makes `torch.bfloat16` and `torch.float16` mean fp32 in a program's own code under
+    `pgkit check`, wherever it casts or makes a tensor."""
+    standard_library = sysconfig.get_path("stdlib")
+
+    def widened(name: str) -> property:
+        def read(module: ModuleType) -> object:
+            caller = sys._getframe(1)
+            package = str(caller.f_globals.get("__name__")).partition(".")[0]
+            file = caller.f_code.co_filename
+            is_installed = "-packages" in file or file.startswith(standard_library)
+            return vars(module)[name] if is_installed or package in _LIBRARIES else torch.float32
+
+        return property(read)
+
+    names = {name: widened(name) for name in ("bfloat16", "float16", "half")}
+    return [(torch, {"__class__": type("module", (type(torch),), names)})]
 
 
 @patch("glue", Scope.CALL, ".models.gpt:GPTModel.__init__", where_present=of_hybrid("__init__"))
@@ -183,10 +265,11 @@ def same_model_on_one_stage(vocabularies: Collection[int], masked: bool) -> list
 
 
 def for_the_first_run() -> Bindings:
-    return forced_settings(EXACT) + exact_arithmetic()
+    return forced_settings(EXACT) + exact_arithmetic() + own_dtypes_of_32_bits()
 
 
 def for_the_reference(world_size: int, vocabularies: Collection[int], *, masked: bool) -> Bindings:
     """`masked` says whether the first run hid the rows that pad its vocabulary."""
     unsplit = replicas_alone(world_size) + same_model_on_one_stage(vocabularies, masked)
-    return forced_settings(EXACT | UNSPLIT) + exact_arithmetic() + unsplit
+    exact = exact_arithmetic() + own_dtypes_of_32_bits()
+    return forced_settings(EXACT | UNSPLIT) + exact + unsplit + own_sizes_of_one()

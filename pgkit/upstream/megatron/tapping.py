@@ -1,5 +1,6 @@
 """Where `pgkit check` sees a program's modules and optimizers at work."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -81,6 +82,8 @@ def in_the_norm(optimizer: MegatronOptimizer) -> Iterator[tuple[int, bool, tuple
 
 
 def first_tensor(output: object) -> torch.Tensor | None:
+    if dataclasses.is_dataclass(output) and not isinstance(output, dict):
+        output = [getattr(output, field.name, None) for field in dataclasses.fields(output)]
     leaves = torch.utils._pytree.tree_leaves(output)
     return next((leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), None)
 
