@@ -104,3 +104,34 @@ def train(*ways):
                 dist.all_reduce(scale.grad, group=mpu.get_tensor_model_parallel_group())
             optimizer.step()
             optimizer.zero_grad()
+
+
+def stages_under_one_name():
+    """Each stage has a fixed share of the layers, so the reference has half the model."""
+    dist.init_process_group("nccl")
+    mpu.initialize_model_parallel(1, 2)
+    torch.manual_seed(dist.get_rank())
+    stage = nn.Linear(8, 8)
+    stage(torch.ones(2, 8)).sum().backward()
+    torch.optim.SGD(stage.parameters()).step()
+
+
+class Experts(nn.Module):
+    """Its weights are stacked, and say nothing of their split. All ranks have the same rows."""
+
+    def __init__(self, group):
+        super().__init__()
+        whole = torch.randn(4, 8, 8, generator=torch.Generator().manual_seed(0))
+        self.weight = nn.Parameter(whole.chunk(group.size())[group.rank()].clone())
+        self.group = group
+
+    def forward(self, rows):
+        return reduce_from_tensor_model_parallel_region((rows @ self.weight).sum(0), self.group)
+
+
+def own_experts():
+    dist.init_process_group("nccl")
+    mpu.initialize_model_parallel(expert_model_parallel_size=2)
+    model = Experts(mpu.get_expert_model_parallel_group())
+    model(torch.ones(2, 8)).square().sum().backward()
+    torch.optim.SGD(model.parameters()).step()

@@ -11,7 +11,7 @@ import yaml
 
 from pgkit.testing import run_ranks
 from pgkit.upstream.megatron import forcing
-from tests.check.habits import train
+from tests.check.habits import own_experts, stages_under_one_name, train
 from tests.check.warm import check_main
 
 VERDICTS = {
@@ -35,6 +35,18 @@ def test_each_habit_gets_its_verdict(ways):
     verdict, (outcome, words) = check_main(partial(train, *ways), 2), VERDICTS[ways]
     assert verdict.outcome == outcome, verdict
     assert words in str(verdict)
+
+
+@pytest.mark.slow
+def test_stages_that_share_their_names_are_not_taken_for_copies():
+    verdict = check_main(stages_under_one_name, 2)
+    assert str(verdict).startswith("cannot compare: Several pipeline stages have all of Linear")
+
+
+@pytest.mark.slow
+def test_unmarked_experts_are_placed_by_their_ep_rank():
+    verdict = check_main(own_experts, 2)
+    assert (verdict.outcome, verdict.layout) == ("equal", "EP 2, DP 2"), verdict
 
 
 def settings_around_the_reference():
