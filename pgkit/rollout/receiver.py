@@ -1,7 +1,6 @@
 """`WeightReceiver`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Self
 
@@ -13,7 +12,7 @@ from pgkit.arguments import as_count
 from pgkit.errors import ConfigError
 from pgkit.rollout.meeting import Meeting
 from pgkit.rollout.owners import Owners, moved
-from pgkit.rollout.targets import main_gpu, require_own_memory, tensors_in, wanted_blocks
+from pgkit.rollout.targets import Targets, main_gpu, require_own_memory, tensors_in, wanted_blocks
 from pgkit.rollout.transfer import PLAN, Transfer, seconds_of, terms_of
 from pgkit.tensors.transfer.holdings import Block
 from pgkit.tensors.transfer.rounds import DEFAULT_BUCKET_BYTES
@@ -29,9 +28,10 @@ class WeightReceiver:
 
     Args:
         store: The one that the `WeightSender` has.
-        targets: By Hugging Face name, a whole tensor, or `(tensor, offsets)` for the slice that
-            starts there. Experts may be named one by one or as transformers 5 stacks them. The
-            tensors are written in place, and may have any floating-point dtype.
+        targets: By Hugging Face name, a whole tensor, `(tensor, offsets)` for the slice that
+            starts there, or a list of such slices. Experts may be named one by one or as
+            transformers 5 stacks them. The tensors are written in place, and may have any
+            floating-point dtype.
         index: This receiver's number, from 0.
         count: How many receivers there are.
         bucket_bytes: A hand-over takes at most two of these in extra memory. The least that any
@@ -57,7 +57,7 @@ class WeightReceiver:
     def __init__(
         self,
         store: dist.Store,
-        targets: Mapping[str, Tensor | tuple[Tensor, Sequence[int]]],
+        targets: Targets,
         *,
         index: int,
         count: int,
@@ -68,14 +68,17 @@ class WeightReceiver:
         seconds, last = seconds_of(store, timeout), as_count("count", count) - 1
         meeting = Meeting.join(store, "receiver", as_count("index", index, 0, last), seconds)
         self._targets = targets
-        self._given = {name: (each, each.detach()) for name, each in tensors_in(targets).items()}
-        gpu = main_gpu(tensor for tensor, _ in self._given.values())
+        gpu = main_gpu(tensors_in(targets).values())
         about = {"on_gpu": gpu is not None}
         terms = meeting.exchange(PLAN, lambda: terms_of(backend, bucket_bytes, count) | about)
         self._views: dict[Block, list[Tensor]] = defaultdict(list)
 
         def blocks() -> list[Block]:
-            for block, view in wanted_blocks(targets, meeting.read(terms[0]["catalogue"])):
+            catalogue = meeting.read(terms[0]["catalogue"])
+            self._targets = self._targets_for(catalogue)
+            tensors = tensors_in(self._targets)
+            self._given = {name: (each, each.detach()) for name, each in tensors.items()}
+            for block, view in wanted_blocks(self._targets, catalogue):
                 self._views[block].append(view)
             require_own_memory(self._views)
             self._owners = Owners({name: view for name, (_, view) in self._given.items()})
@@ -116,6 +119,10 @@ class WeightReceiver:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _targets_for(self, catalogue: bytes) -> Targets:
+        """A subclass may choose its slices once it knows what the senders have."""
+        return self._targets
 
     def _require_memory(self) -> None:
         present = tensors_in(self._targets)

@@ -3,7 +3,7 @@
 import json
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,9 @@ from pgkit.errors import ConfigError, did_you_mean
 from pgkit.families.weights import Weight
 from pgkit.tensors.box import Box
 from pgkit.tensors.transfer.holdings import Block
+
+Slice = tuple[Tensor, Sequence[int]]
+Targets = Mapping[str, Tensor | Slice | list[Slice]]
 
 
 def catalogue_of(weights: Iterable[Weight]) -> bytes:
@@ -38,7 +41,7 @@ def wanted_blocks(targets: object, catalogue: bytes) -> Iterator[tuple[Block, Te
     if not isinstance(targets, Mapping):
         raise ConfigError(f"targets is a {type(targets).__name__}. Give a dict of tensors by name.")
     names = json.loads(catalogue)
-    for name, target in targets.items():
+    for name, target in _one_by_one(targets):
         if name not in names:
             hint = did_you_mean(name, (each for each in names if f"model.{each}" not in names))
             raise ConfigError(f"The model has no {name!r}.{hint} Leave it out.")
@@ -56,12 +59,20 @@ def wanted_blocks(targets: object, catalogue: bytes) -> Iterator[tuple[Block, Te
 
 def tensors_in(targets: object) -> dict[str, Tensor]:
     """Without their offsets. What is no tensor is left for `wanted_blocks` to refuse."""
-    return {
-        name: part
-        for name, each in (targets.items() if isinstance(targets, Mapping) else ())
-        for part in (each if isinstance(each, tuple | list) else [each])[:1]
-        if isinstance(part, Tensor)
-    }
+    found: dict[str, Tensor] = {}
+    seen = Counter[str]()
+    for name, each in _one_by_one(targets) if isinstance(targets, Mapping) else ():
+        seen[name] += 1
+        for part in (each if isinstance(each, tuple | list) else [each])[:1]:
+            if isinstance(part, Tensor):
+                found[name if seen[name] == 1 else f"{name} (slice {seen[name]})"] = part
+    return found
+
+
+def weight_shapes(catalogue: bytes) -> dict[str, tuple[int, ...]]:
+    """Each weight once, under its usual name."""
+    entries = (entry for each in json.loads(catalogue).values() for entry in each)
+    return {key: tuple(shape) for _, _, key, shape, _, _ in entries}
 
 
 def main_gpu(tensors: Iterable[Tensor]) -> torch.device | None:
@@ -82,6 +93,13 @@ def require_own_memory(views: Mapping[Block, list[Tensor]]) -> None:
                 f"The targets of {other.key} and {block.key} share memory, and the trainer's model "
                 "has two weights there. Give each its own tensor."
             )
+
+
+def _one_by_one(targets: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A name may have a list of slices."""
+    for name, target in targets.items():
+        several = isinstance(target, list) and target and isinstance(target[0], tuple | list)
+        yield from ((name, each) for each in (target if several else [target]))
 
 
 def _slice_of(name: str, target: Any, whole: tuple[int, ...]) -> tuple[Tensor, Box]:

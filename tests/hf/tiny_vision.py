@@ -133,3 +133,23 @@ def log_probs(model, given):
 def loss(model, step):
     each = (log_probs(model, one)[0] for one in samples(model.config.model_type, step))
     return -torch.cat(list(each)).mean()
+
+
+def save_processor(folder):
+    """Qwen's, whose words "w0", "w1" and so on are the tokens below the special ones."""
+    import tokenizers
+    import transformers
+
+    special = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+    words = [*(f"w{number}" for number in range(IMAGE)), *special]
+    numbers = {word: number for number, word in enumerate(words)}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, unk_token="w0"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    inner.add_special_tokens(special)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="w0")
+    sizes = {"patch_size": 2, "size": {"shortest_edge": 16, "longest_edge": 256}}
+    is_older = json.loads((folder / "config.json").read_text())["model_type"] == "qwen2_5_vl"
+    whole = transformers.Qwen2_5_VLProcessor if is_older else transformers.Qwen3VLProcessor
+    videos = transformers.Qwen2VLVideoProcessor if is_older else transformers.Qwen3VLVideoProcessor
+    images = transformers.Qwen2VLImageProcessor(**sizes)
+    whole(images, tokenizer, videos(**sizes)).save_pretrained(folder)

@@ -22,6 +22,7 @@ from pgkit.hf.errors import collective_of
 from pgkit.hf.files import TensorHeader, opened, read_headers
 from pgkit.hf.source import STEP, LenientFolder, ModelFiles
 from pgkit.integrations.verl import lora, model_folder, settings
+from pgkit.integrations.verl.adapters import RolloutAdapter, fields_for_rollout
 from pgkit.integrations.verl.dataset import media_in_data
 from pgkit.integrations.verl.hydra import job_settings
 from pgkit.training.muon import MUON_NAMES
@@ -49,7 +50,15 @@ class Builder:
         """Chunks, or a `MultimodalModel`. They are in DDP unless the engine only runs them."""
         self._refuse_media_without_tower()
         shape = read_architecture(settings.text_config_of(self.model))
-        built = self.load(self.model.local_path, lora=lora.lora_argument(self.model, shape))
+        adapter = lora.lora_argument(self.model, shape)
+        load_format = job_settings(self.engine)["actor_rollout_ref.rollout.load_format"]
+        goes_apart = adapter is not None and self._sends_adapter()
+        if goes_apart and isinstance(adapter, dict):
+            adapter = fields_for_rollout(adapter, shape, multimodal=self._loads_tower())
+        built = self.load(self.model.local_path, lora=adapter)
+        if goes_apart:
+            rank = self.model.lora.get("rank") or self.model.lora_rank
+            RolloutAdapter(built).require_fit(rank, load_format)
         chunks = language_of(built)
         lora.rescale_as_bridge(chunks, self.model)
         train_pad_token(chunks)

@@ -19,8 +19,9 @@ from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import Collective
 from pgkit.hf.pretrained import names_in_source
 from pgkit.integrations.verl import batches, refusals, settings
+from pgkit.integrations.verl.adapters import RolloutAdapter
 from pgkit.integrations.verl.batches import microbatch_of, model_output, setting
-from pgkit.integrations.verl.building import Builder, language_of
+from pgkit.integrations.verl.building import Builder
 from pgkit.integrations.verl.folder import Folder
 from pgkit.integrations.verl.metrics import extremes_in, with_results
 from pgkit.integrations.verl.resuming import resume, start_from
@@ -197,15 +198,15 @@ class Engine(BaseEngine):  # type: ignore[misc]
     ) -> tuple[Iterator[tuple[str, Tensor]], Json | None]:
         """An adapter that is not to be merged goes apart from the base, as vLLM takes it."""
         self._load()
-        lora = lora_of(self.module)
-        if lora is None or self.model_config.lora.get("merge"):
+        if not lora_of(self.module) or self.model_config.lora.get("merge"):
             return self._for_rollout(), None
         from peft import LoraConfig, TaskType
 
-        fields: Json = {**lora.config, "task_type": TaskType.CAUSAL_LM}
+        adapter = RolloutAdapter(self.model)
+        fields: Json = {**adapter.config, "task_type": TaskType.CAUSAL_LM}
         config = LoraConfig(**fields).to_dict()
         if base_sync_done:
-            return self._for_rollout(merge_lora=False), config
+            return adapter.weights(), config
         with hf.adapter_disabled(self.model):
             return self._for_rollout(), config
 
@@ -238,11 +239,10 @@ class Engine(BaseEngine):  # type: ignore[misc]
             refusals.refuse_hdfs("hdfs_path", hdfs_path)
             resume(self, Folder(local_path), contents)
 
-    def _for_rollout(self, *, merge_lora: bool = True) -> Iterator[tuple[str, Tensor]]:
+    def _for_rollout(self) -> Iterator[tuple[str, Tensor]]:
         """The rollout builds the whole of `model.path`, even if only its text part is trained."""
-        named = str if self._whole and merge_lora else names_in_source(language_of(self.model))
-        weights = hf.iter_weights(self.model, merge_lora=merge_lora)
-        return ((named(name), tensor) for name, tensor in weights)
+        named = str if self._whole else names_in_source(self.module)
+        return ((named(name), tensor) for name, tensor in hf.iter_weights(self.model))
 
     def training_state(self, contents: set[str]) -> tuple[Any, Any]:
         optimizer = self.optimizer if "optimizer" in contents else None

@@ -12,6 +12,7 @@ _OF_THE_JOB = (
     "actor_rollout_ref.actor.checkpoint.async_save",
     "actor_rollout_ref.actor.freeze_vision_tower",
     "actor_rollout_ref.rollout.checkpoint_engine.backend",
+    "actor_rollout_ref.rollout.load_format",
     "algorithm.adv_estimator",
     "critic.enable",
     "data.custom_cls.path",

@@ -1,0 +1,214 @@
+"""A running vLLM beside a trainer, and what each of them makes of the same prompt."""
+
+import concurrent.futures
+import json
+import os
+
+import peft
+import PIL.Image
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import transformers
+import vllm
+from verl.workers.rollout.vllm_rollout import utils as verl_worker
+from vllm.lora.request import LoRARequest
+
+from pgkit import ConfigError, GroupError, Layout, ProcessGroupCollection, hf, training
+from pgkit.families.fields import read_architecture
+from pgkit.families.multimodal import text_config
+from pgkit.integrations.verl.adapters import RolloutAdapter, fields_for_rollout
+from pgkit.integrations.vllm import LLMReceiver
+from pgkit.rollout import WeightSender
+from tests.hf import tiny, tiny_vision
+from tests.integrations import in_verl
+
+OURS = "pgkit.integrations.vllm.WorkerExtension"
+VERLS = f"{verl_worker.__name__}.vLLMColocateWorkerExtension"
+ADAPTER = LoRARequest(
+    verl_worker.VLLM_LORA_NAME, verl_worker.VLLM_LORA_INT_ID, verl_worker.VLLM_LORA_PATH
+)
+WORDS = list(range(3, 40))  # more than two blocks, which the prefix cache keeps
+LORA = {"r": 8, "lora_alpha": 12, "target_modules": "all-linear"}
+LORA |= {"exclude_modules": ["kv_b_proj", "in_proj_qkvz", "in_proj_ba"], "init_lora_weights": False}
+
+
+def engine(folder, extension=OURS, **options):
+    """With random weights. By default each rank of the world has one of its workers."""
+    usual = {"load_format": "dummy", "dtype": "float32", "enforce_eager": True, "seed": 0}
+    usual |= {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 64}
+    usual |= {"block_size": 16, "kv_cache_memory_bytes": 2**22, "skip_mm_profiling": True}
+    usual |= {"distributed_executor_backend": "external_launcher"}
+    usual |= {"tensor_parallel_size": int(os.environ["WORLD_SIZE"])}
+    return vllm.LLM(str(folder), worker_extension_cls=extension, **usual | options)
+
+
+def text_prompt():
+    """For vLLM, and for the trainer."""
+    return {"prompt_token_ids": WORDS}, {"input_ids": torch.tensor([WORDS])}
+
+
+def image_prompt(folder):
+    pixels = torch.randint(256, (8, 12, 3), generator=torch.Generator().manual_seed(0))
+    image = PIL.Image.fromarray(pixels.byte().numpy())
+    text = " ".join(f"w{number}" for number in WORDS)
+    text = f"w5 <|vision_start|><|image_pad|><|vision_end|> {text}"
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    sample = processor(text=[text], images=[image], return_tensors="pt")
+    sample = {name: sample[name] for name in ("input_ids", "pixel_values", "image_grid_thw")}
+    return {"prompt": text, "multi_modal_data": {"image": image}}, sample
+
+
+def generate(llm, prompt, adapter=None):
+    """Some tokens, and their probabilities."""
+    ordinary = list(range(tiny_vision.IMAGE))
+    sampling = vllm.SamplingParams(
+        max_tokens=5,
+        logprobs=0,
+        ignore_eos=True,
+        detokenize=False,
+        seed=0,
+        allowed_token_ids=ordinary,
+    )
+    (answer,) = llm.generate(prompt[0], sampling, lora_request=adapter, use_tqdm=False)[0].outputs
+    found = [
+        each[token].logprob for token, each in zip(answer.token_ids, answer.logprobs, strict=True)
+    ]
+    return torch.tensor([answer.token_ids]), torch.tensor(found).exp()
+
+
+def batch_of(prompt, tokens):
+    ids = torch.cat([prompt[1]["input_ids"], tokens], dim=1)
+    return [prompt[1] | {"input_ids": ids[:, :-1], "labels": ids[:, 1:]}]
+
+
+def distance(llm, model, prompt, adapter=None):
+    """The most by which vLLM's probabilities and the trainer's differ."""
+    tokens, found = generate(llm, prompt, adapter)
+    (expected,) = training.compute_log_probs(model, batch_of(prompt, tokens))
+    return (found - expected[0, -len(found) :].exp()).abs().max().item()
+
+
+def new_store():
+    is_first, port = dist.get_rank() == 0, [0]
+    if is_first:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        port = [store.port]
+    dist.broadcast_object_list(port)
+    return store if is_first else dist.TCPStore("127.0.0.1", port[0])
+
+
+def together(sending, receiving):
+    """The two ends of a hand-over wait for each other. It gives a finished future for each."""
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        return threads.submit(sending), threads.submit(receiving)
+
+
+def connect(model, llm):
+    store, workers = new_store(), llm.llm_engine.vllm_config.parallel_config.world_size
+    return together(
+        lambda: WeightSender(model, store, receivers=workers, timeout=300),
+        lambda: LLMReceiver(llm, store, timeout=300),
+    )
+
+
+def give_as_verl_does(llm, weights, peft_config, base_sync_done):
+    """What its worker calls once the tensors have crossed from the trainer's process."""
+    llm.collective_rpc("remove_lora", args=(ADAPTER.lora_int_id,))
+    llm.collective_rpc("_update_weights", args=(list(weights), peft_config, base_sync_done))
+    llm.reset_prefix_cache()
+
+
+def merged_and_apart(folder, lora, sees, has_experts):
+    """The distances before and after a hand-over, and without and with the adapter apart."""
+    prompt = image_prompt(folder) if sees else text_prompt()
+    with ProcessGroupCollection.create(Layout(2), timeout=300) as groups:
+        config = json.loads((folder / "config.json").read_text())
+        shape = read_architecture(text_config(config) if sees else config)
+        lora = fields_for_rollout(LORA | lora, shape, multimodal=sees)
+        options = {"lora": lora, "dtype": "fp32", "progress": False, "vision": sees}
+        model = hf.from_pretrained(folder, groups=groups, **options)
+        llm = engine(folder)
+        found = {"before": distance(llm, model, prompt)}  # which also fills vLLM's caches
+        sender, receiver = (each.result() for each in connect(model, llm))
+        with sender, receiver:
+            assert [each.result() for each in together(sender.send, receiver.receive)] == [1, 1]
+        found["merged"] = distance(llm, model, prompt)
+
+        if sees and has_experts:  # vLLM reads their makers' form, which transformers does not write
+            with hf.adapter_disabled(model):
+                base = {name: each.contiguous() for name, each in hf.iter_weights(model)}
+            if not dist.get_rank():
+                safetensors.torch.save_file(base, folder / "base")
+                (folder / "base").replace(folder / "model.safetensors")
+            dist.barrier()
+        load_format = "safetensors" if has_experts else "dummy"
+        llm = engine(folder, VERLS, enable_lora=True, max_lora_rank=8, load_format=load_format)
+        adapter = RolloutAdapter(model)
+        adapter.require_fit(8, load_format)
+        if not has_experts:
+            with hf.adapter_disabled(model):
+                give_as_verl_does(llm, hf.iter_weights(model), adapter.config, False)
+        give_as_verl_does(llm, adapter.weights(), adapter.config, True)
+        found["without"] = distance(llm, model, prompt)
+        found["apart"] = distance(llm, model, prompt, ADAPTER)
+    return found
+
+
+def with_own_workers(folder):
+    """The distances before and after the hand-over of each step."""
+    prompt, found = text_prompt(), {"before": [], "after": []}
+    del os.environ["CUDA_VISIBLE_DEVICES"]  # run_ranks empties it, and vLLM then expects Triton
+    del os.environ["TORCHELASTIC_USE_AGENT_STORE"]  # or else no worker hosts their store
+    workers = {"distributed_executor_backend": "mp", "tensor_parallel_size": 2}
+    llm = engine(folder / "model", enable_expert_parallel=True, **workers)
+    with ProcessGroupCollection.create(Layout(1), timeout=300) as groups:
+        shallow = hf.from_pretrained(folder / "shallow", groups=groups, progress=False)
+        for end in connect(shallow, llm):
+            with pytest.raises(ConfigError, match=r"no weights for vLLM's model\.layers\.1\."):
+                end.result()
+        model = hf.from_pretrained(folder / "model", groups=groups, progress=False)
+        optimizer = training.get_optimizer(model, {"lr": 1e-2})
+        sender, receiver = (each.result() for each in connect(model, llm))
+        assert receiver.version is None
+        for step in (1, 2):
+            training.train_step(model, optimizer, batch_of(prompt, torch.tensor([[1, 2]])))
+            found["before"].append(distance(llm, model, prompt))
+            assert [end.result() for end in together(sender.send, receiver.receive)] == [step] * 2
+            found["after"].append(distance(llm, model, prompt))
+        sender.close()
+        with receiver, pytest.raises(GroupError, match="Sender 0 has closed"):
+            receiver.receive()
+        assert receiver.version == 2
+    llm.llm_engine.engine_core.shutdown()
+    return found
+
+
+def from_verls_actor(folder):
+    """With verl's default targets. The distances without and with the adapter, after a step."""
+
+    def actor_with(*settings, load_format="safetensors"):
+        own = [f"actor_rollout_ref.model.{each}" for each in settings]
+        own += [f"actor_rollout_ref.rollout.load_format={load_format}"]
+        return in_verl.worker_of(in_verl.ppo_config(folder, own), "actor")
+
+    actor, prompt = actor_with("lora_rank=8").engine, text_prompt()
+    training.train_step(actor.model, actor.optimizer, batch_of(prompt, torch.tensor([[1, 2]])))
+    llm = engine(folder / "model", VERLS, enable_lora=True, max_lora_rank=8, load_format="auto")
+    give_as_verl_does(llm, *actor.get_per_tensor_param(base_sync_done=True), True)
+
+    hf.save_pretrained(actor.model, folder / "adapter", progress=False)
+    in_peft = peft.PeftModel.from_pretrained(tiny.reload(folder / "model"), folder / "adapter")
+    (batch,) = batch_of(prompt, torch.tensor([[1]]))
+    tokens = torch.distributions.Categorical(logits=in_peft(batch["input_ids"]).logits)
+    (own,) = training.compute_log_probs(actor.model, [batch])
+    torch.testing.assert_close(own, tokens.log_prob(batch["labels"]))
+
+    with pytest.raises(ConfigError, match=r"Give rollout\.load_format=safetensors"):
+        actor_with("lora_rank=8", load_format="dummy")
+    with pytest.raises(ConfigError, match="has rank 8, and verl starts the rollout for rank 4"):
+        actor_with("lora_rank=4", f"lora_adapter_path={folder}/adapter")
+    with pytest.raises(ConfigError, match="does not apply the adapter of kv_b_proj"):
+        actor_with("lora_rank=4", f"path={folder}/latent")
+    return distance(llm, actor.model, prompt), distance(llm, actor.model, prompt, ADAPTER)
