@@ -1,10 +1,11 @@
 """A task that a tiny model learns in a few steps: to answer in digits.
 
-`python task.py FOLDER` writes the model and the prompts, and verl calls `compute_score`.
+`python task.py FOLDER` writes a model and prompts where there are none. verl calls `compute_score`.
 """
 
 import string
 import sys
+import tempfile
 from pathlib import Path
 
 import pandas
@@ -59,5 +60,10 @@ def write_prompts(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    write_model(Path(sys.argv[1], "model"))
-    write_prompts(Path(sys.argv[1], "data.parquet"))
+    folder = Path(sys.argv[1])
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as unfinished:
+        for name, write in (("model", write_model), ("data.parquet", write_prompts)):
+            if not (folder / name).exists():
+                write(Path(unfinished, name))
+                Path(unfinished, name).rename(folder / name)

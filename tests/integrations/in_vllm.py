@@ -16,6 +16,7 @@ from verl.workers.rollout.vllm_rollout import utils as verl_worker
 from vllm.lora.request import LoRARequest
 
 from pgkit import ConfigError, GroupError, Layout, ProcessGroupCollection, hf, training
+from pgkit.checkpoint import CheckpointError
 from pgkit.families.fields import read_architecture
 from pgkit.families.multimodal import text_config
 from pgkit.integrations.verl.adapters import RolloutAdapter, fields_for_rollout
@@ -30,8 +31,7 @@ ADAPTER = LoRARequest(
     verl_worker.VLLM_LORA_NAME, verl_worker.VLLM_LORA_INT_ID, verl_worker.VLLM_LORA_PATH
 )
 WORDS = list(range(3, 40))  # more than two blocks, which the prefix cache keeps
-LORA = {"r": 8, "lora_alpha": 12, "target_modules": "all-linear"}
-LORA |= {"exclude_modules": ["kv_b_proj", "in_proj_qkvz", "in_proj_ba"], "init_lora_weights": False}
+LORA = {"r": 8, "lora_alpha": 12, "target_modules": "all-linear", "init_lora_weights": False}
 
 
 def engine(folder, extension=OURS, **options):
@@ -170,7 +170,10 @@ def with_own_workers(folder):
                 end.result()
         model = hf.from_pretrained(folder / "model", groups=groups, progress=False)
         optimizer = training.get_optimizer(model, {"lr": 1e-2})
+        earlier = [each.result() for each in connect(model, llm)]
         sender, receiver = (each.result() for each in connect(model, llm))
+        for end in earlier:
+            end.close()
         assert receiver.version is None
         for step in (1, 2):
             training.train_step(model, optimizer, batch_of(prompt, torch.tensor([[1, 2]])))
@@ -188,14 +191,17 @@ def with_own_workers(folder):
 def from_verls_actor(folder):
     """With verl's default targets. The distances without and with the adapter, after a step."""
 
-    def actor_with(*settings, load_format="safetensors"):
+    def actor_with(*settings, **rollout):
         own = [f"actor_rollout_ref.model.{each}" for each in settings]
-        own += [f"actor_rollout_ref.rollout.load_format={load_format}"]
+        rollout = {"name": "vllm"} | rollout
+        own += [f"actor_rollout_ref.rollout.{name}={value}" for name, value in rollout.items()]
         return in_verl.worker_of(in_verl.ppo_config(folder, own), "actor")
 
     actor, prompt = actor_with("lora_rank=8").engine, text_prompt()
     training.train_step(actor.model, actor.optimizer, batch_of(prompt, torch.tensor([[1, 2]])))
     llm = engine(folder / "model", VERLS, enable_lora=True, max_lora_rank=8, load_format="auto")
+    with pytest.raises(ConfigError, match=f"worker_extension_cls='{OURS}'"):
+        LLMReceiver(llm, new_store())
     give_as_verl_does(llm, *actor.get_per_tensor_param(base_sync_done=True), True)
 
     hf.save_pretrained(actor.model, folder / "adapter", progress=False)
@@ -205,10 +211,26 @@ def from_verls_actor(folder):
     (own,) = training.compute_log_probs(actor.model, [batch])
     torch.testing.assert_close(own, tokens.log_prob(batch["labels"]))
 
-    with pytest.raises(ConfigError, match=r"Give rollout\.load_format=safetensors"):
+    with pytest.raises(ConfigError, match=r"Give rollout\.load_format=auto"):
         actor_with("lora_rank=8", load_format="dummy")
-    with pytest.raises(ConfigError, match="has rank 8, and verl starts the rollout for rank 4"):
-        actor_with("lora_rank=4", f"lora_adapter_path={folder}/adapter")
+    with pytest.raises(ConfigError, match="has rank 8, and verl starts the rollout for rank 1"):
+        actor_with("lora_rank=1", f"lora_adapter_path={folder}/adapter")
+    actor_with("lora_rank=4", f"lora_adapter_path={folder}/adapter")  # verl makes that 8
     with pytest.raises(ConfigError, match="does not apply the adapter of kv_b_proj"):
-        actor_with("lora_rank=4", f"path={folder}/latent")
+        actor_with("lora_rank=4", f"path={folder}/latent", "target_modules=[kv_b_proj]")
+
+    # Another rollout gets PEFT's own adapter, whose checkpoint then resumes merged, or not at all.
+    other = actor_with("lora_rank=8", name="sglang").engine
+    weights, _ = other.get_per_tensor_param(base_sync_done=True)
+    expected = dict(hf.iter_weights(other.model, merge_lora=False))
+    tiny.assert_same_bits(dict(weights), expected)
+    other.save_checkpoint(str(folder / "saved"))
+    merging = actor_with("lora_rank=8", "lora.merge=true").engine
+    merging.load_checkpoint(str(folder / "saved"))
+    tiny.assert_same_bits(dict(hf.iter_weights(merging.model, merge_lora=False)), expected)
+    with pytest.raises(CheckpointError, match=r"was saved with lora\.alpha_pattern"):
+        actor.load_checkpoint(str(folder / "saved"))
+    attention = ("lora_rank=8", "target_modules=[q_proj,o_proj]")
+    actor_with(*attention, name="sglang").engine.save_checkpoint(str(folder / "attention"))
+    actor_with(*attention).engine.load_checkpoint(str(folder / "attention"))
     return distance(llm, actor.model, prompt), distance(llm, actor.model, prompt, ADAPTER)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 import torch
-import transformers
 
 from tests.hf import tiny
 
@@ -14,6 +13,8 @@ class Replay:
     """With a critic it is PPO, and without one GRPO."""
 
     def __init__(self, actor, *, lr, critic=None, kl=0.0, epochs=1):
+        import transformers
+
         self.encode = transformers.PreTrainedTokenizerFast.from_pretrained(actor).encode
         self.actor, self.reference = tiny.reload(actor), tiny.reload(actor)
         self.critic = critic and tiny.with_eager_experts(

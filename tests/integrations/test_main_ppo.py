@@ -1,5 +1,6 @@
 """verl's unedited main_ppo, with real Ray and a running vLLM, against a replay in transformers."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -25,10 +26,14 @@ def run(command, folder, name, overrides):
         f"+{role}.optim.override_optimizer_config.adam_eps=1e-4" for role in (ACTOR, "critic")
     ]
     log = folder / f"{name}.jsonl"
-    with (folder / f"{name}.log").open("w+") as output:
-        environment = os.environ | {"VERL_FILE_LOGGER_PATH": str(log)}
-        done = subprocess.run([*command, *overrides], env=environment, stdout=output, stderr=output)
-    assert not done.returncode, (folder / f"{name}.log").read_text()[-6000:]
+    printed, options = folder / f"{name}.log", {"stderr": subprocess.STDOUT}
+    options |= {"env": os.environ | {"VERL_FILE_LOGGER_PATH": str(log)}, "timeout": 1800}
+    for _ in range(3):  # on a busy machine, Ray itself may give up before verl has begun
+        with printed.open("w") as output:
+            done = subprocess.run([*command, *overrides], stdout=output, **options)
+        if "The current node timed out during startup" not in printed.read_text():
+            break
+    assert not done.returncode, printed.read_text()[-6000:]
     return {
         line["step"]: (line["data"], json_lines(folder / name / f"{line['step']}.jsonl"))
         for line in json_lines(log)
@@ -54,17 +59,39 @@ def test_the_make_targets_grpo_learns_as_transformers_would(tmp_path):
     assert steps[6][0]["critic/score/mean"] > steps[1][0]["critic/score/mean"] + 0.1
 
 
-def test_ppo_on_an_moe_with_three_layouts_resumes_on_another(tmp_path, monkeypatch):
+@pytest.fixture
+def task(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
-    import task
+    return importlib.import_module("task")
 
-    fields = {"vocab_size": len(task.LETTERS), "eos_token_id": 0, "attention_dropout": 0.0}
+
+def save_moe(task, folder, *head, **fields):
+    fields |= {"vocab_size": len(task.LETTERS), "eos_token_id": 0, "attention_dropout": 0.0}
     fields |= {"num_hidden_layers": 2, "mlp_only_layers": [], "use_sliding_window": False}
-    tiny.reference("qwen3_moe", **fields).save_pretrained(tmp_path / "model")
-    critic = tiny.reference("qwen3_moe", "TokenClassification", num_labels=1, **fields)
-    critic.save_pretrained(tmp_path / "critic")
-    for name in ("model", "critic"):
-        task.write_tokenizer(tmp_path / name)
+    tiny.reference("qwen3_moe", *head, **fields).save_pretrained(folder)
+    task.write_tokenizer(folder)
+
+
+def test_lora_on_an_moe_goes_apart_with_only_its_rank_given(tmp_path, task):
+    import safetensors.torch
+
+    save_moe(task, tmp_path / "model")
+    overrides = ["actor_rollout_ref.model.lora_rank=4", "trainer.total_training_steps=3"]
+    overrides += [f"{ACTOR}.use_kl_loss=True", "trainer.save_freq=3"]
+    steps = run([EXAMPLE / "grpo", tmp_path], tmp_path, "lora", overrides)
+    assert list(steps) == [1, 2, 3]
+    for step, (metrics, _) in steps.items():
+        assert metrics["training/rollout_probs_diff_max"] < 1e-5, step
+    assert steps[1][0]["actor/kl_loss"] < 1e-8 < 1e-3 < steps[3][0]["actor/kl_loss"]
+    adapter = tmp_path / "saves/global_step_3/actor/model/huggingface/adapter"
+    trained = safetensors.torch.load_file(adapter / "adapter_model.safetensors")
+    of_experts = [each for name, each in trained.items() if "experts" in name and "_B" in name]
+    assert [bool(each.any()) for each in of_experts] == [True] * 4
+
+
+def test_ppo_on_an_moe_with_three_layouts_resumes_on_another(tmp_path, task):
+    save_moe(task, tmp_path / "model")
+    save_moe(task, tmp_path / "critic", "TokenClassification", num_labels=1)
     task.write_prompts(tmp_path / "data.parquet")
 
     common = [

@@ -16,12 +16,12 @@ import socket
 import subprocess
 import sys
 
-# Not Ray or verl, which read their settings as they are imported.
+# Not Ray or verl, which read their settings as they are imported, and not Megatron, which the
+# engine imports in its own time.
 PRELOADED = (
     "datasets",
     "tensordict",
     "peft",
-    "megatron.core.models.gpt",
     "vllm.entrypoints.cli.serve",
     "vllm.v1.worker.gpu_worker",
 )

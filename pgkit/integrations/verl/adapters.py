@@ -27,25 +27,31 @@ _TAKEN_FUSED = ("gpt_oss", "qwen3_5_moe_text")
 _SHARED_GATE = "shared_expert_gate"
 # Latent attention's, which decoding bypasses, and those of Qwen3-Next's delta nets.
 _NOT_APPLIED = ("kv_b_proj", "in_proj_qkvz", "in_proj_ba")
+# verl starts vLLM for the first of these that is enough, and without LoRA for 0.
+_RANKS = (0, 1, 8, 16, 32, 64, 128, 256, 320, 512)
 _MERGE = "set model.lora.merge=True"
 
 
 def fields_for_rollout(fields: Json, shape: Architecture, *, multimodal: bool) -> Json:
-    """Without what PEFT adds to an MoE: a doubled rank on gate and up, and the routers."""
+    """Without PEFT's doubled rank on experts, and what of "all-linear" vLLM would not apply."""
     if not shape.experts:
         return fields
     excluded = fields.get("exclude_modules") or []
     if fields.get("target_modules") == "all-linear" and not isinstance(excluded, str):
-        fields = fields | {"exclude_modules": [*excluded, _SHARED_GATE]}
+        fields = fields | {"exclude_modules": [*excluded, _SHARED_GATE, *_NOT_APPLIED]}
     if multimodal:  # PEFT adds no more there
         return fields
-    fields = fields | {
-        "rank_pattern": {_GATE_UP: fields["r"]},
-        "alpha_pattern": {_GATE_UP: fields["lora_alpha"]},
-    }
+    targets = targets_of(shape, read_peft_config(fields))
+    if any(
+        each.name.endswith("experts.gate_up_proj") and each.rank > fields["r"] for each in targets
+    ):
+        fields = fields | {
+            "rank_pattern": {_GATE_UP: fields["r"]},
+            "alpha_pattern": {_GATE_UP: fields["lora_alpha"]},
+        }
     if fields.get("target_modules") != "all-linear":
         return fields
-    kept = [each for each in targets_of(shape, read_peft_config(fields)) if not _is_router(each)]
+    kept = [each for each in targets if not _is_router(each)]
     modules = {each.name.rpartition(".")[2] for each in kept if not each.parameter}
     parameters = {each.name.split(".", 3)[3] for each in kept if each.parameter}
     parameters.update(fields.get("target_parameters") or ())
@@ -73,14 +79,15 @@ class RolloutAdapter:
         self._is_fused = self._named is in_multimodal or self._shape.family in _TAKEN_FUSED
         rank = max(target.rank for target in self._targets)
         uniform = {"r": rank, "lora_alpha": rank, "use_rslora": False}
-        self.config = source.lora | uniform | {"rank_pattern": {}, "alpha_pattern": {}}
+        self.config: Json = source.lora | uniform | {"rank_pattern": {}, "alpha_pattern": {}}
 
-    def require_fit(self, rollout_rank: int, load_format: str) -> None:
+    def require_fit(self, given_rank: int, load_format: str) -> None:
         """With a "dummy" `load_format`, verl sends the base too."""
+        rollout_rank = next((rank for rank in _RANKS if rank >= given_rank), given_rank)
         if self._shape.experts and "dummy" in load_format:
             raise ConfigError(
                 "Once LoRA is on, vLLM fails on the experts' own weights or drops them. Give "
-                f"rollout.load_format=safetensors, so that it reads them at its start, or {_MERGE}."
+                f"rollout.load_format=auto, so that it reads them at its start, or {_MERGE}."
             )
         for target in self._targets:
             if target.rank > rollout_rank:
@@ -96,8 +103,8 @@ class RolloutAdapter:
                 )
             if (name := target.name.rpartition(".")[2]) in _NOT_APPLIED:
                 raise ConfigError(
-                    f"vLLM does not apply the adapter of {name} as it is trained. Add that to "
-                    f"model.exclude_modules, or {_MERGE}."
+                    f"vLLM does not apply the adapter of {name} as it is trained. Leave it out of "
+                    f"LoRA's targets, or {_MERGE}."
                 )
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

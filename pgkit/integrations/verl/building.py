@@ -24,7 +24,7 @@ from pgkit.hf.source import STEP, LenientFolder, ModelFiles
 from pgkit.integrations.verl import lora, model_folder, settings
 from pgkit.integrations.verl.adapters import RolloutAdapter, fields_for_rollout
 from pgkit.integrations.verl.dataset import media_in_data
-from pgkit.integrations.verl.hydra import job_settings
+from pgkit.integrations.verl.hydra import job_settings, uses_vllm
 from pgkit.training.muon import MUON_NAMES
 from pgkit.training.refusals import check_steppable
 from pgkit.upstream.megatron.vocabulary import train_pad_token
@@ -51,12 +51,12 @@ class Builder:
         self._refuse_media_without_tower()
         shape = read_architecture(settings.text_config_of(self.model))
         adapter = lora.lora_argument(self.model, shape)
-        load_format = job_settings(self.engine)["actor_rollout_ref.rollout.load_format"]
-        goes_apart = adapter is not None and self._sends_adapter()
-        if goes_apart and isinstance(adapter, dict):
+        goes_to_vllm = adapter is not None and self._sends_adapter() and uses_vllm(self.engine)
+        if goes_to_vllm and isinstance(adapter, dict):
             adapter = fields_for_rollout(adapter, shape, multimodal=self._loads_tower())
         built = self.load(self.model.local_path, lora=adapter)
-        if goes_apart:
+        if goes_to_vllm:
+            load_format = job_settings(self.engine)["actor_rollout_ref.rollout.load_format"]
             rank = self.model.lora.get("rank") or self.model.lora_rank
             RolloutAdapter(built).require_fit(rank, load_format)
         chunks = language_of(built)

@@ -21,8 +21,9 @@ from pgkit.hf.pretrained import names_in_source
 from pgkit.integrations.verl import batches, refusals, settings
 from pgkit.integrations.verl.adapters import RolloutAdapter
 from pgkit.integrations.verl.batches import microbatch_of, model_output, setting
-from pgkit.integrations.verl.building import Builder
+from pgkit.integrations.verl.building import Builder, language_of
 from pgkit.integrations.verl.folder import Folder
+from pgkit.integrations.verl.hydra import uses_vllm
 from pgkit.integrations.verl.metrics import extremes_in, with_results
 from pgkit.integrations.verl.resuming import resume, start_from
 from pgkit.integrations.verl.saving import Saver
@@ -39,6 +40,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
     """
 
     _whole: training.MultimodalModel | None = None
+    _sends_pefts_form = False
 
     def __init__(
         self, model_config: Any, engine_config: Any, optimizer_config: Any, checkpoint_config: Any
@@ -56,6 +58,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
         )
         self.mode: str | None = None
         self.is_critic = model_config.model_type == "value_model"
+        self._sends_pefts_form = not uses_vllm(engine_config)
         self.builder = Builder(model_config, engine_config, optimizer_config, self.groups)
         self.saver = Saver(self)
 
@@ -196,17 +199,18 @@ class Engine(BaseEngine):  # type: ignore[misc]
     def get_per_tensor_param(
         self, base_sync_done: bool = False, **unused: object
     ) -> tuple[Iterator[tuple[str, Tensor]], Json | None]:
-        """An adapter that is not to be merged goes apart from the base, as vLLM takes it."""
+        """An adapter that is not to be merged goes apart from the base."""
         self._load()
-        if not lora_of(self.module) or self.model_config.lora.get("merge"):
+        lora = lora_of(self.module)
+        if lora is None or self.model_config.lora.get("merge"):
             return self._for_rollout(), None
         from peft import LoraConfig, TaskType
 
-        adapter = RolloutAdapter(self.model)
-        fields: Json = {**adapter.config, "task_type": TaskType.CAUSAL_LM}
+        for_vllm = None if self._sends_pefts_form else RolloutAdapter(self.model)
+        fields: Json = {**(for_vllm or lora).config, "task_type": TaskType.CAUSAL_LM}
         config = LoraConfig(**fields).to_dict()
         if base_sync_done:
-            return adapter.weights(), config
+            return for_vllm.weights() if for_vllm else self._for_rollout(merge_lora=False), config
         with hf.adapter_disabled(self.model):
             return self._for_rollout(), config
 
@@ -239,10 +243,11 @@ class Engine(BaseEngine):  # type: ignore[misc]
             refusals.refuse_hdfs("hdfs_path", hdfs_path)
             resume(self, Folder(local_path), contents)
 
-    def _for_rollout(self) -> Iterator[tuple[str, Tensor]]:
+    def _for_rollout(self, *, merge_lora: bool = True) -> Iterator[tuple[str, Tensor]]:
         """The rollout builds the whole of `model.path`, even if only its text part is trained."""
-        named = str if self._whole else names_in_source(self.module)
-        return ((named(name), tensor) for name, tensor in hf.iter_weights(self.model))
+        named = str if self._whole and merge_lora else names_in_source(language_of(self.model))
+        weights = hf.iter_weights(self.model, merge_lora=merge_lora)
+        return ((named(name), tensor) for name, tensor in weights)
 
     def training_state(self, contents: set[str]) -> tuple[Any, Any]:
         optimizer = self.optimizer if "optimizer" in contents else None

@@ -3,9 +3,11 @@
 Each config extends verl's own for Megatron, so that a script's other overrides keep their names.
 """
 
+import inspect
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
 
 _OF_THE_JOB = (
     "actor_rollout_ref.actor.calculate_sum_pi_squared",
@@ -13,6 +15,7 @@ _OF_THE_JOB = (
     "actor_rollout_ref.actor.freeze_vision_tower",
     "actor_rollout_ref.rollout.checkpoint_engine.backend",
     "actor_rollout_ref.rollout.load_format",
+    "actor_rollout_ref.rollout.name",
     "algorithm.adv_estimator",
     "critic.enable",
     "data.custom_cls.path",
@@ -32,6 +35,7 @@ _ENGINE = {
 }
 # With verl's default, "blockwise", Muon's update depends on the TP size.
 _OPTIM = {"muon_tp_mode": "duplicated"}
+_DECIDE_LOAD_FORMAT = ("rollout.name", "model.lora_rank", "model.lora.rank", "model.lora.merge")
 
 
 def job_settings(engine: Any) -> dict[str, Any]:
@@ -39,15 +43,35 @@ def job_settings(engine: Any) -> dict[str, Any]:
     return {path: engine.job.get(path.replace(".", "/")) for path in _OF_THE_JOB}
 
 
+def uses_vllm(engine: Any) -> bool:
+    return bool(job_settings(engine)["actor_rollout_ref.rollout.name"] == "vllm")
+
+
+def _load_format(rollout: object, peft_rank: object, bridge_rank: object, merge: object) -> str:
+    """With LoRA on, vLLM takes the experts' own weights only from files, as it starts."""
+    return "auto" if rollout == "vllm" and (peft_rank or bridge_rank) and not merge else "dummy"
+
+
 def add_configs() -> None:
-    def extend(group: str, name: str, **node: object) -> None:
-        defaults = [name.replace("pgkit", "megatron"), "_self_"]
+    def extend(group: str, name: str, *others: str, **node: object) -> None:
+        defaults = [name.replace("pgkit", "megatron"), *others, "_self_"]
         ConfigStore.instance().store(name, {"defaults": defaults, **node}, group, provider="pgkit")
 
     extend("engine", "pgkit", **_ENGINE)
     extend("optim", "pgkit", **_OPTIM)
     extend("model_engine", "pgkit", model_engine="pgkit")
     extend("actor", "pgkit_actor", megatron=_ENGINE, optim=_OPTIM)
-    extend("critic", "pgkit_critic", megatron=_ENGINE, optim=_OPTIM)
+    register: Any = OmegaConf.register_resolver
+    if "replace" not in inspect.signature(register).parameters:  # before OmegaConf 2.4
+        register = OmegaConf.register_new_resolver
+    register("pgkit.load_format", _load_format, replace=True)
+    given = ",".join(
+        f"${{oc.select:actor_rollout_ref.{each},null}}" for each in _DECIDE_LOAD_FORMAT
+    )
+    rollout = {"load_format": f"${{pgkit.load_format:{given}}}"}
+    ConfigStore.instance().store("pgkit_rollout", rollout, "critic", provider="pgkit")
+    # Of the configs that `model_engine` chooses, only the critic's comes after the rollout's.
+    after_verls = "pgkit_rollout@_global_.actor_rollout_ref.rollout"
+    extend("critic", "pgkit_critic", after_verls, megatron=_ENGINE, optim=_OPTIM)
     dtype = "${oc.select:actor_rollout_ref.actor.megatron.dtype,bfloat16}"
     extend("ref", "pgkit_ref", megatron=_ENGINE | {"dtype": dtype})

@@ -1,5 +1,7 @@
 """`LLMReceiver`."""
 
+import pkgutil
+import uuid
 from datetime import timedelta
 from typing import Any, Self
 
@@ -18,7 +20,7 @@ class LLMReceiver:
 
     Args:
         llm: A `vllm.LLM`, whose `worker_extension_cls` is
-            `"pgkit.integrations.vllm.WorkerExtension"`.
+            `"pgkit.integrations.vllm.WorkerExtension"`, or names a subclass of that.
         store: The `TCPStore` that the `WeightSender` has. The workers connect to its host.
         index: This engine's number, from 0.
         count: How many engines there are, all with as many workers. The sender's `receivers`
@@ -56,10 +58,11 @@ class LLMReceiver:
             raise ConfigError(f"store is a {type(store).__name__}. vLLM's workers need a TCPStore.")
         self._engine = llm.llm_engine
         parallel = self._engine.vllm_config.parallel_config
-        if parallel.worker_extension_cls != _EXTENSION:
+        extension = parallel.worker_extension_cls
+        if not (extension and hasattr(pkgutil.resolve_name(extension), "pgkit_call")):
             raise ConfigError(f"Make the LLM with worker_extension_cls={_EXTENSION!r}.")
         count, workers = as_count("count", count), parallel.world_size
-        self.version = None
+        self._key, self.version = uuid.uuid4().hex, None
         self._in_workers(
             "connect",
             host=store.host,
@@ -75,7 +78,7 @@ class LLMReceiver:
         """Wait for the sender's `send`, and give the weights' version.
 
         It also empties vLLM's caches of prefixes and of encoded images, even if it fails. Requests
-        that are under way compute their prefixes again.
+        that are under way compute their prefixes again. Wake sleeping weights first.
 
         Raises:
             ConfigError: A sender cannot send now. Nothing was written.
@@ -108,7 +111,7 @@ class LLMReceiver:
             raise GroupError("vLLM could not reset its prefix cache. Start the engine again.")
 
     def _in_workers(self, step: str, **arguments: object) -> list[Any]:
-        answers = self._engine.collective_rpc("pgkit_call", args=(step, arguments))
+        answers = self._engine.collective_rpc("pgkit_call", args=(self._key, step, arguments))
         for answer in answers:
             if answer.get("error") == "ConfigError":
                 raise ConfigError(answer["message"])

@@ -26,16 +26,26 @@ class WorkerExtension:
     vllm_config: Any
     get_model: Callable[[], Any]
 
-    def pgkit_call(self, step: str, arguments: Json) -> Json:
-        """It returns an error and does not raise it, since vLLM would read no further answers."""
+    def pgkit_call(self, key: str, step: str, arguments: Json) -> Json:
+        """It returns an error and does not raise it, since vLLM would read no further answers.
+
+        Each `LLMReceiver` has its own `key`, so that closing an old one leaves a new one open.
+        """
+        receivers = vars(self).setdefault("_pgkit_receivers", {})
         try:
-            return {"result": getattr(self, f"_pgkit_{step}")(**arguments)}
+            if step == "connect":
+                receivers[key] = self._pgkit_connect(**arguments)
+                return {"result": None}
+            own = receivers[key]
+            return {"result": own.version if step == "version" else getattr(own, step)()}
         except Exception as error:
             return {"error": type(error).__name__, "message": str(error)}
 
-    def _pgkit_connect(self, host: str, port: int, first: int, timeout: float, **rest: Any) -> None:
+    def _pgkit_connect(
+        self, host: str, port: int, first: int, timeout: float, **rest: Any
+    ) -> WeightReceiver:
         store = dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
-        self._pgkit_receiver = _ModelReceiver(
+        return _ModelReceiver(
             store,
             self.get_model(),
             self.vllm_config,
@@ -43,15 +53,6 @@ class WorkerExtension:
             timeout=timeout,
             **rest,
         )
-
-    def _pgkit_receive(self) -> int:
-        return self._pgkit_receiver.receive()
-
-    def _pgkit_version(self) -> int | None:
-        return self._pgkit_receiver.version
-
-    def _pgkit_close(self) -> None:
-        self._pgkit_receiver.close()
 
 
 class _ModelReceiver(WeightReceiver):
