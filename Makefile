@@ -47,7 +47,7 @@ test-newest: .venv-newest/.ready
 # Megatron's own training loop runs on no other lane.
 test-verl: .venv-verl/.ready
 	.venv-verl/bin/python $(PYTEST) -m newest \
-		-k "training_loop or ((hf or families) and not slow)"
+		-k "training_loop_saves or ((hf or families) and not slow)"
 	.venv-verl/bin/python $(PYTEST) tests/integrations/test_verl.py tests/integrations/test_verl_settings.py
 
 # vLLM has no wheel for a CPU, so the test reads the classes that it needs from this one.

@@ -30,6 +30,7 @@ def home(tmp_path, monkeypatch):
     for tracker in ("wandb", "mlflow"):
         (home / f"{tracker}.py").write_text(MOCK_TRACKER)
     monkeypatch.setenv("PYTHONPATH", str(Path(sandbox.__file__).parents[2]))
+    monkeypatch.delenv("MAKEFLAGS", raising=False)  # of the `make` that runs the tests
     monkeypatch.chdir(home)
     before = state_of(home)
     yield home
