@@ -217,6 +217,17 @@ def _head_parameters(model: Model) -> Iterator[tuple[torch.nn.Module, str, Tenso
             yield from ((head, *named) for named in head.named_parameters(recurse=False))
 
 
+def update_of(b: Tensor, a: Tensor, scale: float) -> Tensor:
+    """What an adapter adds to a block of a weight, in fp32.
+
+    How a CPU's kernels round depends on the block's shape, and so on the layout. In fp64 that is
+    far below fp32's last bit.
+    """
+    dtype = torch.float64 if a.is_cpu else torch.float32
+    with torch.autocast(a.device.type, enabled=False):
+        return (b.to(dtype) @ a.to(dtype)).mul_(scale).float()
+
+
 @attrs.frozen(eq=False)
 class Merge:
     """Copies parts of one weight with its `change` applied. `weight` is the parameter's memory."""
@@ -249,7 +260,5 @@ class Merge:
                 first = row + start
                 own, theirs = adapter.site.rows_between(first, first + len(merged), view.device)
                 a = adapter.lora_A.narrow(1, adapter.site.first_column + column, view.size(1))
-                with torch.autocast(view.device.type, enabled=False):
-                    delta = adapter.lora_B[theirs] @ a
-                merged.index_add_(0, own, delta, alpha=adapter.scale)
+                merged.index_add_(0, own, update_of(adapter.lora_B[theirs], a, adapter.scale))
             target[start : start + step] = merged.type_as(weight)

@@ -16,6 +16,7 @@ from pgkit.families.weights import Address, Placed, RowRun, Weight, address_of
 from pgkit.hf.files import Files
 from pgkit.hf.from_checkpoint.stored import StoredWeights
 from pgkit.hf.pretrained import in_grid
+from pgkit.models.lora import update_of
 from pgkit.tensors.box import Box
 from pgkit.tensors.sketch import Sketch, sketches
 
@@ -117,8 +118,8 @@ class Assembly:
         merged = rows.float()
         for target, placed in self.adapters[address]:
             places = (self.stored.place(target.address(placed, m)) for m in ("lora_A", "lora_B"))
-            a, b = (self.stored.read(place).float() for place in places if place)
+            a, b = (self.stored.read(place) for place in places if place)
             theirs = torch.tensor(target.rows_in(placed)[box.slices[0]], device="cpu")
             own = (theirs >= 0).nonzero().flatten()
-            merged.index_add_(0, own, b[theirs[own]] @ a, alpha=target.scale)
+            merged.index_add_(0, own, update_of(b[theirs[own]], a, target.scale))
         return merged.type_as(rows)
