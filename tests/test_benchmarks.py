@@ -57,7 +57,7 @@ def test_a_benchmark_runs_and_prints_its_rows():
 def test_an_unknown_name_is_refused_with_the_choices():
     done = run("chekpoint")
     assert done.returncode == 2
-    assert "Choose from calls, checkpoint, create" in done.stderr
+    assert "Choose from calls, check, checkpoint, create" in done.stderr
 
 
 @pytest.mark.slow
