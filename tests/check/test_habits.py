@@ -69,6 +69,7 @@ def settings_around_the_reference():
     return inside
 
 
+@pytest.mark.slow
 def test_the_reference_reads_sizes_of_one_wherever_they_come_from():
     assert run_ranks(settings_around_the_reference, 1, backend=None)[0] == [
         ["+model.tp=1", "steps=2"],

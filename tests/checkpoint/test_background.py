@@ -79,6 +79,7 @@ def test_aborting_does_not_wait_for_a_peer_that_never_comes(tmp_path):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_a_peer_that_hangs_is_named_at_the_timeout(tmp_path):
     groups = ProcessGroupCollection.create(Layout(2), timeout=5)
     with rank_0_alone_has_started(tmp_path, groups) as handle:
@@ -89,6 +90,7 @@ def test_a_peer_that_hangs_is_named_at_the_timeout(tmp_path):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.slow
 def test_the_save_after_one_that_timed_out_works(tmp_path):
     rank = dist.get_rank()
     state = {"rows": ShardedTensor.from_rank_offsets("rows", torch.ones(1), (0, rank, 3))}

@@ -150,6 +150,7 @@ def resumes_in_the_block(groups, distributed, form, fields):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_megatrons_own_checkpoints_of_torchs_adam_resume_in_the_block():
     with ProcessGroupCollection.create(Layout(2)) as groups:
         for case in (

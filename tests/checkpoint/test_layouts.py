@@ -109,6 +109,7 @@ def test_any_layout_loads_on_any_other(source, target, saved_ddp, loaded_ddp):
 
 
 @pytest.mark.newest
+@pytest.mark.slow
 def test_masters_move_with_biases_and_a_stage_without_experts():
     model = {**MOE, **BF16, "moe_layer_freq": [0, 1], "add_qkv_bias": True}
     model |= {"positions": "learned_absolute"}

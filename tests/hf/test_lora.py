@@ -142,6 +142,7 @@ def fresh_adapters(source, target, lora):
 
 
 @pytest.mark.parametrize("modules", ["all-linear", r".*\.(q|down)_proj", ["gate_proj", "up_proj"]])
+@pytest.mark.slow
 def test_one_seed_gives_one_adapter_with_pefts_names_and_shapes(modules, tmp_path):
     tiny.reference("qwen3_moe").save_pretrained(tmp_path / "source")
     with_adapter("qwen3_moe", target_modules=modules).save_pretrained(tmp_path / "peft")

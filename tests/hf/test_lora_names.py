@@ -67,6 +67,7 @@ def multimodal_qwen(text_config):
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+@pytest.mark.slow
 def test_names_mean_what_they_mean_to_peft_in_both_directions(family, tmp_path):
     import peft
     import transformers
@@ -107,6 +108,7 @@ def with_experts(folder, cases):
 
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
+@pytest.mark.slow
 def test_only_target_parameters_reach_the_experts_of_qwen3_5(tmp_path):
     import peft
     import transformers

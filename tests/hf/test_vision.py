@@ -290,6 +290,7 @@ def refuse(folder):
                 pack(forgotten, 99, groups=groups)
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_is_refused_by_name_on_every_rank(tmp_path):
     tiny_vision.saved(tiny_vision.config_of("qwen2_5_vl"), tmp_path)
     run_ranks(refuse, 2, tmp_path, timeout=600)

@@ -61,6 +61,7 @@ def alone():
 
 @pytest.mark.newest
 @pytest.mark.ranks(4)
+@pytest.mark.slow
 def test_every_layout_gives_one_ranks_steps_and_resumes_on_the_next(tmp_path):
     with alone() as groups:
         built = hybrid(groups)

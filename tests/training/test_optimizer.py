@@ -229,6 +229,7 @@ def test_mup_scales_the_rate_and_epsilon_of_hidden_weights():
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.slow
 def test_borrowed_optimizer_instances_give_the_single_rank_norm_or_are_refused():
     def two_steps(groups, ddp):
         model = model_on(groups, ddp, **MOE)

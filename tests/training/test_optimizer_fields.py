@@ -200,6 +200,7 @@ def assert_same(found, expected, case):
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.slow
 def test_each_setting_gives_what_torch_gives_on_one_rank():
     with create(Layout(4, pp=2, ep=2)) as groups, alone() as single:
         plain, cases = by_torch(single, {}, **MODEL), known(CHANGE_THE_RESULT)

@@ -158,6 +158,7 @@ def test_rows_go_only_to_the_ranks_that_have_their_placeholders():
 
 @pytest.mark.newest
 @pytest.mark.ranks(4)
+@pytest.mark.slow
 def test_a_run_goes_on_in_other_arrangements(tmp_path):
     with create(SHARED) as shared, create(APART) as apart, create(Layout(4, cp=2)) as single:
         model, optimizer = build(shared)
@@ -215,6 +216,7 @@ def test_offloaded_experts_in_bf16_with_dropout_and_a_witness_resume_exactly(tmp
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.slow
 def test_two_encoders_with_experts_and_lora_resume_from_adapters_on_one_rank(tmp_path):
     def joined(groups):
         own = groups["language"] if isinstance(groups, ModuleGroups) else groups

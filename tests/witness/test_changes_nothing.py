@@ -81,6 +81,7 @@ def test_losses_norms_and_weights_are_the_same_bit_for_bit(case):
 @pytest.mark.parametrize(
     "case", [pytest.param(name, marks=[newest] * ("overlap" in name)) for name in SHARDS_MOVE]
 )
+@pytest.mark.slow
 def test_they_are_within_1e_6_where_the_optimizers_shard_boundaries_move(case):
     layout, options = SHARDS_MOVE[case]
     run_ranks(compare, layout.world_size, layout, options, 1e-6)
