@@ -120,6 +120,24 @@ def give_as_verl_does(llm, weights, peft_config, base_sync_done):
     llm.reset_prefix_cache()
 
 
+def whole_weights(folder):
+    """The distances before and after each step's hand-over."""
+    prompt, found = text_prompt(), {"before": [], "after": []}
+    with ProcessGroupCollection.create(Layout(2), timeout=300) as groups:
+        model = hf.from_pretrained(folder, groups=groups, dtype="fp32", progress=False)
+        optimizer = training.get_optimizer(model, {"lr": 1e-2})
+        llm = engine(folder)
+        sender, receiver = (each.result() for each in connect(model, llm))
+        with sender, receiver:
+            for step in (1, 2):
+                training.train_step(model, optimizer, batch_of(prompt, torch.tensor([[1, 2]])))
+                found["before"].append(distance(llm, model, prompt))
+                ends = together(sender.send, receiver.receive)
+                assert [end.result() for end in ends] == [step] * 2
+                found["after"].append(distance(llm, model, prompt))
+    return found
+
+
 def merged_and_apart(folder, lora, sees, has_experts):
     """The distances before and after a hand-over, and without and with the adapter apart."""
     prompt = image_prompt(folder) if sees else text_prompt()

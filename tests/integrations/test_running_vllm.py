@@ -71,6 +71,13 @@ def test_vllm_at_tp_2_takes_lora_merged_and_apart(name, tmp_path):
         assert min(found["before"], found["without"]) > 1e-4, found
 
 
+@pytest.mark.parametrize("name", tiny.HYBRIDS)
+def test_vllm_at_tp_2_takes_whole_weights_where_lora_is_refused(name, tmp_path):
+    save_with_tokenizer(tmp_path, name)
+    for found in run_ranks(in_vllm, 2, "whole_weights", tmp_path, timeout=600):
+        assert max(found["after"]) < 1e-5 < 1e-4 < min(found["before"]), found
+
+
 def test_workers_in_their_own_processes_follow_each_step_and_refuse_another_model(tmp_path):
     save(tmp_path / "model", "qwen3_moe")
     save(tmp_path / "shallow", "qwen3_moe", num_hidden_layers=1, mlp_only_layers=[0])

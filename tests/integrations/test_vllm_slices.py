@@ -26,8 +26,14 @@ def in_pieces(own, whole):
     own[5].fill_(0)
 
 
-def test_the_slices_put_each_value_where_loading_would():
-    model, expected = model_loading_by(in_pieces), model_loading_by(in_pieces)
+def as_mamba_does(own, whole):
+    own.copy_(whole[0].T)
+    own.data.copy_(-own.float().exp())
+
+
+@pytest.mark.parametrize("load", [in_pieces, as_mamba_does])
+def test_the_slices_put_each_value_where_loading_would(load):
+    model, expected = model_loading_by(load), model_loading_by(load)
     expected.load_weights({"whole": WHOLE})
     loading = TracedLoad(model, {"whole": WHOLE.shape})
     assert (model.weight == -1).all()
@@ -37,6 +43,7 @@ def test_the_slices_put_each_value_where_loading_would():
         )
     for view in loading.zeroed:
         view.zero_()
+    loading.convert()
     assert model.weight.equal(expected.weight)
 
 
@@ -50,8 +57,15 @@ def test_the_slices_put_each_value_where_loading_would():
         lambda own, whole: own[:3].copy_(whole[0, :, ::2].T),
         lambda own, whole: own[0].copy_(whole.flatten()[4:8]),
         lambda own, whole: own.copy_(whole[0, 0, :4]),
+        lambda own, whole: (own[0].copy_(whole[0, :, 0]), own.copy_(own.exp())),
+        lambda own, whole: own.copy_(whole[0].T).copy_(own.exp().add_(1)),
+        lambda own, whole: own.copy_(whole[0].T).copy_(own.exp()[0]),
+        lambda own, whole: own.copy_(whole[0].T).copy_(own.exp()).copy_(whole[1].T),
     ],
-    ids=["before", "after", "in place", "reshaped", "strided", "across rows", "broadcast"],
+    ids=[
+        *("before", "after", "in place", "reshaped", "strided", "across rows", "broadcast"),
+        *("converted beyond", "converted further", "converted and spread", "filled again"),
+    ],
 )
 def test_a_loader_that_does_more_than_slice_is_refused(load):
     model = model_loading_by(load)

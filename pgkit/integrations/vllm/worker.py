@@ -62,6 +62,12 @@ class _ModelReceiver(WeightReceiver):
         self._model, self._config = model, config
         super().__init__(store, dict(model.named_parameters()), **options)
 
+    def receive(self) -> int:
+        version = super().receive()
+        with torch.inference_mode():
+            self._convert()
+        return version
+
     def _targets_for(self, catalogue: bytes) -> Targets:
         _require_plain_weights(self._model, self._config)
         shapes, model = weight_shapes(catalogue), self._model
@@ -79,6 +85,7 @@ class _ModelReceiver(WeightReceiver):
         with torch.inference_mode():
             for view in loading.zeroed:
                 view.zero_()
+        self._convert = loading.convert
         return {names[theirs]: slices for theirs, slices in loading.slices.items()}
 
 

@@ -1,7 +1,9 @@
-"""Routed experts with adapters, which vLLM computes only in Triton.
+"""Routed experts with adapters or without a gate, which vLLM computes only on a GPU.
 
 vLLM's own code still reads an adapter, checks it, and lays it into its buffers.
 """
+
+import contextlib
 
 import torch
 from torch import Tensor
@@ -9,8 +11,10 @@ from torch.nn import Module
 from torch.nn.functional import linear, silu
 from vllm.lora.layers.base import BaseLayerWithLoRA
 from vllm.lora.layers.fused_moe import FusedMoEWithLoRA
-from vllm.model_executor.layers.fused_moe import MoERunner, cpu_fused_moe
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, MoERunner, cpu_fused_moe
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+
+_complete_config = FusedMoEConfig.__post_init__
 
 
 def run_experts(
@@ -61,6 +65,16 @@ def _activate(inner: Tensor, activation: MoEActivation) -> Tensor:
         return cpu_fused_moe._CPU_MOE_ACT_FN[activation](inner)
     gate, up = inner.chunk(2, dim=-1)
     return silu(gate) * up
+
+
+def squared_relu(inner: Tensor) -> Tensor:
+    return inner.relu().square()
+
+
+def complete_config(self: FusedMoEConfig) -> None:
+    """vLLM's last step here says that a CPU has no kernel for experts without a gate."""
+    with contextlib.suppress(NotImplementedError):
+        _complete_config(self)
 
 
 def wrap_experts(self: FusedMoEWithLoRA, base_layer: MoERunner) -> None:

@@ -6,11 +6,13 @@ import torch
 from vllm import _custom_ops
 from vllm.lora.layers.fused_moe import FusedMoEWithLoRA
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
-from vllm.model_executor.layers.fused_moe import cpu_fused_moe
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, cpu_fused_moe
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.model_executor.models import registry
 
-from torch_vllm import adapters, attention, delta_net, experts
+from torch_vllm import adapters, attention, delta_net, experts, mamba
 
 
 def _nothing(*args: object, **kwargs: object) -> None:
@@ -27,10 +29,13 @@ def supply_kernels() -> None:
     _custom_ops.cpu_attn_reshape_and_cache = attention.write_cache
     _custom_ops.cpu_attention_with_kv_cache = attention.attend
     cpu_fused_moe.CPUFusedMOE.forward_torch = staticmethod(experts.run_experts)
+    cpu_fused_moe._CPU_MOE_ACT_FN[MoEActivation.RELU2_NO_MUL] = experts.squared_relu
+    FusedMoEConfig.__post_init__ = experts.complete_config
     PunicaWrapperCPU.add_expand = adapters.add_expand
     FusedMoEWithLoRA.__init__ = experts.wrap_experts
     FusedMoEWithLoRA.set_mapping = experts.connect_adapters
     gdn_attention.cpu_gdn_attention_core = delta_net.run_delta_net
+    MambaMixer2.conv_ssm_forward = mamba.run_mamba
     torch.cpu._is_amx_tile_supported = lambda: False  # or else vLLM packs weights for AMX kernels
     # vLLM imports a model's class in another interpreter, only so as not to initialise CUDA.
     registry._run_in_subprocess = operator.call
