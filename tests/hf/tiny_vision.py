@@ -136,19 +136,33 @@ def loss(model, step):
 
 
 def save_processor(folder):
-    """Qwen's, whose words "w0", "w1" and so on are the tokens below the special ones."""
+    """Its words "w0", "w1" and so on are the tokens below the special ones."""
     import tokenizers
     import transformers
 
     special = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
-    words = [*(f"w{number}" for number in range(IMAGE)), *special]
+    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    breaks = []
+    if kind == "gemma3":
+        special = ["<image_soft_token>", "<unused>", "<start_of_image>", "<end_of_image>"]
+        breaks = ["\n" * count for count in range(1, 5)]
+    words = [*(f"w{number}" for number in range(IMAGE - len(breaks))), *breaks, *special]
     numbers = {word: number for number, word in enumerate(words)}
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, unk_token="w0"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     inner.add_special_tokens(special)
+    if kind == "gemma3":
+        inner.add_tokens(breaks)
+        marks = {"image_token": words[IMAGE], "boi_token": words[START], "eoi_token": words[END]}
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=inner, pad_token="w0", extra_special_tokens=marks
+        )
+        images = transformers.Gemma3ImageProcessor(size={"height": 8, "width": 8})
+        transformers.Gemma3Processor(images, tokenizer, image_seq_length=4).save_pretrained(folder)
+        return
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="w0")
     sizes = {"patch_size": 2, "size": {"shortest_edge": 16, "longest_edge": 256}}
-    is_older = json.loads((folder / "config.json").read_text())["model_type"] == "qwen2_5_vl"
+    is_older = kind == "qwen2_5_vl"
     whole = transformers.Qwen2_5_VLProcessor if is_older else transformers.Qwen3VLProcessor
     videos = transformers.Qwen2VLVideoProcessor if is_older else transformers.Qwen3VLVideoProcessor
     images = transformers.Qwen2VLImageProcessor(**sizes)

@@ -53,10 +53,12 @@ def image_prompt(folder):
     pixels = torch.randint(256, (8, 12, 3), generator=torch.Generator().manual_seed(0))
     image = PIL.Image.fromarray(pixels.byte().numpy())
     text = " ".join(f"w{number}" for number in WORDS)
-    text = f"w5 <|vision_start|><|image_pad|><|vision_end|> {text}"
     processor = transformers.AutoProcessor.from_pretrained(folder)
+    mark = getattr(processor, "boi_token", "<|vision_start|><|image_pad|><|vision_end|>")
+    text = f"w5 {mark} {text}"
     sample = processor(text=[text], images=[image], return_tensors="pt")
-    sample = {name: sample[name] for name in ("input_ids", "pixel_values", "image_grid_thw")}
+    wanted = ("input_ids", "pixel_values", "image_grid_thw")
+    sample = {name: each for name, each in sample.items() if name in wanted}
     return {"prompt": text, "multi_modal_data": {"image": image}}, sample
 
 

@@ -18,7 +18,7 @@ CHANGES |= {"deepseek_v3": LATENT, "glm4_moe_lite": LATENT, "olmoe": {"rms_norm_
 CHANGES |= {name: {"use_sliding_window": False} for name in ("qwen2", "qwen2_moe", "qwen3_moe")}
 # vLLM has Qwen3.5 only with its tower, and its 0.24 cannot load an unquantised gpt-oss.
 TEXT = [family for family in tiny.ALL if not family.startswith(("qwen3_5", "gpt_oss"))]
-WITH_IMAGES = [kind for kind in tiny_vision.MODELS if kind != "gemma3"]
+WITH_IMAGES = list(tiny_vision.MODELS)
 # vLLM wants the published sections of positions to fill a head exactly.
 WHOLE_HEADS = {"qwen3_5": 256, "qwen3_5_moe": 256, "qwen3_vl": 128, "qwen3_vl_moe": 128}
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]

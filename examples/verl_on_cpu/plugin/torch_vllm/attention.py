@@ -1,9 +1,26 @@
 """Attention over vLLM's paged cache, which is [block, head, place in the block, channel]."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadata, CPUAttentionMetadataBuilder
+
+_describe_batch = CPUAttentionMetadataBuilder.build
+
+
+def describe_batch(
+    self: CPUAttentionMetadataBuilder,
+    common_prefix_len: int,
+    common_attn_metadata: CommonAttentionMetadata,
+    **options: Any,
+) -> CPUAttentionMetadata:
+    """vLLM's CPU backend drops the images' places, so they travel in a field that is free here."""
+    batch = _describe_batch(self, common_prefix_len, common_attn_metadata, **options)
+    batch.scheduler_metadata = common_attn_metadata.mm_req_doc_ranges or {}
+    return batch
 
 
 def find_slots(
@@ -47,9 +64,13 @@ def attend(
     softcap: float,
     alibi_slopes: Tensor | None,
     s_aux: Tensor | None,
+    scheduler_metadata: dict[int, list[tuple[int, int]]],
     **unused: object,
 ) -> None:
-    """`s_aux` has each head's sink, which takes a share of the softmax and gives no value."""
+    """`s_aux` has each head's sink, which takes a share of the softmax and gives no value.
+
+    `scheduler_metadata` has each request's images whose tokens all see each other, as in Gemma 3.
+    """
     if not causal or softcap or alibi_slopes is not None:
         raise NotImplementedError("The torch kernel is causal, and has no soft cap or ALiBi.")
     heads = query.shape[1]
@@ -60,6 +81,8 @@ def attend(
         visible = torch.ones(length, length, dtype=torch.bool).tril()
         if sliding_window > 0:
             visible = visible.triu(1 - sliding_window)
+        for first, last in scheduler_metadata.get(request, ()):
+            visible[first : last + 1, first : last + 1] = True
         scores.masked_fill_(~visible[start - end :], -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if s_aux is not None:

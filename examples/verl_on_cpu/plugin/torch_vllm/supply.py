@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.model_executor.models import registry
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder
 
 from torch_vllm import adapters, attention, delta_net, experts, mamba
 
@@ -26,6 +27,7 @@ def supply_kernels() -> None:
     compiled.gelu_and_mul = compiled.gelu_tanh_and_mul = None  # looked up, and never called
     compiled.compute_slot_mapping_kernel_impl = attention.find_slots
     _custom_ops.cpu_attn_get_scheduler_metadata = _nothing
+    CPUAttentionMetadataBuilder.build = attention.describe_batch
     _custom_ops.cpu_attn_reshape_and_cache = attention.write_cache
     _custom_ops.cpu_attention_with_kv_cache = attention.attend
     cpu_fused_moe.CPUFusedMOE.forward_torch = staticmethod(experts.run_experts)
