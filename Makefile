@@ -36,9 +36,9 @@ test: $(VENV)/.ready
 	$(VENV)/bin/python $(PYTEST) -m "not slow"
 
 # A slow test that the newest lane runs is not repeated here, unless it depends on transformers,
-# which is older there, or tests a patch.
+# which is older there, or tests a patch or a fault that only an older Megatron has.
 test-slow: $(VENV)/.ready
-	$(VENV)/bin/python $(PYTEST) -m slow -k "hf or patches or not newest"
+	$(VENV)/bin/python $(PYTEST) -m slow -k "hf or patches or megatrons_faults or not newest"
 
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/python $(PYTEST) -m "newest or patches"
