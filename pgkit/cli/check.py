@@ -6,12 +6,12 @@ import os
 
 from pgkit.arguments import as_count
 from pgkit.check.program import check_program
+from pgkit.cli.script import add_script, script_of
 from pgkit.errors import ConfigError
 from pgkit.layout.ranks import MAX_LOCAL_RANKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.allow_abbrev = False  # or the script's own flags might be taken for these
     parser.epilog = (
         "The exit status is 0 for equal, 1 for differs, and 2 for cannot compare. The keys of "
         "--json are outcome, layout, difference (kind, name, summary, step, ranks, error, cause, "
@@ -37,17 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--verbose", action="store_true", help="copy the program's output to standard error"
     )
-    parser.add_argument(
-        "-m", "--module", action="store_true", help="the script is a module, as with python -m"
-    )
-    parser.add_argument("script", nargs=argparse.PARSER, help="the script, then its arguments")
+    add_script(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    script, *rest = arguments.script[1:] if arguments.script[0] == "--" else arguments.script
     nproc = as_count("--nproc", arguments.nproc, most=MAX_LOCAL_RANKS)
-    if not (arguments.module or os.path.isfile(script)):
-        raise ConfigError(f"{script!r} is not a file. Give a Python script, or -m and a module.")
+    script, rest = script_of(arguments)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise ConfigError("pgkit check starts ranks of its own. Run it without torchrun.")
     verdict = check_program(

@@ -1,11 +1,11 @@
 """`pgkit run`: run an unchanged Megatron program inside `replace_mpu()`."""
 
 import argparse
-import os
 import sys
 
 from pgkit.arguments import as_count
-from pgkit.errors import ConfigError, PgkitError
+from pgkit.cli.script import add_script, script_of
+from pgkit.errors import PgkitError
 from pgkit.layout.ranks import MAX_LOCAL_RANKS
 from pgkit.runner import launchers
 from pgkit.runner.local import launch
@@ -13,7 +13,6 @@ from pgkit.runner.rank import run_program
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.allow_abbrev = False  # or the script's own flags might be taken for these
     parser.add_argument(
         "--nproc",
         type=int,
@@ -23,18 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--audit", action="store_true", help="end with the program's uses of global parallel state"
     )
-    parser.add_argument(
-        "-m", "--module", action="store_true", help="the script is a module, as with python -m"
-    )
-    parser.add_argument("script", nargs=argparse.PARSER, help="the script, then its arguments")
+    add_script(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    script, *rest = arguments.script[1:] if arguments.script[0] == "--" else arguments.script
     if arguments.nproc is not None:
         as_count("--nproc", arguments.nproc, most=MAX_LOCAL_RANKS)
-    if not (arguments.module or os.path.isfile(script)):
-        raise ConfigError(f"{script!r} is not a file. Give a Python script, or -m and a module.")
+    script, rest = script_of(arguments)
     if not launchers.is_one_rank(arguments.nproc):
         flags = [f"--{flag}" for flag in ("audit", "module") if getattr(arguments, flag)]
         outcome = launch(arguments.nproc or 1, "pgkit", ["run", *flags, script, *rest])
