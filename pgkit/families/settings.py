@@ -41,6 +41,11 @@ class OwnLayers:
     def __bool__(self) -> bool:
         return self.adapt is not None or self.router_normalizes is not None
 
+    @property
+    def short_context(self) -> int | None:
+        """If a longer sequence than this turns all of its tokens by other angles."""
+        return getattr(self.options.get("long_rope"), "context", None)
+
     def by_name(self) -> Json:
         return {"layers": self.adapt, "router_normalizes": self.router_normalizes} | self.options
 

@@ -6,13 +6,15 @@ time, and backward computes each block again. Tensors here are [batch, heads, to
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 import torch
 from torch import Tensor
 from torch.nn.functional import dropout, pad, scaled_dot_product_attention
+
+from pgkit.kernels.pieces import InPieces, Rectangle
 
 # How many scores, or entries of a mask, a block may have. A GPU needs more to be kept busy.
 _ELEMENTS_ON_CPU, _ELEMENTS_ON_GPU = 1 << 20, 1 << 26
@@ -20,13 +22,29 @@ _FEWEST_QUERIES, _MOST_QUERIES = 16, 1024
 _GPU_ALIGNMENT = 8
 
 
-@attrs.frozen
+class Branches(NamedTuple):
+    """For keys that are a tree, in which each run of queries is on one path.
+
+    Attributes:
+        paths: For each run, where the key of each position is.
+        pieces: The same as causal attention along those.
+    """
+
+    paths: Sequence[Tensor]
+    pieces: Sequence[Rectangle]
+
+
+@attrs.frozen(eq=False)
 class _Block:
-    """Some queries, the position of the first, and the keys that any of them can see."""
+    """Some queries, the position of the first, and the keys that any of them can see.
+
+    With a `path`, `keys` is a part of that.
+    """
 
     queries: slice
     position: int
     keys: slice
+    path: Tensor | None
 
 
 @attrs.frozen(eq=False)
@@ -42,6 +60,7 @@ class Attention:
         spans: [2, batch or 1, queries]: a further limit, as each query's first key and the end of
             its keys. The result for a query that sees none is arbitrary, and finite.
         bias: Added to the scores. It is as large as they are, so they are then kept.
+        branches: If given, positions count along each run's own path.
     """
 
     runs: list[range]
@@ -54,42 +73,58 @@ class Attention:
     watch: Callable[[Tensor], None] | None
     spans: Tensor | None = None
     bias: Tensor | None = None
+    branches: Branches | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         """`sinks` has, for each head, the score of one more key, which has no value."""
-        kind, length = query.device.type, key.size(2)
+        kind, length = query.device.type, max(self._lengths(key))
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             dtype = torch.get_autocast_dtype(kind)  # backward runs without autocast
             query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
         if self.bias is not None:
             return self._with_bias(self.bias, query, key, value, sinks)
-        causal = self.ahead == 0 and self.runs == [range(length)]
+        causal = self.ahead == 0 and (self.branches is not None or self.runs == [range(length)])
         sees_all_before = self.spans is None and (self.back is None or self.back >= length - 1)
         plain = sees_all_before and (causal or self.ahead is None) and self.hidden is None
         wider = value if value.size(-1) > query.size(-1) else query
         fused = _has_general_kernel(query) or fits_flash_attention(wider)
         if plain and fused and not (self._changes_scores(sinks) or (self.dropout and query.is_cpu)):
-            return self._fused(query, key, value, None, causal=causal)
+            if self.branches is None:
+                return self._fused(query, key, value, None, causal=causal)
+            if query.is_cpu:
+                return self._in_pieces(self.branches.pieces, query, key, value)
         context: Tensor = _InBlocks.apply(self, query, key, value, sinks)  # type: ignore[no-untyped-call]
         return context
 
+    def _lengths(self, key: Tensor) -> list[int]:
+        """How many keys each run has."""
+        if self.branches is None:
+            return [key.size(2)] * len(self.runs)
+        return list(map(len, self.branches.paths))
+
     def blocks(self, query: Tensor, key: Tensor, sinks: Tensor | None) -> Iterator[_Block]:
-        length = key.size(2)
-        back, ahead = (length if side is None else side for side in (self.back, self.ahead))
-        widest = min(length, back + ahead + _MOST_QUERIES)
         copies = query.size(0) * (query.size(1) if self._needs_scores(query, sinks) else 1)
         elements = _ELEMENTS_ON_CPU if query.is_cpu else _ELEMENTS_ON_GPU
-        size = min(max(elements // max(widest * copies, 1), _FEWEST_QUERIES), _MOST_QUERIES)
         row = 0
-        for run in self.runs:
+        for number, (run, length) in enumerate(zip(self.runs, self._lengths(key), strict=True)):
+            path = None if self.branches is None else self.branches.paths[number]
+            back, ahead = (length if side is None else side for side in (self.back, self.ahead))
+            widest = min(length, back + ahead + _MOST_QUERIES)
+            size = min(max(elements // max(widest * copies, 1), _FEWEST_QUERIES), _MOST_QUERIES)
             for first in run[::size]:
                 count = min(size, run.stop - first)
                 keys = slice(  # there may be more queries than keys
                     0 if self.back is None else max(first - back, 0),
                     length if self.ahead is None else min(first + count + ahead, length),
                 )
-                yield self._narrowed(_Block(slice(row, row + count), first, keys))
+                yield self._narrowed(_Block(slice(row, row + count), first, keys, path))
                 row += count
+
+    def _in_pieces(self, pieces: Sequence[Rectangle], *inputs: Tensor) -> Tensor:
+        width, size = inputs[-1].size(-1), max(each.size(-1) for each in inputs)
+        widened = (_widened(each, size) for each in inputs)
+        context: Tensor = InPieces.apply(pieces, self.scale, *widened)  # type: ignore[no-untyped-call]
+        return context if width == size else context[..., :width]
 
     def _narrowed(self, block: _Block) -> _Block:
         """Leave out the keys that `spans` hides from all, where reading it is no wait."""
@@ -214,8 +249,7 @@ class _InBlocks(torch.autograd.Function):
                     context = ctx.attention.of_block(block, *parts)
                 wanted = [part for part in parts if part is not None]
                 grads = torch.autograd.grad(context, wanted, grad[:, :, block.queries])
-                for total, own in zip(_parts(block, *sums), grads, strict=False):
-                    total.add_(own)
+                _add_parts(block, sums, grads)
         return None, *sums  # autograd casts each to its input's dtype
 
 
@@ -243,7 +277,23 @@ def _has_general_kernel(query: Tensor) -> bool:
 
 def _parts(block: _Block, *tensors: Any) -> tuple[Any, ...]:
     query, key, value, sinks = tensors
-    return query[:, :, block.queries], key[:, :, block.keys], value[:, :, block.keys], sinks
+    if block.path is None:
+        key, value = key[:, :, block.keys], value[:, :, block.keys]
+    else:
+        key, value = (each.index_select(2, block.path[block.keys]) for each in (key, value))
+    return query[:, :, block.queries], key, value, sinks
+
+
+def _add_parts(block: _Block, totals: Sequence[Any], parts: Sequence[Tensor]) -> None:
+    """The inverse of `_parts`."""
+    totals[0][:, :, block.queries] += parts[0]
+    for total, part in zip(totals[1:3], parts[1:3], strict=True):
+        if block.path is None:
+            total[:, :, block.keys] += part
+        else:
+            total.index_add_(2, block.path[block.keys], part.to(total.dtype))
+    if totals[3] is not None:
+        totals[3].add_(parts[3])
 
 
 def _within(block: _Block, pairs: Tensor) -> Tensor:

@@ -1,13 +1,17 @@
 """Mamba-2's convolution, scan and gate in plain torch. Memory is linear in the tokens."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 from torch.utils.checkpoint import checkpoint
 
+from pgkit.kernels.segments import TreeSegment, along_segments
+
 _CHUNKS_IN_A_SEGMENT = 4
+_Carried = tuple[Tensor, Tensor, Tensor]  # the state, the last inputs, and their samples
 
 
 def split_conv1d_scan(
@@ -22,6 +26,7 @@ def split_conv1d_scan(
     headdim: int | None,
     ngroups: int,
     seq_idx: Tensor | None = None,
+    tree: Sequence[TreeSegment] = (),
     **unused: object,
 ) -> Tensor:
     """mamba-ssm's `mamba_split_conv1d_scan_combined`, as Megatron's mixer calls it.
@@ -39,12 +44,11 @@ def split_conv1d_scan(
         headdim: A head's size, unless `D` shows it.
         ngroups: How many B and C there are for the heads to share.
         seq_idx: [batch, tokens]: each token's sample. No state passes from one to the next.
+        tree: If given, it takes the place of `seq_idx`.
         **unused: Options that Megatron never varies.
     """
-    (batch, tokens, _), heads, (mixed, width) = projected.shape, len(A), conv_weight.shape
+    batch, heads, (mixed, width) = len(projected), len(A), conv_weight.shape
     size = headdim or D.size(1)
-    if seq_idx is None:
-        seq_idx = projected.new_zeros(batch, tokens, dtype=torch.int32)
     state_size = (mixed - heads * size) // (2 * ngroups)
     shape = (batch, ngroups, heads // ngroups, size, state_size)
     state = projected.new_zeros(shape, dtype=torch.float32)
@@ -53,15 +57,25 @@ def split_conv1d_scan(
     if torch.is_grad_enabled():
         run = functools.partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
 
+    length = chunk_size * _CHUNKS_IN_A_SEGMENT
+
+    def scan(row: Tensor, carried: _Carried) -> tuple[Tensor, _Carried]:
+        state, before, samples = carried
+        of_row = samples.new_zeros(row.shape[:2]) if tree or seq_idx is None else seq_idx
+        outputs = []
+        for own, of_own in zip(row.split(length, 1), of_row.split(length, 1), strict=True):
+            samples = torch.cat([samples[:, -width:], of_own], 1)
+            output, state = run(state, before, own, samples, *weights)
+            before = torch.cat([before, own[:, -width:]], 1)[:, -width:]
+            outputs.append(output)
+        return torch.cat(outputs, dim=1), (state, before, samples)
+
     # A segment also gets the tokens just before it. At first those are of no sample.
-    before = projected.new_zeros(batch, width, projected.size(2))
-    samples_before = seq_idx.new_full((batch, width), -1)
-    length, outputs = max(chunk_size * _CHUNKS_IN_A_SEGMENT, width), []
-    for own, samples in zip(projected.split(length, 1), seq_idx.split(length, 1), strict=True):
-        output, state = run(state, before, own, torch.cat([samples_before, samples], 1), *weights)
-        before, samples_before = own[:, -width:], samples[:, -width:]
-        outputs.append(output)
-    return torch.cat(outputs, dim=1)
+    nothing = projected.new_zeros(batch, width, projected.size(2))
+    start = state, nothing, projected.new_full((batch, width), -1, dtype=torch.int32)
+    if not tree:
+        return scan(projected, start)[0]
+    return along_segments(projected, tree, scan, start, dim=1)
 
 
 def _segment(

@@ -17,6 +17,14 @@ def context_positions(length: int, cp_size: int, device: torch.device | None = N
     return torch.cat([pieces[:cp_size], pieces[cp_size:].flip(0)], dim=1)
 
 
+def own_runs(length: int, cp_size: int, cp_rank: int) -> list[range]:
+    """One rank's row of `context_positions`, as runs of consecutive positions."""
+    if cp_size == 1:
+        return [range(length)]
+    piece = length // (2 * cp_size)
+    return [range(at * piece, (at + 1) * piece) for at in (cp_rank, 2 * cp_size - 1 - cp_rank)]
+
+
 def packed_positions(cu_seqlens: Tensor, tokens: int, cp: ProcessGroup) -> tuple[Tensor, Tensor]:
     """For each of this rank's tokens, its sequence and its position in that."""
     return positions_on_rank(cu_seqlens, tokens, cp.size(), cp.rank())

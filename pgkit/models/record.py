@@ -36,8 +36,14 @@ class ModelExtension(Protocol):
         """Raise `ConfigError` before any pass. `kept` has the flat indices of the real tokens."""
         return
 
-    def inputs(self, microbatch: Mapping[str, object], pick: Pick) -> Mapping[str, object]:
-        """Further arguments of `forward`. `pick(values, fill)` gives this rank's tokens' values."""
+    def inputs(
+        self, microbatch: Mapping[str, object], pick: Pick, copies: tuple[Tensor, Tensor] | None
+    ) -> Mapping[str, object]:
+        """Further arguments of `forward`. `pick(values, fill)` gives this rank's tokens' values.
+
+        Where samples share tokens, `copies` has the flat index and the slot of each copy on this
+        rank that its own sample's loss depends on.
+        """
         return {}
 
     def loss_is_detached(self) -> None:

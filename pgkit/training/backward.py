@@ -14,7 +14,7 @@ from pgkit.training.metrics import Metrics
 from pgkit.training.microbatch import Microbatch
 from pgkit.training.prediction import prediction_weight, with_predictions
 from pgkit.training.routers import Routers
-from pgkit.training.routes import Routes, routed_here
+from pgkit.training.routes import Routes, routed_copies, routed_here
 from pgkit.training.schedule import in_mode, run_schedule
 from pgkit.training.totals import Totals
 from pgkit.upstream.megatron import stepping
@@ -61,7 +61,9 @@ class _Losses:
         share = item.tokens / (self._batch.tokens or 1)
         scale = self._optimizer.get_loss_scale() * share * self._summed
         routed = int((~routed_here(item.placement.is_padding, self._config, self._groups)).sum())
-        self._routers.begin_pass(scale, routed, item.tokens / self._groups.tp_cp.size())
+        copies = routed_copies(item, self._config, self._groups) if self._routers else None
+        routed = len(copies.slots) if copies else routed
+        self._routers.begin_pass(scale, routed, item.tokens / self._groups.tp_cp.size(), copies)
 
 
 def run_backward(
@@ -79,7 +81,7 @@ def run_backward(
     with (
         in_mode(chunks, training=True),
         stepping.training_settings(chunks, optimizer, reduce=reduce),
-        routers.bindings(),
+        routers.bindings(shares=batch.shares),
         _recompute_reaches_every_layer(chunks),
     ):
         met = run_schedule(batch, groups, losses.finish, Routes(batch, groups), losses)

@@ -15,10 +15,12 @@ from pgkit.families.built import own_layers_of
 from pgkit.models.record import record_of
 from pgkit.protocols import Chunk, Config
 from pgkit.training.conventions import in_own_keys
-from pgkit.training.microbatch import Microbatch, read_microbatch, with_host_copies
+from pgkit.training.microbatch import ALSO_READ, Microbatch, read_microbatch, with_host_copies
 from pgkit.training.model_inputs import check_model_inputs
 from pgkit.training.options import StepOptions
 from pgkit.training.placement import Placement, Split
+from pgkit.training.sharing.obstacles import cannot_share
+from pgkit.training.sharing.placing import shared_placement
 from pgkit.upstream.megatron.stepping import token_alignment
 from pgkit.upstream.megatron.wrappers import unwrap
 
@@ -28,10 +30,11 @@ _FINGERPRINTS = {
     "shapes": "shapes or routed_experts",
     "inputs": "input_ids",
     "targets": "labels, loss_mask, temperature or output_fn",
+    "trees": "share_prefixes, or of different tokens or images to share",
 }
 _COLUMNS = (
     *("count", "idle", "tokens", "loss_tokens", "loss_sequences", "sizes"),
-    *("options", "-options"),
+    *("options", "-options", "shares", "cannot_share"),
     *_FINGERPRINTS,
     *(f"-{name}" for name in _FINGERPRINTS),
 )
@@ -45,6 +48,7 @@ class ForwardPass:
         predictions: For each layer of multi-token prediction, this rank's labels and weights.
         inputs: Further arguments of the model's `forward`.
         begin: Called before either direction.
+        also_read: Gives what the model reads beside the microbatch, as [batch, sequence, ...].
     """
 
     microbatch: Microbatch | None
@@ -52,12 +56,17 @@ class ForwardPass:
     predictions: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
     inputs: Mapping[str, object] = attrs.Factory(dict)
     begin: Callable[[], object] = tuple
+    also_read: Callable[[Microbatch], Sequence[torch.Tensor]] | None = None
 
     def own(self, field: str) -> torch.Tensor:
         """This rank's [rows, slots] of one of the microbatch's tensors, on the host."""
         if self.microbatch is None:
             return torch.zeros_like(self.placement.index)
         return self.placement.pick(getattr(self.microbatch, field))
+
+    def scored(self, field: str) -> torch.Tensor:
+        """The same for the output layer's slots."""
+        return attrs.evolve(self, placement=self.placement.outputs).own(field)
 
     @property
     def tokens(self) -> int:
@@ -84,6 +93,11 @@ class Batch:
     options: StepOptions
     divisor: float
 
+    @property
+    def shares(self) -> bool:
+        """Whether any of this rank's passes computes a common prefix once."""
+        return any(item.placement.sharing for item in self.items)
+
 
 def _passes_of(
     microbatches: Iterable[Mapping[str, object]], chunk: Chunk, options: StepOptions, split: Split
@@ -95,16 +109,28 @@ def _passes_of(
     try:
         for given, on_host in with_host_copies(microbatches):
             microbatch = read_microbatch(on_host, chunk, options)
+            also_read = given.pop(ALSO_READ) if ALSO_READ in given else None
             microbatch = attrs.evolve(microbatch, given=in_own_keys(given))
             for extension in record_of(chunk).extensions:
                 extension.check_microbatch(chunk, on_host, microbatch.kept)
             placement = Placement.of(microbatch, split)
             check_model_inputs(microbatch, placement, chunk)
-            own.append(ForwardPass(microbatch, placement))
+            own.append(ForwardPass(microbatch, placement, also_read=also_read))
     except Exception as error:
         cause = None if isinstance(error, ConfigError) else error
         raise ConfigError(f"Microbatch {len(own)} cannot be used: {error}") from cause
     return own
+
+
+def _with_sharing(
+    item: ForwardPass, chunk: Chunk, options: StepOptions, groups: ProcessGroupCollection
+) -> ForwardPass:
+    if (microbatch := item.microbatch) is None or not microbatch.may_share:
+        return item
+    read = item.also_read(microbatch) if item.also_read else ()
+    split = _split(chunk.config, groups)
+    placement = shared_placement(microbatch, read, chunk, options, split, groups.device)
+    return attrs.evolve(item, placement=placement or item.placement)
 
 
 def agree_on_batch(
@@ -116,22 +142,39 @@ def agree_on_batch(
 ) -> Batch:
     """One all-reduce. `check` gives this rank's chunks, or makes all raise."""
     chunks: list[Chunk] = []
+    unshared: list[ForwardPass] = []
     items: list[ForwardPass] = []
 
-    def own_row() -> list[float]:
+    def read() -> dict[str, float]:
         nonlocal options
         options, chunks[:] = options.checked(), check()
         if (origin := record_of(chunks[0]).origin) and origin.has_head:
             options = options.for_a_head()
-        config = unwrap(chunks[0]).config
-        items[:] = _passes_of(microbatches, unwrap(chunks[0]), options, _split(config, groups))
-        pending = record_of(chunks[0]).pending is not None
-        row = _row(items, config, groups, options, _fingerprint((options.shared, pending)))
-        return [row.get(name, -math.inf) for name in _COLUMNS]
+        inner = list(map(unwrap, chunks))
+        split = _split(inner[0].config, groups)
+        items[:] = unshared[:] = _passes_of(microbatches, inner[0], options, split)
+        asking = [each for item in items if (each := item.microbatch) and each.may_share]
+        if asking and cannot_share(inner, asking):
+            return {"cannot_share": 1}
+        items[:] = [_with_sharing(item, inner[0], options, groups) for item in items]
+        return {"shares": any(item.placement.sharing for item in items)}
 
-    # For each column, the maximum over the ranks of each replica in which some rank gave it.
-    columns = zip(_COLUMNS, Collective.of(groups).maxima(step, own_row), strict=True)
-    replicas = {name: [value for value in column if value > -math.inf] for name, column in columns}
+    def vote(prepare: Callable[[], dict[str, float]]) -> dict[str, list[float]]:
+        """For each column, the maximum over the ranks of each replica in which some gave it."""
+
+        def own_row() -> list[float]:
+            row = prepare()
+            shared = _fingerprint((options.shared, record_of(chunks[0]).pending is not None))
+            row |= _row(items, unwrap(chunks[0]).config, groups, options, shared)
+            return [row.get(name, -math.inf) for name in _COLUMNS]
+
+        columns = zip(_COLUMNS, Collective.of(groups).maxima(step, own_row), strict=True)
+        return {name: [value for value in column if value > -math.inf] for name, column in columns}
+
+    replicas = vote(read)
+    if replicas["cannot_share"] and any(replicas["shares"]):  # another stage's layers cannot
+        items[:] = unshared
+        replicas = vote(dict)
     config = unwrap(chunks[0]).config
     if max(replicas["options"]) != -max(replicas["-options"]):
         raise ConfigError(
@@ -166,7 +209,8 @@ def agree_on_batch(
 def _split(config: Config, groups: ProcessGroupCollection) -> Split:
     sp_size = groups.tp.size() if config.sequence_parallel else 1
     by_length = own_layers_of(config).own_rotary
-    return Split(groups.cp.size(), groups.cp.rank(), sp_size, token_alignment(config), by_length)
+    sizes = groups.cp.size(), groups.cp.rank(), sp_size, token_alignment(config)
+    return Split(*sizes, always_packed=by_length, sp_rank=groups.tp.rank() % sp_size)
 
 
 def _row(
@@ -189,6 +233,10 @@ def _row(
         "sizes": _fingerprint(sizes) if _experts_need_equal_sizes(config, groups) else 0,
         "shapes": _fingerprint(
             [(m.input_ids.shape, m.lengths) for m in own], (m.routed_experts for m in own)
+        ),
+        "trees": _fingerprint(
+            [each.sharing and each.sharing.tree.branches for each in placements],
+            (each.sharing.computed for each in placements if each.sharing),
         ),
         "options": shared,
         "-options": -shared,

@@ -1,6 +1,6 @@
 """The samples that `pack` keeps in one row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 
 from torch import Tensor
@@ -9,12 +9,15 @@ from pgkit.errors import ConfigError, did_you_mean, listed
 
 
 def kept_together(
-    columns: Mapping[str, Sequence[object]], key: object, tokens: Sequence[int], budget: int
+    columns: Mapping[str, Sequence[object]],
+    key: object,
+    size_of: Callable[[list[int]], int],
+    budget: int,
 ) -> list[list[int]]:
     """The indices of the samples that have each value under `key`, in the order of first use."""
     if not isinstance(key, str):
         raise ConfigError(f"keep_together={key!r:.80} is not a key. Name one of the samples' keys.")
-    if tokens and key not in columns:
+    if columns["input_ids"] and key not in columns:
         raise ConfigError(
             f"keep_together={key!r}, and the samples have only {list(columns)}."
             f"{did_you_mean(key, list(map(str, columns)))} Give each sample that key."
@@ -29,7 +32,7 @@ def kept_together(
             )
         sharing.setdefault(label, []).append(number)
     for label, numbers in sharing.items():
-        if (total := sum(tokens[number] for number in numbers)) > budget:
+        if (total := size_of(numbers)) > budget:
             raise ConfigError(
                 f"Samples {listed(numbers)} have {key}={label!r:.80} and {total} tokens together, "
                 f"and max_tokens={budget}. Raise max_tokens, or shorten the samples."

@@ -14,6 +14,7 @@ from pgkit.errors import ConfigError, did_you_mean
 from pgkit.upstream.torch.copies import is_dense
 
 IGNORED_LABEL = -100
+SHARE_PREFIXES = "share_prefixes"
 _SAME_MEANING = {
     "shift_labels": "labels",
     "cu_seq_lens_q": "cu_seqlens",

@@ -55,7 +55,7 @@ class Head:
             return -output
         if not self._is_plain:
             labels, scales = (
-                to_device(x, output.device) for x in (self.item.own("labels"), self._scales())
+                to_device(x, output.device) for x in (self.item.scored("labels"), self._scales())
             )
             output = scores_of_logits(output, labels, scales, self._words, self.groups.tp)
         return output if self.options.entropy else output[..., 0]
@@ -66,13 +66,13 @@ class Head:
         return int(getattr(size, "unpadded", size))
 
     def _scales(self) -> Tensor:
-        microbatch, placement = self.item.microbatch, self.item.placement
+        microbatch, placement = self.item.microbatch, self.item.placement.outputs
         if microbatch is None or microbatch.temperature is None:
             return torch.ones(placement.index.shape, dtype=torch.float32)
         return 1 / placement.pick(microbatch.temperature, 1)
 
     def _main(self, hidden: Tensor) -> Tensor:
-        labels, wanted = self.item.own("labels"), self.item.own("has_label")
+        labels, wanted = self.item.scored("labels"), self.item.scored("has_label")
         return self._scores(hidden, labels, wanted, self._scales(), entropy=self.options.entropy)
 
     def _predict(self, outputs: list[Tensor]) -> None:

@@ -7,16 +7,17 @@ import attrs
 import torch
 from torch import Tensor
 
-from pgkit.arguments import number_spelled
+from pgkit.arguments import as_flag, number_spelled
 from pgkit.errors import ConfigError
 from pgkit.protocols import Chunk
 from pgkit.training import conventions
-from pgkit.training.conventions import IGNORED_LABEL
+from pgkit.training.conventions import IGNORED_LABEL, SHARE_PREFIXES
 from pgkit.training.options import StepOptions
 from pgkit.training.routing import read_routed_experts
 from pgkit.upstream.torch.copies import Copies, to_device
 
 ONLY_TEXT = "pgkit.only_text"  # [batch, sequence] on the CPU: true where no id is a placeholder
+ALSO_READ = "pgkit.also_read"  # a function of the microbatch: further inputs, for each token
 
 
 @attrs.frozen(eq=False)
@@ -33,6 +34,7 @@ class Microbatch:
         sequence: Each token's sequence, of the `sequences` that a user would count.
         temperature: Each token's, or `None` if all are 1.
         routed_experts: [batch, sequence, MoE layers, top k], or `None` if the routers are free.
+        may_share: Whether the user asked for common prefixes to be computed once.
     """
 
     given: Mapping[str, object]
@@ -47,6 +49,7 @@ class Microbatch:
     sequences: int
     temperature: Tensor | None
     routed_experts: Tensor | None
+    may_share: bool
 
     @property
     def real_lengths(self) -> list[int]:
@@ -184,7 +187,14 @@ def read_microbatch(given: object, chunk: Chunk, options: StepOptions) -> Microb
         sequences=count,
         temperature=None if options.output_fn else _temperature(given, options, has_label),
         routed_experts=read_routed_experts(given.get("routed_experts"), keep, chunk),
+        may_share=_may_share(given.get(SHARE_PREFIXES)),
     )
+
+
+def _may_share(value: object) -> bool:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = bool(value)
+    return as_flag(SHARE_PREFIXES, value)
 
 
 def _temperature(given: Mapping[str, object], options: StepOptions, used: Tensor) -> Tensor | None:

@@ -34,9 +34,9 @@ def check_model_inputs(microbatch: Microbatch, placement: Placement, chunk: obje
                     "model would run on input_ids alone. Name it as a parameter of forward, or "
                     "leave it out. If it is for loss_fn alone, rename it." + hint_at_a_tower([key])
                 )
-        elif _holds_tensor(value) and not _is_per_token(key, value, shape):
-            as_given = torch.arange(shape.numel()).view(shape)
-            if not placement.index.equal(as_given):
+        elif holds_tensor(value) and not is_per_token(key, value, shape):
+            as_given = Placement.as_given(microbatch)
+            if not placement.index.equal(as_given.index):
                 raise ConfigError(
                     f"{key} is for the model, and cannot follow its tokens, which are moved here "
                     "to remove padding, to pack rows or for parallelism. Give it a value for each "
@@ -48,13 +48,17 @@ def model_inputs(
     microbatch: Microbatch, placement: Placement, chunk: object, device: torch.device
 ) -> dict[str, object]:
     inputs = {}
-    for key in _own_parameters(chunk) & microbatch.given.keys():
-        value = microbatch.given[key]
+    for key, value in own_inputs(microbatch, chunk).items():
         if isinstance(value, Tensor):
-            per_token = _is_per_token(key, value, microbatch.input_ids.shape)
+            per_token = is_per_token(key, value, microbatch.input_ids.shape)
             value = to_device(placement.pick(value) if per_token else value, device)
         inputs[key] = value
     return inputs
+
+
+def own_inputs(microbatch: Microbatch, chunk: object) -> dict[str, object]:
+    named = _own_parameters(chunk)
+    return {key: value for key, value in microbatch.given.items() if key in named}
 
 
 def _own_parameters(chunk: object) -> frozenset[str]:
@@ -75,11 +79,11 @@ def _parameters_of(kind: type) -> frozenset[str]:
     return frozenset(names - OWN_KEYS - stock.keys())
 
 
-def _is_per_token(key: str, value: object, shape: torch.Size) -> bool:
+def is_per_token(key: str, value: object, shape: torch.Size) -> bool:
     return isinstance(value, Tensor) and value.shape[:2] == shape and not _MEDIA.fullmatch(key)
 
 
-def _holds_tensor(value: object) -> bool:
+def holds_tensor(value: object) -> bool:
     return isinstance(value, Tensor | list | tuple | Mapping) and not _is_empty(value)
 
 

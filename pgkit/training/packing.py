@@ -1,5 +1,6 @@
 """From samples to packed microbatches, and from their values back to samples."""
 
+import functools
 import itertools
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgkit.arguments import as_count
+from pgkit.arguments import as_count, as_flag
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import Collective, gather
 from pgkit.collections.failures import failing_together
@@ -20,12 +21,15 @@ from pgkit.collections.resolve import resolve_collection
 from pgkit.errors import ConfigError
 from pgkit.training.bins import plan
 from pgkit.training.bundles import kept_together
+from pgkit.training.conventions import SHARE_PREFIXES
 from pgkit.training.parts.packing import (
     has_encoders,
     hint_at_a_tower,
     pack_with_media,
     unpack_for_all,
 )
+from pgkit.training.sharing.prefixes import numbered_by_content, sample_keys
+from pgkit.training.trees import plan_trees, shared_size
 from pgkit.training.values import TokenValues, map_values
 from pgkit.upstream.torch.copies import Copies, to_device, to_host
 
@@ -39,6 +43,7 @@ def pack(
     *,
     groups: ProcessGroupCollection | ModuleGroups | None = None,
     keep_together: str | None = None,
+    share_prefixes: bool = False,
 ) -> list[dict[str, Any]]:
     """This replica's microbatches. All members call it, with all of the samples.
 
@@ -54,6 +59,9 @@ def pack(
             sample, and a rank that is not the language model's gets no microbatch.
         keep_together: A key under which each sample has an integer or a string. Samples with equal
             values are neighbours in one microbatch, in the order that they were given.
+        share_prefixes: Keep samples that begin alike together, and have the step compute their
+            common tokens once. `max_tokens` then counts such a token once. The microbatches still
+            hold each sample whole, and have the further key `share_prefixes`.
 
     Returns:
         Dicts of [1, tokens] tensors, with `cu_seqlens`. For `unpack`, `sample_indices` says where
@@ -65,41 +73,60 @@ def pack(
             over the budget, or if members passed different samples.
     """
     found = groups if isinstance(groups, ModuleGroups) else resolve_collection(groups)
+    own = functools.partial(_pack, max_tokens=max_tokens, key=keep_together, share=share_prefixes)
     if isinstance(found, ModuleGroups) or has_encoders(found):
-        return pack_with_media(
-            samples, found, lambda text, own: _pack(text, max_tokens, own, keep_together)
-        )
-    return _pack(samples, max_tokens, found, keep_together)
+        return pack_with_media(samples, found, own)
+    return own(samples, [], found)
 
 
 def _pack(
     samples: Iterable[Mapping[str, object]],
-    max_tokens: int,
+    media: Sequence[object],
     groups: ProcessGroupCollection,
+    max_tokens: int,
     key: str | None,
+    share: bool,
 ) -> list[dict[str, Any]]:
+    replicas, multiple = groups.dp.size(), groups.layout.pp if groups.layout.vpp else 1
     with Collective.of(groups).checking("read samples"):
         budget, columns = as_count("max_tokens", max_tokens), _columns(samples)
-        lengths = _lengths(columns)
+        share, lengths = as_flag(SHARE_PREFIXES, share), _lengths(columns)
         real = _real_tokens(columns, lengths, budget)
-        bundles = [] if key is None else kept_together(columns, key, real, budget)
+        keys = sample_keys(columns) if share else []
+        kinds = numbered_by_content(media) if share else []
+
+        def size_of(numbers: list[int]) -> int:
+            if not share:
+                return sum(real[number] for number in numbers)
+            own_kinds = [kinds[number] for number in numbers] if kinds else ()
+            return shared_size([keys[number] for number in numbers], own_kinds)
+
+        bundles = [] if key is None else kept_together(columns, key, size_of, budget)
         numbers = _numbers(columns)
+        trees = plan_trees(keys, bundles, budget, replicas, multiple, kinds) if share else None
     some = columns["input_ids"][:: len(lengths) // _SAMPLES_COMPARED + 1]
-    bundled = [index for bundle in bundles for index in (-1, *bundle)]
-    compared = np.concatenate([[budget], real, bundled, *(ids.numpy() for ids in to_host(some))])
+    planned = (*bundles, *itertools.chain(*trees or ()))
+    together = [index for each in planned for index in (-1, *each)]
+    ids = (each.numpy() for each in to_host(some))
+    compared = np.concatenate([[budget, share], real, together, *ids])
     own = zlib.crc32(compared.astype(np.int64).tobytes())
     most, negated = map(max, Collective.of(groups).maxima("pack samples", lambda: [own, -own]))
     if most != -negated:
         raise ConfigError(
-            "Ranks passed different samples or max_tokens, or differ in keep_together. Pass all "
-            "samples on every rank, in the same order."
+            "Ranks passed different samples or max_tokens, or differ in keep_together or "
+            "share_prefixes. Pass all samples on every rank, in the same order."
         )
-    multiple = groups.layout.pp if groups.layout.vpp else 1
-    sizes = [sum(real[index] for index in bundle) for bundle in bundles] or real
-    rows = list(map(sorted, plan(sizes, budget, groups.dp.size(), multiple)[groups.dp.rank()]))
-    if bundles:
-        rows = [[index for number in row for index in bundles[number]] for row in rows]
-    return [_joined(columns, numbers, lengths, indices) for indices in rows]
+    if trees:
+        rows = trees[groups.dp.rank()]
+    else:
+        sizes = [sum(real[index] for index in bundle) for bundle in bundles] or real
+        rows = list(map(sorted, plan(sizes, budget, replicas, multiple)[groups.dp.rank()]))
+        if bundles:
+            rows = [[index for number in row for index in bundles[number]] for row in rows]
+    microbatches = [_joined(columns, numbers, lengths, indices) for indices in rows]
+    for microbatch in microbatches if share else ():
+        microbatch[SHARE_PREFIXES] = torch.tensor(trees is not None)
+    return microbatches
 
 
 def _columns(samples: Iterable[Mapping[str, object]]) -> dict[str, list[Any]]:
@@ -118,7 +145,7 @@ def _columns(samples: Iterable[Mapping[str, object]]) -> dict[str, list[Any]]:
     keys = list(given[0]) if given else ["input_ids"]
     if "input_ids" not in keys:
         raise ConfigError(f"The samples have no 'input_ids', only {keys}. Add it.")
-    for key in set(_ADDED).intersection(keys):
+    for key in {*_ADDED, SHARE_PREFIXES}.intersection(keys):
         raise ConfigError(f"The samples have {key!r}, which pack adds itself. Rename it.")
     return {key: [sample[key] for sample in given] for key in keys}
 

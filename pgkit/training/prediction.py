@@ -34,7 +34,7 @@ def with_predictions(batch: Batch, groups: ProcessGroupCollection) -> tuple[Batc
         totals.fill_(batch.divisor if reduction == batch.options.reduction else batch.loss_tokens)
     items = []
     for item, layers in zip(batch.items, targets, strict=True):
-        pick, nothing = item.placement.pick, torch.zeros_like(item.placement.index)
+        pick, nothing = item.placement.outputs.pick, torch.zeros_like(item.placement.index)
         own = [(pick(labels), pick(weights)) for labels, weights in layers]
         items.append(attrs.evolve(item, predictions=own or [(nothing, nothing.float())] * depth))
     return attrs.evolve(batch, items=items), totals.masked_fill(totals == 0, 1).float()

@@ -6,7 +6,7 @@ tests/training/test_router_statistics.py fails when upstream no longer needs one
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,7 @@ from pgkit.kernels.zigzag import packed_positions
 from pgkit.models.layers.attention import packed_bounds
 from pgkit.upstream.megatron.corrections import z_loss_weighed_by_caller
 from pgkit.upstream.megatron.language_models import is_hybrid
-from pgkit.upstream.patches import Patch, Scope
+from pgkit.upstream.patches import Patch, Scope, under
 
 _WEIGHING = Patch(
     "router_losses_by_tokens",
@@ -39,6 +39,32 @@ _BALANCE = Patch(
     "Takes `seq_aux_loss` over each sequence of a packed row, which Megatron takes for one.",
     (".transformer.moe.router:TopKRouter._apply_seq_aux_loss",),
 )
+_COPIES = Patch(
+    "routers_count_copies",
+    "glue",
+    Scope.STEP,
+    "Counts a token of a shared prefix once for each sample that has it.",
+    under(
+        ".transformer.moe.router:",
+        "compute_routing_scores_for_aux_loss",
+        "TopKRouter._apply_expert_bias",
+    ),
+)
+
+
+class RoutedCopies(NamedTuple):
+    """The samples' tokens that this rank's routers stand for, where prefixes are shared.
+
+    Attributes:
+        slots: Each token's row among those that a router sees.
+        sequence: Each token's sample, of the microbatch's `sequences`.
+        counts: [rows, 1]: how many tokens each row stands for.
+    """
+
+    slots: Tensor
+    sequence: Tensor
+    sequences: int
+    counts: Tensor
 
 
 class Routers:
@@ -49,6 +75,10 @@ class Routers:
         self._routers = [m for chunk in chunks for m in chunk.modules() if isinstance(m, Router)]
         self._counting = [r for r in self._routers if getattr(r, "enable_expert_bias", False)]
         self._z_loss_weight = 1.0
+        self.copies: RoutedCopies | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._routers)
 
     def keep_in_float32(self) -> None:
         """For a model that the user has cast: bf16 cannot count past 256."""
@@ -72,7 +102,7 @@ class Routers:
             reset_model_temporary_tensors(self._chunks[0].config, self._chunks)
 
     @contextlib.contextmanager
-    def bindings(self) -> Iterator[None]:
+    def bindings(self, *, shares: bool = False) -> Iterator[None]:
         """The caller weighs auxiliary losses itself, and calls `begin_pass` within these."""
         if not self._routers:
             yield
@@ -80,8 +110,11 @@ class Routers:
         _WEIGHING.require()
         stock = router_module.z_loss_func
 
-        def z_loss_func(*args: object, **kwargs: object) -> object:
-            return stock(*args, **kwargs) * self._z_loss_weight
+        def z_loss_func(logits: Tensor, *args: object, **kwargs: object) -> object:
+            if self.copies:
+                logits = logits.index_select(0, self.copies.slots)
+                kwargs["padding_mask"] = torch.zeros_like(self.copies.slots, dtype=torch.bool)
+            return stock(logits, *args, **kwargs) * self._z_loss_weight
 
         weighing = _WEIGHING.apply(
             (router_module, {"z_loss_func": z_loss_func}),
@@ -90,14 +123,39 @@ class Routers:
             *((router, {"enable_expert_bias": True}) for router in self._counting),
         )
         with weighing, contextlib.ExitStack() as balancing:
+            if shares:
+                balancing.enter_context(self._counting_copies())
             for chunk in self._chunks if any(map(_balances_sequences, self._routers)) else ():
                 for layer in chunk.modules():
                     router = getattr(getattr(layer, "mlp", None), "router", None)
                     if isinstance(layer, TransformerLayer) and _balances_sequences(router):
-                        balancing.enter_context(_PackedBalance(router).on(layer))
+                        balancing.enter_context(_PackedBalance(router, self).on(layer))
             yield
 
-    def begin_pass(self, loss_scale: Tensor, own_tokens: int, mean_tokens: float) -> None:
+    def _counting_copies(self) -> contextlib.AbstractContextManager[object]:
+        _COPIES.require()
+        stock = router_module.compute_routing_scores_for_aux_loss
+
+        def scores(*args: object, **kwargs: object) -> tuple[Tensor, ...]:
+            counts = self.copies and self.copies.counts
+            return tuple(x if counts is None else x * counts for x in stock(*args, **kwargs))
+
+        def count(own: Any, chosen: Tensor, padding_mask: Tensor | None = None) -> None:
+            if self.copies:
+                chosen, padding_mask = chosen.index_select(0, self.copies.slots), None
+            own(chosen, padding_mask=padding_mask)
+
+        return _COPIES.apply(
+            (router_module, {"compute_routing_scores_for_aux_loss": scores}),
+            *(
+                (each, {"_apply_expert_bias": functools.partial(count, each._apply_expert_bias)})
+                for each in self._counting
+            ),
+        )
+
+    def begin_pass(
+        self, loss_scale: Tensor, own_tokens: int, mean_tokens: float, copies: RoutedCopies | None
+    ) -> None:
         """Call before a forward pass, and before a backward pass, which may recompute it.
 
         Megatron averages the z-loss over each rank's tokens and then over the TP and CP ranks,
@@ -108,7 +166,9 @@ class Routers:
             loss_scale: What the gradients of the auxiliary losses are multiplied by.
             own_tokens: The microbatch's tokens that this rank routes, without padding.
             mean_tokens: The mean of that over the TP and CP ranks.
+            copies: If the microbatch shares tokens. Each copy is among `own_tokens`.
         """
+        self.copies = copies
         MoEAuxLossAutoScaler.set_loss_scale(loss_scale)
         self._z_loss_weight = own_tokens / mean_tokens if mean_tokens else 0.0
         for router in self._counting:
@@ -125,9 +185,9 @@ class _PackedBalance:
     A sequence counts by its tokens, as it would in a microbatch of its own.
     """
 
-    def __init__(self, router: TopKRouter) -> None:
+    def __init__(self, router: TopKRouter, routers: Routers) -> None:
         _BALANCE.require()
-        self._router, self._stock = router, router._apply_seq_aux_loss
+        self._router, self._routers, self._stock = router, routers, router._apply_seq_aux_loss
         self._bounds: Tensor | None = None
 
     @contextlib.contextmanager
@@ -145,7 +205,7 @@ class _PackedBalance:
 
     def _keep_bounds_for_backward(self, _layer: object, _args: object, outputs: Any) -> None:
         """The experts alone may be recomputed, after other microbatches have passed."""
-        if outputs[0].requires_grad:
+        if torch.is_grad_enabled() and outputs[0].requires_grad:
             outputs[0].register_hook(functools.partial(self._restore_bounds, self._bounds))
 
     def _restore_bounds(self, bounds: Tensor | None, _grad: Tensor) -> None:
@@ -154,21 +214,26 @@ class _PackedBalance:
     def _apply(
         self, probs: Tensor, scores: Tensor, chosen: Tensor, *args: object, **kwargs: object
     ) -> object:
-        if self._bounds is not None and len(self._bounds) > 2:
-            scores = scores * self._weights(self._bounds, chosen)
+        if copies := self._routers.copies:
+            of_copies = chosen.index_select(0, copies.slots) > 0
+            each = self._weights(copies.sequence, copies.sequences, of_copies)
+            summed = each.new_zeros(scores.shape).index_add_(0, copies.slots, each)
+            scores = scores * (summed / copies.counts.clamp(min=1))  # they have the counts already
+        elif self._bounds is not None and len(self._bounds) > 2:
+            router, tp = self._router, self._router.tp_group
+            parts = tp.size() if router.config.sequence_parallel else 1
+            sequence, _ = packed_positions(self._bounds, len(chosen) * parts, router.cp_group)
+            sequence = sequence.chunk(parts)[tp.rank() % parts]
+            scores = scores * self._weights(sequence, len(self._bounds) - 1, chosen)
         return self._stock(probs, scores, chosen, *args, **kwargs)
 
-    def _weights(self, bounds: Tensor, chosen: Tensor) -> Tensor:
+    def _weights(self, sequence: Tensor, sequences: int, chosen: Tensor) -> Tensor:
         """Megatron multiplies each score by the expert's share of the row's tokens. These
         [tokens, experts] turn that into its share of the tokens of the score's own sequence."""
-        router, tp = self._router, self._router.tp_group
-        parts = tp.size() if router.config.sequence_parallel else 1
-        sequence, _ = packed_positions(bounds, len(chosen) * parts, router.cp_group)
-        sequence = sequence.chunk(parts)[tp.rank() % parts]
-        counts = chosen.new_zeros(len(bounds) - 1, chosen.size(1), dtype=torch.float32)
+        counts = chosen.new_zeros(sequences, chosen.size(1), dtype=torch.float32)
         counts.index_add_(0, sequence, chosen.float())  # padding has chosen nothing
-        if router.tp_cp_group.size() > 1:
-            dist.all_reduce(counts, group=router.tp_cp_group)
+        if (group := self._router.tp_cp_group).size() > 1:
+            dist.all_reduce(counts, group=group)
         in_sequence = counts / counts.sum(1, keepdim=True).clamp(min=1)
         return (in_sequence * counts.sum() / counts.sum(0).clamp(min=1))[sequence]
 

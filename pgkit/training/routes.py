@@ -9,6 +9,7 @@ from torch import Tensor
 from pgkit.collections import ProcessGroupCollection
 from pgkit.protocols import Config
 from pgkit.training.batch import Batch, ForwardPass
+from pgkit.training.routers import RoutedCopies
 from pgkit.upstream.megatron.replay import FREE, Replay, moe_layers
 from pgkit.upstream.megatron.wrappers import unwrap
 from pgkit.upstream.torch.copies import to_device
@@ -19,6 +20,20 @@ def routed_here(values: Tensor, config: Config, groups: ProcessGroupCollection) 
     if not config.sequence_parallel:
         return values
     return values.chunk(groups.tp.size(), dim=1)[groups.tp.rank()]
+
+
+def routed_copies(
+    item: ForwardPass, config: Config, groups: ProcessGroupCollection
+) -> RoutedCopies | None:
+    if item.microbatch is None or item.placement.copies is None:
+        return None
+    tokens, slots = item.placement.copies
+    own = routed_here(torch.arange(item.placement.index.size(1))[None], config, groups)[0]
+    here = (own[0] <= slots) & (slots <= own[-1])
+    slots, sequence = slots[here] - own[0], item.microbatch.sequence.flatten()[tokens[here]]
+    counts = torch.bincount(slots, minlength=len(own))[:, None]
+    slots, sequence, counts = (to_device(x, groups.device) for x in (slots, sequence, counts))
+    return RoutedCopies(slots, sequence, item.microbatch.sequences, counts)
 
 
 class Routes:

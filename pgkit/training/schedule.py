@@ -19,6 +19,7 @@ from pgkit.collections.collection import members_of
 from pgkit.errors import ConfigError
 from pgkit.models.heads import feeding_head_its_dtype
 from pgkit.models.layers.attention import number_samples
+from pgkit.models.layers.tree import mark_as_tree
 from pgkit.models.record import record_of
 from pgkit.protocols import Chunk, OutputFn
 from pgkit.training.batch import Batch, ForwardPass
@@ -27,8 +28,10 @@ from pgkit.training.head import Head
 from pgkit.training.microbatch import Microbatch, drop_non_finite_grads
 from pgkit.training.model_inputs import model_inputs
 from pgkit.training.options import head_values
+from pgkit.training.placement import Placement
 from pgkit.training.routers import giving_routers
 from pgkit.training.routes import Routes, routed_here
+from pgkit.training.sharing.layers import taking_trees, widening_output
 from pgkit.upstream.megatron.language_models import is_hybrid
 from pgkit.upstream.megatron.pipeline import communicator_for, schedule_settings, sends_on_the_world
 from pgkit.upstream.megatron.wrappers import unwrap
@@ -90,19 +93,25 @@ def run_schedule(
     ) -> tuple[Tensor, Callable[[Tensor], object]]:
         item, inner = next(items), unwrap(chunk)
         inputs, head = _inputs(item, inner, groups.device), Head(chunk, item, batch.options, groups)
-        labels = to_device(item.own("labels"), groups.device)
+        labels = to_device(item.scored("labels"), groups.device)
         if head.model_scores_labels:
             inputs["labels"] = labels
         before_pass(item)
-        with _routers_skip_padding(item, inner, groups), head.attached():
+        sharing = item.placement.sharing
+        with (
+            _routers_skip_padding(item, inner, groups),
+            widening_output(inner, sharing.sources if sharing else None),
+            head.attached(),
+        ):
             output = chunk(**inputs)
         routes.note_taken(item)
-        if backward and output.requires_grad:
-            output.register_hook(lambda _: before_pass(item))
+        if backward and output.grad_fn is not None:
+            # A tensor's own hooks are lost if it got one inside a block that is recomputed.
+            output.grad_fn.register_prehook(lambda _: before_pass(item))
 
         def loss_of(microbatch: Microbatch, output: Tensor) -> Tensor | None:
             if output_fn and isinstance(output, Tensor) and output.shape[:2] == labels.shape:
-                drop_non_finite_grads(output, item.own("weights") == 0)
+                drop_non_finite_grads(output, item.placement.outputs.total(microbatch.weights) == 0)
             values = (
                 _values_of(output_fn, output, labels, groups) if output_fn else head.values(output)
             )
@@ -147,6 +156,7 @@ def run_schedule(
         feeding_head_its_dtype(chunks[-1]),
         routes.bindings(),
         fewer_calls(chunks[0]),
+        taking_trees(list(map(unwrap, chunks))) if batch.shares else contextlib.nullcontext(),
     ):
         get_forward_backward_func(pp_size=layout.pp, vp_size=layout.vpp)(
             forward_step_func=forward,
@@ -185,36 +195,56 @@ def _inputs(item: ForwardPass, chunk: Chunk, device: torch.device) -> dict[str, 
     }
     if lengths := item.placement.lengths:
         bounds = to_device(torch.tensor(item.placement.bounds, dtype=torch.int32), device)
+        longest, real = max(lengths), item.microbatch and item.microbatch.real_lengths
+        if sharing := item.placement.sharing:
+            mark_as_tree(bounds, sharing.tree)
+            longest, real = sharing.tree.longest, sharing.sample_lengths
         inputs["packed_seq_params"] = PackedSeqParams(
             qkv_format="thd",
             cu_seqlens_q=bounds,
             cu_seqlens_kv=bounds,
             cu_seqlens_q_padded=bounds,
             cu_seqlens_kv_padded=bounds,
-            max_seqlen_q=max(lengths),
-            max_seqlen_kv=max(lengths),
+            max_seqlen_q=longest,
+            max_seqlen_kv=longest,
         )
         vars(inputs["packed_seq_params"])["padded_lengths"] = lengths
         if is_hybrid(chunk):
             number_samples(inputs["packed_seq_params"])
-        if item.microbatch is not None:
-            vars(inputs["packed_seq_params"])["real_lengths"] = item.microbatch.real_lengths
+        vars(inputs["packed_seq_params"])["real_lengths"] = real
     if not getattr(chunk, "parallel_output", True):
         inputs["runtime_gather_output"] = False  # the cross entropy takes split logits
     if item.microbatch is not None:
         inputs |= model_inputs(item.microbatch, item.placement, chunk, device)
         for extension in record_of(chunk).extensions:
-            inputs |= extension.inputs(item.microbatch.given, item.placement.pick)
+            copies = _copies_that_count(item.microbatch, item.placement)
+            inputs |= extension.inputs(item.microbatch.given, item.placement.pick, copies)
     return {**inputs, **item.inputs}
+
+
+def _copies_that_count(
+    microbatch: Microbatch, placement: Placement
+) -> tuple[Tensor, Tensor] | None:
+    """Without those that no counted token of their own sample comes at or after."""
+    if placement.copies is None:
+        return None
+    (tokens, slots), sequence = placement.copies, microbatch.sequence.flatten()
+    counted = microbatch.weights.flatten().nonzero().flatten()
+    last = torch.full((microbatch.sequences,), -1)
+    last.scatter_reduce_(0, sequence[counted], counted, "amax")
+    counts = tokens <= last[sequence[tokens]]
+    return tokens[counts], slots[counts]
 
 
 def _routers_skip_padding(
     item: ForwardPass, chunk: Chunk, groups: ProcessGroupCollection
 ) -> contextlib.AbstractContextManager[object]:
     """Keep padding out of the routers' statistics, which would otherwise depend on the layout."""
-    if not (
-        item.tokens and item.placement.padded and getattr(chunk.config, "num_moe_experts", None)
-    ):
+    if not (item.tokens and getattr(chunk.config, "num_moe_experts", None)):
+        return contextlib.nullcontext()
+    # Without a mask, global_aux_loss takes all replicas to have as many tokens as this one.
+    counts_all = "global_aux_loss" in chunk.config.moe_router_load_balancing_type
+    if not (item.placement.padded or counts_all):
         return contextlib.nullcontext()
     is_padding = routed_here(item.placement.is_padding, chunk.config, groups)
     return giving_routers(chunk, to_device(is_padding, groups.device))
@@ -249,7 +279,7 @@ def _whole(
     values: Tensor, item: ForwardPass, microbatch: Microbatch, groups: ProcessGroupCollection
 ) -> Tensor:
     """This rank's per-token values joined with its CP peers', in the user's shape, masked."""
-    own = item.placement.put_back(values, microbatch.input_ids.shape)
+    own = item.placement.outputs.put_back(values, microbatch.input_ids.shape)
     # This sum passes gradients straight back, so each rank differentiates its own tokens.
     if groups.cp.size() > 1:
         own = reduce_from_tensor_model_parallel_region(own.clone(), group=groups.cp)

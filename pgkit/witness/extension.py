@@ -17,7 +17,14 @@ from pgkit.training.model_settings import setting_that_skips_hooks
 from pgkit.upstream.megatron.decoder import PreDecoderHook
 from pgkit.upstream.megatron.language_models import final_norm
 from pgkit.upstream.torch.copies import to_device
-from pgkit.witness.ids import NO_ID, check_range, check_shape, check_tensor, like_activations
+from pgkit.witness.ids import (
+    NO_ID,
+    SharedIds,
+    check_range,
+    check_shape,
+    check_tensor,
+    like_activations,
+)
 from pgkit.witness.probe import Probe
 from pgkit.witness.recorder import Recorder
 
@@ -32,7 +39,7 @@ class _Checked:
         counted: The same, with none for each token that does not count in the loss.
     """
 
-    ids: Tensor
+    ids: Tensor | SharedIds
     counted: Tensor
 
 
@@ -52,7 +59,7 @@ class WitnessExtension(ModelExtension):
     recorder: Recorder
     head: Probe
     tail: Probe
-    ids: Tensor | None = None
+    ids: Tensor | SharedIds | None = None
     bounds: Tensor | None = None
     counted: Tensor | None = None
     of_output: Tensor | None = None
@@ -92,14 +99,20 @@ class WitnessExtension(ModelExtension):
             check_shape(ids, microbatch["input_ids"].shape)
             check_range("witness_ids", ids.flatten()[kept], len(self.head.rows))
 
-    def inputs(self, microbatch: Mapping[str, Any], pick: Pick) -> dict[str, object]:
+    def inputs(
+        self, microbatch: Mapping[str, Any], pick: Pick, copies: tuple[Tensor, Tensor] | None
+    ) -> dict[str, object]:
         if (given := microbatch.get("witness_ids")) is None:
             return {}
         ids = counted = to_device(given.long(), self.recorder.groups.device)
         for name, left_out in (("labels", _IGNORED_LABEL), ("loss_mask", 0)):
             if (values := microbatch.get(name)) is not None:
                 counted = counted.masked_fill(to_device(values == left_out, ids.device), NO_ID)
-        return {"witness_ids": _Checked(pick(ids, NO_ID), pick(counted, NO_ID))}
+        if copies is None:
+            return {"witness_ids": _Checked(pick(ids, NO_ID), pick(counted, NO_ID))}
+        tokens, slots = (to_device(each, ids.device) for each in copies)
+        shared = SharedIds(ids.flatten()[tokens], slots)
+        return {"witness_ids": _Checked(shared, counted.flatten()[tokens])}
 
     def loss_is_detached(self) -> None:
         if self.counted is not None:
@@ -126,9 +139,11 @@ class WitnessExtension(ModelExtension):
         return args, kwargs
 
     def _before_decoder(self, chunk: Chunk, hidden: Tensor) -> Any:
-        if self.ids is not None:
-            groups = self.recorder.groups
-            sp = groups.tp if chunk.config.sequence_parallel else None
+        groups = self.recorder.groups
+        sp = groups.tp if chunk.config.sequence_parallel else None
+        if isinstance(self.ids, SharedIds):
+            self.ids = self.ids.within(get_pg_rank(sp) * len(hidden), len(hidden))
+        elif self.ids is not None:
             ids = like_activations(self.ids, hidden.shape, groups.cp, sp, self.bounds)
             ids = to_device(ids, hidden.device)
             self.ids, self.of_output = ids.chunk(get_pg_size(sp))[get_pg_rank(sp)], ids.T
@@ -152,12 +167,12 @@ class WitnessExtension(ModelExtension):
         assert self.at_output is not None
         self.at_output.remove()
         self.at_output = None
-        if not (isinstance(output, Tensor) and output.requires_grad) or self.of_output is None:
+        if not (isinstance(output, Tensor) and output.requires_grad):
             return output
         if self.counted is not None:
             self.counted = to_device(self.counted, output.device)
             return self.tail(output, self.counted, counted=True)
-        by_token = output.shape[:2] == self.of_output.shape
+        by_token = self.of_output is not None and output.shape[:2] == self.of_output.shape
         return self.tail(output, self.of_output) if by_token else output
 
 

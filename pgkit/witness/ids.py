@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,18 @@ from pgkit.errors import ConfigError
 from pgkit.kernels.zigzag import context_positions
 
 NO_ID = -1
+
+
+class SharedIds(NamedTuple):
+    """For one row in which a slot stands for several samples' tokens: each one's id and slot."""
+
+    ids: Tensor
+    slots: Tensor
+
+    def within(self, first: int, count: int) -> "SharedIds":
+        """For `count` slots from `first` on."""
+        slots = (self.slots - first).clamp(0, count - 1)
+        return SharedIds(self.ids.where(slots == self.slots - first, NO_ID), slots)
 
 
 def check_range(name: str, ids: Tensor, capacity: int) -> None:

@@ -6,16 +6,19 @@ import torch
 from torch import Tensor
 
 from pgkit.upstream.megatron.optimizers import keep_out_of_grad_norm
-from pgkit.witness.ids import NO_ID
+from pgkit.witness.ids import NO_ID, SharedIds
 from pgkit.witness.ledger import declare
 
 ENDS = ("head", "tail")
 
 
-def ids_with_gradient(grad: Tensor, ids: Tensor) -> Tensor:
+def ids_with_gradient(grad: Tensor, ids: Tensor | SharedIds) -> Tensor:
     """`ids`, with none for each token whose gradient is zero. `grad` may have further axes."""
-    grad = grad.reshape(*ids.shape, -1)
-    return torch.where((grad.amax(-1) != 0) | (grad.amin(-1) != 0), ids, NO_ID)
+    grad = grad.flatten(1) if isinstance(ids, SharedIds) else grad.reshape(*ids.shape, -1)
+    arrived = (grad.amax(-1) != 0) | (grad.amin(-1) != 0)
+    if isinstance(ids, SharedIds):
+        arrived, ids = arrived[ids.slots], ids.ids
+    return torch.where(arrived, ids, NO_ID)
 
 
 class _Join(torch.autograd.Function):
@@ -28,7 +31,7 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, rows: Tensor, ids: Tensor | None, counted: bool
+        ctx: Any, hidden: Tensor, rows: Tensor, ids: Tensor | SharedIds | None, counted: bool
     ) -> Tensor:
         ctx.ids, ctx.counted, ctx.capacity, ctx.dtype = ids, counted, len(rows), rows.dtype
         return hidden.detach()  # not a view, which the pipeline schedules refuse to free
@@ -60,7 +63,9 @@ class Probe(torch.nn.Module):
         vars(self.rows)["sequence_parallel"] = sequence_parallel  # sum its gradient over TP
         keep_out_of_grad_norm(self.rows)
 
-    def forward(self, hidden: Tensor, ids: Tensor | None, *, counted: bool = False) -> Tensor:
+    def forward(
+        self, hidden: Tensor, ids: Tensor | SharedIds | None, *, counted: bool = False
+    ) -> Tensor:
         if not torch.is_grad_enabled():
             return hidden
         joined: Tensor = _Join.apply(hidden, self.rows, ids, counted)  # type: ignore[no-untyped-call]

@@ -13,6 +13,7 @@ from pgkit.upstream.bindings import temporarily
 from pgkit.upstream.megatron.optimizers import around_update, reduced_part
 from pgkit.upstream.torch.copies import Copies
 from pgkit.witness.flags import by_place, on_any_rank
+from pgkit.witness.ids import SharedIds
 from pgkit.witness.ledger import Ledger
 from pgkit.witness.probe import Probe, ids_with_gradient
 
@@ -87,7 +88,7 @@ class Recorder(torch.nn.Module):
             where &= ~idle
         self._taken = ids, where
 
-    def watch_entry(self, hidden: Tensor, ids: Tensor) -> None:
+    def watch_entry(self, hidden: Tensor, ids: Tensor | SharedIds) -> None:
         """`hidden` is the last layer's output. Its gradient reaches all layers, as a residual."""
 
         def note(grad: Tensor) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from pgkit.families.phi3 import LongRope
 from pgkit.kernels.zigzag import packed_positions
 from pgkit.models.layers.attention import TorchAttention, packed_bounds
+from pgkit.models.layers.tree import tree_of
 from pgkit.protocols import Config
 from pgkit.upstream.torch.copies import to_device
 
@@ -38,6 +39,8 @@ class LongRopeAttention(TorchAttention):
             torch.as_tensor(getattr(packed, "real_lengths", bounds.diff())), key.device
         )
         sequence, positions = packed_positions(bounds, len(key), cp)
+        if tree := tree_of(bounds):
+            positions = tree.positions
         size = 2 * len(rope.short)
         periods = rope.base ** (torch.arange(0, size, 2, device=key.device) / size)
         frequencies = 1 / (to_device(torch.tensor([rope.short, rope.long]), key.device) * periods)

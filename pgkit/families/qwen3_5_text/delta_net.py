@@ -1,6 +1,7 @@
 """Megatron's gated delta net, without `fla`, for packed sequences and context parallelism."""
 
 import copy
+import functools
 import itertools
 import math
 import sys
@@ -16,8 +17,9 @@ from torch.nn.functional import conv1d, rms_norm, softplus
 from torch.utils.checkpoint import checkpoint
 
 from pgkit.errors import ConfigError
+from pgkit.kernels.segments import TreeSegment, along_segments
 from pgkit.kernels.zigzag import context_positions
-from pgkit.models.layers.attention import packed_lengths
+from pgkit.models.layers.attention import packed_lengths, packed_tree
 from pgkit.upstream.bindings import Change, temporarily
 from pgkit.upstream.megatron.versions import MEGATRON
 from pgkit.upstream.patches import Scope, patch
@@ -25,6 +27,7 @@ from pgkit.upstream.torch.copies import to_device
 
 _CHUNK, _SEGMENT, _EPSILON = 64, 512, 1e-6
 _ALL = slice(None)
+_Carried = tuple[Tensor, Tensor]  # the convolution's last inputs, and the rule's state
 
 
 @patch("glue", Scope.BUILD, ".ssm.gated_delta_net:HAVE_FLA")
@@ -35,6 +38,8 @@ def delta_net_without_fla() -> list[Change]:
 
 class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
     """Under context parallelism, each rank has the whole row for its share of the heads."""
+
+    shares_prefixes = True
 
     def __init__(self, config: Any, *args: object, **kwargs: object) -> None:
         built_with = copy.copy(config)
@@ -64,8 +69,10 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
         lengths = [len(projected) * cp.size()]
         if packed_seq_params is not None:
             lengths = packed_lengths(packed_seq_params)
+        tree = packed_tree(packed_seq_params)
+        segments = tree.segments if tree else [TreeSegment(length, None) for length in lengths]
         if cp.size() == 1:
-            return self.out_proj(torch.cat(list(map(self._mix, projected.split(lengths)))))
+            return self.out_proj(along_segments(projected, segments, self._mix, None, dim=0))
         pieces = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
         held = torch.cat([start + context_positions(n, cp.size()) for start, n in pieces], dim=1)
         held = to_device(held.flatten(), projected.device)
@@ -79,7 +86,8 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
 
         # The module is still called, since DDP waits there for an overlapped gather of its weight.
         with temporarily(self.conv1d, forward=convolve):
-            output = torch.cat([self._mix(each, heads[cp.rank()]) for each in whole.split(lengths)])
+            mix = functools.partial(self._mix, own=heads[cp.rank()])
+            output = along_segments(whole, segments, mix, None, dim=0)
         by_rank = tensor_parallel.all_to_all(cp, output[held]).chunk(cp.size())
         return self.out_proj(
             torch.cat(by_rank, dim=-1)[..., : self.v_dim // self.tp_size].contiguous()
@@ -102,14 +110,20 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
             start += total * size
         return heads, torch.cat(sections[:3], dim=1), torch.cat(sections, dim=1)
 
-    def _mix(self, projected: Tensor, own: Tensor | slice = _ALL) -> Tensor:
+    def _mix(
+        self, projected: Tensor, carried: _Carried | None, own: Tensor | slice = _ALL
+    ) -> tuple[Tensor, _Carried | None]:
         """One sequence in each row, as [sequence, batch, the features of the heads `own`]."""
         a_log, dt_bias = self.A_log[own], self.dt_bias[own]
         heads, values = len(a_log), len(a_log) * self.value_head_dim
         keys = projected.size(-1) // 2 - values - heads
         sections = [2 * keys + values, values, heads, heads]
         mixed, gate, beta, alpha = projected.transpose(0, 1).split(sections, dim=-1)
-        mixed = self.act_fn(self.conv1d(mixed.mT)[..., : len(projected)]).mT
+        state = None
+        if carried is not None:
+            mixed, state = torch.cat([carried[0], mixed], dim=1), carried[1]
+        last, end = mixed[:, -self.conv1d.kernel_size[0] :], mixed.size(1)
+        mixed = self.act_fn(self.conv1d(mixed.mT)[..., end - len(projected) : end]).mT
         query, key, value = mixed.split([keys, keys, values], dim=-1)
 
         def unit(vectors: Tensor) -> Tensor:
@@ -120,11 +134,13 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
         inputs = (unit(query), unit(key), value.unflatten(-1, (heads, -1)).contiguous())
         decay = -a_log.float().exp() * softplus(alpha.float() + dt_bias)
         if stock.HAVE_FLA and projected.is_cuda and projected.itemsize == 2:
-            output = stock.chunk_gated_delta_rule(*inputs, g=decay, beta=beta.sigmoid())[0]
+            output, state = stock.chunk_gated_delta_rule(
+                *inputs, g=decay, beta=beta.sigmoid(), initial_state=state, output_final_state=True
+            )
         else:
-            output = _in_segments(*inputs, decay, beta.sigmoid())
+            output, state = _in_segments(state, *inputs, decay, beta.sigmoid())
         gated: Tensor = self.out_norm(output).flatten(-2) * self.act_fn(gate.float())
-        return gated.type_as(projected).transpose(0, 1)
+        return gated.type_as(projected).transpose(0, 1), (last, state)
 
 
 class NormOfOwnHeads(torch.nn.Module):
@@ -141,17 +157,17 @@ class NormOfOwnHeads(torch.nn.Module):
         return rms_norm(heads.float(), weight.shape, weight.float(), self.eps)
 
 
-def _in_segments(*inputs: Tensor) -> Tensor:
+def _in_segments(state: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Megatron's rule keeps kilobytes for each token and head, so long sequences recompute it."""
     if inputs[0].size(1) <= _SEGMENT:
-        return _delta_rule(None, *inputs)[0]
-    state, outputs = None, []
+        return _delta_rule(state, *inputs)
+    outputs = []
     for segment in zip(*(each.split(_SEGMENT, dim=1) for each in inputs), strict=True):
         output, state = checkpoint(
             _delta_rule, state, *segment, use_reentrant=False, preserve_rng_state=False
         )
         outputs.append(output)
-    return torch.cat(outputs, dim=1)
+    return torch.cat(outputs, dim=1), state
 
 
 def _delta_rule(state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -16,7 +18,9 @@ from torch.nn.attention.varlen import varlen_attn
 
 from pgkit.errors import ConfigError
 from pgkit.kernels.attention import Attention, fits_flash_attention
-from pgkit.kernels.zigzag import in_order
+from pgkit.kernels.gathering import gathered
+from pgkit.kernels.zigzag import in_order, own_runs
+from pgkit.models.layers.tree import Tree, tree_of
 
 _PACKED_OPTIONS = inspect.signature(varlen_attn).parameters.keys()
 
@@ -29,6 +33,11 @@ def packed_bounds(packed: PackedSeqParams) -> Tensor:
 def packed_lengths(packed: PackedSeqParams) -> list[int]:
     """Those between `packed_bounds`. A step gives them, so that the host need not wait."""
     return getattr(packed, "padded_lengths", None) or packed_bounds(packed).diff().tolist()
+
+
+def packed_tree(packed: PackedSeqParams | None) -> Tree | None:
+    """If the row's sequences are branches that share their prefixes."""
+    return None if packed is None else tree_of(packed_bounds(packed))
 
 
 def number_samples(packed: PackedSeqParams) -> None:
@@ -97,14 +106,18 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
                 both, tensor_parallel_output_grad=True, group=self.pg_collection.cp
             )
             key, value = both.split([key.size(-1), value.size(-1)], dim=-1)
+        if tree := packed_tree(packed_seq_params):
+            return self._attend_in_tree(query, key, value, tree).flatten(1)
         key, value = key.unflatten(0, (cp_size, -1)), value.unflatten(0, (cp_size, -1))
         if packed_seq_params is None:
             return self._attend(query, key, value, causal, attention_mask).flatten(-2)
 
         bounds = packed_bounds(packed_seq_params)
-        if not query.is_cpu and self._has_packed_kernel(query, value):
+        if cp_size == 1 and not query.is_cpu and self._has_packed_kernel(query, value):
             longest = int(packed_seq_params.max_seqlen_q or len(query))
-            return self._attend_packed(query, key[0], value[0], bounds, longest, causal).flatten(1)
+            bounds = bounds.int()
+            sizes = bounds, bounds, longest, longest
+            return self._attend_packed(query, key[0], value[0], None, sizes, causal).flatten(1)
         lengths = [length // cp_size for length in packed_lengths(packed_seq_params)]
         sequences = zip(
             query[:, None].split(lengths),
@@ -127,12 +140,29 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
         """torch's is FlashAttention's, and has its limits."""
         fits = fits_flash_attention(query) and query.size(-1) >= value.size(-1)
         drops = self.training and self.attention_dropout.p > 0
-        plain = self.config.context_parallel_size == 1 and not (drops or self._needs_scores)
-        return fits and plain and "window_size" in _PACKED_OPTIONS
+        return fits and not (drops or self._needs_scores) and "window_size" in _PACKED_OPTIONS
+
+    def _attend_in_tree(self, query: Tensor, key: Tensor, value: Tensor, tree: Tree) -> Tensor:
+        if tree.cp_size > 1:
+            key, value = key.index_select(0, tree.in_order), value.index_select(0, tree.in_order)
+        attention = self._attention([run for _, run in tree.runs], causal=True, hidden=None)
+        if not query.is_cpu and self._has_packed_kernel(query, value):
+            # With fewer queries than keys, FlashAttention takes them for the last ones.
+            places, *sizes = tree.gather(attention.back)
+            return self._attend_packed(query, key, value, places, sizes, causal=True)
+        attention = attrs.evolve(attention, branches=tree.for_attention)
+        return self._run(attention, query[:, None], key[:, None], value[:, None])
 
     def _attend_packed(
-        self, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, causal: bool
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        places: Tensor | None,
+        sizes: Sequence[Any],
+        causal: bool,
     ) -> Tensor:
+        """`places` picks the keys that `sizes` counts, if they are not all in order."""
         back, ahead = self.scale_mask_softmax.window_size or (-1, -1)
         options: dict[str, Any] = {"window_size": (back, 0 if causal else ahead)}
         if (repeats := query.size(1) // key.size(1)) > 1:
@@ -140,12 +170,12 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
                 options["enable_gqa"] = True
             else:
                 key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        bounds, width = bounds.int(), value.size(-1)
+        width = value.size(-1)
         if width < query.size(-1):  # latent attention
             value = torch.nn.functional.pad(value, (0, query.size(-1) - width))
-        context: Any = varlen_attn(
-            query, key, value, bounds, bounds, longest, longest, scale=self._scale, **options
-        )
+        as_they_are = contextlib.nullcontext([key, value])
+        with as_they_are if places is None else gathered(places, key, value) as (key, value):
+            context: Any = varlen_attn(query, key, value, *sizes, scale=self._scale, **options)
         return torch.as_tensor(context)[..., :width]
 
     def _attend(
@@ -156,11 +186,14 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
         # With a key-value cache there are fewer queries than keys: the last ones.
         runs = [range(length - len(query), length)]
         if cp_size > 1:
-            piece, rank = length // (2 * cp_size), self.pg_collection.cp.rank()
-            runs = [range(at * piece, (at + 1) * piece) for at in (rank, 2 * cp_size - 1 - rank)]
+            runs = own_runs(length, cp_size, self.pg_collection.cp.rank())
+        attention = self._attention(runs, causal, hidden)
+        return self._run(attention, query, in_order(key), in_order(value))
+
+    def _attention(self, runs: list[range], causal: bool, hidden: Tensor | None) -> Attention:
         window = self.scale_mask_softmax.window_size or (-1, -1)
         back, ahead = (None if side == -1 else side for side in window)
-        attention = Attention(
+        return Attention(
             runs=runs,
             back=back,
             ahead=0 if causal else ahead,
@@ -170,7 +203,9 @@ class TorchAttention(DotProductAttention):  # type: ignore[misc]
             softcap=self._softcap,
             watch=self._note_logits if self.config.log_max_attention_logit else None,
         )
-        attention, key, value = self._adjusted(attention), in_order(key), in_order(value)
+
+    def _run(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        attention = self._adjusted(attention)
         query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
         # Heads differ across TP. Under sequence parallelism the block has forked already.
         forks = attention.dropout > 0 and not self.config.sequence_parallel

@@ -32,10 +32,8 @@ class _FallsBack(torch.nn.Module):
 
     def __init__(self, config: Any, *args: object, **kwargs: object) -> None:
         super().__init__(config, *args, **kwargs)
-        without_sinks = copy.copy(config)
-        without_sinks.softmax_type = "vanilla"  # each call lends it this module's
         # It has no state of its own, so it is kept out of the module's children.
-        vars(self)["_torch_attention"] = TorchAttention(without_sinks, *args, **kwargs)
+        vars(self)["_torch_attention"] = _without_sinks(config, *args, **kwargs)
 
     def forward(
         self,
@@ -59,15 +57,45 @@ class _FallsBack(torch.nn.Module):
             if not (torch_can and str(error).startswith(_NO_BACKEND)):
                 raise
         _warn_once()
-        attention = vars(self)["_torch_attention"].train(self.training)
-        sinks = getattr(self, "softmax_offset", None)
-        # The parameter itself, since torch's attention gives each CP rank only its own share.
-        vars(attention)["softmax_offset"] = self._parameters.get("softmax_offset", sinks)
-        attention.current_max_attn_logits = getattr(self, "current_max_attn_logits", None)
-        # The library, too, reads no mask unless the type says so.
-        context = attention(query, key, value, None, attn_mask_type, None, packed_seq_params)
-        self.current_max_attn_logits = attention.current_max_attn_logits
-        return context
+        stand_in = vars(self)["_torch_attention"]
+        return attend_for(self, stand_in, query, key, value, attn_mask_type, packed_seq_params)
+
+
+def is_engine_attention(module: object) -> bool:
+    return any(kind.__name__ == "TEDotProductAttention" for kind in type(module).__mro__)
+
+
+def stand_in_for(attention: Any) -> TorchAttention:
+    """For the `core_attention` of Megatron's `SelfAttention`, or of its latent one."""
+    config = attention.config
+    return vars(attention.core_attention).get("_torch_attention") or _without_sinks(
+        config,
+        attention.layer_number,
+        attention.attn_mask_type,
+        attention.attention_type,
+        softmax_scale=getattr(attention, "softmax_scale", config.softmax_scale),
+        pg_collection=attention.pg_collection,
+    )
+
+
+def _without_sinks(config: Any, *args: object, **kwargs: object) -> TorchAttention:
+    config = copy.copy(config)
+    config.softmax_type = "vanilla"  # each call lends it those of the library's module
+    return TorchAttention(config, *args, **kwargs)
+
+
+def attend_for(engine: Any, stand_in: Any, *inputs: Any) -> Tensor:
+    """`inputs` are the queries, keys, values, type of mask and `PackedSeqParams`."""
+    query, key, value, mask_type, packed = inputs
+    sinks = getattr(engine, "softmax_offset", None)
+    # The parameter itself, since torch's attention gives each CP rank only its own share.
+    vars(stand_in)["softmax_offset"] = engine._parameters.get("softmax_offset", sinks)
+    stand_in.train(engine.training)
+    stand_in.current_max_attn_logits = getattr(engine, "current_max_attn_logits", None)
+    # The library, too, reads no mask unless the type says so.
+    context: Tensor = stand_in(query, key, value, None, mask_type, None, packed)
+    engine.current_max_attn_logits = stand_in.current_max_attn_logits
+    return context
 
 
 def _decline(*unused: object) -> None:

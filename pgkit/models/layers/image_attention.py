@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pgkit.kernels.attention import Attention
-from pgkit.models.layers.attention import TorchAttention, packed_lengths
+from pgkit.models.layers.attention import TorchAttention, packed_lengths, packed_tree
 from pgkit.protocols import Chunk
 
 
@@ -34,7 +34,7 @@ class ImageAttention(TorchAttention):
         if attention_mask is None or attention_mask.dtype != torch.int64:
             return super().forward(query, key, value, attention_mask, *args, **how)
         lengths, parts = [len(query)], self.config.context_parallel_size
-        if (packed := how.get("packed_seq_params")) is not None:
+        if (packed := how.get("packed_seq_params")) is not None and not packed_tree(packed):
             lengths = [length // parts for length in packed_lengths(packed)]
         self._ahead = iter(attention_mask.split(lengths, dim=1))
         try:

@@ -14,7 +14,7 @@ from pgkit.errors import ConfigError
 from pgkit.models.parts import LANGUAGE, Groups, ModelPart, Parts
 from pgkit.models.record import require_on_device
 from pgkit.training.batch import Batch
-from pgkit.training.microbatch import Microbatch
+from pgkit.training.microbatch import ALSO_READ, Microbatch
 from pgkit.training.parts.crossing import Crossing
 from pgkit.training.parts.encoder import Encoding
 from pgkit.training.parts.insertion import Insertion
@@ -130,11 +130,18 @@ class Feed:
         model, language, keys = self._model, self._model.parts[LANGUAGE], self._model.media_keys
         groups, taken = language.collection, []
 
+        def place(number: int) -> str:
+            return f"microbatch {number} of replica {groups.dp.rank()}"
+
         def text() -> Iterator[Any]:
             for each in microbatches:
                 is_dict = isinstance(each, Mapping)  # `agree` refuses any other
                 taken.append({key: each[key] for key in keys if key in each} if is_dict else {})
-                yield {key: each[key] for key in each if key not in keys} if is_dict else each
+                if is_dict:
+                    also = functools.partial(self._also_read, taken[-1], place(len(taken) - 1))
+                    yield {key: each[key] for key in each if key not in keys} | {ALSO_READ: also}
+                else:
+                    yield each
 
         batch = agree(microbatches if isinstance(microbatches, Mapping) else text())
         for name, encoding in model.encodings.items():
@@ -142,12 +149,10 @@ class Feed:
             self._insertions[name] = Insertion(batch.chunks, groups, encoding.after_layers)
         passes = []
         for number, item in enumerate(batch.items):
-            whole = item.microbatch and attrs.evolve(
-                item.microbatch, given={**item.microbatch.given, **taken[number]}
-            )
+            whole = item.microbatch and _with_media(item.microbatch, taken[number])
+            computed = sharing.computed if (sharing := item.placement.sharing) else None
             for name, items in self._items.items():
-                place = f"microbatch {number} of replica {groups.dp.rank()}"
-                rows = items.add(whole, place) if whole else None
+                rows = items.add(whole, place(number), computed) if whole else None
                 self._insertions[name].add_pass(rows, item.placement)
             inputs = {
                 key: to_device(value, groups.device) if isinstance(value, Tensor) else value
@@ -166,6 +171,21 @@ class Feed:
             for insertion in [self._insertions[name]]
         }
         return _Language(demands, config.hidden_size, config.params_dtype)
+
+    def _also_read(self, media: Mapping[str, object], place: str, text: Microbatch) -> list[Tensor]:
+        """For each token, which row of which item it takes, and its further inputs."""
+        whole, read = _with_media(text, media), []
+        for encoding in self._model.encodings.values():
+            rows = (items := Items(encoding)).add(whole, place)
+            read.append(items.contents()[rows])
+        for compute in self._model.token_inputs:
+            inputs = compute(whole, Placement.as_given(whole)).values()
+            read += [value for value in inputs if isinstance(value, Tensor)]
+        return read
+
+
+def _with_media(microbatch: Microbatch, media: Mapping[str, object]) -> Microbatch:
+    return attrs.evolve(microbatch, given={**microbatch.given, **media})
 
 
 def has_work(part: ModelPart) -> bool:

@@ -13,6 +13,7 @@ from pgkit.errors import ConfigError
 from pgkit.training.microbatch import Microbatch
 from pgkit.training.parts.encoder import Encoding, Media
 from pgkit.training.parts.plan import ItemRows, ItemSpec
+from pgkit.training.sharing.prefixes import numbered_by_content
 
 
 @attrs.define
@@ -24,21 +25,38 @@ class Items:
     tensors: list[tuple[Tensor, ...]] = attrs.Factory(list)
     _rows: int = 0
 
-    def add(self, microbatch: Microbatch, name: str) -> Tensor:
-        """Take a microbatch's items. Gives [batch, sequence]: each token's row, or -1 for text."""
+    def add(self, microbatch: Microbatch, name: str, computed: Tensor | None = None) -> Tensor:
+        """Take a microbatch's items. Gives [batch, sequence]: each token's row, or -1 for text.
+
+        `computed` has the flat indices of the tokens that are not copies of others, if any are.
+        An item with none of those is left out.
+        """
         ids, kept = microbatch.input_ids, microbatch.kept
+        needed = torch.zeros(ids.numel(), dtype=torch.bool)
+        needed[kept if computed is None else computed] = True
         rows = torch.full((ids.numel(),), -1)
         samples, sample_of = _samples_of(microbatch, name)
         for number, media in enumerate(self.encoding.media):
             places = kept[microbatch.ids_for_media() == media.token_id]
             counts = torch.bincount(sample_of[places], minlength=len(samples)).tolist()
             for sample, item, size in _matched(media, microbatch.given, samples, counts, name):
+                own, places = places[:size], places[size:]
+                if not needed[own].any():
+                    continue
                 forms = tuple((tuple(tensor.shape), tensor.dtype) for tensor in item)
                 self.specs.append(ItemSpec(number, size, _cost(media, item, size), forms, sample))
                 self.tensors.append(item)
-            rows[places] = torch.arange(self._rows, self._rows + len(places))
-            self._rows += len(places)
+                rows[own] = torch.arange(self._rows, self._rows + size)
+                self._rows += size
         return rows.view_as(ids)
+
+    def contents(self) -> Tensor:
+        """[rows + 1, 2]: equal for the same row of equal items. The last is for text."""
+        sizes = torch.tensor([spec.rows for spec in self.specs], dtype=torch.long)
+        items = torch.tensor(numbered_by_content(self.tensors), dtype=torch.long)
+        within = torch.arange(self._rows) - (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
+        each = torch.stack([items.repeat_interleave(sizes), within], dim=1)
+        return torch.cat([each, each.new_full((1, 2), -1)])
 
     def runs(self, rows: Tensor) -> list[ItemRows]:
         """`rows` are numbers that rise."""

@@ -45,23 +45,27 @@ def _language_in(groups: Groups) -> ProcessGroupCollection | None:
 
 
 def pack_with_media(
-    samples: Any, groups: Groups, pack: Callable[[Any, ProcessGroupCollection], list[Any]]
+    samples: Any, groups: Groups, pack: Callable[[Any, list[Any], Any], list[Any]]
 ) -> list[dict[str, Any]]:
-    """`pack` gets the text. Each other key becomes a list, with `None` for a sample without it."""
+    """`pack` gets each sample's text, its media, and the language model's collection.
+
+    Each key of the media becomes a list, with `None` for a sample without it.
+    """
     members, microbatches = members_of_all(groups), []
     with Collective(members).checking("read samples and their media"):
         language, known = _language_in(groups), _media_keys.get(members, set())
         keys = set()
         if is_list := isinstance(samples, Iterable) and not isinstance(samples, Mapping):
             samples = list(samples)
-        text = samples
+        text, media = samples, []
         if is_list and all(isinstance(sample, Mapping) for sample in samples):  # or `pack` refuses
             present = {key for sample in samples for key in sample}
             keys = {key for key in present if key in known or _USUAL.fullmatch(str(key))}
             text = [_text_of(sample, keys, present) for sample in samples]
+            media = [[sample.get(key) for key in keys] for sample in samples]
     with Collective(members).checking("pack samples and their media"):
         if language is not None:
-            microbatches = pack(text, language)
+            microbatches = pack(text, media, language)
     for microbatch in microbatches:
         own = [samples[index] for index in microbatch["sample_indices"].tolist()]
         microbatch |= {key: [sample.get(key) for sample in own] for key in sorted(keys)}

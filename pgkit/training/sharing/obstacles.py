@@ -1,0 +1,115 @@
+"""What keeps a model from computing a shared token once.
+
+A layer that mixes tokens and knows nothing of trees would take each branch for a whole sample. So
+only what is known to be right shares.
+"""
+
+import functools
+import inspect
+import logging
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+from torch import Tensor
+
+from pgkit.models.layers.attention import TorchAttention, refused_by_torch_attention
+from pgkit.models.layers.engine_fallback import is_engine_attention
+from pgkit.protocols import Chunk
+from pgkit.training.microbatch import Microbatch
+from pgkit.training.model_inputs import holds_tensor, is_per_token, own_inputs
+from pgkit.upstream.megatron.language_models import CLASSES
+
+_log = logging.getLogger("pgkit.training")
+_KNOWN_PACKAGES = ("pgkit", "megatron", "torch", "transformer_engine", "apex", "builtins", "typing")
+_POSITIONS = ("rope", "yarn", "learned_absolute", "none")
+_MIXERS = ("self_attention", "cross_attention", "mixer")
+_IN_FP8 = ("fp8_dot_product_attention", "fp8_multi_head_attention")
+_logged = weakref.WeakKeyDictionary[Chunk, set[str]]()
+
+
+def cannot_share(chunks: Sequence[Chunk], microbatches: Iterable[Microbatch]) -> bool:
+    """For this rank's unwrapped chunks. It logs each reason once for a model."""
+    reason = next(_reasons(chunks, microbatches), None)
+    if reason and reason not in (logged := _logged.setdefault(chunks[0], set())):
+        logged.add(reason)
+        _log.warning(
+            "share_prefixes saves no time or memory here, because %s. Every sample is computed "
+            "whole, so a microbatch may have more than max_tokens tokens.",
+            reason,
+        )
+    return reason is not None
+
+
+def _reasons(chunks: Sequence[Chunk], microbatches: Iterable[Microbatch]) -> Iterator[str]:
+    yield from _of_settings(chunks[0].config)
+    for chunk in chunks:
+        yield from _of_chunk(chunk)
+    for microbatch in microbatches:
+        for key, value in own_inputs(microbatch, chunks[0]).items():
+            if holds_tensor(value) and not is_per_token(key, value, microbatch.input_ids.shape):
+                yield f"the model reads {key}, which has no entry for each token to compare"
+            if isinstance(value, Tensor) and value.requires_grad:
+                yield f"each copy of a token needs its own gradient of {key}"
+
+
+def _of_settings(config: Any) -> Iterator[str]:
+    if getattr(config, "num_moe_experts", None):
+        if (factor := config.moe_expert_capacity_factor) is not None:
+            yield f"moe_expert_capacity_factor={factor} may drop only some copies of a token"
+        for kind in ("sinkhorn", "quantile_balancing"):
+            if kind in config.moe_router_load_balancing_type:
+                yield f"{kind} routes a token by all the others of its microbatch"
+    if (graphs := getattr(config, "cuda_graph_impl", "none")) != "none":
+        yield f"cuda_graph_impl={graphs!r} replays one shape of row"
+
+
+def _of_chunk(chunk: Any) -> Iterator[str]:
+    head = getattr(chunk, "output_layer", None)
+    if not isinstance(chunk, CLASSES) or (chunk.post_process and head is None):
+        yield f"{type(chunk).__name__} is no GPTModel or HybridModel with an output_layer"
+        return
+    if (positions := chunk.position_embedding_type) not in _POSITIONS:
+        yield f"position_embedding_type={positions!r} cannot go on from a prefix"
+    in_head = set(head.modules()) if isinstance(head, torch.nn.Module) else set()
+    for name, module in chunk.named_modules():
+        own: type = type(module)
+        if module not in in_head and (kind := _unknown_class(own)):
+            yield (
+                f"{name or 'the model'} is a {kind.__name__}, which may mix tokens. If that class "
+                "treats each token by itself, give it the attribute shares_prefixes = True"
+            )
+        if name.rpartition(".")[2] in _MIXERS:
+            yield from _of_mixer(name, module)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unknown_class(kind: type) -> type | None:
+    """One of the user's that has methods of its own, among `kind` and its bases."""
+    for base in kind.__mro__:
+        methods = {name for name, value in vars(base).items() if inspect.isfunction(value)}
+        is_known = base.__module__.partition(".")[0] in _KNOWN_PACKAGES
+        if methods - {"__init__"} and not (is_known or getattr(base, "shares_prefixes", False)):
+            return base
+    return None
+
+
+def _of_mixer(name: str, mixer: Any) -> Iterator[str]:
+    if isinstance(mixer, IdentityOp) or getattr(mixer, "shares_prefixes", False):
+        return
+    if not isinstance(mixer, SelfAttention | MLASelfAttention):
+        yield f"{name} is a {type(mixer).__name__}, which cannot go on from a prefix"
+        return
+    core, config = mixer.core_attention, mixer.config
+    if is_engine_attention(core):
+        for setting in (*refused_by_torch_attention(config), *_IN_FP8):
+            if value := getattr(config, setting, None):
+                yield f"{setting}={value!r} needs Transformer Engine's attention"
+    elif not isinstance(core, TorchAttention):
+        yield f"{name} has a {type(core).__name__}, which cannot go on from a prefix"
+    if "causal" not in mixer.attn_mask_type.name:
+        yield f"{name} is not causal, so a prefix depends on what follows it"
