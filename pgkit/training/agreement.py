@@ -79,14 +79,7 @@ def _check_trainable(batch: Batch) -> None:
         return
     if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
         raise ConfigError("Training MoE layers under TP needs sequence_parallel=True. Set it.")
-    counts_tokens = "global_aux_loss" in config.moe_router_load_balancing_type
-    moves_bias = config.moe_router_enable_expert_bias and config.moe_router_bias_update_rate
-    if batch.has_fillers and (counts_tokens or moves_bias):
-        raise ConfigError(
-            "With an expert bias or global_aux_loss, routers count every token, so no rank can "
-            f"idle through a microbatch. Pass {len(batch.items)} microbatches on every rank."
-        )
-    if batch.has_empty and counts_tokens:
+    if batch.has_empty and "global_aux_loss" in config.moe_router_load_balancing_type:
         raise ConfigError(
             "A microbatch's attention_mask is all zeros, and global_aux_loss would count its "
             "padding as tokens. Give every microbatch a token."

@@ -63,7 +63,8 @@ class _Losses:
         routed = int((~routed_here(item.placement.is_padding, self._config, self._groups)).sum())
         copies = routed_copies(item, self._config, self._groups) if self._routers else None
         routed = len(copies.slots) if copies else routed
-        self._routers.begin_pass(scale, routed, item.tokens / self._groups.tp_cp.size(), copies)
+        mean = item.tokens / self._groups.tp_cp.size()
+        self._routers.begin_pass(scale, routed, mean, copies, all_idle=item.all_idle)
 
 
 def run_backward(

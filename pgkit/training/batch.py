@@ -49,6 +49,7 @@ class ForwardPass:
         inputs: Further arguments of the model's `forward`.
         begin: Called before either direction.
         also_read: Gives what the model reads beside the microbatch, as [batch, sequence, ...].
+        all_idle: Whether it is a filler on every replica.
     """
 
     microbatch: Microbatch | None
@@ -57,6 +58,7 @@ class ForwardPass:
     inputs: Mapping[str, object] = attrs.Factory(dict)
     begin: Callable[[], object] = tuple
     also_read: Callable[[Microbatch], Sequence[torch.Tensor]] | None = None
+    all_idle: bool = False
 
     def own(self, field: str) -> torch.Tensor:
         """This rank's [rows, slots] of one of the microbatch's tensors, on the host."""
@@ -79,7 +81,6 @@ class Batch:
     """This rank's chunks and passes, and the whole step's tokens: all, and those in the loss.
 
     Attributes:
-        has_fillers: Whether any rank runs a pass for which it has no microbatch.
         has_empty: Whether any rank has a microbatch that is all padding.
         divisor: What the sum over all microbatches is divided by, to give the loss.
     """
@@ -88,7 +89,6 @@ class Batch:
     items: list[ForwardPass]
     tokens: float
     loss_tokens: float
-    has_fillers: bool
     has_empty: bool
     options: StepOptions
     divisor: float
@@ -193,17 +193,17 @@ def agree_on_batch(
             f"moe_token_dispatcher_type={config.moe_token_dispatcher_type!r} cannot take here. "
             "Use 'alltoall', without moe_pad_expert_input_to_capacity."
         )
-    count = _schedulable(int(max(replicas["count"])), config)
+    most = int(max(replicas["count"]))
     filler = ForwardPass(
         None, Placement.empty(items[0].placement if items else None, _split(config, groups))
     )
-    items += [filler] * (count - len(items))
-    has_fillers = min(replicas["count"]) < count
+    items += [filler] * (most - len(items))
+    items += [attrs.evolve(filler, all_idle=True)] * (_schedulable(most, config) - most)
     tokens, loss_tokens = (sum(replicas[name], 0.0) for name in ("tokens", "loss_tokens"))
     counted = {"token_mean": loss_tokens, "sequence_mean": sum(replicas["loss_sequences"])}
     divisor = counted.get(options.reduction) or 1
     has_empty = any(replicas["idle"])
-    return Batch(chunks, items, tokens, loss_tokens, has_fillers, has_empty, options, divisor)
+    return Batch(chunks, items, tokens, loss_tokens, has_empty, options, divisor)
 
 
 def _split(config: Config, groups: ProcessGroupCollection) -> Split:

@@ -39,6 +39,13 @@ _BALANCE = Patch(
     "Takes `seq_aux_loss` over each sequence of a packed row, which Megatron takes for one.",
     (".transformer.moe.router:TopKRouter._apply_seq_aux_loss",),
 )
+_IDLING = Patch(
+    "idle_passes_count_nothing",
+    "glue",
+    Scope.STEP,
+    "Keeps the pass of a replica that has run out of microbatches out of `global_aux_loss`.",
+    (".transformer.moe.router:TopKRouter._apply_global_aux_loss",),
+)
 _COPIES = Patch(
     "routers_count_copies",
     "glue",
@@ -74,7 +81,7 @@ class Routers:
         self._chunks = chunks
         self._routers = [m for chunk in chunks for m in chunk.modules() if isinstance(m, Router)]
         self._counting = [r for r in self._routers if getattr(r, "enable_expert_bias", False)]
-        self._z_loss_weight = 1.0
+        self._z_loss_weight, self._idles, self._all_idle = 1.0, False, False
         self.copies: RoutedCopies | None = None
 
     def __bool__(self) -> bool:
@@ -123,6 +130,10 @@ class Routers:
             *((router, {"enable_expert_bias": True}) for router in self._counting),
         )
         with weighing, contextlib.ExitStack() as balancing:
+            for router in filter(_balances_globally, self._routers):
+                _IDLING.require()
+                own = functools.partial(self._global_loss, router._apply_global_aux_loss)
+                balancing.enter_context(_IDLING.apply((router, {"_apply_global_aux_loss": own})))
             if shares:
                 balancing.enter_context(self._counting_copies())
             for chunk in self._chunks if any(map(_balances_sequences, self._routers)) else ():
@@ -131,6 +142,13 @@ class Routers:
                     if isinstance(layer, TransformerLayer) and _balances_sequences(router):
                         balancing.enter_context(_PackedBalance(router, self).on(layer))
             yield
+
+    def _global_loss(self, stock: Any, probs: Tensor, *routing: Tensor, **options: bool) -> object:
+        if self._all_idle:
+            return probs
+        if self._idles:  # the other replicas wait for this one's counts
+            return stock(probs, *map(torch.zeros_like, routing), with_padding_mask=True)
+        return stock(probs, *routing, **options)
 
     def _counting_copies(self) -> contextlib.AbstractContextManager[object]:
         _COPIES.require()
@@ -154,7 +172,13 @@ class Routers:
         )
 
     def begin_pass(
-        self, loss_scale: Tensor, own_tokens: int, mean_tokens: float, copies: RoutedCopies | None
+        self,
+        loss_scale: Tensor,
+        own_tokens: int,
+        mean_tokens: float,
+        copies: RoutedCopies | None,
+        *,
+        all_idle: bool,
     ) -> None:
         """Call before a forward pass, and before a backward pass, which may recompute it.
 
@@ -167,12 +191,17 @@ class Routers:
             own_tokens: The microbatch's tokens that this rank routes, without padding.
             mean_tokens: The mean of that over the TP and CP ranks.
             copies: If the microbatch shares tokens. Each copy is among `own_tokens`.
+            all_idle: Whether no replica has a microbatch for this pass.
         """
-        self.copies = copies
+        self.copies, self._idles, self._all_idle = copies, mean_tokens == 0, all_idle
         MoEAuxLossAutoScaler.set_loss_scale(loss_scale)
         self._z_loss_weight = own_tokens / mean_tokens if mean_tokens else 0.0
         for router in self._counting:
             router.enable_expert_bias = mean_tokens > 0
+
+
+def _balances_globally(router: object) -> bool:
+    return isinstance(router, TopKRouter) and router.get_aux_loss_coeff("global_aux_loss") != 0
 
 
 def _balances_sequences(router: object) -> bool:

@@ -123,9 +123,13 @@ def test_transformer_engines_layers_share_under_pgkits_spec_and_megatrons():
         return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
 
     with replace_mpu(), ProcessGroupCollection.create(Layout(2, tp=2), timeout=60) as groups:
-        unfused = {"attention_backend": "unfused", "softmax_type": "learnable"}
-        for spec, fields in ((own_spec, unfused), (megatrons_spec, {"window_size": (4, 0)})):
-            config = tiny_config(groups.layout, apply_rope_fusion=True, **fields)
+        # In fp32, pgkit's spec has the library's attention only if that is asked for.
+        both = {"attention_backend": "unfused", "apply_rope_fusion": True}
+        for spec, fields in (
+            (own_spec, {"softmax_type": "learnable"}),
+            (megatrons_spec, {"window_size": (4, 0)}),
+        ):
+            config = tiny_config(groups.layout, **both | fields)
 
             def provide(config=config, spec=spec, **place):
                 rotary = {"position_embedding_type": "rope"}

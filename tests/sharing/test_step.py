@@ -11,6 +11,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.mlp import MLP
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
+from pgkit.testing import run_ranks
 from pgkit.training import (
     compute_log_probs,
     get_model,
@@ -65,6 +66,26 @@ def test_routers_count_every_copy():
         with ProcessGroupCollection.create(layout, timeout=120) as groups:
             model, optimizer = trainable(chunks_on(groups, **fields))
             drawn.assert_sharing_changes_nothing(model, optimizer, batch_on(groups), **RL)
+
+
+def step_with_counting_routers(layout):
+    """One group, which stays whole, and so leaves other replicas and virtual stages idle."""
+    rows = [torch.tensor([3, 4, 5, 6, 7, answer, 9]) for answer in (10, 11, 12)]
+    samples = [{"input_ids": row[:-1], "labels": row[1:]} for row in rows]
+    with ProcessGroupCollection.create(layout, timeout=60) as groups:
+        model, optimizer = trainable(chunks_on(groups, num_layers=4, **BALANCED | BIASED))
+        batch = pack(samples, 99, groups=groups, share_prefixes=True)
+        assert len(batch) == (groups.dp.rank() == 0)
+        norm = train_step(model, optimizer, batch).grad_norm
+        return norm, model[0].module.decoder.layers[0].mlp.router.expert_bias.cpu()
+
+
+@pytest.mark.newest
+def test_routers_count_nothing_for_a_replica_that_has_no_tree():
+    (expected,) = run_ranks(step_with_counting_routers, 1, Layout())
+    found, *_ = run_ranks(step_with_counting_routers, 4, Layout(4, pp=2, vpp=2, ep=2))
+    assert expected[1].any()
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.newest

@@ -249,10 +249,8 @@ def test_bad_input_on_one_rank_raises_on_all_and_costs_nothing():
 @pytest.mark.ranks(2)
 def test_what_moe_layers_cannot_take_is_refused_on_every_rank():
     uneven = global_batch(0, ((1, 8), (1, 4), (1, 4)))
-    bias = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
     for layout, options, message in [
         (Layout(ep=2), {"moe_token_dispatcher_type": "allgather"}, "Use 'alltoall'"),
-        (Layout(ep=2), bias, "Pass 2 microbatches on every rank"),
         (Layout(tp=2), {"sequence_parallel": False}, "needs sequence_parallel=True"),
     ]:
         with create(layout) as groups, pytest.raises(ConfigError, match=message):
