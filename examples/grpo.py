@@ -76,7 +76,7 @@ def train(args, groups):
         for step in range(start, args.steps):
             rollouts = json.loads(store.get(f"samples/{sender.send(step)}"))
             samples = [sample_of(tokens, advantage) for tokens, _, advantage in rollouts]
-            microbatches = training.pack(samples, 512, groups=groups)
+            microbatches = training.pack(samples, 512, groups=groups, share_prefixes=True)
             result = training.train_step(model, optimizer, microbatches, **options)
             if dist.get_rank() == 0:
                 mean = sum(each for _, each, _ in rollouts) / len(rollouts)
