@@ -19,14 +19,30 @@ def batch_of(vocabulary: int, rows: int, length: int) -> dict[str, torch.Tensor]
     return {"input_ids": tokens[:, :-1].contiguous(), "labels": tokens[:, 1:].contiguous()}
 
 
-def in_pgkit(source: Path | str, groups: ProcessGroupCollection, dtype: torch.dtype):
+def in_pgkit(
+    source: Path | str, groups: ProcessGroupCollection, dtype: torch.dtype, **adamw: float
+):
     model = hf.from_pretrained(source, groups=groups, dtype=dtype, progress=False)
-    return model, training.get_optimizer(model, ADAMW)
+    return model, training.get_optimizer(model, ADAMW | adamw)
 
 
-def step_of_transformers(model: torch.nn.Module) -> Callable[[dict[str, torch.Tensor]], float]:
+def in_transformers(source: Path | str, dtype: torch.dtype) -> torch.nn.Module:
+    """With fp32 weights under autocast, since Megatron too keeps fp32 weights and moments."""
+    if on_gpu := torch.cuda.is_available():
+        from liger_kernel.transformers import AutoLigerKernelForCausalLM as Loader
+    else:
+        from transformers import AutoModelForCausalLM as Loader
+    device = "cuda" if on_gpu else "cpu"
+    model = Loader.from_pretrained(source, dtype=torch.float32).to(device)
+    model.forward = torch.autocast(device, dtype, enabled=dtype != torch.float32)(model.forward)
+    return model
+
+
+def step_of_transformers(
+    model: torch.nn.Module, **adamw: float
+) -> Callable[[dict[str, torch.Tensor]], float]:
     """With fused AdamW and clipping, as its Trainer has by default."""
-    optimizer = torch.optim.AdamW(model.train().parameters(), fused=True, **ADAMW)
+    optimizer = torch.optim.AdamW(model.train().parameters(), fused=True, **ADAMW | adamw)
 
     def step(batch: dict[str, torch.Tensor]) -> float:
         batch = {key: value.to(model.device) for key, value in batch.items()}
@@ -38,6 +54,15 @@ def step_of_transformers(model: torch.nn.Module) -> Callable[[dict[str, torch.Te
         return loss.item()
 
     return step
+
+
+def save_random_model(fields: dict[str, object], folder: Path | str) -> None:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        config = AutoConfig.for_model(**fields)
+        AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+    torch.cuda.empty_cache()
 
 
 def seconds(action: Callable[[], object]) -> float:

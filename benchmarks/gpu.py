@@ -1,4 +1,4 @@
-"""A step, an offload and a background save on one GPU, each beside its peer: `make bench-gpu`.
+"""Steps, an offload and a background save on one GPU, each beside its peer: `make bench-gpu`.
 
 `--small` runs the same code in seconds on any machine. Liger's kernels need a GPU, so on a CPU the
 peer is plain transformers, and the figures mean nothing.
@@ -11,9 +11,17 @@ import tempfile
 from pathlib import Path
 
 import torch
-import transformers
 
-from benchmarks._steps import batch_of, in_pgkit, median_seconds, seconds, step_of_transformers
+from benchmarks import sharing
+from benchmarks._steps import (
+    batch_of,
+    in_pgkit,
+    in_transformers,
+    median_seconds,
+    save_random_model,
+    seconds,
+    step_of_transformers,
+)
 from benchmarks.table import Row, print_table
 from pgkit import Layout, ProcessGroupCollection, training
 from pgkit.checkpoint import save_checkpoint
@@ -58,12 +66,7 @@ def own_steps(source: Path, batch: dict[str, torch.Tensor], turns: int):
 
 
 def peer_steps(source: Path, batch: dict[str, torch.Tensor], turns: int):
-    """With fp32 weights under autocast, since Megatron too keeps fp32 weights and moments."""
-    device, loader = "cuda" if ON_GPU else "cpu", transformers.AutoModelForCausalLM
-    if ON_GPU:
-        from liger_kernel.transformers import AutoLigerKernelForCausalLM as loader
-    model = loader.from_pretrained(source, dtype=torch.float32).to(device)
-    model.forward = torch.autocast(device, torch.bfloat16)(model.forward)
+    model = in_transformers(source, torch.bfloat16)
     return timed_steps(step_of_transformers(model), batch, turns)
 
 
@@ -99,10 +102,7 @@ def on_a_rank(job, *arguments):
 
 def rows_for(name: str, source: Path, small: bool) -> list[Row]:
     fields, tokens, turns = (MODELS[name] | SMALL, 64, 1) if small else (MODELS[name], 8192, 5)
-    with torch.device("cuda" if ON_GPU else "cpu"):
-        config = transformers.AutoConfig.for_model(**fields)
-        transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(source)
-    torch.cuda.empty_cache()
+    save_random_model(fields, source)
     rows = []
     for form, batch in batches(fields["vocab_size"], tokens).items():
         ours, theirs = (on_a_rank(job, source, batch, turns) for job in (own_steps, peer_steps))
@@ -123,7 +123,9 @@ def main() -> None:
     for name in MODELS:
         with tempfile.TemporaryDirectory() as folder:
             rows += rows_for(name, Path(folder), small)
-    print_table({"gpu": rows})
+    scale = sharing.SMALL if small else sharing.FOR_A_GPU
+    shared = on_a_rank(sharing.steps, scale, torch.bfloat16, PEER)
+    print_table({"gpu": rows, "sharing": shared})
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import benchmarks
+from benchmarks import sharing
 from benchmarks.table import Row
 
 
@@ -60,9 +61,25 @@ def test_an_unknown_name_is_refused_with_the_choices():
     assert "Choose from calls, check, checkpoint, create" in done.stderr
 
 
+def test_the_trees_have_the_tokens_and_labels_that_their_names_say():
+    counts = []
+    for tree in sharing.trees(sharing.FOR_A_CPU).values():
+        batch = tree.batch(vocabulary=64)
+        distinct = sharing.under_a_mask(batch)["input_ids"].numel()
+        counts.append((*batch["input_ids"].shape, distinct, int((batch["labels"] >= 0).sum())))
+    assert counts == [
+        (8, 288, 256 + 8 * 32, 8 * 32),
+        (8, 288, 144 + 8 * 144, 8 * 144),
+        (8, 288, 32 + 8 * 256, 8 * 256),
+        (8, 288, (1 + 2 + 4) * (64 + 2 * 32), 8 * 3 * 32),
+    ]
+
+
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs_small():
     done = run("--small", module="benchmarks.gpu")
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("tokens a second") == 4
     assert "background save" in done.stdout
+    assert done.stdout.count("given a mask of the tree") == 4
+    assert "nothing to share" in done.stdout
