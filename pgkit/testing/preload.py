@@ -14,6 +14,10 @@ with warnings.catch_warnings():
         import_module(module)
     for each in import_module("pgkit.upstream.patches").PATCHES.values():
         _ = each.missing  # this imports the modules of its targets
+    # Megatron 0.21 imports more of itself for its first config.
+    import_module("megatron.core.transformer").TransformerConfig(
+        num_layers=1, hidden_size=8, num_attention_heads=1
+    )
 
 gc.freeze()  # or each rank's collector would touch, and so copy, every page
 atexit.register(gc.unfreeze)  # or triton reports its frozen objects as leaks
