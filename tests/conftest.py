@@ -1,12 +1,20 @@
+import atexit
+import functools
+import gc
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from pgkit.testing import launch, plugin
+from tests import warm
 from tests.on_nccl import runs_on_nccl
 
 pytest_plugins = ["pytester"]
+# Most ranks would import these on first use. The server of ranks passes over one that is absent.
+PRELOADED = ["pgkit.hf", "pgkit.recovery", "pgkit.reshard.resharder", "pgkit.witness"]
+PRELOADED += ["safetensors.torch", "torch.profiler._cupti_monitor", "torch.utils.serialization"]
 
 settings.register_profile(
     "pgkit", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -28,6 +36,25 @@ def pytest_configure(config):
         from tests.simulated_gpu import session
 
         session.begin()
+    plain = launch.process_context
+    launch.process_context = lambda cuda, preloaded: plain(cuda, [*preloaded, *PRELOADED])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports millions of objects that stay, so the garbage collector skips them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        atexit.register(gc.unfreeze)  # or triton reports its frozen objects as leaks
+        gc.enable()
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name in ("hf", "families"):
+        item.add_marker("hf")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -46,3 +73,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs --simulated-gpu")
     if item.get_closest_marker("real_gpu") and is_simulated:
         pytest.skip("needs a real GPU")
+
+
+@pytest.fixture(autouse=True)
+def _warm_ranks(request):
+    marker = request.node.get_closest_marker("warm")
+    with pytest.MonkeyPatch.context() as changed:
+        if marker and marker.args[0] and request.config.getoption("rank_backend") == "gloo":
+            run_ranks = functools.partial(warm.run_ranks_after, warm.WARM_UPS[marker.args[0]])
+            for module in (plugin, request.module):
+                changed.setattr(module, "run_ranks", run_ranks, raising=False)
+        yield

@@ -34,6 +34,8 @@ def programs(pages):
             marks = [pytest.mark.hub, pytest.mark.slow] if "HuggingFaceTB/" in code else []
             if how == "pytest":  # it starts two interpreters that import Megatron
                 marks.append(pytest.mark.slow)
+            if "transformers" in code:
+                marks.append(pytest.mark.warm("transformers"))
             yield pytest.param(how, code, marks=marks, id=f"{name}-{number}")
 
 

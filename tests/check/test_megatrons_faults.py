@@ -82,6 +82,7 @@ SOUND = {
 
 
 @pytest.mark.newest
+@pytest.mark.oldest
 @pytest.mark.parametrize("fault", FAULTS)
 def test_it_names_the_fault_and_the_correction_that_cures_it(fault):
     program, fixed_in, start, cure = FAULTS[fault]

@@ -10,14 +10,14 @@ import torch.distributed as dist
 
 from pgkit import Layout, ProcessGroupCollection, hf, training
 from tests.check.warm import check_main
-from tests.programs.test_run import PRETRAINING, PROGRAM, needs_the_loop
+from tests.programs.test_run import LOOP, PRETRAINING, needs_the_loop
 
 pytestmark = pytest.mark.slow
 
 
 def pretrain():
     flags = "--bf16 --tensor-model-parallel-size 2 --sequence-parallel --hidden-dropout 0.1"
-    sys.argv = [str(PROGRAM.with_name("pretraining.py")), *PRETRAINING.split(), *flags.split()]
+    sys.argv = [str(LOOP), *PRETRAINING.split(), *flags.split()]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

@@ -1,35 +1,24 @@
 """What the command says of a whole program, without its sandbox and its new interpreters."""
 
 import functools
-import gc
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 from pgkit.check import driver
 from pgkit.check.observing import observing
 from pgkit.collections import replace_mpu
 from pgkit.emulation.engine.supply import supply
-from pgkit.testing import comparing, launch
+from pgkit.testing import comparing
+from tests.warm import call_after
 
 
 def check_main(main, nproc, *, steps=2, corrections=False):
     """The verdict on `main()`, which must pickle, and calls `init_process_group` itself."""
-    return _server().submit(_check, main, nproc, steps, corrections).result()
+    return call_after(_supply_the_engine, _check, main, nproc, steps, corrections)
 
 
-@functools.cache
-def _server():
-    """Supplying Transformer Engine takes seconds, so ranks fork from a process that has it."""
-    context = launch.process_context(False, ["pytest", "hypothesis", "pgkit.testing.preload"])
-    return ProcessPoolExecutor(1, context, _warm_up)
-
-
-def _warm_up():
+def _supply_the_engine():
     supply()
     with replace_mpu():
         pass
-    launch.process_context = lambda *_: multiprocessing.get_context("fork")
-    gc.freeze()
 
 
 def _check(main, nproc, steps, corrections):

@@ -88,6 +88,7 @@ def model_on(groups, seed, distributed, **fields):
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.warm("engine")
 def test_megatrons_own_precision_aware_optimizer_must_be_passed_to_a_load(tmp_path):
     with replace_mpu(), ProcessGroupCollection.create(Layout()) as groups, groups.activate():
         model = model_on(groups, 0, True, **BF16)
@@ -103,6 +104,7 @@ def test_megatrons_own_precision_aware_optimizer_must_be_passed_to_a_load(tmp_pa
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.warm("engine")
 def test_an_offloaded_fused_adam_that_has_not_stepped_takes_a_load(tmp_path):
     with replace_mpu(), ProcessGroupCollection.create(Layout()) as groups:
         models = [model_on(groups, seed, True, **BF16) for seed in (0, 1)]
@@ -164,6 +166,7 @@ def test_megatrons_own_checkpoints_of_torchs_adam_resume_in_the_block():
 
 @pytest.mark.patches
 @pytest.mark.ranks(1)
+@pytest.mark.warm("engine")
 def test_megatrons_load_does_without_only_an_empty_extra_state(tmp_path):
     def wanted(extra_state):
         return {

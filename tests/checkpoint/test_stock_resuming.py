@@ -252,6 +252,7 @@ def test_the_flattened_format_of_older_megatrons(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available() or HAVE_TE, reason="needs the supplied library")
 @pytest.mark.ranks(1)
+@pytest.mark.warm("engine")
 def test_transformer_engines_order_and_its_other_optimizers(tmp_path):
     def provide(pre_process, post_process, vp_stage=None, pg_collection=None):
         spec = gpt_layer_spec(config, layers="transformer_engine")

@@ -103,6 +103,7 @@ def test_ranks_started_by_hand_print_one_report():
     assert all(word in first.out for word in ("megatron-core 0.", " us ", " MB/s ", "OK: "))
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_starts_is_named_to_all():
     start = Start("--timeout 4 --json")
     first, second, _, fourth = by_hand(start, start, None, start)
@@ -164,6 +165,7 @@ def test_other_versions_are_named(tmp_path):
     assert said in first.out
 
 
+@pytest.mark.slow
 def test_a_rank_claimed_twice_and_a_wrong_world_size_are_named():
     flags = "--timeout 4 --json"
     twin, lost = Start(flags, {"RANK": "1"}), Start(flags, {"WORLD_SIZE": "5"})

@@ -56,6 +56,7 @@ def test_an_engine_that_raises_on_import_is_named_once(tmp_path):
     assert "an empty meta package" in problem["message"]
 
 
+@pytest.mark.slow
 def test_a_rank_without_megatron_still_comes_to_the_roll_call(tmp_path):
     (tmp_path / "megatron").mkdir()
     (tmp_path / "megatron/__init__.py").touch()

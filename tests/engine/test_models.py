@@ -12,7 +12,7 @@ import pgkit
 from pgkit import Layout
 from tests.models import MOE, VOCAB, global_batch, tiny_config
 
-pytestmark = [pytest.mark.newest, pytest.mark.slow]
+pytestmark = [pytest.mark.newest, pytest.mark.slow, pytest.mark.warm("engine")]
 FUSIONS = {
     "gradient_accumulation_fusion": True,
     "apply_rope_fusion": True,

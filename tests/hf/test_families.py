@@ -12,6 +12,7 @@ from pgkit.testing import run_ranks
 from pgkit.training import compute_log_probs
 from tests.hf import tiny
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 newest = functools.partial(pytest.param, marks=pytest.mark.newest)
 
 
@@ -38,7 +39,9 @@ def check(reference, layout, folder, backend="gloo", **save_options):
     assert tiny.expected_logits(tiny.reload(target)).equal(expected)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    "family", [each if each == "qwen3_moe" else slow(each) for each in tiny.FAMILIES]
+)
 def test_logits_and_round_trip_on_every_axis(family, tmp_path):
     ranks = random.Random(family).sample(range(8), 8)
     layout = tiny.every_axis(family, order="cp-tp-ep-dp-pp", ranks=ranks)

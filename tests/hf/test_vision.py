@@ -20,6 +20,7 @@ from pgkit.testing import run_ranks
 from pgkit.training import compute_log_probs, get_optimizer, pack, train_step, unpack
 from tests.hf import oracle, tiny, tiny_vision
 
+pytestmark = pytest.mark.warm("transformers")
 ADAMW = oracle.ADAMW | {"max_grad_norm": oracle.MAX_NORM}
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 RECOMPUTE |= {"recompute_num_layers": 1}
@@ -94,7 +95,7 @@ def put_inputs_first(folder):
 
 
 def for_each(work, cases):
-    """A launch's ranks import transformers, which takes longer than a case does."""
+    """A launch's ranks import the towers' code, which takes longer than a case does."""
     return {name: work(name, *arguments) for name, arguments in cases.items()}
 
 

@@ -3,7 +3,11 @@
 import torch
 from megatron.core import mpu
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
-from megatron.core.datasets.gpt_dataset import GPTDatasetConfig, MockGPTDataset
+from megatron.core.datasets.gpt_dataset import (
+    GPTDatasetConfig,
+    MockGPTDataset,
+    MockGPTLowLevelDataset,
+)
 from megatron.core.enums import ModelType
 from megatron.core.utils import get_batch_on_this_cp_rank
 from megatron.training import argument_utils, get_args, get_tokenizer, global_vars, pretrain
@@ -11,6 +15,7 @@ from megatron.training.arguments import parse_and_validate_args
 
 
 def datasets(sizes, vp_stage=None):
+    MockGPTLowLevelDataset.size = 300  # every rank would shuffle the samples of 100,000 documents
     plain = dict.fromkeys(("reset_position_ids", "reset_attention_mask", "eod_mask_loss"), False)
     length = get_args().seq_length
     config = GPTDatasetConfig(

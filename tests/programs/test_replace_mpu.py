@@ -18,11 +18,12 @@ from tests.collections.helpers import members, resources
 from tests.models import MOE, build, tiny_config, train
 from tests.upstream.test_cpu import namespaces
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.warm("engine")]
 
 
 @pytest.mark.patches
 @pytest.mark.ranks(2)
+@pytest.mark.warm(None)
 def test_names_that_were_imported_before_make_and_close_a_collection():
     with replace_mpu():
         initialize_model_parallel(2)
@@ -44,6 +45,7 @@ def test_names_that_were_imported_before_make_and_close_a_collection():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.warm(None)
 def test_nothing_stays_behind_even_after_an_error():
     def once():
         with replace_mpu(), replace_mpu():

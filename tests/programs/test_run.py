@@ -1,8 +1,12 @@
+import contextlib
+import io
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -11,7 +15,7 @@ import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
-from pgkit import Layout, ProcessGroupCollection
+from pgkit import Layout, ProcessGroupCollection, replace_mpu
 from pgkit.checkpoint import load_checkpoint, save_checkpoint
 from pgkit.cli import main
 from pgkit.runner.launchers import rank_variables
@@ -19,6 +23,7 @@ from pgkit.testing import run_ranks
 from pgkit.training import get_model, get_optimizer, get_scheduler, gpt_layer_spec
 from pgkit.upstream.megatron.versions import MEGATRON
 from tests.ports import reserved_port
+from tests.warm import run_ranks_after
 
 PROGRAM = Path(__file__).with_name("mpu_program.py")
 RUN = (sys.executable, "-m", "pgkit", "run")
@@ -174,17 +179,40 @@ PRETRAINING = """
     --mock-data --tokenizer-type NullTokenizer --vocab-size 127 --make-vocab-size-divisible-by 64
     --eval-iters 0 --eval-interval 9 --num-workers 0 --save-interval 2
 """
+LOOP, FOR_THE_PROCESS = PROGRAM.with_name("pretraining.py"), contextlib.ExitStack()
 ON_NEWEST_TORCH = torch.__version__ >= (2, 16)
 needs_the_loop = pytest.mark.skipif(MEGATRON < (0, 21), reason="older wheels lack this loop")
 
 
-def pretrained(nproc, *flags):
+def steps_in(out):
     """Each step's loss and gradient norm, as `megatron.training` prints them."""
-    script = PROGRAM.with_name("pretraining.py")
-    out, err = finish(start(*RUN, "--nproc", nproc, script, *PRETRAINING.split(), *flags))
-    assert "Exception ignored" not in err
     steps = re.findall(r"lm loss: (\S+).*grad norm: (\S+)", out)
     return [(float(loss), float(norm)) for loss, norm in steps]
+
+
+def pretrained(nproc, *flags):
+    out, err = finish(start(*RUN, "--nproc", nproc, LOOP, *PRETRAINING.split(), *flags))
+    assert "Exception ignored" not in err
+    return steps_in(out)
+
+
+def pretrained_on_forks(nproc, *flags):
+    """The loop takes far longer to import than to run, so a test uses the command only once."""
+    outs = run_ranks_after(import_the_loop, run_the_loop, nproc, flags, backend=None, timeout=600)
+    return steps_in("".join(outs))
+
+
+def import_the_loop():
+    FOR_THE_PROCESS.enter_context(replace_mpu())
+    runpy.run_path(str(LOOP))
+    import_module("megatron.core.tokenizers.text")
+
+
+def run_the_loop(flags):
+    sys.argv = [str(LOOP), *PRETRAINING.split(), *map(str, flags)]
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        runpy.run_path(str(LOOP), run_name="__main__")
+    return out.getvalue()
 
 
 def pass_through_pgkit(source, target):
@@ -202,12 +230,13 @@ def pass_through_pgkit(source, target):
 
 @pytest.mark.slow
 @pytest.mark.newest
+@pytest.mark.verl_lane
 @needs_the_loop
 @pytest.mark.skipif(ON_NEWEST_TORCH, reason="it is slow, and the next test runs there")
 def test_megatrons_training_loop_saves_at_tp_2_pp_2_and_resumes_on_one_rank(tmp_path):
     local, back = ("--transformer-impl", "local", "--lr-decay-style", "cosine"), tmp_path / "back"
     sizes = ("--tensor-model-parallel-size", "2", "--pipeline-model-parallel-size", "2")
-    whole = [loss for loss, _ in pretrained("4", *local, *sizes, "--save", tmp_path)]
+    whole = [loss for loss, _ in pretrained_on_forks(4, *local, *sizes, "--save", tmp_path)]
     run_ranks(pass_through_pgkit, 1, tmp_path, back)
     resumed = [loss for loss, _ in pretrained("1", *local, "--load", back, "--no-load-rng")]
     assert len(whole) == 4
@@ -226,4 +255,5 @@ def test_a_gpu_users_flags_train_at_tp_2_cp_2_and_a_resumed_run_equals_an_unbrok
     """
     whole = pretrained("4", *flags.split(), "--save", tmp_path)
     assert len(whole) == 4
-    assert pretrained("4", *flags.split(), "--load", tmp_path, "--ckpt-step", "2") == whole[2:]
+    resumed = pretrained_on_forks(4, *flags.split(), "--load", tmp_path, "--ckpt-step", "2")
+    assert resumed == whole[2:]

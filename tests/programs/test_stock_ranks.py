@@ -158,6 +158,7 @@ def compare_drawn_calls():
 
 
 @pytest.mark.slow
+@pytest.mark.warm("engine")
 def test_every_global_has_the_ranks_that_stock_megatron_gives_it():
     run_ranks(compare_drawn_calls, 1, backend=None)
 

@@ -171,6 +171,7 @@ def test_it_is_there_only_inside_the_block_and_refuses_what_it_lacks():
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.warm("engine")
 def test_what_outlives_the_block_names_it():
     with ProcessGroupCollection.create(Layout()) as groups:
         with replace_mpu():
@@ -193,6 +194,7 @@ def test_what_outlives_the_block_names_it():
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.warm("engine")
 def test_a_step_refuses_the_fused_rope_that_megatron_gets_wrong():
     cases = (("rotary_interleaved", True, (0, 17)), ("yarn_rotary_scaling_factor", 4.0, (0, 20)))
     with replace_mpu(), ProcessGroupCollection.create(Layout()) as groups:

@@ -103,6 +103,7 @@ def test_one_spare_takes_a_lost_ranks_place_and_the_other_ends_cleanly(tmp_path)
     assert not unused.losses
 
 
+@pytest.mark.slow
 def test_a_spare_notices_when_all_members_are_frozen(tmp_path):
     scenario = Scenario(Layout(1), (Fault(0, 2, "forward", "freeze"),), spares=(1,), timeout=3)
     assert run_and_check(scenario, tmp_path)[1].lost == [(0,)]

@@ -95,6 +95,7 @@ def test_a_link_fails_just_before_the_update(options, failing, expected):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_a_link_fails_between_the_calls_of_one_step():
     layout, seen = Layout(2), []
 

@@ -19,6 +19,7 @@ def engine_spec(case, config):
 
 @pytest.mark.slow
 @pytest.mark.ranks(2)
+@pytest.mark.warm("engine")
 def test_the_engines_sinks_get_one_ranks_gradient_under_cp():
     def step(layout):
         with replace_mpu(), mock.patch("tests.upstream.test_corrections.local_spec", engine_spec):

@@ -129,6 +129,7 @@ def test_a_resumed_run_equals_the_unbroken_one(tmp_path):
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.warm("engine")
 def test_megatron_needs_each_patch(tmp_path):
     for patch, adam, offload, fixed_in in (
         ("state_before_the_first_step", "torch", {}, 99),
