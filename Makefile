@@ -51,7 +51,7 @@ test-newest: .venv-newest/.ready
 test-verl: .venv-verl/.ready
 	.venv-verl/bin/python $(PYTEST) -m "verl_lane or (newest and hf and not slow)" \
 		tests/families tests/hf $(call files_marked,verl_lane)
-	.venv-verl/bin/python $(PYTEST) tests/integrations/test_verl.py tests/integrations/test_verl_settings.py
+	.venv-verl/bin/python $(PYTEST) tests/integrations/test_verl*.py
 
 # vLLM has no wheel for a CPU, so the test reads the classes that it needs from this one.
 test-vllm: .venv-vllm/.fetched-0.36.0

@@ -94,6 +94,13 @@ Patch(
     "then asks for.",
 )
 Patch(
+    "verl_balances_prompts",
+    "speed",
+    Scope.PROCESS,
+    "With `use_prefix_grouper`, has verl's `PPOTrainer` keep a prompt's answers on one replica of "
+    "pgkit's engine, as its older trainers do.",
+)
+Patch(
     "verl_host_copies",
     "glue",
     Scope.OBJECT,

@@ -120,6 +120,14 @@ def rollouts():
     }
 
 
+def rollouts_of_one_prompt():
+    """On the first of two replicas. There they fit one microbatch, and the others need two."""
+    columns = rollouts()
+    for prompt in columns["prompts"][::2]:  # each is a view of its input_ids
+        prompt.copy_(torch.arange(len(prompt)))
+    return columns
+
+
 def batch_for(worker, columns, *, whole=False, **settings):
     engine = worker.engine
     own = (

@@ -96,7 +96,7 @@ def test_the_sft_trainer_equals_one_rank_and_transformers_and_resumes_on_another
 def ppo_update(folder, overrides, layout):
     config = in_verl.ppo_config(folder, overrides, **layout)
     actor, ref, critic = (in_verl.worker_of(config, role) for role in ("actor", "ref", "critic"))
-    columns, replay = in_verl.rollouts(), {"enable_routing_replay": True}
+    columns, replay = in_verl.rollouts_of_one_prompt(), {"enable_routing_replay": True}
     old = in_verl.infer(actor, columns, calculate_entropy=True, **replay)
     outputs = {
         "old_log_probs": old["log_probs"],
@@ -112,6 +112,11 @@ def ppo_update(folder, overrides, layout):
     emptied = not critic.engine.module[0].buffers[0].param_data.untyped_storage().nbytes()
     assert emptied == config.critic.megatron.param_offload
     weights = dict(actor.engine.get_per_tensor_param()[0])
+    # A sample's last token has no label, so its value depends on the next one in the microbatch.
+    old, outputs = (
+        {name: [one[:-1] for one in each] for name, each in found.items()}
+        for found in (old, outputs)
+    )
     with critic.engine.eval_mode():
         return old, outputs, weights, dict(hf.iter_weights(critic.engine.module)), steps
 
@@ -129,15 +134,16 @@ def test_a_ppo_update_of_actor_and_critic_equals_one_ranks(tmp_path):
     ]
     options = {"backend": None, "timeout": 300}
     (expected,) = run_ranks(ppo_update, 1, tmp_path, replay, {}, **options)
-    ranks = run_ranks(ppo_update, 4, tmp_path, replay + offload, {"pp": 2, "ep": 2}, **options)
+    overrides = [*replay, *offload, f"{actor}.use_prefix_grouper=True"]
+    ranks = run_ranks(ppo_update, 4, tmp_path, overrides, {"pp": 2, "ep": 2}, **options)
     torch.testing.assert_close([rank[:4] for rank in ranks], [expected[:4]] * 4, atol=1e-4, rtol=0)
     torch.testing.assert_close(
         [rank[4] for rank in ranks[2:]], [expected[4]] * 2, atol=1e-5, rtol=1e-5
     )
     old, outputs, weights, of_critic, _ = expected
-    for at, ids in enumerate(in_verl.rollouts()["input_ids"]):
+    for at, ids in enumerate(in_verl.rollouts_of_one_prompt()["input_ids"]):
         tokens = torch.distributions.Categorical(logits=reference(ids[None]).logits[0, :-1] / 0.7)
-        found = old["log_probs"][at][:-1], outputs["ref_log_prob"][at][:-1], old["entropy"][at][:-1]
+        found = old["log_probs"][at], outputs["ref_log_prob"][at], old["entropy"][at]
         torch.testing.assert_close(
             found, (*[tokens.log_prob(ids[1:])] * 2, tokens.entropy()), atol=1e-4, rtol=0
         )

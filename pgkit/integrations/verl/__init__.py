@@ -6,7 +6,7 @@ Every process that imports verl does so. Megatron is loaded only when a config n
 from typing import TYPE_CHECKING
 
 from pgkit.errors import import_late
-from pgkit.integrations.verl import hydra, platform
+from pgkit.integrations.verl import balancing, hydra, platform
 
 if TYPE_CHECKING:
     from pgkit.integrations.verl.config import EngineConfig
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["Engine", "EngineConfig"]
 
 hydra.add_configs()
+balancing.balance_by_prompt()
 platform.supply_cpu_platform()  # before verl's engines are imported, which ask for the platform
 
 if not TYPE_CHECKING:

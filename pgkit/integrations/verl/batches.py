@@ -1,7 +1,7 @@
 """Between verl's batches of jagged tensors and pgkit's packed microbatches."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from pgkit.arguments import Json
 from pgkit.errors import ConfigError
 from pgkit.hf.vision.towers import IMAGE_KEYS, VIDEO_KEYS
 from pgkit.training import TokenValues
+from pgkit.training.conventions import SHARE_PREFIXES
 from pgkit.training.microbatch import ONLY_TEXT
 
 _MEDIA = (*IMAGE_KEYS, *VIDEO_KEYS, "second_per_grid_ts")
@@ -61,6 +62,10 @@ def media_of(data: TensorDict) -> Json:
     return media | {"sample_indices": torch.arange(len(samples))} if media else {}
 
 
+def media_by_sample(data: TensorDict) -> list[list[object]]:
+    return [[each.get(key) for key in _MEDIA] for each in _processed(data) or [{}] * len(data)]
+
+
 def text_of(data: TensorDict) -> Json:
     """A placeholder that the policy drew, or that a text without media quotes, is only text."""
     has_none = torch.tensor([not each.keys() & set(_MEDIA) for each in _processed(data)] or [True])
@@ -88,9 +93,11 @@ def counted_labels(data: TensorDict) -> Tensor:
     return torch.cat([each[1:] for each in whole])[None]
 
 
-def microbatch_of(data: TensorDict, *, with_labels: bool, replay: str | None) -> Json:
+def microbatch_of(
+    data: TensorDict, *, with_labels: bool, replay: str | None, shares: bool = False
+) -> Json:
     ids, bounds = data["input_ids"].values(), data["input_ids"].offsets()
-    microbatch = {"input_ids": ids[None], "cu_seqlens": bounds - bounds[0]}
+    microbatch = {"input_ids": ids[None], "cu_seqlens": bounds - bounds[0], SHARE_PREFIXES: shares}
     if with_labels:
         microbatch["labels"] = ids.roll(-1)[None]  # verl's losses pass over a sequence's last
         heat = tensordict_utils.get(data, "temperature")
@@ -101,15 +108,19 @@ def microbatch_of(data: TensorDict, *, with_labels: bool, replay: str | None) ->
         if heat is not None:
             microbatch["temperature"] = torch.as_tensor(heat).float().clamp(min=_COLDEST)
     if replay:
-        microbatch["routed_experts"] = _routes(data, bounds.diff().tolist(), replay)[None]
+        routes = routes_by_sample(data, replay, in_order=shares)
+        microbatch["routed_experts"] = torch.cat(list(routes))[None]
     return microbatch
 
 
-def _routes(data: TensorDict, lengths: list[int], mode: str) -> Tensor:
-    """A rollout engine routes only the tokens before the last one that it generates."""
+def routes_by_sample(data: TensorDict, mode: str, *, in_order: bool) -> Iterator[Tensor]:
+    """A rollout engine routes only the tokens before the last one that it generates.
+
+    It may list the same experts in another order for each copy of a token. `in_order` sorts them.
+    """
     if "routed_experts" not in data:
         raise ConfigError(f"router_replay.mode={mode!r} needs routed_experts in the batch. Add it.")
-    each = []
+    lengths = data["input_ids"].offsets().diff().tolist()
     for at, (given, length) in enumerate(
         zip(data["routed_experts"].unbind(), lengths, strict=True)
     ):
@@ -118,9 +129,9 @@ def _routes(data: TensorDict, lengths: list[int], mode: str) -> Tensor:
             raise ConfigError(
                 f"A sample has {length} tokens and {len(given)} rows of routed_experts."
             )
-        each.append(torch.full((length, *given.shape[1:]), _FREE))
-        each[-1][:known] = given[:known]
-    return torch.cat(each)
+        routes = torch.full((length, *given.shape[1:]), _FREE)
+        routes[:known] = given[:known]
+        yield routes.sort().values if in_order else routes
 
 
 def _before_last_generated(data: TensorDict, at: int, length: int) -> int:

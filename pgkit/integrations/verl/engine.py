@@ -18,12 +18,12 @@ from pgkit.arguments import Json
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import Collective
 from pgkit.hf.pretrained import names_in_source
-from pgkit.integrations.verl import batches, refusals, settings
+from pgkit.integrations.verl import batches, refusals, settings, sharing
 from pgkit.integrations.verl.adapters import RolloutAdapter
 from pgkit.integrations.verl.batches import microbatch_of, model_output, setting
 from pgkit.integrations.verl.building import Builder, language_of
 from pgkit.integrations.verl.folder import Folder
-from pgkit.integrations.verl.hydra import uses_vllm
+from pgkit.integrations.verl.hydra import shares_prefixes, uses_vllm
 from pgkit.integrations.verl.metrics import extremes_in, with_results
 from pgkit.integrations.verl.resuming import resume, start_from
 from pgkit.integrations.verl.saving import Saver
@@ -59,6 +59,7 @@ class Engine(BaseEngine):  # type: ignore[misc]
         self.mode: str | None = None
         self.is_critic = model_config.model_type == "value_model"
         self._sends_pefts_form = not uses_vllm(engine_config)
+        self._shares = shares_prefixes(engine_config)
         self.builder = Builder(model_config, engine_config, optimizer_config, self.groups)
         self.saver = Saver(self)
 
@@ -73,6 +74,8 @@ class Engine(BaseEngine):  # type: ignore[misc]
         built = self.builder.build()
         self._whole = built if isinstance(built, training.MultimodalModel) else None
         self.module: list[Any] = self._whole.chunks if self._whole else built
+        if self._shares:
+            self._shares = sharing.all_stages_share(language_of(self.model), self.groups)
         if engine.use_dist_checkpointing and engine.dist_checkpointing_path:
             start_from(self, Path(engine.dist_checkpointing_path).expanduser())
         self.optimizer: Any = None
@@ -148,12 +151,13 @@ class Engine(BaseEngine):  # type: ignore[misc]
         records = replay == "R2" and forward_only and "routed_experts" not in data
         with Collective.of(groups).checking("read verl's batch"):
             batches.refuse_unhonoured_batch(data, self.builder.why_no_tower())
-        parts, order = self._cut(data)
+        replay = None if records else replay
+        parts, order = self._cut(data, loss_function, replay)
         entropy = not self.is_critic and bool(setting(data, "calculate_entropy"))
 
         def read(part: TensorDict) -> Json:
             own = microbatch_of(
-                part, with_labels=not self.is_critic, replay=None if records else replay
+                part, with_labels=not self.is_critic, replay=replay, shares=self._shares
             )
             if self.model_config.mtp.enable_train and self.model_config.mtp.enable:
                 own |= {} if forward_only else {"loss_mask": batches.counted_labels(part)}
@@ -194,7 +198,9 @@ class Engine(BaseEngine):  # type: ignore[misc]
             each |= {"loss": each["loss"].item(), "metrics": with_results(each["metrics"], results)}
         if outputs and "mtp_loss" in results and self.model_config.mtp.enable_train:
             outputs[0]["metrics"]["mtp_losses/mtp_loss"] = results["mtp_loss"]
-        return postprocess_batch_func(outputs, order, data) if outputs else {}
+        # verl restores the samples' order only under this setting.
+        cut = tensordict_utils.assign_non_tensor(data.copy(), use_dynamic_bsz=order is not None)
+        return postprocess_batch_func(outputs, order, cut) if outputs else {}
 
     def get_per_tensor_param(
         self, base_sync_done: bool = False, **unused: object
@@ -253,13 +259,18 @@ class Engine(BaseEngine):  # type: ignore[misc]
         optimizer = self.optimizer if "optimizer" in contents else None
         return optimizer, self.lr_scheduler if "extra" in contents else None
 
-    def _cut(self, data: TensorDict) -> tuple[list[TensorDict], object]:
-        """Into verl's microbatches, with the totals by which its losses normalise."""
+    def _cut(
+        self, data: TensorDict, loss_function: Callable[..., Any] | None, replay: str | None
+    ) -> tuple[list[TensorDict], object]:
+        """Into microbatches, with the totals by which verl's losses normalise."""
         groups, counted = self.groups, batches.counted_tokens(data, absent=0)
         total = torch.tensor(counted, dtype=torch.float64, device=groups.device)
         dist.all_reduce(total, group=groups.dp)
         sizes = {"dp_size": groups.dp.size(), "sp_size": groups.cp.size()}
         tensordict_utils.assign_non_tensor(data, batch_num_tokens=total.item(), **sizes)
+        if self._shares and sharing.may_cut_anew(data, loss_function):
+            rows = sharing.rows_by_prefix(data, replay, groups)
+            return [tensordict_utils.index_select_tensor_dict(data, row) for row in rows], rows
         parts, order = prepare_micro_batches(data, dp_group=groups.dp)
         return list(parts), order
 

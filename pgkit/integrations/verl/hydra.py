@@ -9,7 +9,11 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
+from pgkit.arguments import as_flag
+
+SHARING = "actor_rollout_ref.actor.use_prefix_grouper"
 _OF_THE_JOB = (
+    SHARING,
     "actor_rollout_ref.actor.calculate_sum_pi_squared",
     "actor_rollout_ref.actor.checkpoint.async_save",
     "actor_rollout_ref.actor.freeze_vision_tower",
@@ -45,6 +49,17 @@ def job_settings(engine: Any) -> dict[str, Any]:
 
 def uses_vllm(engine: Any) -> bool:
     return bool(job_settings(engine)["actor_rollout_ref.rollout.name"] == "vllm")
+
+
+def shares_prefixes(engine: Any) -> bool:
+    """verl has this setting only on the actor. It holds for the reference and the critic too."""
+    return as_flag(SHARING, job_settings(engine)[SHARING])
+
+
+def trainer_shares_prefixes(config: Any) -> bool:
+    """Whether the whole config of a job asks that of this engine."""
+    engine = OmegaConf.select(config, "actor_rollout_ref.actor.megatron._target_")
+    return engine == _ENGINE["_target_"] and as_flag(SHARING, OmegaConf.select(config, SHARING))
 
 
 def _load_format(rollout: object, peft_rank: object, bridge_rank: object, merge: object) -> str:
