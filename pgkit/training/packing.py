@@ -3,7 +3,7 @@
 import functools
 import itertools
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -28,7 +28,7 @@ from pgkit.training.parts.packing import (
     pack_with_media,
     unpack_for_all,
 )
-from pgkit.training.sharing.prefixes import numbered_by_content, sample_keys
+from pgkit.training.sharing.prefixes import sample_keys
 from pgkit.training.trees import plan_trees, shared_size
 from pgkit.training.values import TokenValues, map_values
 from pgkit.upstream.torch.copies import Copies, to_device, to_host
@@ -76,12 +76,12 @@ def pack(
     own = functools.partial(_pack, max_tokens=max_tokens, key=keep_together, share=share_prefixes)
     if isinstance(found, ModuleGroups) or has_encoders(found):
         return pack_with_media(samples, found, own)
-    return own(samples, [], found)
+    return own(samples, lambda _: [], found)
 
 
 def _pack(
     samples: Iterable[Mapping[str, object]],
-    media: Sequence[object],
+    marks_of: Callable[[list[Tensor]], list[Tensor]],
     groups: ProcessGroupCollection,
     max_tokens: int,
     key: str | None,
@@ -92,18 +92,16 @@ def _pack(
         budget, columns = as_count("max_tokens", max_tokens), _columns(samples)
         share, lengths = as_flag(SHARE_PREFIXES, share), _lengths(columns)
         real = _real_tokens(columns, lengths, budget)
-        keys = sample_keys(columns) if share else []
-        kinds = numbered_by_content(media) if share else []
+        keys = sample_keys(columns, marks_of(columns["input_ids"])) if share else []
 
         def size_of(numbers: list[int]) -> int:
-            if not share:
-                return sum(real[number] for number in numbers)
-            own_kinds = [kinds[number] for number in numbers] if kinds else ()
-            return shared_size([keys[number] for number in numbers], own_kinds)
+            if share:
+                return shared_size([keys[number] for number in numbers])
+            return sum(real[number] for number in numbers)
 
         bundles = [] if key is None else kept_together(columns, key, size_of, budget)
         numbers = _numbers(columns)
-        trees = plan_trees(keys, bundles, budget, replicas, multiple, kinds) if share else None
+        trees = plan_trees(keys, bundles, budget, replicas, multiple) if share else None
     some = columns["input_ids"][:: len(lengths) // _SAMPLES_COMPARED + 1]
     planned = (*bundles, *itertools.chain(*trees or ()))
     together = [index for each in planned for index in (-1, *each)]

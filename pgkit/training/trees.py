@@ -20,7 +20,6 @@ def plan_trees(
     budget: int,
     replicas: int,
     multiple: int = 1,
-    kinds: Sequence[int] = (),
 ) -> list[Bins] | None:
     """As `plan`, or `None` if there is too little to share.
 
@@ -30,12 +29,11 @@ def plan_trees(
         budget: The most tokens in a microbatch.
         replicas: How many there are.
         multiple: What a replica's number of microbatches should be a multiple of.
-        kinds: If given, samples of different kinds are counted as if they shared nothing.
     """
     bundles = bundles or [[number] for number in range(len(keys))]
-    forest = _Forest.of(keys, bundles, kinds)
+    forest = _Forest.of(keys, bundles)
     tokens, work = sum(max(len(key), 1) for key in keys), forest.cost(0, len(bundles))
-    if not any(kinds) and (tokens - work) * _WORTHWHILE < max(tokens, 1):
+    if (tokens - work) * _WORTHWHILE < max(tokens, 1):
         unshared = (sum(max(len(keys[number]), 1) for number in bundle) for bundle in bundles)
         if max(unshared, default=0) <= budget:
             return None
@@ -54,23 +52,9 @@ def plan_trees(
     return [list(map(samples_in, hand)) for hand in best]
 
 
-def shared_size(keys: Sequence[Key], kinds: Sequence[int]) -> int:
+def shared_size(keys: Sequence[Key]) -> int:
     """How many tokens these samples are, with a shared one counted once."""
-    return sum(max(len(key), 1) for key in keys) - sum(_sorted(keys, kinds)[1])
-
-
-def _sorted(keys: Sequence[Key], kinds: Sequence[int]) -> tuple[list[int], list[int]]:
-    if not any(kinds):
-        return in_tree_order(keys)
-    order, common = [], []
-    for _, group in itertools.groupby(
-        sorted(range(len(keys)), key=kinds.__getitem__), kinds.__getitem__
-    ):
-        numbers = list(group)
-        own, lengths = in_tree_order([keys[number] for number in numbers])
-        order += [numbers[at] for at in own]
-        common += lengths
-    return order, common
+    return sum(max(len(key), 1) for key in keys) - sum(in_tree_order(keys)[1])
 
 
 @attrs.frozen
@@ -90,20 +74,17 @@ class _Forest:
     shared: list[int]
 
     @classmethod
-    def of(
-        cls, keys: Sequence[Key], bundles: Sequence[Sequence[int]], kinds: Sequence[int]
-    ) -> "_Forest":
+    def of(cls, keys: Sequence[Key], bundles: Sequence[Sequence[int]]) -> "_Forest":
         """A bundle shares with others only what all of its own samples begin with."""
         roots, sizes = [], []
         for first, *others in bundles:
             root, size = keys[first], max(len(keys[first]), 1)
             if others:
-                own = [kinds[number] for number in (first, *others)] if kinds else ()
-                size = shared_size([root, *(keys[number] for number in others)], own)
+                size = shared_size([root, *(keys[number] for number in others)])
                 root = root[: min(common_length(root, keys[number]) for number in others)]
             roots.append(root)
             sizes.append(size)
-        order, common = _sorted(roots, [kinds[bundle[0]] for bundle in bundles] if kinds else ())
+        order, common = in_tree_order(roots)
         sizes = [sizes[number] for number in order]
         added = (size - length for size, length in zip(sizes, common, strict=True))
         return cls(

@@ -13,6 +13,9 @@ from megatron.core.transformer.mlp import MLP
 from pgkit import ConfigError, Layout, ProcessGroupCollection
 from pgkit.testing import run_ranks
 from pgkit.training import (
+    Encoder,
+    Media,
+    MultimodalModel,
     compute_log_probs,
     get_model,
     get_optimizer,
@@ -233,3 +236,30 @@ def test_copies_have_one_dropout_mask_and_recomputation_draws_it_again():
     assert seen[0][0, :4].equal(seen[0][1, :4])
     assert not torch.allclose(seen[0], seen[2], atol=1e-3)
     assert norms[0] == pytest.approx(norms[1], abs=1e-5)
+
+
+@pytest.mark.ranks(1)
+def test_an_image_that_several_turns_have_is_counted_and_encoded_once():
+    def turn(ids, *images):
+        ids = torch.tensor(ids)
+        return {"input_ids": ids, "labels": ids % 7, "images": [each.clone() for each in images]}
+
+    class Tower(torch.nn.Linear):
+        def forward(self, image):
+            encoded.append(int(image.sum()))
+            return super().forward(image)
+
+    one, two, encoded = torch.ones(2, 3), torch.full((2, 3), 2.0), []
+    samples = [turn([5, 1, 1, 6], one), turn([5, 1, 1, 6, 1, 1, 7], one, two)]
+    samples += [turn([5, 1, 1, 6, 1, 1, 8], one, one), turn([5, 1, 1, 6], two), turn([5, 9])]
+    size = 7 + 3 + 3 + 1
+    with ProcessGroupCollection.create(Layout()) as groups:
+        encoders = {"vision": Encoder(Tower(3, 32), Media("images", token_id=1, rows=2))}
+        model = MultimodalModel(chunks_on(groups), encoders, groups=groups)
+        model, optimizer = trainable(model)
+        assert len(pack(samples, size - 1, groups=groups, share_prefixes=True)) == 2
+        (batch,) = pack(samples, size, groups=groups, share_prefixes=True)
+        with drawn.counting_tokens(model) as counts:
+            compute_log_probs(model, [batch])
+        assert (counts, sorted(encoded)) == ([size], [6, 6, 12, 12])
+        drawn.assert_sharing_changes_nothing(model, optimizer, [batch])

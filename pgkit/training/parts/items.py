@@ -97,9 +97,9 @@ def _matched(
     by_sample = _is_packed(given) and all(
         isinstance(value, list) and len(value) == len(samples) for value in present
     )
-    waiting = [] if by_sample else _items_in(media, values, name.capitalize())[::-1]
+    waiting = [] if by_sample else items_in(media, values, name.capitalize())[::-1]
     for number, (sample, count) in enumerate(zip(samples, counts, strict=True)):
-        own = _items_in(media, [v and v[number] for v in values], sample) if by_sample else []
+        own = items_in(media, [v and v[number] for v in values], sample) if by_sample else []
         rows = sum(size for _, size in own)
         while waiting and (rows < count or number == len(samples) - 1):
             own.append(waiting.pop())
@@ -113,7 +113,7 @@ def _matched(
         yield from ((sample, item, size) for item, size in own)
 
 
-def _items_in(
+def items_in(
     media: Media, values: Sequence[Any], holder: str
 ) -> list[tuple[tuple[Tensor, ...], int]]:
     """Each with its rows."""

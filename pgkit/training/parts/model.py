@@ -24,7 +24,7 @@ from pgkit.training.model_settings import setting_that_skips_hooks
 from pgkit.training.parts import refusals
 from pgkit.training.parts.encoder import Encoder, Encoding, read_encoder
 from pgkit.training.parts.feeding import FedModel
-from pgkit.training.parts.packing import note_media_keys
+from pgkit.training.parts.packing import note_media
 from pgkit.training.parts.together import from_each, from_language
 from pgkit.training.parts.wrapping import wrap_encoders
 from pgkit.upstream.megatron.decoder import require_decoder
@@ -87,7 +87,7 @@ class MultimodalModel(FedModel):
             _start_replicas(part, seed)
         if in_ddp:
             wrap_encoders(self, wrap_model)
-        note_media_keys(groups, self.media_keys)
+        note_media(groups, [media for each in self.encodings.values() for media in each.media])
 
     @property
     def language(self) -> list[Any] | None:

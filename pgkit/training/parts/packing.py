@@ -1,10 +1,12 @@
 """`pack` and `unpack` for a model with encoders."""
 
+import functools
 import re
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,6 +16,8 @@ from pgkit.collections.collective import Collective
 from pgkit.collections.members import Members
 from pgkit.collections.modules import ModuleGroups
 from pgkit.models.parts import LANGUAGE, Groups, members_of_all
+from pgkit.training.parts.encoder import Media
+from pgkit.training.parts.marks import media_marks
 from pgkit.training.parts.together import from_each
 from pgkit.training.values import TokenValues, map_values
 from pgkit.upstream.torch.copies import to_device
@@ -21,16 +25,18 @@ from pgkit.upstream.torch.copies import to_device
 # What processors return, so that these can be packed before there is a model.
 _USUAL = re.compile(r"(\w+_)?pixel_values\w*|\w+_grid_thw|second_per_grid_ts")
 _ZERO_FOR_TEXT = ("token_type_ids", "mm_token_type_ids")
-_media_keys = weakref.WeakKeyDictionary[Members, set[str]]()
+_media = weakref.WeakKeyDictionary[Members, dict[Sequence[str], Media]]()
 
 
-def note_media_keys(groups: Groups, keys: Iterable[str]) -> None:
+def note_media(groups: Groups, media: Iterable[Media]) -> None:
+    """Without their `forward`, which may hold the model."""
+    by_keys = {tuple(each.keys): attrs.evolve(each, forward=None) for each in media}
     for each in filter(None, (groups, _language_in(groups))):
-        _media_keys.setdefault(members_of_all(each), set()).update(keys)
+        _media.setdefault(members_of_all(each), {}).update(by_keys.items())
 
 
 def has_encoders(groups: ProcessGroupCollection) -> bool:
-    return members_of_all(groups) in _media_keys
+    return members_of_all(groups) in _media
 
 
 def hint_at_a_tower(keys: Iterable[object]) -> str:
@@ -45,27 +51,29 @@ def _language_in(groups: Groups) -> ProcessGroupCollection | None:
 
 
 def pack_with_media(
-    samples: Any, groups: Groups, pack: Callable[[Any, list[Any], Any], list[Any]]
+    samples: Any, groups: Groups, pack: Callable[..., list[Any]]
 ) -> list[dict[str, Any]]:
-    """`pack` gets each sample's text, its media, and the language model's collection.
+    """`pack` gets the text, `media_marks` as a function of the ids, and the collection.
 
     Each key of the media becomes a list, with `None` for a sample without it.
     """
     members, microbatches = members_of_all(groups), []
     with Collective(members).checking("read samples and their media"):
-        language, known = _language_in(groups), _media_keys.get(members, set())
-        keys = set()
+        language, known = _language_in(groups), list(_media.get(members, {}).values())
+        keys, claimed = set(), {key for each in known for key in each.keys}
         if is_list := isinstance(samples, Iterable) and not isinstance(samples, Mapping):
             samples = list(samples)
         text, media = samples, []
         if is_list and all(isinstance(sample, Mapping) for sample in samples):  # or `pack` refuses
             present = {key for sample in samples for key in sample}
-            keys = {key for key in present if key in known or _USUAL.fullmatch(str(key))}
+            keys = {key for key in present if key in claimed or _USUAL.fullmatch(str(key))}
             text = [_text_of(sample, keys, present) for sample in samples]
-            media = [[sample.get(key) for key in keys] for sample in samples]
+            media = [{k: each[k] for k in keys if each.get(k) is not None} for each in samples]
     with Collective(members).checking("pack samples and their media"):
         if language is not None:
-            microbatches = pack(text, media, language)
+            microbatches = pack(
+                text, functools.partial(media_marks, given=media, known=known), language
+            )
     for microbatch in microbatches:
         own = [samples[index] for index in microbatch["sample_indices"].tolist()]
         microbatch |= {key: [sample.get(key) for sample in own] for key in sorted(keys)}

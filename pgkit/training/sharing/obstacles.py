@@ -4,7 +4,6 @@ A layer that mixes tokens and knows nothing of trees would take each branch for 
 only what is known to be right shares.
 """
 
-import functools
 import inspect
 import logging
 import weakref
@@ -76,9 +75,10 @@ def _of_chunk(chunk: Any) -> Iterator[str]:
     if (positions := chunk.position_embedding_type) not in _POSITIONS:
         yield f"position_embedding_type={positions!r} cannot go on from a prefix"
     in_head = set(head.modules()) if isinstance(head, torch.nn.Module) else set()
-    for name, module in chunk.named_modules():
-        own: type = type(module)
-        if module not in in_head and (kind := _unknown_class(own)):
+    modules = {name: module for name, module in chunk.named_modules() if module not in in_head}
+    unknown = {kind: _unknown_class(kind) for kind in set(map(type, modules.values()))}
+    for name, module in modules.items():
+        if kind := unknown[type(module)]:
             yield (
                 f"{name or 'the model'} is a {kind.__name__}, which may mix tokens. If that class "
                 "treats each token by itself, give it the attribute shares_prefixes = True"
@@ -87,13 +87,12 @@ def _of_chunk(chunk: Any) -> Iterator[str]:
             yield from _of_mixer(name, module)
 
 
-@functools.lru_cache(maxsize=1024)
 def _unknown_class(kind: type) -> type | None:
     """One of the user's that has methods of its own, among `kind` and its bases."""
     for base in kind.__mro__:
         methods = {name for name, value in vars(base).items() if inspect.isfunction(value)}
         is_known = base.__module__.partition(".")[0] in _KNOWN_PACKAGES
-        if methods - {"__init__"} and not (is_known or getattr(base, "shares_prefixes", False)):
+        if methods - {"__init__"} and not (is_known or vars(base).get("shares_prefixes")):
             return base
     return None
 

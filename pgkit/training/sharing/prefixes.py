@@ -16,19 +16,19 @@ from pgkit.upstream.torch.copies import to_host
 Key = NDArray[np.integer]  # [tokens, columns]: two tokens are equal where their rows are
 
 
-def sample_keys(columns: Mapping[str, Sequence[Any]]) -> list[Key]:
-    """For the samples of `pack`, from those of their keys that a model reads."""
+def sample_keys(columns: Mapping[str, Sequence[Any]], marks: Sequence[Tensor]) -> list[Key]:
+    """For the samples of `pack`, from those of their keys that a model reads, and `media_marks`."""
 
-    def arrays(name: str) -> list[Key]:
-        given = columns.get(name, ())
+    def arrays(given: Sequence[Any]) -> list[Key]:
         if not (given and isinstance(given[0], Tensor) and given[0].dim()):
             return []
         on_host = given if all(each.is_cpu for each in given) else to_host(given)
         return [each.int().numpy().reshape(len(each), -1) for each in on_host]
 
-    read = list(filter(None, map(arrays, ("input_ids", "position_ids", "routed_experts"))))
+    own = (columns.get(name, ()) for name in ("input_ids", "position_ids", "routed_experts"))
+    read = list(filter(None, map(arrays, (*own, marks))))
     keys = read[0] if len(read) == 1 else [np.hstack(each) for each in zip(*read, strict=True)]
-    if masks := arrays("attention_mask"):
+    if masks := arrays(columns.get("attention_mask", ())):
         keys = [key[mask[:, 0] != 0] for key, mask in zip(keys, masks, strict=True)]
     return keys
 
