@@ -79,7 +79,7 @@ def save_checkpoint(
         iteration: An earlier checkpoint of this iteration is replaced once the new one is whole,
             unless it holds more of the run. Your own files in its folder stay.
         model: A module, a list of chunks, a `MultimodalModel`, or a sharded state dict of your own.
-        optimizer: Megatron's or torch's Adam or SGD. Leave it out to save weights only.
+        optimizer: Megatron's, or torch's Adam or SGD. Leave it out to save weights only.
         opt_param_scheduler: Anything with `state_dict` and `load_state_dict`.
         extra: Your own data, such as a data loader's position. Process groups in it are dropped.
         keep: Afterwards, delete all but this many of pgkit's checkpoints up to `iteration`.

@@ -15,7 +15,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/verl_on_cpu"
 ACTOR, REFERENCE = "actor_rollout_ref.actor", "actor_rollout_ref.ref"
 ROLLOUT = "actor_rollout_ref.rollout"
 
-pytest.importorskip("torch_vllm", reason="run `make test-running-vllm`")
+pytest.importorskip("torch_vllm", reason="run `make test-main-ppo`")
 
 
 def run(command, folder, name, overrides):

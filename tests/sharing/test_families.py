@@ -1,17 +1,19 @@
 """Drawn trees under drawn layouts equal the unshared step, and transformers on each sample."""
 
+import json
 import random
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from pgkit import Layout, ModuleGroups, ProcessGroupCollection, hf
+from pgkit.families.registry import FAMILIES
 from pgkit.testing import run_ranks
 from pgkit.training import get_optimizer, pack, unpack
 from tests.hf import tiny, tiny_vision
 from tests.sharing import drawn
 
-FAMILIES = [*tiny.ALL, *tiny.HYBRIDS]
 RANKS, NO_DROPOUT = 4, {"attention_dropout": 0.0}
 WAYS = ({}, {"lora": {"r": 2, "target_modules": "all-linear"}}, {"head": "value"})
 
@@ -35,10 +37,12 @@ def step_family(family, folder, seed):
     samples = drawn.samples_of(draw, count=14)
     way = draw.choice(WAYS) if family in tiny.ALL else {}
     recompute = drawn.RECOMPUTE if family in tiny.ALL and draw.random() < 0.5 else {}
+    predicting = {"mtp_num_layers": 1} if family == "mimo" else {}
     if "head" in way:
         samples = [{k: v for k, v in each.items() if k != "temperature"} for each in samples]
     with ProcessGroupCollection.create(layout_for(family, draw), timeout=120) as groups:
-        model, optimizer = load(folder, groups, megatron_config=recompute | NO_DROPOUT, **way)
+        fields = recompute | predicting | NO_DROPOUT
+        model, optimizer = load(folder, groups, megatron_config=fields, **way)
         batch = pack(samples, 45, groups=groups, share_prefixes=True)
         options = {"loss_fn": drawn.policy_loss, "entropy": "head" not in way}
         values = drawn.assert_sharing_changes_nothing(model, optimizer, batch, **options)
@@ -65,14 +69,27 @@ def log_probs_of(reference, sample):
     return each.gather(1, sample["labels"].clamp(min=0)[:, None])[:, 0] * (sample["labels"] >= 0)
 
 
-def check_families(families, folder, seeds):
-    import transformers
+def saved(family, folder):
+    """transformers has no MiMo, which is Qwen2 with a layer of multi-token prediction."""
+    if family != "mimo":
+        (model := tiny.reference(family)).save_pretrained(folder)
+        return model
+    model = tiny.reference("qwen2", use_sliding_window=False, tie_word_embeddings=False)
+    config = model.config.to_dict() | {"model_type": "mimo", "num_nextn_predict_layers": 1}
+    own = {name: -each for name, each in model.model.layers[0].state_dict().items()}
+    own |= {f"{x}_layernorm.weight": torch.rand(32) for x in ("token", "hidden", "final")}
+    own["input_proj.weight"] = torch.randn(32, 64) / 8
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    predicting = {f"model.mtp_layers.0.{name}": each for name, each in own.items()}
+    save_file(model.state_dict() | predicting, folder / "model.safetensors")
+    return model
 
-    known = [family for family in families if family in transformers.CONFIG_MAPPING]
-    references = {family: tiny.reference(family) for family in known}
-    for family, reference in references.items():
-        reference.save_pretrained(folder / family)
-    cases = [(family, folder / family, seed) for family in known for seed in seeds]
+
+def check_families(families, folder, seeds):
+    torch.manual_seed(0)
+    references = {family: saved(family, folder / family) for family in families}
+    cases = [(family, folder / family, seed) for family in families for seed in seeds]
     found, *_ = run_ranks(for_each, RANKS, step_family, cases, timeout=900)
     for (family, *_), (samples, values) in zip(cases, found, strict=True):
         expected = [log_probs_of(references[family], sample) for sample in samples]
@@ -85,7 +102,7 @@ def test_every_family(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.newest
+@pytest.mark.verl_lane
 def test_the_layers_that_differ_between_versions(tmp_path):
     check_families(["deepseek_v3", "gpt_oss", "qwen3_next", "nemotron_h"], tmp_path, seeds=[1])
 

@@ -112,6 +112,7 @@ def test_gathered_keys_are_not_kept_for_backward():
 
 
 @pytest.mark.newest
+@pytest.mark.warm("engine")
 @pytest.mark.ranks(2)
 def test_transformer_engines_layers_share_under_pgkits_spec_and_megatrons():
     def own_spec(config):

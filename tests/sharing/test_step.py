@@ -91,7 +91,7 @@ def test_routers_count_nothing_for_a_replica_that_has_no_tree():
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.newest
+@pytest.mark.patches
 @pytest.mark.ranks(1)
 def test_each_token_enters_once_and_routes_that_differ_are_not_shared():
     with ProcessGroupCollection.create(Layout()) as groups:
@@ -118,7 +118,8 @@ def test_each_token_enters_once_and_routes_that_differ_are_not_shared():
         drawn.assert_sharing_changes_nothing(model, optimizer, [batch], **RL)
 
 
-@pytest.mark.newest
+@pytest.mark.slow
+@pytest.mark.verl_lane
 @pytest.mark.ranks(4)
 def test_prediction_layers_and_other_endings():
     def chosen_logit(logits, labels):

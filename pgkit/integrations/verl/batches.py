@@ -62,8 +62,8 @@ def media_of(data: TensorDict) -> Json:
     return media | {"sample_indices": torch.arange(len(samples))} if media else {}
 
 
-def media_by_sample(data: TensorDict) -> list[list[object]]:
-    return [[each.get(key) for key in _MEDIA] for each in _processed(data) or [{}] * len(data)]
+def media_by_sample(data: TensorDict) -> list[Json]:
+    return [{key: each[key] for key in _MEDIA if key in each} for each in _processed(data)]
 
 
 def text_of(data: TensorDict) -> Json:

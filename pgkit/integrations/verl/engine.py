@@ -269,7 +269,8 @@ class Engine(BaseEngine):  # type: ignore[misc]
         sizes = {"dp_size": groups.dp.size(), "sp_size": groups.cp.size()}
         tensordict_utils.assign_non_tensor(data, batch_num_tokens=total.item(), **sizes)
         if self._shares and sharing.may_cut_anew(data, loss_function):
-            rows = sharing.rows_by_prefix(data, replay, groups)
+            media = self._whole.media if self._whole else []
+            rows = sharing.rows_by_prefix(data, replay, media, groups)
             return [tensordict_utils.index_select_tensor_dict(data, row) for row in rows], rows
         parts, order = prepare_micro_batches(data, dp_group=groups.dp)
         return list(parts), order

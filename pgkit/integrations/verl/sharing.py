@@ -3,7 +3,7 @@
 import functools
 import heapq
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,10 @@ from pgkit.integrations.verl import batches
 from pgkit.integrations.verl.batches import setting
 from pgkit.integrations.verl.settings import read
 from pgkit.training.bins import Bins, plan
+from pgkit.training.parts.encoder import Media
+from pgkit.training.parts.marks import media_marks
 from pgkit.training.sharing.obstacles import cannot_share
-from pgkit.training.sharing.prefixes import Key, in_tree_order, numbered_by_content, sample_keys
+from pgkit.training.sharing.prefixes import Key, in_tree_order, sample_keys
 from pgkit.training.trees import plan_trees
 from pgkit.upstream.megatron.wrappers import unwrap
 
@@ -66,29 +68,32 @@ def _warn_once(reason: str) -> None:
     )
 
 
-def rows_by_prefix(data: TensorDict, replay: str | None, groups: ProcessGroupCollection) -> Bins:
+def rows_by_prefix(
+    data: TensorDict, replay: str | None, media: Sequence[Media], groups: ProcessGroupCollection
+) -> Bins:
     """The samples of each microbatch. All members call it."""
     with Collective.of(groups).checking("cut verl's batch"):
-        keys, kinds = _keys(data, replay), numbered_by_content(batches.media_by_sample(data))
+        keys = _keys(data, replay, media)
         if setting(data, "use_dynamic_bsz", True):
             budget = data["max_token_len_per_gpu"] * groups.cp.size()
-            rows = _within(budget, keys, kinds, groups.layout.pp if groups.layout.vpp else 1)
+            rows = _within(budget, keys, groups.layout.pp if groups.layout.vpp else 1)
         else:
             size = data["micro_batch_size_per_gpu"]
-            order = sorted(in_tree_order(keys)[0], key=kinds.__getitem__)
+            order = in_tree_order(keys)[0]
             rows = [order[start : start + size] for start in range(0, len(order), size)]
     # verl adds up metrics only if all replicas have equally many microbatches.
     (counts,) = Collective.of(groups).maxima("count microbatches", lambda: [len(rows)])
     return _split_into(int(max(counts)), rows, keys)
 
 
-def _keys(data: TensorDict, replay: str | None) -> list[Key]:
+def _keys(data: TensorDict, replay: str | None, media: Sequence[Media]) -> list[Key]:
     """A token's routes are a checksum here, since they are large. The step compares them whole."""
     columns = {"input_ids": data["input_ids"].unbind()}
     if replay:
         routes = batches.routes_by_sample(data, replay, in_order=True)
         columns["routed_experts"] = [each.flatten(1) @ _factors(each[0].numel()) for each in routes]
-    return sample_keys(columns)
+    marks = media_marks(columns["input_ids"], batches.media_by_sample(data), media)
+    return sample_keys(columns, marks)
 
 
 @functools.cache
@@ -96,14 +101,14 @@ def _factors(count: int) -> torch.Tensor:
     return torch.randint(2**31, (count,), generator=torch.Generator().manual_seed(0))
 
 
-def _within(budget: int, keys: list[Key], kinds: list[int], multiple: int) -> Bins:
+def _within(budget: int, keys: list[Key], multiple: int) -> Bins:
     lengths = list(map(len, keys))
     if max(lengths) > budget:
         raise ConfigError(
             f"A sample has {max(lengths)} tokens, and verl's token budget for a microbatch is "
             f"{budget}. Raise this role's max_token_len_per_gpu."
         )
-    (rows,) = plan_trees(keys, [], budget, 1, multiple, kinds) or plan(lengths, budget, 1, multiple)
+    (rows,) = plan_trees(keys, [], budget, 1, multiple) or plan(lengths, budget, 1, multiple)
     return rows
 
 

@@ -16,7 +16,7 @@ from pgkit.models.record import require_on_device
 from pgkit.training.batch import Batch
 from pgkit.training.microbatch import ALSO_READ, Microbatch
 from pgkit.training.parts.crossing import Crossing
-from pgkit.training.parts.encoder import Encoding
+from pgkit.training.parts.encoder import Encoding, Media
 from pgkit.training.parts.insertion import Insertion
 from pgkit.training.parts.items import Items
 from pgkit.training.parts.plan import Demand
@@ -46,8 +46,12 @@ class FedModel(Parts):
         self.token_inputs: list[Callable[[Microbatch, Placement], Mapping[str, object]]] = []
 
     @property
+    def media(self) -> list[Media]:
+        return [media for each in self.encodings.values() for media in each.media]
+
+    @property
     def media_keys(self) -> set[str]:
-        return {k for each in self.encodings.values() for media in each.media for k in media.keys}
+        return {key for media in self.media for key in media.keys}
 
     def module_of(self, name: str) -> torch.nn.Module | None:
         chunks: list[Any] = [unwrap(chunk) for chunk in self.parts[name].chunks]

@@ -87,7 +87,7 @@ class MultimodalModel(FedModel):
             _start_replicas(part, seed)
         if in_ddp:
             wrap_encoders(self, wrap_model)
-        note_media(groups, [media for each in self.encodings.values() for media in each.media])
+        note_media(groups, self.media)
 
     @property
     def language(self) -> list[Any] | None:

@@ -36,7 +36,8 @@ def attention_to_prefixes(chunks: Sequence[Chunk]) -> list[Change]:
     """Where prefixes are shared, gives torch's attention the calls of Transformer Engine's, and
     turns off the fused rotary embedding of latent attention. Both know only whole sequences."""
     changes: list[Change] = []
-    for module in (module for chunk in chunks for module in chunk.modules()):
+    modules: list[Any] = [module for chunk in chunks for module in chunk.modules()]
+    for module in modules:
         if is_engine_attention(getattr(module, "core_attention", None)):
             core = module.core_attention
             attend = functools.partial(_attend, core, core.forward, stand_in_for(module))
