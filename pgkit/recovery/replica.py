@@ -24,6 +24,7 @@ from pgkit.tensors.shard import Shard
 from pgkit.tensors.transfer.exchange import move_shards
 from pgkit.tensors.view import ModelView
 from pgkit.training import StepResult, forward_backward, optimizer_step, train_step
+from pgkit.training.packing import lacks_samples
 from pgkit.upstream.megatron.optimizers import grad_scalers, slots_by_optimizer
 from pgkit.upstream.megatron.ownership import deals_out_parameters
 from pgkit.upstream.megatron.schedulers import load_scheduler_state
@@ -104,11 +105,14 @@ class Replica:
 
     def _train(self, batch: Sequence[Any], options: Mapping[str, Any]) -> StepResult:
         groups, trained = self.groups, (self.model, self.optimizer)
-        own = slice(groups.dp.rank(), None, groups.dp.size())
+
+        def own(given: Sequence[Any]) -> Sequence[Any]:
+            return given if lacks_samples(given) else given[groups.dp.rank() :: groups.dp.size()]
+
         if not batch or not all(isinstance(part, list | tuple) for part in batch):
-            return train_step(*trained, batch[own], groups=groups, **options)
+            return train_step(*trained, own(batch), groups=groups, **options)
         self.optimizer.zero_grad()  # an interrupted step may have left gradients pending
-        parts = [forward_backward(*trained, part[own], groups=groups, **options) for part in batch]
+        parts = [forward_backward(*trained, own(part), groups=groups, **options) for part in batch]
         update = optimizer_step(*trained, groups=groups)
         loss, tokens = sum(part.loss for part in parts), sum(part.tokens for part in parts)
         metrics = {

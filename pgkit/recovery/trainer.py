@@ -149,7 +149,8 @@ class ResilientTrainer:
         Args:
             batches: `batches(step)` gives the whole global batch of a step, counted from 0, as a
                 list of `train_step`'s microbatches. It must give the same on every rank and every
-                time. Each replica takes its share. A list of such lists is one `forward_backward`
+                time. Each replica takes its share, unless `pack` has dealt them on `self.groups`.
+                A list of such lists is one `forward_backward`
                 each, and one `optimizer_step`.
             until: Counted from the start of the run, not from the checkpoint.
             after_step: `after_step(step, result)` runs on every member, before the save. It may use

@@ -11,6 +11,7 @@ from pgkit.collections.collective import Collective
 from pgkit.errors import ConfigError
 from pgkit.recovery.replica import Batches
 from pgkit.recovery.settings import TrainCall
+from pgkit.training.packing import is_packed, lacks_samples
 
 
 def compared_batches(job: TrainCall, groups: ProcessGroupCollection, is_new: bool) -> Batches:
@@ -45,6 +46,9 @@ def _checksum(value: object, start: int = 0) -> int:
     if isinstance(value, Mapping):
         value = [value[key] for key in sorted(value, key=str)]
     if isinstance(value, list | tuple):
+        # Replicas get different parts from pack, which has compared the samples itself.
+        if lacks_samples(value) or (len(value) == 1 and is_packed(value[0])):
+            return start
         for each in value:
             start = _checksum(each, start)
     elif isinstance(value, torch.Tensor) and not value.is_floating_point():

@@ -102,6 +102,7 @@ def _pack(
         bundles = [] if key is None else kept_together(columns, key, size_of, budget)
         numbers = _numbers(columns)
         trees = plan_trees(keys, bundles, budget, replicas, multiple) if share else None
+        keys.clear()  # the microbatches can take their memory
     some = columns["input_ids"][:: len(lengths) // _SAMPLES_COMPARED + 1]
     planned = (*bundles, *itertools.chain(*trees or ()))
     together = [index for each in planned for index in (-1, *each)]
@@ -244,6 +245,21 @@ def _repeated(values: Tensor, sizes: list[int]) -> Tensor:
     return values.repeat_interleave(torch.tensor(sizes, device=values.device))[None]
 
 
+def lacks_samples(microbatches: Sequence[Any]) -> bool:
+    """Whether they come from `pack`, which gave other replicas the rest."""
+    if not all(map(is_packed, microbatches)):
+        return False
+    times: dict[int, Tensor] = {}  # how often each sample is there, for each size of batch
+    for each in microbatches:
+        count = int(each[_COUNT])
+        times[count] = times.get(count, 0) + torch.bincount(each[_INDICES].cpu(), minlength=count)
+    return any(bool(each.min() != each.max()) for each in times.values())
+
+
+def is_packed(microbatch: object) -> bool:
+    return isinstance(microbatch, Mapping) and set(_ADDED) <= microbatch.keys()
+
+
 def unpack(
     values: Iterable[object],
     microbatches: Iterable[Mapping[str, object]],
@@ -297,9 +313,9 @@ def unpack(
 
 
 def _labelled(
-    values: object, microbatch: object, copies: Copies
+    values: object, microbatch: Any, copies: Copies
 ) -> tuple[list[int], list[int], object, int]:
-    if not isinstance(microbatch, Mapping) or not set(_ADDED) <= microbatch.keys():
+    if not is_packed(microbatch):
         raise ConfigError(f"A microbatch lacks one of {_ADDED}. Pass those that pack returned.")
     sizes = microbatch[_BOUNDS].diff().tolist()
 
