@@ -39,6 +39,11 @@ def runnable_chunks(
         )
     require_on_device(chunks)
     check_kernels(chunks[0], groups)
+    for name in ("hybrid_context_parallel", "dynamic_context_parallel"):
+        if getattr(chunks[0].config, name, False):
+            raise ConfigError(
+                f"{name}=True needs a schedule that pgkit does not run. Leave it out."
+            )
     require_functions(output_fn=output_fn)
     heads.adopt_head(chunks[-1])
     head = heads.own_head(chunks[-1])

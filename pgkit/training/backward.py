@@ -98,6 +98,9 @@ def _recompute_reaches_every_layer(
     """Recomputed layers get no gradient if their input needs none, as a frozen embedding's."""
     if not getattr(chunks[0].config, "recompute_granularity", None):
         return contextlib.nullcontext()
-    return register_pre_decoder_hook(
-        chunks, lambda _, hidden: None if hidden.requires_grad else hidden.detach().requires_grad_()
-    )
+
+    def needing_gradient(_chunk: Chunk, hidden: Tensor) -> Tensor | None:
+        return None if hidden.requires_grad else hidden.detach().requires_grad_()
+
+    vars(needing_gradient)["shares_prefixes"] = True
+    return register_pre_decoder_hook(chunks, needing_gradient)

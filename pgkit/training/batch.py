@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
 import torch
-import torch.distributed as dist
 
 from pgkit.collections import ProcessGroupCollection
 from pgkit.collections.collective import Collective
@@ -17,6 +16,7 @@ from pgkit.protocols import Chunk, Config
 from pgkit.training.conventions import in_own_keys
 from pgkit.training.microbatch import ALSO_READ, Microbatch, read_microbatch, with_host_copies
 from pgkit.training.model_inputs import check_model_inputs
+from pgkit.training.model_settings import experts_need_equal_sizes
 from pgkit.training.options import StepOptions
 from pgkit.training.placement import Placement, Split
 from pgkit.training.sharing.obstacles import cannot_share
@@ -154,7 +154,7 @@ def agree_on_batch(
         split = _split(inner[0].config, groups)
         items[:] = unshared[:] = _passes_of(microbatches, inner[0], options, split)
         asking = [each for item in items if (each := item.microbatch) and each.may_share]
-        if asking and cannot_share(inner, asking):
+        if asking and cannot_share(inner, asking, groups):
             return {"cannot_share": 1}
         items[:] = [_with_sharing(item, inner[0], options, groups) for item in items]
         return {"shares": any(item.placement.sharing for item in items)}
@@ -230,7 +230,7 @@ def _row(
         "count": len(own),
         "idle": any(len(m.kept) == 0 for m in own),
         "tokens": sum(len(m.kept) for m in own),
-        "sizes": _fingerprint(sizes) if _experts_need_equal_sizes(config, groups) else 0,
+        "sizes": _fingerprint(sizes) if experts_need_equal_sizes(config, groups) else 0,
         "shapes": _fingerprint(
             [(m.input_ids.shape, m.lengths) for m in own], (m.routed_experts for m in own)
         ),
@@ -257,16 +257,6 @@ def _fingerprint(value: object, tensors: Iterable[torch.Tensor | None] = ()) -> 
     for tensor in tensors:
         checksum = zlib.crc32(b"-" if tensor is None else tensor.numpy().tobytes(), checksum)
     return checksum + 1
-
-
-def _experts_need_equal_sizes(config: Config, groups: ProcessGroupCollection) -> bool:
-    if not getattr(config, "num_moe_experts", None):
-        return False
-    fixed = (
-        config.moe_token_dispatcher_type == "allgather" or config.moe_pad_expert_input_to_capacity
-    )
-    peers = dist.get_process_group_ranks(groups.tp_ep)
-    return bool(fixed) and len({groups.layout.coords(peer).dp for peer in peers}) > 1
 
 
 def _schedulable(count: int, config: Config) -> int:

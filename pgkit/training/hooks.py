@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from pgkit.protocols import Model
+from pgkit.training.sharing.hooks import TriedHook
 from pgkit.upstream.megatron.decoder import PreDecoderHook
 from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
 
@@ -41,6 +42,5 @@ def register_pre_decoder_hook(
     """
     with contextlib.ExitStack() as removals:
         for chunk in map(unwrap, chunks_of(model)):
-            # A deep copy of the model shares a function, but would copy the owner of a method.
-            PreDecoderHook(chunk, lambda *arguments: hook(*arguments)).attach(removals)
+            PreDecoderHook(chunk, TriedHook(hook)).attach(removals)
         return HookHandle(removals.pop_all())

@@ -69,6 +69,12 @@ class Microbatch:
         result[here[within]] = values.flatten()[there[within]]
         return result.view_as(values)
 
+    def labels_ahead(self, ahead: int) -> Tensor:
+        """For multi-token prediction. With an `output_fn`, the user need not give any labels."""
+        if self.given.get("labels") is None:
+            return self.shifted(self.input_ids, ahead + 1)
+        return self.shifted(self.labels, ahead)
+
     def ids_for_media(self) -> Tensor:
         """The real tokens in one row, with -1 where `ONLY_TEXT` says that none is a placeholder."""
         text: Any = self.given.get(ONLY_TEXT)

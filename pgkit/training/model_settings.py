@@ -1,7 +1,11 @@
 """What a built model holds, and what its config's settings mean for it."""
 
 import torch
+import torch.distributed as dist
 from megatron.core.transformer import TransformerConfig
+
+from pgkit.collections import ProcessGroupCollection
+from pgkit.protocols import Config
 
 # Words in Megatron's errors that do not name the field that they are about.
 _FIELD_OF_WORDS = {
@@ -55,3 +59,13 @@ def setting_that_skips_hooks(config: TransformerConfig) -> str | None:
     ):
         return "a full_iteration CUDA graph"
     return None
+
+
+def experts_need_equal_sizes(config: Config, groups: ProcessGroupCollection) -> bool:
+    if not getattr(config, "num_moe_experts", None):
+        return False
+    fixed = (
+        config.moe_token_dispatcher_type == "allgather" or config.moe_pad_expert_input_to_capacity
+    )
+    peers = dist.get_process_group_ranks(groups.tp_ep)
+    return bool(fixed) and len({groups.layout.coords(peer).dp for peer in peers}) > 1

@@ -34,8 +34,8 @@ def with_predictions(batch: Batch, groups: ProcessGroupCollection) -> tuple[Batc
         totals.fill_(batch.divisor if reduction == batch.options.reduction else batch.loss_tokens)
     items = []
     for item, layers in zip(batch.items, targets, strict=True):
-        pick, nothing = item.placement.outputs.pick, torch.zeros_like(item.placement.index)
-        own = [(pick(labels), pick(weights)) for labels, weights in layers]
+        outputs, nothing = item.placement.outputs, torch.zeros_like(item.placement.index)
+        own = [(outputs.pick(labels), outputs.total(weights)) for labels, weights in layers]
         items.append(attrs.evolve(item, predictions=own or [(nothing, nothing.float())] * depth))
     return attrs.evolve(batch, items=items), totals.masked_fill(totals == 0, 1).float()
 
@@ -47,10 +47,7 @@ def prediction_weight(config: object) -> float:
 
 
 def _targets(microbatch: Microbatch, ahead: int, reduction: Reduction) -> tuple[Tensor, Tensor]:
-    labels, weights = (
-        microbatch.shifted(x, ahead) for x in (microbatch.labels, microbatch.weights)
-    )
+    labels, weights = microbatch.labels_ahead(ahead), microbatch.shifted(microbatch.weights, ahead)
     if microbatch.given.get("labels") is None:  # an output_fn needs none
-        labels = microbatch.shifted(microbatch.input_ids, ahead + 1)
         weights = weights * microbatch.shifted(microbatch.has_label, ahead + 1)
     return labels, microbatch.by_sequence(weights) if reduction == "sequence_mean" else weights

@@ -31,6 +31,7 @@ from pgkit.training.options import head_values
 from pgkit.training.placement import Placement
 from pgkit.training.routers import giving_routers
 from pgkit.training.routes import Routes, routed_here
+from pgkit.training.sharing.hooks import trying_hooks
 from pgkit.training.sharing.layers import taking_trees, widening_output
 from pgkit.upstream.megatron.language_models import is_hybrid
 from pgkit.upstream.megatron.pipeline import communicator_for, schedule_settings, sends_on_the_world
@@ -44,10 +45,10 @@ class _PeerFailedError(Exception):
 
 @attrs.define
 class Outcome:
-    """What the last stage met.
+    """What this rank met. Only the last stage has a loss.
 
     Attributes:
-        failure: The first exception from `finish` or `output_fn`.
+        failure: The first exception from `finish` or `output_fn`, or about a hook.
         attached: How many microbatches with counted tokens have a loss that depends on the model.
         detached: How many have one that does not.
     """
@@ -97,13 +98,15 @@ def run_schedule(
         if head.model_scores_labels:
             inputs["labels"] = labels
         before_pass(item)
-        sharing = item.placement.sharing
+        sharing, faults = item.placement.sharing, list[Exception]()
         with (
+            trying_hooks(inner, faults if sharing else None),
             _routers_skip_padding(item, inner, groups),
             widening_output(inner, sharing.sources if sharing else None),
             head.attached(),
         ):
             output = chunk(**inputs)
+        outcome.failure = outcome.failure or next(iter(faults), None)
         routes.note_taken(item)
         if backward and output.grad_fn is not None:
             # A tensor's own hooks are lost if it got one inside a block that is recomputed.

@@ -11,6 +11,7 @@ from pgkit.training.sharing.prefixes import Key, common_length, in_tree_order
 
 _WORTHWHILE = 100  # sharing must save one token in so many
 _SHORT_ROOT = 32  # a root is only a common opening if its samples have so many times its tokens
+_MOST_LOSS = 1.25  # how much longer whole trees may take than samples that share nothing
 _PASS_COST = 16  # a further microbatch is worth one part in so many of the budget
 
 
@@ -30,7 +31,7 @@ def plan_trees(
         replicas: How many there are.
         multiple: What a replica's number of microbatches should be a multiple of.
     """
-    bundles = bundles or [[number] for number in range(len(keys))]
+    bundles = bundles or list(zip(range(len(keys))))
     forest = _Forest.of(keys, bundles)
     tokens, work = sum(max(len(key), 1) for key in keys), forest.cost(0, len(bundles))
     if (tokens - work) * _WORTHWHILE < max(tokens, 1):
@@ -44,6 +45,9 @@ def plan_trees(
         candidates.append(forest.even(cuts, budget, replicas * multiple))
     plans = [forest.dealt(each, budget, replicas, multiple) for each in candidates]
     best = min(plans, key=lambda hands: forest.duration(hands, budget))
+    if forest.busiest(best) > _MOST_LOSS * max(tokens / replicas, *map(len, keys)):
+        anywhere = forest.even(list(range(len(bundles) + 1)), budget, replicas * multiple)
+        best = min(best, forest.dealt(anywhere, budget, replicas, multiple), key=forest.busiest)
 
     def samples_in(row: list[int]) -> list[int]:
         numbers = sorted(forest.order[at] for at in row)
@@ -146,15 +150,17 @@ class _Forest:
         ]
 
     def duration(self, hands: list[Bins], budget: int) -> int:
-        """Of the busiest replica, in tokens."""
+        return self.busiest(hands) + max(map(len, hands)) * budget // _PASS_COST
+
+    def busiest(self, hands: list[Bins]) -> int:
+        """The tokens of the replica that has most."""
 
         def cost(row: list[int]) -> int:
             apart = (at for at, last in zip(row, [-1, *row], strict=False) if at != last + 1)
             added = sum(self.shared[at + 1] - self.shared[at] for at in row)
             return added + sum(self.common[at] for at in apart)
 
-        passes = max(map(len, hands))
-        return max(sum(map(cost, hand)) for hand in hands) + passes * budget // _PASS_COST
+        return max(sum(map(cost, hand)) for hand in hands)
 
 
 def _nearest_less(values: list[int], order: range, default: int) -> list[int]:

@@ -46,9 +46,9 @@ def test_every_sample_is_placed_once_within_the_budget(rows, budget, replicas, m
     assert sorted(n for each in bins for n in each) == list(range(len(rows)))
     assert all(0 < size_of([rows[n] for n in each]) <= budget for each in bins)
     assert all(any({*pair} <= {*each} for each in bins) for pair in pairs)
-    for first in range(3) if not in_pairs else ():
+    for first in range(3) if replicas == 1 and not in_pairs else ():
         tree = {n for n, row in enumerate(rows) if row[0] == first}
-        if size_of([rows[n] for n in tree]) <= min(budget, size_of(rows) / replicas):
+        if size_of([rows[n] for n in tree]) <= budget:
             assert any(tree <= {*each} for each in bins)
 
 
@@ -70,6 +70,13 @@ def test_one_group_stays_on_one_replica_and_is_cut_as_seldom_as_the_budget_allow
     assert work_of(planned(rows, 130, 2), rows) == [130, 0]
     assert work_of(planned(rows, 129, 2), rows) == [90, 90]
     assert work_of(planned(rows, 80, 1), rows) == [3 * 50 + 80]
+
+
+@pytest.mark.parametrize(("prompts", "replicas"), [(1, 8), (8, 32), (9, 8)])
+def test_sharing_is_never_much_slower_than_not_sharing(prompts, replicas):
+    rows = groups_of(prompts, prompt=40, answer=100)
+    work = work_of(planned(rows, 3000, replicas), rows)
+    assert max(work) <= 1.25 * max(sum(map(len, rows)) / replicas, *map(len, rows))
 
 
 def test_a_tree_may_be_as_deep_as_it_has_samples():
@@ -100,7 +107,16 @@ def test_pack_counts_what_the_model_reads():
             len(packed([{"input_ids": ids, "attention_mask": ids > 0} for ids in padded], 9)) == 1
         )
 
-        routed = [s | {"routed_experts": torch.full((6, 2, 1), s["pair"])} for s in samples]
+        counted = [{"position_ids": torch.arange(len(ids))} for ids in padded]
+        pairs = zip(padded, counted, strict=True)
+        assert (
+            len(packed([{"input_ids": x, "attention_mask": x > 0} | p for x, p in pairs], 9)) == 1
+        )
+
+        experts = [torch.tensor(each).byte() for each in ([0, 3], [1, 2], [3, 0], [2, 1])]
+        routed = [
+            s | {"routed_experts": e.expand(6, 2, 2)} for s, e in zip(samples, experts, strict=True)
+        ]
         assert sorted(each["sample_indices"].tolist() for each in packed(routed, 9)) == [
             [0, 2],
             [1, 3],

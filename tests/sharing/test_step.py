@@ -1,5 +1,6 @@
 """A step that shares prefixes, against the same step without."""
 
+import functools
 import logging
 import random
 from unittest import mock
@@ -21,6 +22,7 @@ from pgkit.training import (
     get_optimizer,
     gpt_layer_spec,
     pack,
+    register_pre_decoder_hook,
     train_step,
     wrap_model,
 )
@@ -114,6 +116,8 @@ def test_each_token_enters_once_and_routes_that_differ_are_not_shared():
         assert counted[1].sum() == 2 * batch["input_ids"].numel()
 
         batch["routed_experts"] = routes = shared.routed_experts.clone()
+        routes[0, ::2] = routes[0, ::2].flip(-1)  # the same experts
+        assert drawn.outcome(model, optimizer, [batch])[1] == counts[0]
         routes[0, 1::5] = (routes[0, 1::5] + 1) % 4
         drawn.assert_sharing_changes_nothing(model, optimizer, [batch], **RL)
 
@@ -131,6 +135,12 @@ def test_prediction_layers_and_other_endings():
         for kind in (GPTModel, OwnEnding):
             model, optimizer = trainable(built_to_predict(groups, kind)(wrap_with_ddp=False))
             drawn.assert_sharing_changes_nothing(model, optimizer, batch)
+        ids = torch.tensor([[*range(3, 23), answer, 9] for answer in range(30, 38)])
+        rows, seen = {"input_ids": ids[:, :-1], "labels": ids[:, 1:], "share_prefixes": True}, []
+        head = model[0].module.output_layer
+        with head.register_forward_hook(lambda _layer, _inputs, out: seen.append(len(out[0]))):
+            train_step(model, optimizer, [rows])
+        assert 0 < max(seen) * groups.cp.size() < rows["labels"].numel() / 2
     with ProcessGroupCollection.create(Layout(4, pp=2, cp=2), timeout=120) as groups:
         model, optimizer = trainable(chunks_on(groups, positions="learned_absolute"))
         batch = batch_on(groups, without=["temperature"])
@@ -178,9 +188,13 @@ def test_what_cannot_share_is_computed_whole_and_the_log_says_why():
         mixing = chunks_on(groups)
         if is_last := groups.pp.rank() == 1:
             mixing[0].decoder.layers[0].mlp.__class__ = Shifting
+        replaced = chunks_on(groups)
+        mlp = replaced[0].decoder.layers[0].mlp
+        mlp.forward = functools.partial(MLP.forward, mlp)
         dropping = chunks_on(groups, **MOE, moe_expert_capacity_factor=0.5)
         for chunks, reason in (
             (mixing, "decoder.layers.0.mlp is a Shifting" if is_last else None),
+            (replaced, "another forward"),
             (dropping, "moe_expert_capacity_factor=0.5"),
         ):
             model, optimizer = trainable(chunks)
@@ -199,6 +213,27 @@ def test_what_cannot_share_is_computed_whole_and_the_log_says_why():
             with pytest.raises(ConfigError, match=message):
                 train_step(model, optimizer, bad)
         dist.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_a_hook_that_depends_on_a_tokens_place_is_refused_on_every_rank():
+    def soft_prompt(chunk, hidden):
+        return torch.cat([hidden[:1] + 1, hidden[1:]]) if chunk.pre_process else None
+
+    def centred(_chunk, hidden):
+        return hidden - hidden.mean(0)
+
+    with ProcessGroupCollection.create(Layout(2, pp=2), timeout=60) as groups:
+        model, optimizer = trainable(chunks_on(groups))
+        batch = batch_on(groups)
+        for hook in (soft_prompt, centred):
+            with register_pre_decoder_hook(model, hook):
+                with pytest.raises(ConfigError, match=f"hook .*{hook.__name__} gives a token"):
+                    train_step(model, optimizer, batch)
+                with pytest.raises(ConfigError, match="Leave share_prefixes out"):
+                    compute_log_probs(model, batch)
+        with register_pre_decoder_hook(model, lambda _, hidden: hidden.tanh()):
+            drawn.assert_sharing_changes_nothing(model, optimizer, batch)
 
 
 @pytest.mark.ranks(1)

@@ -108,16 +108,13 @@ def microbatch_of(
         if heat is not None:
             microbatch["temperature"] = torch.as_tensor(heat).float().clamp(min=_COLDEST)
     if replay:
-        routes = routes_by_sample(data, replay, in_order=shares)
+        routes = routes_by_sample(data, replay)
         microbatch["routed_experts"] = torch.cat(list(routes))[None]
     return microbatch
 
 
-def routes_by_sample(data: TensorDict, mode: str, *, in_order: bool) -> Iterator[Tensor]:
-    """A rollout engine routes only the tokens before the last one that it generates.
-
-    It may list the same experts in another order for each copy of a token. `in_order` sorts them.
-    """
+def routes_by_sample(data: TensorDict, mode: str) -> Iterator[Tensor]:
+    """A rollout engine routes only the tokens before the last one that it generates."""
     if "routed_experts" not in data:
         raise ConfigError(f"router_replay.mode={mode!r} needs routed_experts in the batch. Add it.")
     lengths = data["input_ids"].offsets().diff().tolist()
@@ -131,7 +128,7 @@ def routes_by_sample(data: TensorDict, mode: str, *, in_order: bool) -> Iterator
             )
         routes = torch.full((length, *given.shape[1:]), _FREE)
         routes[:known] = given[:known]
-        yield routes.sort().values if in_order else routes
+        yield routes
 
 
 def _before_last_generated(data: TensorDict, at: int, length: int) -> int:

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from tensordict import TensorDict
 
 from pgkit.collections import ProcessGroupCollection
@@ -30,7 +29,7 @@ _OVER_A_MICROBATCH = ("clip_cov", "kl_cov", "geo_mean")  # they rank or average 
 def all_stages_share(chunks: list[Any], groups: ProcessGroupCollection) -> bool:
     """If they do not, a shared token must not count once against the budget."""
     (unable,) = Collective.of(groups).maxima(
-        "look for what cannot share", lambda: [cannot_share(list(map(unwrap, chunks)), ())]
+        "look for what cannot share", lambda: [cannot_share(list(map(unwrap, chunks)), (), groups)]
     )
     return not any(unable)
 
@@ -87,18 +86,11 @@ def rows_by_prefix(
 
 
 def _keys(data: TensorDict, replay: str | None, media: Sequence[Media]) -> list[Key]:
-    """A token's routes are a checksum here, since they are large. The step compares them whole."""
     columns = {"input_ids": data["input_ids"].unbind()}
     if replay:
-        routes = batches.routes_by_sample(data, replay, in_order=True)
-        columns["routed_experts"] = [each.flatten(1) @ _factors(each[0].numel()) for each in routes]
+        columns["routed_experts"] = list(batches.routes_by_sample(data, replay))
     marks = media_marks(columns["input_ids"], batches.media_by_sample(data), media)
     return sample_keys(columns, marks)
-
-
-@functools.cache
-def _factors(count: int) -> torch.Tensor:
-    return torch.randint(2**31, (count,), generator=torch.Generator().manual_seed(0))
 
 
 def _within(budget: int, keys: list[Key], multiple: int) -> Bins:

@@ -16,11 +16,13 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor
 
+from pgkit.collections import ProcessGroupCollection
 from pgkit.models.layers.attention import TorchAttention, refused_by_torch_attention
 from pgkit.models.layers.engine_fallback import is_engine_attention
 from pgkit.protocols import Chunk
 from pgkit.training.microbatch import Microbatch
 from pgkit.training.model_inputs import holds_tensor, is_per_token, own_inputs
+from pgkit.training.model_settings import experts_need_equal_sizes
 from pgkit.upstream.megatron.language_models import CLASSES
 
 _log = logging.getLogger("pgkit.training")
@@ -31,9 +33,11 @@ _IN_FP8 = ("fp8_dot_product_attention", "fp8_multi_head_attention")
 _logged = weakref.WeakKeyDictionary[Chunk, set[str]]()
 
 
-def cannot_share(chunks: Sequence[Chunk], microbatches: Iterable[Microbatch]) -> bool:
+def cannot_share(
+    chunks: Sequence[Chunk], microbatches: Iterable[Microbatch], groups: ProcessGroupCollection
+) -> bool:
     """For this rank's unwrapped chunks. It logs each reason once for a model."""
-    reason = next(_reasons(chunks, microbatches), None)
+    reason = next(_reasons(chunks, microbatches, groups), None)
     if reason and reason not in (logged := _logged.setdefault(chunks[0], set())):
         logged.add(reason)
         _log.warning(
@@ -44,8 +48,12 @@ def cannot_share(chunks: Sequence[Chunk], microbatches: Iterable[Microbatch]) ->
     return reason is not None
 
 
-def _reasons(chunks: Sequence[Chunk], microbatches: Iterable[Microbatch]) -> Iterator[str]:
-    yield from _of_settings(chunks[0].config)
+def _reasons(
+    chunks: Sequence[Chunk], microbatches: Iterable[Microbatch], groups: ProcessGroupCollection
+) -> Iterator[str]:
+    yield from _of_settings(config := chunks[0].config)
+    if experts_need_equal_sizes(config, groups):
+        yield "the experts' dispatcher needs rows of one size on all replicas, unlike 'alltoall'"
     for chunk in chunks:
         yield from _of_chunk(chunk)
     for microbatch in microbatches:
@@ -83,6 +91,8 @@ def _of_chunk(chunk: Any) -> Iterator[str]:
                 f"{name or 'the model'} is a {kind.__name__}, which may mix tokens. If that class "
                 "treats each token by itself, give it the attribute shares_prefixes = True"
             )
+        if (own := vars(module).get("forward")) and not getattr(own, "shares_prefixes", False):
+            yield f"{name or 'the model'} has been given another forward, which may mix tokens"
         if name.rpartition(".")[2] in _MIXERS:
             yield from _of_mixer(name, module)
 

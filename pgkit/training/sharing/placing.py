@@ -14,6 +14,7 @@ from pgkit.training.model_inputs import own_inputs
 from pgkit.training.options import StepOptions
 from pgkit.training.placement import PADDING, Placement, Sharing, Split
 from pgkit.training.sharing.prefixes import in_tree_order, key_of
+from pgkit.upstream.megatron.language_models import CLASSES
 from pgkit.upstream.torch.copies import to_host
 
 
@@ -58,18 +59,20 @@ def shared_placement(
     places = [tree.paths[branch][:n] for branch, n in zip(branch_of, lengths, strict=True)]
     slots = slot_of[torch.cat(places)]
     copies = kept[slots != PADDING], slots[slots != PADDING]
-    outputs, sources = _outputs(microbatch, copies, index.size(1), split, predicts=depth > 0)
+    outputs, sources = _outputs(microbatch, copies, index.size(1), split, depth)
     sharing = Sharing(tree, torch.cat(pieces, dim=1)[0], sample_lengths, outputs, sources)
     return Placement(index, padded, padded=True, copies=copies, sharing=sharing)
 
 
 def _read_by_the_model(microbatch: Microbatch, chunk: Chunk, depth: int) -> list[Tensor]:
     """All that decides a token's hidden states, apart from the tokens before it."""
-    own = [microbatch.input_ids, microbatch.positions]
+    own = [microbatch.input_ids]
+    if chunk.position_embedding_type == "learned_absolute" or type(chunk) not in CLASSES:
+        own.append(microbatch.positions)  # a rotary embedding counts from each sample's start
     # Each layer of multi-token prediction takes the embedding of one more token ahead.
     read = own + [microbatch.shifted(each, n + 1) for each in own for n in range(depth)]
     if microbatch.routed_experts is not None:
-        read.append(microbatch.routed_experts)
+        read.append(microbatch.routed_experts.sort().values)
     if (context := own_layers_of(chunk.config).short_context) is not None:
         lengths = torch.tensor(microbatch.real_lengths)
         is_long = torch.zeros(microbatch.input_ids.numel(), dtype=torch.bool)
@@ -80,12 +83,7 @@ def _read_by_the_model(microbatch: Microbatch, chunk: Chunk, depth: int) -> list
 
 
 def _outputs(
-    microbatch: Microbatch,
-    copies: tuple[Tensor, Tensor],
-    count: int,
-    split: Split,
-    *,
-    predicts: bool,
+    microbatch: Microbatch, copies: tuple[Tensor, Tensor], count: int, split: Split, depth: int
 ) -> tuple[Placement, Tensor | None]:
     """The output layer's slots, and where this rank's part of them takes its hidden states from.
 
@@ -94,13 +92,14 @@ def _outputs(
     sequence parallelism leaves the token in, so that no rank needs another's hidden states.
     """
     tokens, slots = copies
-    if predicts:  # each copy has its own labels further ahead
-        differences = [tokens]
+    given = [microbatch.labels, microbatch.temperature]
+    if depth:  # a token without a label may still predict further ahead
+        ahead = (microbatch.labels_ahead(number + 1) for number in range(depth))
+        given += [microbatch.has_label, *ahead]
     else:
         has_label = microbatch.has_label.flatten()[tokens]
         tokens, slots = tokens[has_label], slots[has_label]
-        given = (microbatch.labels, microbatch.temperature)
-        differences = [each.flatten()[tokens] for each in given if each is not None]
+    differences = [each.flatten()[tokens] for each in given if each is not None]
     scored = slots  # it ends as a number for each distinct score, which rises with the slot
     for each in differences:
         values, which = each.unique(return_inverse=True)

@@ -14,23 +14,39 @@ from torch import Tensor
 from pgkit.upstream.torch.copies import to_host
 
 Key = NDArray[np.integer]  # [tokens, columns]: two tokens are equal where their rows are
+_RANDOM = np.random.default_rng(0).integers(2**31, size=1 << 16, dtype=np.int32)
 
 
 def sample_keys(columns: Mapping[str, Sequence[Any]], marks: Sequence[Tensor]) -> list[Key]:
-    """For the samples of `pack`, from those of their keys that a model reads, and `media_marks`."""
+    """For the samples of `pack`, from those of their keys that a model reads, and `media_marks`.
+
+    Routes are only a checksum here, since they are large. The step compares them whole.
+    """
 
     def arrays(given: Sequence[Any]) -> list[Key]:
         if not (given and isinstance(given[0], Tensor) and given[0].dim()):
             return []
         on_host = given if all(each.is_cpu for each in given) else to_host(given)
-        return [each.int().numpy().reshape(len(each), -1) for each in on_host]
+        return [(each.int() if each.is_floating_point() else each).numpy() for each in on_host]
 
-    own = (columns.get(name, ()) for name in ("input_ids", "position_ids", "routed_experts"))
-    read = list(filter(None, map(arrays, (*own, marks))))
-    keys = read[0] if len(read) == 1 else [np.hstack(each) for each in zip(*read, strict=True)]
-    if masks := arrays(columns.get("attention_mask", ())):
-        keys = [key[mask[:, 0] != 0] for key, mask in zip(keys, masks, strict=True)]
+    starts = [each == 0 for each in arrays(columns.get("position_ids", ()))]
+    routes = list(map(_checksums, arrays(columns.get("routed_experts", ()))))
+    read = filter(None, (starts, routes, arrays(marks)))
+    masks, keys = arrays(columns.get("attention_mask", ())), []
+    for number, own in enumerate(zip(arrays(columns["input_ids"]), *read, strict=True)):
+        key = np.column_stack(own) if len(own) > 1 else own[0][:, None]
+        key = key[masks[number] != 0] if masks and masks[0].ndim == 1 else key
+        if starts:
+            key[:1, 1] = True  # wherever its positions begin
+        keys.append(key.astype(np.int32, copy=False))
     return keys
+
+
+def _checksums(routes: Key) -> Key:
+    """One for each token, which does not depend on the order of a layer's experts."""
+    by_layer = _RANDOM[routes.astype(np.uint16)].sum(-1, dtype=np.int32).reshape(len(routes), -1)
+    checksums: Key = by_layer @ (_RANDOM[: by_layer.shape[1]] | 1)
+    return checksums
 
 
 def key_of(columns: Sequence[Tensor]) -> Key:
