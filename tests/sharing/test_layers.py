@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from megatron.core.models.gpt import GPTModel
@@ -17,7 +18,7 @@ from pgkit.kernels.attention import Attention
 from pgkit.kernels.gathering import gathered
 from pgkit.kernels.mamba import split_conv1d_scan
 from pgkit.models.layers.tree import Branch, Tree
-from pgkit.training import get_model, gpt_layer_spec, pack
+from pgkit.training import get_model, gpt_layer_spec, pack, train_step
 from tests.models import BF16, VOCAB, tiny_config
 from tests.sharing import drawn
 from tests.sharing.test_step import RL, batch_on, chunks_on, trainable
@@ -142,24 +143,35 @@ def test_transformer_engines_layers_share_under_pgkits_spec_and_megatrons():
             drawn.assert_sharing_changes_nothing(*trainable([chunk]), batch_on(groups), **RL)
 
 
-@pytest.mark.simulated_gpu
-@pytest.mark.ranks(2, backend="nccl")
-def test_on_a_gpu_a_tree_takes_the_kernels_of_a_packed_row():
-    from tests.simulated_gpu.records import attention_kernels
-
+def steps_on_a_gpu():
+    """In fp32 and in bf16, with a window in every second layer and the samples on the GPU."""
     samples = drawn.samples_of(random.Random(0), count=8)
     sizes = {"num_attention_heads": 4, "num_query_groups": 2, "window_size": (4, 0)}
     sizes |= {"window_attn_skip_freq": 2}
-    with ProcessGroupCollection.create(Layout(2, cp=2), timeout=120) as groups:
+    with ProcessGroupCollection.create(Layout(cp=dist.get_world_size())) as groups:
         on_device = [
             {k: v.to(groups.device) if torch.is_tensor(v) else v for k, v in each.items()}
             for each in samples
         ]
         batch = pack(on_device, 999, groups=groups, share_prefixes=True)
-        # bf16 has eight bits, and the two steps round differently.
-        for fields, tolerance, kernel in (({}, 1e-4, "efficient"), (BF16, 2**-5, "varlen")):
-            model, optimizer = trainable(chunks_on(groups, **sizes | fields))
-            drawn.assert_sharing_changes_nothing(model, optimizer, batch, tolerance=tolerance, **RL)
-            with attention_kernels() as kernels:
-                drawn.outcome(model, optimizer, batch, **RL)
-            assert {name for _, name in kernels} == {kernel}
+        for fields in ({}, BF16):
+            yield *trainable(chunks_on(groups, **sizes | fields)), batch
+
+
+@pytest.mark.cuda
+@pytest.mark.ranks(2, backend="nccl")
+def test_on_a_gpu_sharing_changes_nothing():
+    # bf16 has eight bits, and the two steps round differently.
+    for step, tolerance in zip(steps_on_a_gpu(), (1e-4, 2**-5), strict=True):
+        drawn.assert_sharing_changes_nothing(*step, tolerance=tolerance, **RL)
+
+
+@pytest.mark.simulated_gpu
+@pytest.mark.ranks(1, backend="nccl")
+def test_on_a_gpu_a_tree_takes_the_kernels_of_a_packed_row():
+    from tests.simulated_gpu.records import attention_kernels
+
+    for step, kernel in zip(steps_on_a_gpu(), ("efficient", "varlen"), strict=True):
+        with attention_kernels() as kernels:
+            train_step(*step)
+        assert {name for _, name in kernels} == {kernel}

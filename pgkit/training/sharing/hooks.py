@@ -22,30 +22,34 @@ class TriedHook:
     """A deep copy of the model shares the hook, since it would copy the owner of a method."""
 
     _hook: Callable[[Any, Tensor], Tensor | None]
-    _is_sound: bool = False
+    _is_sound: bool | None = None
 
     def __deepcopy__(self, memo: object) -> "TriedHook":
         return self
 
     def __call__(self, chunk: Chunk, hidden: Tensor) -> Tensor | None:
         faults = record_of(chunk).hook_faults
-        if faults is None or self._is_sound or getattr(self._hook, "shares_prefixes", False):
+        if faults is None or getattr(self._hook, "shares_prefixes", False):
             return self._hook(chunk, hidden)
+        result = (self._tried if self._is_sound is None else self._hook)(chunk, hidden)
+        if self._is_sound is False:
+            name = getattr(self._hook, "__qualname__", self._hook)
+            faults.append(
+                ConfigError(
+                    f"The pre-decoder hook {name} gives a token another value elsewhere, so "
+                    "sharing would change the result. Leave share_prefixes out. If the hook only "
+                    "adds noise, give it the attribute shares_prefixes = True."
+                )
+            )
+        return result
+
+    def _tried(self, chunk: Chunk, hidden: Tensor) -> Tensor | None:
         before, version = hidden.detach().clone(), hidden._version
         result = self._hook(chunk, hidden)
         after = hidden if result is None else result
         is_changed = after is not hidden or hidden._version != version
         if is_changed and getattr(after, "shape", None) == before.shape and len(before) > 1:
             self._is_sound = self._follows_tokens(chunk, before, after)
-            if not self._is_sound:
-                name = getattr(self._hook, "__qualname__", self._hook)
-                faults.append(
-                    ConfigError(
-                        f"The pre-decoder hook {name} gives a token another value elsewhere, so "
-                        "sharing would change the result. Leave share_prefixes out. If the hook "
-                        "only adds noise, give it the attribute shares_prefixes = True."
-                    )
-                )
         return result
 
     @torch.no_grad()
