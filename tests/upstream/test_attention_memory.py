@@ -170,6 +170,6 @@ def test_a_delta_net_in_segments_equals_the_recurrence():
         state = state * g.exp()
         state = state + k.outer(b * (v - k @ state))
         expected.append(q @ state / 2)
-    outputs = (delta_net._in_segments(*inputs)[0, :, 0], torch.stack(expected))
+    outputs = (delta_net._in_segments(None, *inputs)[0][0, :, 0], torch.stack(expected))
     found, wanted = ((y, torch.autograd.grad(y.square().sum(), inputs)) for y in outputs)
     torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-4)

@@ -65,7 +65,8 @@ for part in ("expert_bias_with_padding", "TopKRouter._apply_expert_bias", versio
 found = check_installation()
 named = {line.split()[2] for line in found.warnings if line.startswith("pgkit's patch")}
 assert not found.broken and named == {
-    "expert_bias_with_padding", "replicated_norms", "in_place_reductions", "no_dynamic_batching"
+    "expert_bias_with_padding", "replicated_norms", "in_place_reductions", "no_dynamic_batching",
+    "routers_count_copies",
 }, found
 """
 
