@@ -242,7 +242,7 @@ def test_off_the_cpu_packed_attention_is_one_call_that_reads_nothing_back(window
         )
         inputs[2] = inputs[2][..., :4]  # as in latent attention
         torch.testing.assert_close(
-            layer._attend_packed(*inputs, bounds, 9, True).flatten(1), call()
+            layer._attend_packed(*inputs, None, (bounds, bounds, 9, 9), True).flatten(1), call()
         )
 
 
