@@ -66,7 +66,7 @@ def split_conv1d_scan(
         for own, of_own in zip(row.split(length, 1), of_row.split(length, 1), strict=True):
             samples = torch.cat([samples[:, -width:], of_own], 1)
             output, state = run(state, before, own, samples, *weights)
-            before = torch.cat([before, own[:, -width:]], 1)[:, -width:]
+            before = (own if own.size(1) >= width else torch.cat([before, own], 1))[:, -width:]
             outputs.append(output)
         return torch.cat(outputs, dim=1), (state, before, samples)
 
