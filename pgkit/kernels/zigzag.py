@@ -1,5 +1,8 @@
 """Which tokens of a sequence each context-parallel rank holds."""
 
+import itertools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -15,6 +18,12 @@ def context_positions(length: int, cp_size: int, device: torch.device | None = N
         return positions[None]
     pieces = positions.view(2 * cp_size, -1)
     return torch.cat([pieces[:cp_size], pieces[cp_size:].flip(0)], dim=1)
+
+
+def context_places(lengths: Sequence[int], cp_size: int) -> Tensor:
+    """As `context_positions`, for a packed row of sequences that are each split by themselves."""
+    sequences = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
+    return torch.cat([start + context_positions(n, cp_size) for start, n in sequences], dim=1)
 
 
 def own_runs(length: int, cp_size: int, cp_rank: int) -> list[range]:

@@ -150,8 +150,7 @@ class ResilientTrainer:
             batches: `batches(step)` gives the whole global batch of a step, counted from 0, as a
                 list of `train_step`'s microbatches. It must give the same on every rank and every
                 time. Each replica takes its share, unless `pack` has dealt them on `self.groups`.
-                A list of such lists is one `forward_backward`
-                each, and one `optimizer_step`.
+                A list of such lists is one `forward_backward` each, and one `optimizer_step`.
             until: Counted from the start of the run, not from the checkpoint.
             after_step: `after_step(step, result)` runs on every member, before the save. It may use
                 the collection, to evaluate or audit. After a loss it may see a step again.

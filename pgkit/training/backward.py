@@ -60,9 +60,12 @@ class _Losses:
     def before_pass(self, item: ForwardPass) -> None:
         share = item.tokens / (self._batch.tokens or 1)
         scale = self._optimizer.get_loss_scale() * share * self._summed
-        routed = int((~routed_here(item.placement.is_padding, self._config, self._groups)).sum())
         copies = routed_copies(item, self._config, self._groups) if self._routers else None
-        routed = len(copies.slots) if copies else routed
+        if copies:
+            routed = len(copies.slots)
+        else:
+            is_padding = routed_here(item.placement.is_padding, self._config, self._groups)
+            routed = int((~is_padding).sum())
         mean = item.tokens / self._groups.tp_cp.size()
         self._routers.begin_pass(scale, routed, mean, copies, all_idle=item.all_idle)
 

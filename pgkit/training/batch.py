@@ -123,13 +123,12 @@ def _passes_of(
 
 
 def _with_sharing(
-    item: ForwardPass, chunk: Chunk, options: StepOptions, groups: ProcessGroupCollection
+    item: ForwardPass, chunk: Chunk, options: StepOptions, split: Split, device: torch.device
 ) -> ForwardPass:
     if (microbatch := item.microbatch) is None or not microbatch.may_share:
         return item
     read = item.also_read(microbatch) if item.also_read else ()
-    split = _split(chunk.config, groups)
-    placement = shared_placement(microbatch, read, chunk, options, split, groups.device)
+    placement = shared_placement(microbatch, read, chunk, options, split, device)
     return attrs.evolve(item, placement=placement or item.placement)
 
 
@@ -156,7 +155,7 @@ def agree_on_batch(
         asking = [each for item in items if (each := item.microbatch) and each.may_share]
         if asking and cannot_share(inner, asking, groups):
             return {"cannot_share": 1}
-        items[:] = [_with_sharing(item, inner[0], options, groups) for item in items]
+        items[:] = [_with_sharing(item, inner[0], options, split, groups.device) for item in items]
         return {"shares": any(item.placement.sharing for item in items)}
 
     def vote(prepare: Callable[[], dict[str, float]]) -> dict[str, list[float]]:

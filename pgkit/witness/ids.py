@@ -1,6 +1,5 @@
 """Check ids, and line them up with activations."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from pgkit.collections.resolve import get_pg_size
 from pgkit.errors import ConfigError
-from pgkit.kernels.zigzag import context_positions
+from pgkit.kernels.zigzag import context_places
 
 NO_ID = -1
 
@@ -83,11 +82,7 @@ def like_activations(
     """
     slots, rows = shape[0] * get_pg_size(sp), shape[1]
     if cp.size() > 1 and ids.shape == (rows, slots * cp.size()):
-        edges = [0, ids.size(1)] if bounds is None else bounds.tolist()
-        own = [
-            start + context_positions(end - start, cp.size())[cp.rank()]
-            for start, end in itertools.pairwise(edges)
-        ]
-        ids = ids[:, torch.cat(own).to(ids.device)]
+        lengths = [ids.size(1)] if bounds is None else bounds.diff().tolist()
+        ids = ids[:, context_places(lengths, cp.size())[cp.rank()].to(ids.device)]
     check_shape(ids, (rows, slots))
     return ids.T

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 import math
 import sys
 from typing import Any
@@ -18,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pgkit.errors import ConfigError
 from pgkit.kernels.segments import TreeSegment, along_segments
-from pgkit.kernels.zigzag import context_positions
+from pgkit.kernels.zigzag import context_places
 from pgkit.models.layers.attention import packed_lengths, packed_tree
 from pgkit.upstream.bindings import Change, temporarily
 from pgkit.upstream.megatron.versions import MEGATRON
@@ -73,9 +72,7 @@ class DeltaNet(stock.GatedDeltaNet):  # type: ignore[misc]
         segments = tree.segments if tree else [TreeSegment(length, None) for length in lengths]
         if cp.size() == 1:
             return self.out_proj(along_segments(projected, segments, self._mix, None, dim=0))
-        pieces = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
-        held = torch.cat([start + context_positions(n, cp.size()) for start, n in pieces], dim=1)
-        held = to_device(held.flatten(), projected.device)
+        held = to_device(context_places(lengths, cp.size()).flatten(), projected.device)
         heads, channels, features = (to_device(x, held.device) for x in self._shares(cp.size()))
         whole = tensor_parallel.all_to_all(cp, projected[..., features].movedim(2, 0))
         whole = whole.flatten(0, 1)[held.argsort()]

@@ -84,9 +84,15 @@ def _without_sinks(config: Any, *args: object, **kwargs: object) -> TorchAttenti
     return TorchAttention(config, *args, **kwargs)
 
 
-def attend_for(engine: Any, stand_in: Any, *inputs: Any) -> Tensor:
-    """`inputs` are the queries, keys, values, type of mask and `PackedSeqParams`."""
-    query, key, value, mask_type, packed = inputs
+def attend_for(
+    engine: Any,
+    stand_in: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask_type: AttnMaskType,
+    packed: object,
+) -> Tensor:
     sinks = getattr(engine, "softmax_offset", None)
     # The parameter itself, since torch's attention gives each CP rank only its own share.
     vars(stand_in)["softmax_offset"] = engine._parameters.get("softmax_offset", sinks)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pgkit.kernels.attention import Branches
 from pgkit.kernels.pieces import Rectangle
 from pgkit.kernels.segments import TreeSegment
-from pgkit.kernels.zigzag import context_positions, own_runs
+from pgkit.kernels.zigzag import context_places, own_runs
 from pgkit.upstream.torch.copies import to_device
 
 
@@ -73,8 +73,7 @@ class Tree:
     @functools.cached_property
     def held(self) -> Tensor:
         """[CP ranks, slots]: each slot's place. It is on the host."""
-        pairs = zip(self.starts, self.branches, strict=False)
-        return torch.cat([at + context_positions(b.length, self.cp_size) for at, b in pairs], dim=1)
+        return context_places([branch.length for branch in self.branches], self.cp_size)
 
     @functools.cached_property
     def in_order(self) -> Tensor:

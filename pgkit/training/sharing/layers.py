@@ -50,7 +50,8 @@ def attention_to_prefixes(chunks: Sequence[Chunk]) -> list[Change]:
 def _attend(core: Any, stock: Any, stand_in: Any, *inputs: Any, **options: Any) -> object:
     if packed_tree(packed := options.get("packed_seq_params")) is None:
         return stock(*inputs, **options)
-    return attend_for(core, stand_in, *inputs[:3], options["attn_mask_type"], packed)
+    query, key, value, *_ = inputs
+    return attend_for(core, stand_in, query, key, value, options["attn_mask_type"], packed)
 
 
 @contextlib.contextmanager
