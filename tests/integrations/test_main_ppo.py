@@ -56,7 +56,8 @@ def test_the_make_targets_grpo_learns_as_transformers_would(tmp_path):
     steps = run([EXAMPLE / "grpo", tmp_path], tmp_path, "grpo", [])
     assert list(steps) == [1, 2, 3, 4, 5, 6]
     assert_as_replayed(steps, Replay(tmp_path / "model", lr=1e-2))
-    assert steps[6][0]["critic/score/mean"] > steps[1][0]["critic/score/mean"] + 0.1
+    # Rollouts differ between runs. In transformers the gain is 0.65, with a deviation of 0.04.
+    assert steps[6][0]["critic/score/mean"] > steps[1][0]["critic/score/mean"] + 0.3
 
 
 @pytest.fixture
