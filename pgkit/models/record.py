@@ -82,7 +82,7 @@ class ChunkRecord:
 
     Attributes:
         optimizers: All that `get_optimizer` has made for it.
-        hook_faults: During a pass that shares prefixes, the errors of hooks that do not allow it.
+        report_hook: During a pass that shares prefixes, takes the error of a hook that forbids it.
     """
 
     chunk: "weakref.ref[torch.nn.Module]"
@@ -91,7 +91,7 @@ class ChunkRecord:
     extensions: list[ModelExtension] = attrs.Factory(list)
     pending: Pending | None = None
     optimizers: "list[weakref.ref[Optimizer]]" = attrs.Factory(list)
-    hook_faults: list[Exception] | None = None
+    report_hook: Callable[[Exception], None] | None = None
 
     @property
     def origin(self) -> Origin | None:

@@ -12,10 +12,11 @@ from pgkit.training.hooks import register_pre_decoder_hook
 from pgkit.training.loss import loss_sum
 from pgkit.training.metrics import Metrics
 from pgkit.training.microbatch import Microbatch
+from pgkit.training.modes import in_mode
 from pgkit.training.prediction import prediction_weight, with_predictions
 from pgkit.training.routers import Routers
 from pgkit.training.routes import Routes, routed_copies, routed_here
-from pgkit.training.schedule import in_mode, run_schedule
+from pgkit.training.schedule import run_schedule
 from pgkit.training.totals import Totals
 from pgkit.upstream.megatron import stepping
 

@@ -14,8 +14,8 @@ from pgkit.training.backward import run_backward
 from pgkit.training.batch import Batch
 from pgkit.training.chained import UnanimousOptimizer
 from pgkit.training.fast_paths.fewer_calls import fewer_optimizer_calls
+from pgkit.training.modes import in_mode
 from pgkit.training.routers import Routers
-from pgkit.training.schedule import in_mode
 from pgkit.training.totals import Totals
 from pgkit.upstream.megatron import stepping
 from pgkit.upstream.megatron.buffers import SavedBuffers

@@ -17,12 +17,13 @@ from pgkit.protocols import Chunk, Model, OutputFn
 from pgkit.training.arguments import runnable_chunks
 from pgkit.training.batch import Batch, agree_on_batch
 from pgkit.training.microbatch import Microbatch
+from pgkit.training.modes import in_mode
 from pgkit.training.options import StepOptions
 from pgkit.training.parts.feeding import FedModel
 from pgkit.training.parts.step import values_of_parts
 from pgkit.training.parts.together import confirming
 from pgkit.training.routes import Routes
-from pgkit.training.schedule import in_mode, run_schedule
+from pgkit.training.schedule import run_schedule
 from pgkit.training.values import TokenValues
 from pgkit.upstream.megatron.buffers import keeping_largest_logits
 from pgkit.upstream.megatron.replay import require_replayable

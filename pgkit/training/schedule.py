@@ -33,6 +33,7 @@ from pgkit.training.routers import giving_routers
 from pgkit.training.routes import Routes, routed_here
 from pgkit.training.sharing.hooks import trying_hooks
 from pgkit.training.sharing.layers import taking_trees, widening_output
+from pgkit.training.sharing.watching import refuse_what_hooks_saw, watching_hooks
 from pgkit.upstream.megatron.language_models import is_hybrid
 from pgkit.upstream.megatron.pipeline import communicator_for, schedule_settings, sends_on_the_world
 from pgkit.upstream.megatron.wrappers import unwrap
@@ -56,6 +57,9 @@ class Outcome:
     failure: Exception | None = None
     attached: int = 0
     detached: int = 0
+
+    def fail(self, error: Exception) -> None:
+        self.failure = self.failure or error
 
 
 class Backward(Protocol):
@@ -98,15 +102,14 @@ def run_schedule(
         if head.model_scores_labels:
             inputs["labels"] = labels
         before_pass(item)
-        sharing, faults = item.placement.sharing, list[Exception]()
+        sharing = item.placement.sharing
         with (
-            trying_hooks(inner, faults if sharing else None),
+            trying_hooks(inner, outcome.fail if sharing else None),
             _routers_skip_padding(item, inner, groups),
             widening_output(inner, sharing.sources if sharing else None),
             head.attached(),
         ):
             output = chunk(**inputs)
-        outcome.failure = outcome.failure or next(iter(faults), None)
         routes.note_taken(item)
         if backward and output.grad_fn is not None:
             # A tensor's own hooks are lost if it got one inside a block that is recomputed.
@@ -118,7 +121,11 @@ def run_schedule(
             values = (
                 _values_of(output_fn, output, labels, groups) if output_fn else head.values(output)
             )
-            return finish(microbatch, _whole(values, item, microbatch, groups))
+            whole = _whole(values, item, microbatch, groups)
+            made_whole, loss = whole.grad_fn, finish(microbatch, whole)  # it may work in place
+            if sharing and loss is not None:
+                refuse_what_hooks_saw(loss, made_whole)
+            return loss
 
         def loss(output: Tensor) -> tuple[Tensor, None]:
             value, through_output = None, False
@@ -129,7 +136,7 @@ def run_schedule(
                 except _PeerFailedError:
                     pass  # the peer reports it
                 except Exception as error:
-                    outcome.failure = outcome.failure or error
+                    outcome.fail(error)
                 if value is not None:
                     through_output, attached = _sources(value, {made_by, output.grad_fn})
                     if item.microbatch.weights.any():
@@ -160,6 +167,7 @@ def run_schedule(
         routes.bindings(),
         fewer_calls(chunks[0]),
         taking_trees(list(map(unwrap, chunks))) if batch.shares else contextlib.nullcontext(),
+        watching_hooks(chunks, outcome.fail) if batch.shares else contextlib.nullcontext(),
     ):
         get_forward_backward_func(pp_size=layout.pp, vp_size=layout.vpp)(
             forward_step_func=forward,
@@ -287,17 +295,3 @@ def _whole(
     if groups.cp.size() > 1:
         own = reduce_from_tensor_model_parallel_region(own.clone(), group=groups.cp)
     return microbatch.masked(own)
-
-
-@contextlib.contextmanager
-def in_mode(chunks: list[Chunk], *, training: bool) -> Iterator[None]:
-    """A chunk already in this mode is left alone, with any parts that the user set apart."""
-    switched = [chunk for chunk in chunks if unwrap(chunk).training != training]
-    before = [(module, module.training) for chunk in switched for module in chunk.modules()]
-    for chunk in switched:
-        chunk.train(training)
-    try:
-        yield
-    finally:
-        for module, was_training in before:
-            module.training = was_training

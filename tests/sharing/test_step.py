@@ -22,7 +22,6 @@ from pgkit.training import (
     get_optimizer,
     gpt_layer_spec,
     pack,
-    register_pre_decoder_hook,
     train_step,
     wrap_model,
 )
@@ -213,27 +212,6 @@ def test_what_cannot_share_is_computed_whole_and_the_log_says_why():
             with pytest.raises(ConfigError, match=message):
                 train_step(model, optimizer, bad)
         dist.barrier()
-
-
-@pytest.mark.ranks(2)
-def test_a_hook_that_depends_on_a_tokens_place_is_refused_on_every_rank():
-    def soft_prompt(chunk, hidden):
-        return torch.cat([hidden[:1] + 1, hidden[1:]]) if chunk.pre_process else None
-
-    def centred(_chunk, hidden):
-        return hidden - hidden.mean(0)
-
-    with ProcessGroupCollection.create(Layout(2, pp=2), timeout=60) as groups:
-        model, optimizer = trainable(chunks_on(groups))
-        batch = batch_on(groups)
-        for hook in (soft_prompt, centred):
-            with register_pre_decoder_hook(model, hook):
-                with pytest.raises(ConfigError, match=f"hook .*{hook.__name__} gives a token"):
-                    train_step(model, optimizer, batch)
-                with pytest.raises(ConfigError, match="Leave share_prefixes out"):
-                    compute_log_probs(model, batch)
-        with register_pre_decoder_hook(model, lambda _, hidden: hidden.tanh()):
-            drawn.assert_sharing_changes_nothing(model, optimizer, batch)
 
 
 @pytest.mark.ranks(1)

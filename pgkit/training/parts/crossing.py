@@ -13,13 +13,13 @@ from torch import Tensor
 from pgkit.collections.members import Members
 from pgkit.errors import ConfigError, listed
 from pgkit.models.parts import ModelPart
+from pgkit.training.modes import in_mode
 from pgkit.training.parts.encoder import Encoding, Media
 from pgkit.training.parts.insertion import Insertion
 from pgkit.training.parts.items import Items
 from pgkit.training.parts.plan import Demand, Job, RowLink, plan_jobs, plan_links
 from pgkit.training.parts.together import confirming
 from pgkit.training.parts.transport import Form, swap
-from pgkit.training.schedule import in_mode
 from pgkit.upstream.torch.copies import to_device
 
 

@@ -97,12 +97,16 @@ def _of_chunk(chunk: Any) -> Iterator[str]:
             yield from _of_mixer(name, module)
 
 
+def is_known(code: object) -> bool:
+    """Whether a class or a function is from pgkit or a library under it."""
+    return str(getattr(code, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES
+
+
 def _unknown_class(kind: type) -> type | None:
     """One of the user's that has methods of its own, among `kind` and its bases."""
     for base in kind.__mro__:
         methods = {name for name, value in vars(base).items() if inspect.isfunction(value)}
-        is_known = base.__module__.partition(".")[0] in _KNOWN_PACKAGES
-        if methods - {"__init__"} and not (is_known or vars(base).get("shares_prefixes")):
+        if methods - {"__init__"} and not (is_known(base) or vars(base).get("shares_prefixes")):
             return base
     return None
 
