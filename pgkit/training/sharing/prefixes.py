@@ -38,7 +38,7 @@ def sample_keys(columns: Mapping[str, Sequence[Any]], marks: Sequence[Tensor]) -
         key = key[masks[number] != 0] if masks and masks[0].ndim == 1 else key
         if starts:
             key[:1, 1] = True  # wherever its positions begin
-        keys.append(key.astype(np.int32, copy=False))
+        keys.append(key if key.base is not None else key.astype(np.int32))  # a view costs nothing
     return keys
 
 
@@ -59,8 +59,7 @@ def _bytes_of(tensor: Tensor) -> Key:
 
 
 def common_length(one: Key, other: Key) -> int:
-    length = min(len(one), len(other))
-    if not length:
+    if not (length := min(len(one), len(other))):
         return 0
     differs = (one[:length] != other[:length]).ravel()
     first = int(differs.argmax())
@@ -73,7 +72,9 @@ def in_tree_order(keys: Sequence[Key]) -> tuple[list[int], list[int]]:
     No earlier sample has more in common with it. A sample that is the beginning of others comes
     after them.
     """
-    order = sorted(range(len(keys)), key=lambda number: keys[number].tobytes(), reverse=True)
+    dtype = np.uint8 if all(key.itemsize == 1 for key in keys) else np.int32  # one for all keys
+    texts = [key.astype(dtype, copy=False).tobytes() for key in keys]
+    order = sorted(range(len(keys)), key=texts.__getitem__, reverse=True)
     common = (common_length(keys[one], keys[other]) for one, other in itertools.pairwise(order))
     return order, [0, *common] if order else []
 
