@@ -78,7 +78,7 @@ def test_lora_on_an_moe_goes_apart_with_only_its_rank_given(tmp_path, task):
 
     save_moe(task, tmp_path / "model")
     overrides = ["actor_rollout_ref.model.lora_rank=4", "trainer.total_training_steps=3"]
-    overrides += [f"{ACTOR}.use_kl_loss=True", "trainer.save_freq=3"]
+    overrides += [f"{ACTOR}.use_kl_loss=True", "trainer.save_freq=3", f"{ROLLOUT}.n=4"]
     steps = run([EXAMPLE / "grpo", tmp_path], tmp_path, "lora", overrides)
     assert list(steps) == [1, 2, 3]
     for step, (metrics, _) in steps.items():
