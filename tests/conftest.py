@@ -1,6 +1,7 @@
 import atexit
 import functools
 import gc
+import os
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,15 @@ from hypothesis import HealthCheck, settings
 from pgkit.testing import launch, plugin
 from tests import warm
 from tests.on_nccl import runs_on_nccl
+from tests.seeded import seed_torch
 
 pytest_plugins = ["pytester"]
 # Most ranks would import these on first use. The server of ranks passes over one that is absent.
 PRELOADED = ["pgkit.hf", "pgkit.recovery", "pgkit.reshard.resharder", "pgkit.witness"]
 PRELOADED += ["safetensors.torch", "torch.profiler._cupti_monitor", "torch.utils.serialization"]
+PRELOADED += ["tests.seeded"]
+# Each client of a store asks DNS for a name. A lost answer would cost 5 s, more than some timeouts.
+os.environ.setdefault("RES_OPTIONS", "timeout:1 attempts:5")
 
 settings.register_profile(
     "pgkit", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -66,6 +71,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    seed_torch()
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     is_simulated = item.config.getoption("simulated_gpu")
