@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import threading
 import time
 
 import psutil
@@ -28,11 +30,20 @@ def init_mpu(layout):
     )
 
 
+def other_threads_sleep():
+    with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
+        others = {each.id for each in psutil.Process().threads()} - {threading.get_native_id()}
+        return all(psutil.Process(each).status() == psutil.STATUS_SLEEPING for each in others)
+    return False
+
+
 def resources():
     """Threads, descriptors and store keys, once every rank has come to rest."""
     gc.collect()
     dist.barrier()
     time.sleep(0.05)  # a joined thread stays listed for a moment
+    while psutil.LINUX and not other_threads_sleep():  # or until it is given a core
+        time.sleep(0.01)
     process = psutil.Process()
     counts = process.num_threads(), process.num_fds(), default_store().num_keys()
     dist.barrier()

@@ -1,5 +1,4 @@
 import os
-import time
 
 import pytest
 import torch
@@ -59,14 +58,16 @@ def test_each_feature_gets_groups_that_work():
 
 @pytest.mark.ranks(2)
 def test_a_role_has_its_own_timeout():
-    with create(Layout(2), timeout=60, options={"dp": {"timeout": "0.2"}}) as groups:
-        for group in (groups.dp_cp, groups.dp):
-            time.sleep(dist.get_rank())
-            if group is groups.dp_cp:
-                dist.all_reduce(torch.ones(1), group=group)
-            elif dist.get_rank() == 0:
-                with pytest.raises(RuntimeError, match=r"(?i)timed out"):
-                    dist.all_reduce(torch.ones(1), group=group)
+    """Its members must also connect within it."""
+    with create(Layout(2), timeout=60, options={"dp": {"timeout": "3.5"}}) as groups:
+        if dist.get_rank() == 1:
+            dist.barrier()
+        longer = dist.all_reduce(torch.ones(1), group=groups.dp_cp, async_op=True)
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match=r"(?i)timed out waiting 3500ms"):
+                dist.all_reduce(torch.ones(1), group=groups.dp)
+            dist.barrier()
+        longer.wait()
 
 
 @pytest.mark.ranks(2)

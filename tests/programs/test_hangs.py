@@ -72,6 +72,10 @@ def play(program, folder, exits):
     atexit._clear()
     with watch.watched():
         dist.init_process_group("gloo")
+        # A rank that left at once would fail one that is still connecting.
+        store = dist.group.WORLD.get_group_store()
+        store.set(f"connected {dist.get_rank()}", "")
+        store.wait([f"connected {rank}" for rank in range(dist.get_world_size())])
         program(dist.get_rank())
     if exits:
         atexit._run_exitfuncs()

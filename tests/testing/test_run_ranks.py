@@ -15,7 +15,7 @@ import torch.distributed as dist
 from hypothesis import find
 
 from pgkit import ConfigError
-from pgkit.testing import RankError, RankTimeoutError, layouts, run_ranks
+from pgkit.testing import RankError, RankTimeoutError, launch, layouts, run_ranks
 
 
 def total(scale):
@@ -140,7 +140,9 @@ def die_after_a_peer_has_noticed(folder):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_a_death_is_told_though_a_peers_error_comes_first(tmp_path):
+def test_a_death_is_told_though_a_peers_error_comes_first(tmp_path, monkeypatch):
+    # On a busy machine, dying can take a second.
+    monkeypatch.setattr(launch, "_DEATH_NOTICE_SECONDS", 30 * launch._DEATH_NOTICE_SECONDS)
     with pytest.raises(RankError, match="Rank 1 was killed by SIGKILL"):
         run_ranks(die_after_a_peer_has_noticed, 2, tmp_path)
 
@@ -162,9 +164,10 @@ def test_ranks_end_when_their_caller_is_killed(tmp_path):
 
 
 def lose_two():
-    dist.barrier()
+    store = dist.group.WORLD.get_group_store()
+    store.set(f"connected {dist.get_rank()}", "")
+    store.wait([f"connected {rank}" for rank in range(3)])
     if dist.get_rank():
-        time.sleep(0.2)
         os.kill(os.getpid(), [signal.SIGKILL, signal.SIGSTOP][dist.get_rank() - 1])
     time.sleep(1)
     return "survived"
