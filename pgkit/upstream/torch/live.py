@@ -18,7 +18,7 @@ def live(kind: type[_Kind], known: Tensor) -> list[_Kind]:
     """
     kinds = {*_with_subclasses(kind), type(known)}
     found = [each for each in gc.get_objects() if type(each) in kinds]
-    if gc.get_freeze_count() and not any(each is known for each in found):
+    if not any(each is known for each in found) and gc.get_freeze_count():  # counting is slow
         gc.unfreeze()
         gc.collect()  # or garbage would be frozen too
         found = [each for each in gc.get_objects() if type(each) in kinds]
