@@ -41,6 +41,7 @@ ON_NCCL = {
     "reshard/test_optimizers.py": ["offloaded_sides"],
     "reshard/test_resharder.py": ["placements", "a_cast", "the_latest_step", "either_side"],
     "rng/test_rng.py": ["real_draws", "collections_keep", "stock_layers", "recompute_replays"],
+    "sharing/test_hooks.py": ["a_head_and_a_pre_decoder_hook"],
     "sharing/test_step.py": ["each_token_enters_once", "the_witness", "copies_have_one_dropout"],
     "tensors/test_optimizer.py": ["a_fresh_optimizer"],
     "test_model_record.py": ["a_copy_of_an_offloaded_model"],

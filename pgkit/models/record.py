@@ -82,7 +82,7 @@ class ChunkRecord:
 
     Attributes:
         optimizers: All that `get_optimizer` has made for it.
-        report_hook: During a pass that shares prefixes, takes the error of a hook that forbids it.
+        call_on_samples: During a pass that shares prefixes, calls a hook with the samples whole.
     """
 
     chunk: "weakref.ref[torch.nn.Module]"
@@ -91,7 +91,7 @@ class ChunkRecord:
     extensions: list[ModelExtension] = attrs.Factory(list)
     pending: Pending | None = None
     optimizers: "list[weakref.ref[Optimizer]]" = attrs.Factory(list)
-    report_hook: Callable[[Exception], None] | None = None
+    call_on_samples: Callable[..., Tensor] | None = None
 
     @property
     def origin(self) -> Origin | None:

@@ -128,7 +128,7 @@ def _with_sharing(
     if (microbatch := item.microbatch) is None or not microbatch.may_share:
         return item
     read = item.also_read(microbatch) if item.also_read else ()
-    placement = shared_placement(microbatch, read, chunk, options, split, device)
+    placement = shared_placement(microbatch, item.placement, read, chunk, options, split, device)
     return attrs.evolve(item, placement=placement or item.placement)
 
 
@@ -155,7 +155,7 @@ def agree_on_batch(
         asking = [each for item in items if (each := item.microbatch) and each.may_share]
         if asking and cannot_share(inner, asking, groups):
             return {"cannot_share": 1}
-        items[:] = [_with_sharing(item, inner[0], options, split, groups.device) for item in items]
+        items[:] = [_with_sharing(each, inner[-1], options, split, groups.device) for each in items]
         return {"shares": any(item.placement.sharing for item in items)}
 
     def vote(prepare: Callable[[], dict[str, float]]) -> dict[str, list[float]]:

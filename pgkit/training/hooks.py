@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from pgkit.protocols import Model
-from pgkit.training.sharing.hooks import TriedHook
+from pgkit.training.sharing.whole import HookOnSamples
 from pgkit.upstream.megatron.decoder import PreDecoderHook
 from pgkit.upstream.megatron.wrappers import chunks_of, unwrap
 
@@ -42,5 +42,5 @@ def register_pre_decoder_hook(
     """
     with contextlib.ExitStack() as removals:
         for chunk in map(unwrap, chunks_of(model)):
-            PreDecoderHook(chunk, TriedHook(hook)).attach(removals)
+            PreDecoderHook(chunk, HookOnSamples(hook)).attach(removals)
         return HookHandle(removals.pop_all())

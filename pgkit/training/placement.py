@@ -61,7 +61,10 @@ class Sharing:
         sample_lengths: For each branch, the length of the sample that it ends.
         outputs: The output layer's slots, of which a token has one for each of its labels.
         sources: For those of them that this rank feeds, the slot of its hidden states. It is
-            `None` if no token needs a second.
+            `None` if no token needs a second, or if the output layer takes whole samples.
+        origins: [slots, rows]: for this rank's hidden states of the unshared rows, where each is
+            among all ranks' slots of the tree, or -1 for padding.
+        is_computed: For each of those, whether it is the copy that `computed` has.
     """
 
     tree: Tree
@@ -69,6 +72,8 @@ class Sharing:
     sample_lengths: list[int]
     outputs: "Placement"
     sources: Tensor | None
+    origins: Tensor
+    is_computed: Tensor
 
 
 @attrs.frozen(eq=False)

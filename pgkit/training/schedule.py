@@ -31,9 +31,8 @@ from pgkit.training.options import head_values
 from pgkit.training.placement import Placement
 from pgkit.training.routers import giving_routers
 from pgkit.training.routes import Routes, routed_here
-from pgkit.training.sharing.hooks import trying_hooks
-from pgkit.training.sharing.layers import taking_trees, widening_output
-from pgkit.training.sharing.watching import refuse_what_hooks_saw, watching_hooks
+from pgkit.training.sharing.layers import feeding_hooks_and_head, taking_trees
+from pgkit.training.sharing.watching import HookWatch
 from pgkit.upstream.megatron.language_models import is_hybrid
 from pgkit.upstream.megatron.pipeline import communicator_for, schedule_settings, sends_on_the_world
 from pgkit.upstream.megatron.wrappers import unwrap
@@ -84,6 +83,7 @@ def run_schedule(
     `output_fn` is returned, not raised, so that the other stages can finish.
     """
     chunks, outcome, output_fn = batch.chunks, Outcome(), batch.options.output_fn
+    watch, nothing = HookWatch(outcome.fail), contextlib.nullcontext()
     # Megatron multiplies a loss by the CP size and divides it by the number of microbatches.
     undo_scaling = len(batch.items) / groups.cp.size()
 
@@ -104,9 +104,8 @@ def run_schedule(
         before_pass(item)
         sharing = item.placement.sharing
         with (
-            trying_hooks(inner, outcome.fail if sharing else None),
+            feeding_hooks_and_head(inner, sharing, groups, outcome.fail) if sharing else nothing,
             _routers_skip_padding(item, inner, groups),
-            widening_output(inner, sharing.sources if sharing else None),
             head.attached(),
         ):
             output = chunk(**inputs)
@@ -124,7 +123,7 @@ def run_schedule(
             whole = _whole(values, item, microbatch, groups)
             made_whole, loss = whole.grad_fn, finish(microbatch, whole)  # it may work in place
             if sharing and loss is not None:
-                refuse_what_hooks_saw(loss, made_whole)
+                watch.check_loss(loss, made_whole)
             return loss
 
         def loss(output: Tensor) -> tuple[Tensor, None]:
@@ -166,8 +165,8 @@ def run_schedule(
         feeding_head_its_dtype(chunks[-1]),
         routes.bindings(),
         fewer_calls(chunks[0]),
-        taking_trees(list(map(unwrap, chunks))) if batch.shares else contextlib.nullcontext(),
-        watching_hooks(chunks, outcome.fail) if batch.shares else contextlib.nullcontext(),
+        taking_trees(list(map(unwrap, chunks))) if batch.shares else nothing,
+        watch.over(chunks) if batch.shares else nothing,
     ):
         get_forward_backward_func(pp_size=layout.pp, vp_size=layout.vpp)(
             forward_step_func=forward,

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import torch.distributed as dist
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
 from pgkit import ConfigError, Layout, ProcessGroupCollection
@@ -13,24 +14,27 @@ from tests.sharing.test_step import batch_on, chunks_on, trainable
 
 
 @pytest.mark.ranks(2)
-def test_a_hook_that_depends_on_a_tokens_place_is_refused_on_every_rank():
+def test_a_pre_decoder_hook_that_tells_copies_apart_is_refused_on_every_rank():
     def soft_prompt(chunk, hidden):
         return torch.cat([hidden[:1] + 1, hidden[1:]]) if chunk.pre_process else None
 
-    def centred(_chunk, hidden):
-        return hidden - hidden.mean(0)
+    def noisy(scale, _chunk, hidden):
+        return hidden + scale * torch.randn_like(hidden)
 
+    ids = torch.tensor([3, 4, 5, 3, 4, 6])[None]
+    batch = {"input_ids": ids, "labels": ids + 1, "cu_seqlens": torch.tensor([0, 3, 6])}
+    batch = [batch | {"share_prefixes": True}]
     with ProcessGroupCollection.create(Layout(2, pp=2), timeout=60) as groups:
         model, optimizer = trainable(chunks_on(groups))
-        batch = batch_on(groups)
-        for hook in (soft_prompt, centred):
+        for hook, name in ((soft_prompt, "soft_prompt"), (functools.partial(noisy, 0.1), "noisy")):
             with register_pre_decoder_hook(model, hook):
-                with pytest.raises(ConfigError, match=f"hook .*{hook.__name__} gives a token"):
+                with pytest.raises(ConfigError, match=f"hook .*{name}.* different values"):
                     train_step(model, optimizer, batch)
                 with pytest.raises(ConfigError, match="Leave share_prefixes out"):
                     compute_log_probs(model, batch)
-        with register_pre_decoder_hook(model, lambda _, hidden: hidden.tanh()):
-            drawn.assert_sharing_changes_nothing(model, optimizer, batch)
+        noisy.shares_prefixes = True
+        with register_pre_decoder_hook(model, hook):
+            assert train_step(model, optimizer, batch).grad_norm > 0
 
 
 @pytest.mark.newest
@@ -44,6 +48,9 @@ def test_a_torch_hook_may_look_and_changes_values_only_if_it_says_that_it_shares
 
     def clipped(_module, gradients):
         return tuple(None if each is None else each.clamp(-1e-3, 1e-3) for each in gradients)
+
+    def clipping_later(_module, _inputs, output):
+        output[0].register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
 
     def scaled(factor, _module, _inputs, output):
         return output[0] * factor, output[1]
@@ -62,9 +69,13 @@ def test_a_torch_hook_may_look_and_changes_values_only_if_it_says_that_it_shares
             (0, mlp.register_forward_hook, rolled),
             (1, mlp.register_forward_pre_hook, centred),
             (0, mlp.linear_fc1.register_full_backward_pre_hook, clipped),
+            (1, mlp.register_forward_hook, clipping_later),
         ):
             handle = register(hook if groups.pp.rank() == stage else lambda *_: None)
-            with handle, pytest.raises(ConfigError, match=f"{hook.__name__} changes the values"):
+            with (
+                handle,
+                pytest.raises(ConfigError, match=f"{hook.__name__}.* of a .* changes values"),
+            ):
                 train_step(model, optimizer, batch)
         scaled.shares_prefixes = True
         mlp.register_forward_hook(functools.partial(scaled, 2.0))
@@ -73,40 +84,54 @@ def test_a_torch_hook_may_look_and_changes_values_only_if_it_says_that_it_shares
         with pytest.raises(ConfigError, match=r"activations that the hook .*look kept"):
             train_step(model, optimizer, batch, loss_fn=loss_fn)
         assert list(mlp._forward_hooks.values())[1:] == [look]
-        drawn.assert_sharing_changes_nothing(
-            model, optimizer, batch, loss_fn=lambda values, _: values.neg_()
-        )
+        with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+            drawn.assert_sharing_changes_nothing(
+                model,
+                optimizer,
+                batch,
+                loss_fn=lambda values, _: torch.nn.Softplus()(values.neg_()),
+            )
+        model, optimizer = trainable(chunks := chunks_on(groups, **drawn.RECOMPUTE))
+        chunks[0].decoder.layers[0].register_forward_hook(look)
+        with pytest.raises(ConfigError, match=r"activations that the hook .*look kept"):
+            train_step(model, optimizer, batch, loss_fn=loss_fn)
 
 
 class Head(torch.nn.Linear):
-    def __init__(self, config, tp, mix):
+    """Each score depends on its place, and on the row's first token."""
+
+    def __init__(self, config, tp):
         super().__init__(config.hidden_size, 1)
-        self.tp, self.mix, self.dropout = tp, mix, torch.nn.Dropout(0.5)
+        self.tp = tp
         self.weight.sequence_parallel = self.bias.sequence_parallel = True
 
     def forward(self, hidden, **unused):
-        scores = super().forward(self.dropout(hidden))
-        return self.mix(gather_from_sequence_parallel_region(scores, False, self.tp)), None
+        scores = gather_from_sequence_parallel_region(super().forward(hidden), False, self.tp)
+        place = torch.arange(len(scores), device=scores.device)[:, None, None]
+        return scores * place.cos() + scores[:1], None
 
 
 @pytest.mark.newest
-@pytest.mark.ranks(2)
-def test_a_head_may_drop_out_and_gather_but_not_mix_tokens():
-    def with_head(mix):
-        (chunk,) = chunks_on(groups)
-        chunk.output_layer = Head(chunk.config, groups.tp, mix)
-        return (*trainable([chunk]), chunk.output_layer)
+@pytest.mark.ranks(4)
+def test_a_head_and_a_pre_decoder_hook_get_the_samples_whole():
+    def by_length(chunk, hidden):
+        if chunk.pre_process:
+            dist.all_reduce(torch.ones(1, device=hidden.device), group=groups.dp)
+        return hidden.tanh() * len(hidden) ** 0.1
 
+    ids = torch.tensor([[4, 5, 6, 7, 8, 9, 0], [4, 5, 6, 7, 3, 3, 3], [4, 5, 9, 9, 0, 0, 0]])
     options = {"output_fn": lambda output, _: output[..., 0], "loss_fn": drawn.policy_loss}
-    with ProcessGroupCollection.create(Layout(2, tp=2), timeout=60) as groups:
-        batch = batch_on(groups, without=["temperature"])
-        for mix in (lambda scores: scores.cumsum(0), lambda scores: scores - scores.mean()):
-            model, optimizer, _ = with_head(mix)
-            for _ in range(2):
-                with pytest.raises(ConfigError, match="head Head gives a token another value"):
-                    train_step(model, optimizer, batch, **options)
-        model, optimizer, head = with_head(torch.tanh)
-        train_step(model, optimizer, batch, **options)
-        assert head.dropout.training
-        head.dropout.p = 0.0
-        drawn.assert_sharing_changes_nothing(model, optimizer, batch, **options)
+    for layout in (Layout(4, tp=2, cp=2), Layout(4, pp=2, vpp=2)):
+        with ProcessGroupCollection.create(layout, timeout=120) as groups:
+            chunks = chunks_on(groups, num_layers=4)
+            if chunks[-1].post_process:
+                chunks[-1].output_layer = Head(chunks[-1].config, groups.tp)
+            model, optimizer = trainable(chunks)
+            # The second replica has nothing to share.
+            own = ids + groups.dp.rank() * torch.arange(3)[:, None]
+            rows = {"input_ids": own, "attention_mask": ids > 0, "advantage": ids / 9}
+            batch = [rows | {"share_prefixes": True}]
+            if groups.dp.size() == 1:
+                batch += batch_on(groups, without=["temperature"])
+            with register_pre_decoder_hook(model, by_length):
+                drawn.assert_sharing_changes_nothing(model, optimizer, batch, **options)

@@ -8,10 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pgkit.collections import ProcessGroupCollection
 from pgkit.models.layers.attention import packed_tree
 from pgkit.models.layers.engine_fallback import attend_for, is_engine_attention, stand_in_for
 from pgkit.models.layers.tree import tree_of
+from pgkit.models.record import record_of
 from pgkit.protocols import Chunk
+from pgkit.training.placement import Sharing
+from pgkit.training.sharing.obstacles import head_needs_whole_samples
+from pgkit.training.sharing.watching import Report
+from pgkit.training.sharing.whole import WholeSamples
 from pgkit.upstream.bindings import Change
 from pgkit.upstream.patches import Scope, patch, under, wrapping
 from pgkit.upstream.torch.copies import to_device
@@ -60,17 +66,23 @@ def taking_trees(chunks: Sequence[Chunk]) -> Iterator[None]:
         yield
 
 
-def widening_output(
-    chunk: Chunk, sources: Tensor | None
-) -> contextlib.AbstractContextManager[object]:
-    """Give the output layer a row for each of `sources`."""
-    if sources is None or not chunk.post_process:
-        return contextlib.nullcontext()
+@contextlib.contextmanager
+def feeding_hooks_and_head(
+    chunk: Chunk, sharing: Sharing, groups: ProcessGroupCollection, report: Report
+) -> Iterator[None]:
+    """For one pass, give pre-decoder hooks and the output layer the rows that they need."""
+    cut_by = [groups.tp] * chunk.config.sequence_parallel + [groups.cp]
+    samples = WholeSamples(sharing, cut_by, report)
 
     def widen(_layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         hidden, *others = inputs
-        return hidden.index_select(0, to_device(sources, hidden.device)), *others
+        if sharing.sources is None:
+            return samples.spread(hidden), *others
+        return hidden.index_select(0, to_device(sharing.sources, hidden.device)), *others
 
-    hook: contextlib.AbstractContextManager[object]
-    hook = chunk.output_layer.register_forward_pre_hook(widen)
-    return hook
+    with contextlib.ExitStack() as undo:
+        record_of(chunk).call_on_samples = samples.call
+        undo.callback(setattr, record_of(chunk), "call_on_samples", None)
+        if head_needs_whole_samples(chunk) or (chunk.post_process and sharing.sources is not None):
+            undo.enter_context(chunk.output_layer.register_forward_pre_hook(widen, prepend=True))
+        yield

@@ -4,6 +4,7 @@ A layer that mixes tokens and knows nothing of trees would take each branch for 
 only what is known to be right shares.
 """
 
+import functools
 import inspect
 import logging
 import weakref
@@ -91,13 +92,36 @@ def _of_chunk(chunk: Any) -> Iterator[str]:
                 f"{name or 'the model'} is a {kind.__name__}, which may mix tokens. If that class "
                 "treats each token by itself, give it the attribute shares_prefixes = True"
             )
-        if (own := vars(module).get("forward")) and not getattr(own, "shares_prefixes", False):
+        if _has_another_forward(module):
             yield f"{name or 'the model'} has been given another forward, which may mix tokens"
         if name.rpartition(".")[2] in _MIXERS:
             yield from _of_mixer(name, module)
 
 
-def is_known(code: object) -> bool:
+def head_needs_whole_samples(chunk: Chunk) -> bool:
+    """Whether an unwrapped chunk's output layer runs code of the user's that may mix tokens."""
+    head = getattr(chunk, "output_layer", None)
+    modules = head.modules() if chunk.post_process and isinstance(head, torch.nn.Module) else ()
+    return any(_unknown_class(type(each)) or _has_another_forward(each) for each in modules)
+
+
+def is_trusted(hook: object) -> bool:
+    """Whether a hook may be given a tree, and may change its values."""
+    if getattr(hook, "shares_prefixes", False):
+        return True
+    return is_trusted(hook.func) if isinstance(hook, functools.partial) else _is_known(hook)
+
+
+def name_of(hook: object) -> object:
+    return getattr(hook, "__qualname__", hook)
+
+
+def _has_another_forward(module: torch.nn.Module) -> bool:
+    own = vars(module).get("forward")
+    return own is not None and not getattr(own, "shares_prefixes", False)
+
+
+def _is_known(code: object) -> bool:
     """Whether a class or a function is from pgkit or a library under it."""
     return str(getattr(code, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES
 
@@ -106,7 +130,7 @@ def _unknown_class(kind: type) -> type | None:
     """One of the user's that has methods of its own, among `kind` and its bases."""
     for base in kind.__mro__:
         methods = {name for name, value in vars(base).items() if inspect.isfunction(value)}
-        if methods - {"__init__"} and not (is_known(base) or vars(base).get("shares_prefixes")):
+        if methods - {"__init__"} and not (_is_known(base) or vars(base).get("shares_prefixes")):
             return base
     return None
 

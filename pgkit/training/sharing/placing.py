@@ -13,6 +13,7 @@ from pgkit.training.microbatch import Microbatch
 from pgkit.training.model_inputs import own_inputs
 from pgkit.training.options import StepOptions
 from pgkit.training.placement import PADDING, Placement, Sharing, Split
+from pgkit.training.sharing.obstacles import head_needs_whole_samples
 from pgkit.training.sharing.prefixes import in_tree_order, key_of
 from pgkit.upstream.megatron.language_models import CLASSES
 from pgkit.upstream.torch.copies import to_host
@@ -20,13 +21,15 @@ from pgkit.upstream.torch.copies import to_host
 
 def shared_placement(
     microbatch: Microbatch,
+    unshared: Placement,
     also_read: Sequence[Tensor],
     chunk: Chunk,
     options: StepOptions,
     split: Split,
     device: torch.device,
 ) -> Placement | None:
-    """`None` if no token is shared. `also_read` has further inputs, as [batch, sequence, ...]."""
+    """`None` if no token is shared. `also_read` has further inputs, as [batch, sequence, ...], and
+    `chunk` is this rank's last."""
     kept, lengths = microbatch.kept, microbatch.real_lengths
     if len(lengths) < 2:
         return None
@@ -56,11 +59,18 @@ def shared_placement(
     tree = Tree(branches, split.cp_size, split.cp_rank, device)
     slot_of = torch.full((sum(padded),), PADDING)
     slot_of[tree.held[split.cp_rank]] = torch.arange(index.size(1))
-    places = [tree.paths[branch][:n] for branch, n in zip(branch_of, lengths, strict=True)]
-    slots = slot_of[torch.cat(places)]
+    places = torch.cat([tree.paths[at][:n] for at, n in zip(branch_of, lengths, strict=True)])
+    slots = slot_of[places]
     copies = kept[slots != PADDING], slots[slots != PADDING]
-    outputs, sources = _outputs(microbatch, copies, index.size(1), split, depth)
-    sharing = Sharing(tree, torch.cat(pieces, dim=1)[0], sample_lengths, outputs, sources)
+    outputs, sources = unshared, None
+    if not head_needs_whole_samples(chunk):
+        outputs, sources = _outputs(microbatch, copies, index.size(1), split, depth)
+    computed = torch.cat(pieces, dim=1)[0]
+    tokens = unshared.index.T.chunk(split.sp_size)[split.sp_rank]
+    origin_of = torch.full((microbatch.input_ids.numel() + 1,), PADDING)  # the last is padding's
+    origin_of[kept] = tree.held.flatten().argsort()[places]
+    origins, is_computed = origin_of[tokens], torch.isin(tokens, computed)
+    sharing = Sharing(tree, computed, sample_lengths, outputs, sources, origins, is_computed)
     return Placement(index, padded, padded=True, copies=copies, sharing=sharing)
 
 

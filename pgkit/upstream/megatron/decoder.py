@@ -20,6 +20,18 @@ def require_decoder(chunk: Chunk) -> None:
         raise ConfigError(f"{type(chunk).__name__} has no .decoder. Pass a GPTModel.")
 
 
+def changed_by(
+    hook: Callable[[Chunk, Tensor], Tensor | None], chunk: Chunk, hidden: Tensor
+) -> Tensor:
+    result = hook(chunk, hidden)
+    if result is not None and getattr(result, "shape", None) != hidden.shape:
+        raise ConfigError(
+            f"The hook returned {getattr(result, 'shape', type(result))} for hidden states of "
+            f"{hidden.shape}, which is [sequence, batch, hidden]. Keep the shape."
+        )
+    return hidden if result is None else result
+
+
 @attrs.define(eq=False)
 class PreDecoderHook:
     """An object rather than closures, so that the hook of a copied chunk is about that copy."""
@@ -35,13 +47,7 @@ class PreDecoderHook:
         keep(decoder.register_forward_hook(self._after, prepend=True, always_call=True))
 
     def _changed(self, hidden: Tensor) -> Tensor:
-        result = self._hook(self._chunk, hidden)
-        if result is not None and getattr(result, "shape", None) != hidden.shape:
-            raise ConfigError(
-                f"The hook returned {getattr(result, 'shape', type(result))} for hidden states of "
-                f"{hidden.shape}, which is [sequence, batch, hidden]. Keep the shape."
-            )
-        return hidden if result is None else result
+        return changed_by(self._hook, self._chunk, hidden)
 
     def _before(
         self, decoder: TransformerBlock, args: tuple[Any, ...], kwargs: dict[str, Any]
