@@ -100,6 +100,8 @@ def test_a_torch_hook_may_look_and_changes_values_only_if_it_says_that_it_shares
 class Head(torch.nn.Linear):
     """Each score depends on its place, and on the row's first token."""
 
+    gather_output = False
+
     def __init__(self, config, tp):
         super().__init__(config.hidden_size, 1)
         self.tp = tp
