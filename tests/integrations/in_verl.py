@@ -3,12 +3,15 @@
 import functools
 import json
 import os
+import pickle
 from multiprocessing import forkserver
 from pathlib import Path
 
 import torch
 import verl
 from hydra import compose, initialize_config_dir
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import open_dict
 from verl.trainer import sft_trainer
 from verl.utils import tensordict_utils
@@ -19,11 +22,14 @@ from verl.workers.utils import losses
 from tests.hf import tiny
 
 SIZES = {"tp": "tensor_model", "pp": "pipeline_model", "cp": "context", "ep": "expert_model"}
+SIZES["vpp"] = "virtual_pipeline_model"
 
 
+@functools.cache
 def start_forkserver():
-    modules = ["pgkit.testing.preload", __name__, "pgkit.integrations.verl.config"]
-    forkserver.set_forkserver_preload(modules)
+    config = omega_conf_to_dataclass(composed("sft_trainer_engine", ["engine=pgkit"]).engine)
+    os.environ["PICKLED_ENGINE_CONFIG"] = pickle.dumps(config).hex()
+    forkserver.set_forkserver_preload(["tests.integrations.verl_preload"])
     forkserver.ensure_running()
 
 
@@ -55,10 +61,15 @@ def logged(folder, name):
     return {n["step"]: (n["data"]["train/loss"], n["data"]["train/grad_norm"]) for n in lines}
 
 
+@functools.cache
+def _ppo_defaults():
+    return pickle.dumps(composed("ppo_trainer", ["model_engine=pgkit"]))
+
+
 def ppo_config(folder, overrides, **layout):
+    """Composing takes most of a second, so only Hydra's last stage is repeated."""
     actor, path = "actor_rollout_ref.actor", folder / "model"
     common = [
-        "model_engine=pgkit",
         f"actor_rollout_ref.model.path={path}",
         f"critic.model.path={path}",
     ]
@@ -75,7 +86,9 @@ def ppo_config(folder, overrides, **layout):
         ]
         common += [f"+{role}.optim.override_optimizer_config.adam_eps=1e-4"]
         common += sizes(f"{role}.megatron", **layout)
-    return composed("ppo_trainer", common + overrides)
+    parsed = OverridesParser.create().parse_overrides(common + overrides)
+    ConfigLoaderImpl._apply_overrides_to_config(parsed, config := pickle.loads(_ppo_defaults()))
+    return config
 
 
 def worker_of(config, role):

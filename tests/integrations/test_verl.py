@@ -61,7 +61,7 @@ def sft_in_transformers(model, folder):
 def test_the_sft_trainer_equals_one_rank_and_transformers_and_resumes_on_another_layout(tmp_path):
     import pandas
 
-    reference = save_with_tokenizer(tmp_path / "model", "qwen3")
+    reference = save_with_tokenizer(tmp_path / "model", "qwen3", num_hidden_layers=3)
     chats = [
         [{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in CHATS
     ]
@@ -123,7 +123,9 @@ def ppo_update(folder, overrides, layout):
 
 def test_a_ppo_update_of_actor_and_critic_equals_one_ranks(tmp_path):
     reference, actor = (
-        save_with_tokenizer(tmp_path / "model", "qwen3_moe"),
+        save_with_tokenizer(
+            tmp_path / "model", "qwen3_moe", num_hidden_layers=3, mlp_only_layers=[0]
+        ),
         "actor_rollout_ref.actor",
     )
     replay = [f"{actor}.megatron.router_replay.mode=R2"]
@@ -204,7 +206,7 @@ def lora_and_refusals(folder):
 def test_lora_goes_to_the_rollout_as_peft_takes_it_and_other_settings_are_refused(tmp_path):
     import peft
 
-    base = save_with_tokenizer(tmp_path / "model", "qwen3")
+    base = save_with_tokenizer(tmp_path / "model", "qwen3", num_hidden_layers=2)
     config, adapter, found, before = run_ranks(
         lora_and_refusals, 2, tmp_path, backend=None, timeout=300
     )[0]
@@ -256,7 +258,7 @@ def partial_checkpoints_and_modes(folder):
 
 
 def test_partial_checkpoints_fp16_and_the_asynchronous_trainers_copies(tmp_path):
-    save_with_tokenizer(tmp_path / "model", "qwen3")
+    save_with_tokenizer(tmp_path / "model", "qwen3", num_hidden_layers=2)
     run_ranks(partial_checkpoints_and_modes, 1, tmp_path, backend=None, timeout=300)
 
 
@@ -312,7 +314,7 @@ def megatrons_objective_and_files(folder):
 
 
 def test_defaults_give_the_objective_and_the_files_of_verls_megatron_engine(tmp_path):
-    save_with_tokenizer(tmp_path / "model", "qwen3_moe")
+    save_with_tokenizer(tmp_path / "model", "qwen3_moe", num_hidden_layers=2, mlp_only_layers=[0])
     config = json.loads((path := tmp_path / "model/config.json").read_text())
     path.write_text(json.dumps(config | {"output_router_logits": True}))
     run_ranks(megatrons_objective_and_files, 1, tmp_path, backend=None, timeout=300)
@@ -457,7 +459,7 @@ def each_optimizer_resumes(folder):
 
 
 def test_the_optimizers_of_public_scripts_and_the_megatron_engines_checkpoints_resume(tmp_path):
-    save_with_tokenizer(tmp_path / "model", "qwen3")
+    save_with_tokenizer(tmp_path / "model", "qwen3", num_hidden_layers=2)
     run_ranks(each_optimizer_resumes, 2, tmp_path, backend=None, timeout=300)
 
 

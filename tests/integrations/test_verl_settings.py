@@ -4,9 +4,7 @@ import copy
 import importlib.util
 import json
 import math
-import pickle
 import shutil
-import subprocess
 import sys
 import threading
 from unittest import mock
@@ -27,7 +25,6 @@ if not importlib.util.find_spec("verl"):
 
 import pandas
 from verl.utils import tensordict_utils
-from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.metric import Metric
 
 from tests.integrations import in_verl
@@ -94,18 +91,16 @@ def step_in_torch(loss, parameters):
     return norm
 
 
+def noted_by_the_server():
+    server = sys.modules["tests.integrations.verl_preload"]
+    return server.WITH_VERL, server.ENGINES_MODULE
+
+
 def test_importing_verl_loads_no_megatron_and_a_config_from_another_process_brings_the_engine():
-    config = in_verl.composed("sft_trainer_engine", ["engine=pgkit"]).engine
-    program = """
-import pickle, sys, verl
-assert "pgkit.integrations.verl" in sys.modules
-assert not [name for name in sys.modules if name.startswith(("megatron", "verl.workers.engine"))]
-config = pickle.load(sys.stdin.buffer)
-from verl.workers.engine import EngineRegistry
-assert EngineRegistry.get_engine_cls("value_model", config.strategy).__module__.startswith("pgkit")
-"""
-    sent = pickle.dumps(omega_conf_to_dataclass(config))
-    subprocess.run([sys.executable, "-c", program], input=sent, check=True)
+    ((with_verl, engines_module),) = run(noted_by_the_server, 1)
+    assert "pgkit.integrations.verl" in with_verl
+    assert not [name for name in with_verl if name.startswith(("megatron", "verl.workers.engine"))]
+    assert engines_module.startswith("pgkit")
 
 
 def with_images():
@@ -396,7 +391,7 @@ def sft_on_a_disk_that_fails(folder, settings):
     stock = ChecksumWriter.write_parts
 
     def write(writer, parts):
-        if any(folder.glob("run/global_step_2")):
+        if "global_step_2" in writer.path.parts:
             raise OSError("the disk is full")
         return stock(writer, parts)
 

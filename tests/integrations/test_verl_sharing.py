@@ -1,9 +1,10 @@
 """`use_prefix_grouper`, against the same engine without it."""
 
-import copy
+import contextlib
 import dataclasses
 import functools
 import importlib.util
+import pickle
 import random
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import torch
 
 from pgkit import ConfigError, training
 from pgkit.testing import run_ranks
+from pgkit.upstream.megatron.wrappers import inner_optimizers
 from tests.hf import tiny, tiny_vision
 from tests.words import save_tokenizer, save_with_tokenizer
 
@@ -77,7 +79,7 @@ def compared(pair, columns, loss=None, media=None, **settings):
 
 def pair_of(config, role):
     """Without the setting, and with it."""
-    without = copy.deepcopy(config)
+    without = pickle.loads(pickle.dumps(config))  # much faster than its deepcopy
     without.actor_rollout_ref.actor.use_prefix_grouper = False
     return [in_verl.worker_of(each, role) for each in (without, config)]
 
@@ -153,6 +155,55 @@ def share_images(folder):
     assert (sum(before) - sum(after), len(after)) == (2 * len(prompt), 2)
 
 
+def over_ranks(worker, columns, **settings):
+    """This rank's outputs and reduced gradients, and the tokens that all ranks have computed."""
+    engine, tokens = worker.engine, torch.zeros((), dtype=torch.long)
+    trains = not engine.engine_config.forward_only
+    data = in_verl.batch_for(worker, columns, calculate_entropy=True, **settings)
+    layer = training.unwrap_model(engine.module)[-1].decoder.final_layernorm
+
+    def count(_, given):
+        tokens.add_(given[0].size(0))
+
+    with (
+        layer.register_forward_pre_hook(count) if layer else contextlib.nullcontext(),
+        engine.train_mode() if trains else engine.eval_mode(),
+    ):
+        output = engine.forward_backward_batch(data, worker.loss_fn if trains else None, not trains)
+        outputs = output.get("model_output", {})
+        found = {k: [one[:-1] for one in v.unbind()] for k, v in outputs.items()}
+        if trains:
+            found |= {"loss": sum(output.get("loss", [])), "norm": engine.optimizer_step()}
+            inners = inner_optimizers(engine.optimizer)
+            found["grads"] = [p.grad.clone() for inner in inners for p in inner.get_parameters()]
+    torch.distributed.all_reduce(tokens)
+    return found, int(tokens)
+
+
+def layers_for(layout):
+    return 4 if "vpp" in layout else 2
+
+
+def share_under(folder, layouts):
+    columns = answers([0, 1] * 3)
+    once = 2 * PROMPT + sum(map(len, columns["responses"]))
+    for layout in layouts:
+        config = in_verl.ppo_config(folder / str(layers_for(layout)), [SHARING], **layout)
+        for role in ("actor", "ref", "critic"):
+            pair = pair_of(config, role)
+            engine = pair[1].engine
+            assert {axis: getattr(engine.groups.layout, axis) for axis in layout} == layout
+            assert engine.module[0].config.sequence_parallel == ("tp" in layout)
+            budget = {"max_token_len_per_gpu": BUDGET // layout.get("cp", 1)}
+            (expected, before), (found, after) = (
+                over_ranks(each, columns, **budget) for each in pair
+            )
+            assert ("grads" in found) == (role != "ref")
+            torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+            assert once <= after < once + PROMPT  # rows are padded
+            assert before >= once + 4 * PROMPT
+
+
 @pytest.fixture(scope="module", autouse=True)
 def ranks_fork_with_verl_imported():
     in_verl.start_forkserver()
@@ -162,6 +213,14 @@ def test_all_roles_compute_a_prompt_once_and_give_the_unshared_results(tmp_path)
     fields = {"num_hidden_layers": 2, "mlp_only_layers": []}
     save_with_tokenizer(tmp_path / "model", "qwen3_moe", **fields)
     run_ranks(share_text, 1, tmp_path, backend=None, timeout=600)
+
+
+def test_so_they_do_under_tp_cp_and_vpp(tmp_path):
+    layouts = [{"tp": 2}, {"cp": 2}, {"pp": 2, "vpp": 2}]
+    for layers in set(map(layers_for, layouts)):  # only the last has experts
+        fields = {"num_hidden_layers": layers, "mlp_only_layers": list(range(layers - 1))}
+        save_with_tokenizer(tmp_path / f"{layers}/model", "qwen3_moe", **fields)
+    run_ranks(share_under, 2, tmp_path, layouts, backend=None, timeout=600)
 
 
 def test_answers_share_a_prompt_only_with_those_that_have_the_same_images(tmp_path):
