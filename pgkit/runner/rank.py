@@ -11,12 +11,15 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from pgkit.upstream.collector import one_collection
+
 # Never closed: the program's threads and exit handlers run after its last line.
 _for_the_process = contextlib.ExitStack()
 # Nor is it freed, which would close it while Python takes its modules apart.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_for_the_process))
 
 
+@one_collection()
 def _enter_the_block() -> None:
     import torch
 

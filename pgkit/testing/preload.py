@@ -6,9 +6,11 @@ import os
 import warnings
 from importlib import import_module
 
+from pgkit.upstream.collector import one_collection
+
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA does not survive a fork
 
-with warnings.catch_warnings():
+with one_collection(), warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Megatron warns at length that Transformer Engine is absent
     for module in ("pgkit.training", "pgkit.checkpoint", "pgkit.testing.rank"):
         import_module(module)

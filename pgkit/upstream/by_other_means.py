@@ -87,6 +87,12 @@ Patch(
     "`WeightReceiver`.",
 )
 Patch(
+    "one_collection",
+    "speed",
+    Scope.CALL,
+    "Pauses the garbage collector while Megatron is imported.",
+)
+Patch(
     "verl_on_the_cpu",
     "emulation",
     Scope.PROCESS,

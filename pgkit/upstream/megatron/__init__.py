@@ -8,6 +8,7 @@ from importlib import import_module
 import torch
 
 from pgkit.upstream.bindings import Change
+from pgkit.upstream.collector import one_collection
 from pgkit.upstream.megatron import quiet
 from pgkit.upstream.patches import Scope, patch
 
@@ -18,6 +19,6 @@ def lend_jit_script() -> list[Change]:
     return [] if hasattr(torch.jit, "script") else [(torch.jit, {"script": None})]
 
 
-with quiet.while_importing(), lend_jit_script():
+with one_collection(), quiet.while_importing(), lend_jit_script():
     import_module("megatron.core.optimizer")
     import_module("megatron.core.models.gpt.gpt_layer_specs")
