@@ -10,11 +10,11 @@ import importlib
 import json
 import os
 import runpy
-import select
 import signal
 import socket
 import subprocess
 import sys
+import threading
 
 # Not Ray or verl, which read their settings as they are imported, and not Megatron, which the
 # engine imports in its own time.
@@ -67,10 +67,15 @@ def _next_request(listener: socket.socket) -> socket.socket:
         client.close()
 
 
-def _watch(process: int, client: socket.socket) -> None:
-    ended = os.pidfd_open(process)
-    if ended not in select.select([ended, client], [], [])[0]:
+def _end_with_stand_in(process: int, client: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        client.recv(1)  # nothing more is sent, so this waits for its end
+    with contextlib.suppress(ProcessLookupError):
         os.kill(process, signal.SIGKILL)
+
+
+def _watch(process: int, client: socket.socket) -> None:
+    threading.Thread(target=_end_with_stand_in, args=(process, client), daemon=True).start()
     status = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
     with contextlib.suppress(OSError):
         client.send(str(status).encode())
