@@ -110,7 +110,8 @@ class ResilientTrainer:
             given = read_yaml(options) if isinstance(options, str | os.PathLike) else options
             terms |= read_options(given).terms()
         except ConfigError as error:  # a file may be missing on one node, and the others must hear
-            with contextlib.suppress(PgkitError):
+            # A peer with the same error may leave while gloo still connects this rank.
+            with contextlib.suppress(PgkitError, RuntimeError):
                 terms["the error in options"] = str(error)
                 Membership(ranks, terms, seconds).close(failed=True)
             raise
