@@ -21,6 +21,7 @@ from pgkit.training.options import StepOptions
 from pgkit.training.placement import Placement, Split
 from pgkit.training.sharing.obstacles import cannot_share
 from pgkit.training.sharing.placing import shared_placement
+from pgkit.training.sharing.whole import hooks_on_samples
 from pgkit.upstream.megatron.stepping import token_alignment
 from pgkit.upstream.megatron.wrappers import unwrap
 
@@ -29,12 +30,12 @@ from pgkit.upstream.megatron.wrappers import unwrap
 _FINGERPRINTS = {
     "shapes": "shapes or routed_experts",
     "inputs": "input_ids",
-    "targets": "labels, loss_mask, temperature or output_fn",
     "trees": "share_prefixes, or of different tokens or images to share",
+    "targets": "labels, loss_mask, temperature or output_fn, or have different heads",
 }
 _COLUMNS = (
     *("count", "idle", "tokens", "loss_tokens", "loss_sequences", "sizes"),
-    *("options", "-options", "shares", "cannot_share"),
+    *("options", "-options", "shares", "cannot_share", "hooks"),
     *_FINGERPRINTS,
     *(f"-{name}" for name in _FINGERPRINTS),
 )
@@ -83,6 +84,7 @@ class Batch:
     Attributes:
         has_empty: Whether any rank has a microbatch that is all padding.
         divisor: What the sum over all microbatches is divided by, to give the loss.
+        hooks: The most pre-decoder hooks that need whole samples, on any chunk that shares.
     """
 
     chunks: list[Chunk]
@@ -92,6 +94,7 @@ class Batch:
     has_empty: bool
     options: StepOptions
     divisor: float
+    hooks: int
 
     @property
     def shares(self) -> bool:
@@ -156,7 +159,8 @@ def agree_on_batch(
         if asking and cannot_share(inner, asking, groups):
             return {"cannot_share": 1}
         items[:] = [_with_sharing(each, inner[-1], options, split, groups.device) for each in items]
-        return {"shares": any(item.placement.sharing for item in items)}
+        shares = any(item.placement.sharing for item in items)
+        return {"shares": shares, "hooks": max(map(hooks_on_samples, inner)) if shares else 0}
 
     def vote(prepare: Callable[[], dict[str, float]]) -> dict[str, list[float]]:
         """For each column, the maximum over the ranks of each replica in which some gave it."""
@@ -201,8 +205,8 @@ def agree_on_batch(
     tokens, loss_tokens = (sum(replicas[name], 0.0) for name in ("tokens", "loss_tokens"))
     counted = {"token_mean": loss_tokens, "sequence_mean": sum(replicas["loss_sequences"])}
     divisor = counted.get(options.reduction) or 1
-    has_empty = any(replicas["idle"])
-    return Batch(chunks, items, tokens, loss_tokens, has_empty, options, divisor)
+    has_empty, hooks = any(replicas["idle"]), int(max(replicas["hooks"], default=0))
+    return Batch(chunks, items, tokens, loss_tokens, has_empty, options, divisor, hooks)
 
 
 def _split(config: Config, groups: ProcessGroupCollection) -> Split:
@@ -245,7 +249,8 @@ def _row(
         row["inputs"] = _fingerprint(None, (m.input_ids.flatten()[m.kept] for m in own))
     if groups.pp.rank() == groups.pp.size() - 1:
         targets = (tensor for m in own for tensor in (m.labels, m.weights, m.temperature))
-        row["targets"] = _fingerprint(options.output_fn is None, targets)
+        heads = [each.outputs.copies is None for each in placements]
+        row["targets"] = _fingerprint((options.output_fn is None, heads), targets)
         row["loss_tokens"] = sum(float(m.weights.sum(dtype=torch.float64)) for m in own)
         row["loss_sequences"] = sum(len(m.sequence[m.weights > 0].unique()) for m in own)
     return row | {f"-{name}": -row[name] for name in _FINGERPRINTS if name in row}

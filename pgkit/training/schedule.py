@@ -104,7 +104,9 @@ def run_schedule(
         before_pass(item)
         sharing = item.placement.sharing
         with (
-            feeding_hooks_and_head(inner, sharing, groups, outcome.fail) if sharing else nothing,
+            feeding_hooks_and_head(inner, sharing, batch.hooks, groups, outcome.fail)
+            if sharing
+            else nothing,
             _routers_skip_padding(item, inner, groups),
             head.attached(),
         ):

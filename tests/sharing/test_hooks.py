@@ -1,5 +1,6 @@
 """Users' hooks and heads either give the unshared result, or the step is refused."""
 
+import contextlib
 import functools
 
 import pytest
@@ -21,7 +22,10 @@ def test_a_pre_decoder_hook_that_tells_copies_apart_is_refused_on_every_rank():
     def noisy(scale, _chunk, hidden):
         return hidden + scale * torch.randn_like(hidden)
 
-    ids = torch.tensor([3, 4, 5, 3, 4, 6])[None]
+    def add_a_hook(*_):
+        added.enter_context(register_pre_decoder_hook(model, lambda *_: None))
+
+    ids, added = torch.tensor([3, 4, 5, 3, 4, 6])[None], contextlib.ExitStack()
     batch = {"input_ids": ids, "labels": ids + 1, "cu_seqlens": torch.tensor([0, 3, 6])}
     batch = [batch | {"share_prefixes": True}]
     with ProcessGroupCollection.create(Layout(2, pp=2), timeout=60) as groups:
@@ -32,6 +36,9 @@ def test_a_pre_decoder_hook_that_tells_copies_apart_is_refused_on_every_rank():
                     train_step(model, optimizer, batch)
                 with pytest.raises(ConfigError, match="Leave share_prefixes out"):
                     compute_log_probs(model, batch)
+        adding = model[0].module.register_forward_pre_hook(add_a_hook)
+        with adding, added, pytest.raises(ConfigError, match="added during a step"):
+            train_step(model, optimizer, batch)
         noisy.shares_prefixes = True
         with register_pre_decoder_hook(model, hook):
             assert train_step(model, optimizer, batch).grad_norm > 0
@@ -108,7 +115,8 @@ class Head(torch.nn.Linear):
         self.weight.sequence_parallel = self.bias.sequence_parallel = True
 
     def forward(self, hidden, **unused):
-        scores = gather_from_sequence_parallel_region(super().forward(hidden), False, self.tp)
+        self.kept = hidden / hidden.norm(dim=-1, keepdim=True)
+        scores = gather_from_sequence_parallel_region(super().forward(self.kept), False, self.tp)
         place = torch.arange(len(scores), device=scores.device)[:, None, None]
         return scores * place.cos() + scores[:1], None
 
@@ -135,5 +143,17 @@ def test_a_head_and_a_pre_decoder_hook_get_the_samples_whole():
             batch = [rows | {"share_prefixes": True}]
             if groups.dp.size() == 1:
                 batch += batch_on(groups, without=["temperature"])
-            with register_pre_decoder_hook(model, by_length):
+            register_pre_decoder_hook(model, by_length)
+            if dist.get_rank() == 0:
+                register_pre_decoder_hook(model, lambda *_: None)
+                once = register_pre_decoder_hook(model, lambda *_: once.remove())  # noqa: B023
+            drawn.assert_sharing_changes_nothing(model, optimizer, batch, **options)
+
+            if groups.tp_cp.size() == 1:  # so that the head has kept the rows' first tokens
+
+                def with_penalty(values, _microbatch, last=chunks[-1]):
+                    return values + last.output_layer.kept[:4, :, 0].sum()
+
+                chunks[-1].decoder.register_forward_hook(lambda *_: None)
+                options["loss_fn"] = with_penalty
                 drawn.assert_sharing_changes_nothing(model, optimizer, batch, **options)

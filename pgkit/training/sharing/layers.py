@@ -19,6 +19,7 @@ from pgkit.training.sharing.obstacles import head_needs_whole_samples
 from pgkit.training.sharing.watching import Report
 from pgkit.training.sharing.whole import WholeSamples
 from pgkit.upstream.bindings import Change
+from pgkit.upstream.megatron.decoder import PreDecoderHook
 from pgkit.upstream.patches import Scope, patch, under, wrapping
 from pgkit.upstream.torch.copies import to_device
 
@@ -68,11 +69,11 @@ def taking_trees(chunks: Sequence[Chunk]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def feeding_hooks_and_head(
-    chunk: Chunk, sharing: Sharing, groups: ProcessGroupCollection, report: Report
+    chunk: Chunk, sharing: Sharing, hooks: int, groups: ProcessGroupCollection, report: Report
 ) -> Iterator[None]:
     """For one pass, give pre-decoder hooks and the output layer the rows that they need."""
     cut_by = [groups.tp] * chunk.config.sequence_parallel + [groups.cp]
-    samples = WholeSamples(sharing, cut_by, report)
+    samples = WholeSamples(sharing, cut_by, hooks, report)
 
     def widen(_layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         hidden, *others = inputs
@@ -83,6 +84,8 @@ def feeding_hooks_and_head(
     with contextlib.ExitStack() as undo:
         record_of(chunk).call_on_samples = samples.call
         undo.callback(setattr, record_of(chunk), "call_on_samples", None)
+        if hooks:
+            PreDecoderHook(chunk, samples.catch_up).attach(undo)
         if head_needs_whole_samples(chunk) or (chunk.post_process and sharing.sources is not None):
             undo.enter_context(chunk.output_layer.register_forward_pre_hook(widen, prepend=True))
         yield

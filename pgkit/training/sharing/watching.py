@@ -22,7 +22,7 @@ from pgkit.upstream.megatron.wrappers import unwrap
 
 Report = Callable[[Exception], None]
 _TABLES = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
-_SEEN_BY = "pgkit.seen_by"
+_SEEN_BY, _WHOLE = "pgkit.seen_by", "pgkit.whole"  # in the metadata of autograd's nodes
 
 
 @attrs.define(eq=False)
@@ -64,7 +64,7 @@ class HookWatch:
         activations = [x for x in _tensors_in(given) if not isinstance(x, torch.nn.Parameter)]
         for each in activations:
             self._seen[each] = name_of(hook)
-            _mark(each, name_of(hook))
+            _mark(each, _SEEN_BY, name_of(hook))
         before, result = versions(given), hook(*given)
         self._watch(each._backward_hooks for each in activations if each._backward_hooks)
         if not versions((given, result)) <= before:
@@ -78,13 +78,13 @@ class HookWatch:
         return result
 
     def check_loss(self, loss: Tensor, made_values: object) -> None:
-        """It may reach the model's activations only through the node that gives it every copy."""
+        """It may reach the model's activations only through nodes that give it every copy."""
         for each, name in self._seen.items():
-            _mark(each, name)  # a recomputed block's output gets its node only after the hook
+            _mark(each, _SEEN_BY, name)  # a recomputed block's output gets its node only later
         nodes: list[Any] = [loss.grad_fn]
         passed = {None, made_values}
         while nodes:
-            if (node := nodes.pop()) in passed:
+            if (node := nodes.pop()) in passed or _WHOLE in node.metadata:
                 continue
             if name := node.metadata.get(_SEEN_BY):
                 raise ConfigError(
@@ -99,6 +99,11 @@ def _tensors_in(values: object) -> list[Tensor]:
     return [v for v in tree_leaves(values) if isinstance(v, Tensor) and not v.is_inference()]
 
 
-def _mark(tensor: Any, name: object) -> None:
+def mark_as_whole(tensor: Tensor) -> None:
+    """It has every copy of each token, so a loss may use it."""
+    _mark(tensor, _WHOLE, True)
+
+
+def _mark(tensor: Any, key: str, value: object) -> None:
     if tensor.grad_fn is not None:
-        tensor.grad_fn.metadata[_SEEN_BY] = name
+        tensor.grad_fn.metadata[key] = value

@@ -37,7 +37,7 @@ class PreDecoderHook:
     """An object rather than closures, so that the hook of a copied chunk is about that copy."""
 
     _chunk: Chunk
-    _hook: Callable[[Chunk, Tensor], Tensor | None]
+    hook: Callable[[Chunk, Tensor], Tensor | None]
     _received: list[Tensor] = attrs.Factory(list)
 
     def attach(self, removals: contextlib.ExitStack, *, first: bool = False) -> None:
@@ -47,7 +47,7 @@ class PreDecoderHook:
         keep(decoder.register_forward_hook(self._after, prepend=True, always_call=True))
 
     def _changed(self, hidden: Tensor) -> Tensor:
-        return changed_by(self._hook, self._chunk, hidden)
+        return changed_by(self.hook, self._chunk, hidden)
 
     def _before(
         self, decoder: TransformerBlock, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -63,6 +63,11 @@ class PreDecoderHook:
     def _after(self, decoder: TransformerBlock, args: object, output: object) -> None:
         if self._received:
             decoder.set_input_tensor(self._received.pop())
+
+
+def pre_decoder_hooks(chunk: Chunk) -> list[object]:
+    owners = (getattr(each, "__self__", None) for each in chunk.decoder._forward_pre_hooks.values())
+    return [each.hook for each in owners if isinstance(each, PreDecoderHook)]
 
 
 @editing("glue", Scope.OBJECT)
