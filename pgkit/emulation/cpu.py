@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from pgkit.emulation import cpu_kernels, offloading  # noqa: F401 (patches of the same scope)
 from pgkit.errors import ConfigError
-from pgkit.upstream.bindings import Change
+from pgkit.upstream.bindings import Change, diverted
 from pgkit.upstream.patches import (
     Feature,
     PatchSet,
@@ -281,7 +281,7 @@ def yarn_on_the_cpu(stock: Any) -> object:
     needed_by=Feature(),
 )
 def no_fused_softmax(stock: Any) -> object:
-    """Has attention take torch's softmax, since the fused one is a CUDA kernel."""
+    """Takes torch's softmax, since the fused one is a CUDA kernel."""
     return _nothing
 
 
@@ -303,8 +303,8 @@ def inference_on_the_cpu(stock: Any) -> object:
     needed_by=Feature((".inference.engines:StaticInferenceEngine.__init__",)),
 )
 def no_dynamic_batching(stock: Any) -> object:
-    """Refuses dynamic batching, which needs FlashAttention. The static engine then does without."""
-    return _refuse_dynamic_batching
+    """Refuses dynamic batching, which needs FlashAttention."""
+    return _refuse_dynamic_batching  # the static engine then does without
 
 
 @wrapping(
@@ -315,9 +315,20 @@ def no_dynamic_batching(stock: Any) -> object:
     needed_by=Feature(),
 )
 def eager_execution(stock: Any) -> object:
-    """Turns `torch.compile` off, since Megatron's fused functions would need a C++ compiler, and
-    seconds for each shape. `torch.compiler.set_stance` does the same, and is slow to enter."""
+    """Turns `torch.compile` off, since it needs a C++ compiler, and seconds for each shape."""
+    # `torch.compiler.set_stance` does the same, and is slow to enter.
     return find("torch._dynamo.eval_frame:DynamoStance")("force_eager")
+
+
+def _copy_storage(target: torch.Tensor, source: torch.Tensor) -> None:
+    storage = source.untyped_storage()
+    target.untyped_storage().resize_(storage.nbytes()).copy_(storage)
+
+
+@patch("emulation", Scope.CPU, f"{_RANDOM}:_get_share_storage", since=(0, 20), needed_by=Feature())
+def copied_recomputation() -> list[Change]:
+    """Copies recomputed outputs, since sharing them needs a C++ compiler."""
+    return [diverted(find(f"{_RANDOM}:_get_share_storage"), lambda: _copy_storage)]
 
 
 _PATCHES = PatchSet(Scope.CPU)
