@@ -1,5 +1,6 @@
 """LoRA against PEFT."""
 
+import copy
 import functools
 import json
 
@@ -42,8 +43,8 @@ def resume_and_merge(model, folder):
         resumed = load(folder / "source", groups=others, lora=folder / "adapter")
         state = training.get_optimizer(resumed, oracle.ADAMW)
         assert checkpoint.load_checkpoint(folder / "saves", resumed, state).optimizer_restored
-        for copy in (resumed, plain):
-            found, merged = dict(hf.iter_weights(copy)), tiny.stored(folder / "merged")
+        for each in (resumed, plain):
+            found, merged = dict(hf.iter_weights(each)), tiny.stored(folder / "merged")
             torch.testing.assert_close(found, merged, check_device=False)
 
 
@@ -101,9 +102,12 @@ SPLIT = {"megatron_config": {"sequence_parallel": True}}
 def test_it_equals_peft(family, fields, layout, options, tmp_path):
     import peft
 
-    base = tiny.reference(family, attention_dropout=0.0)
+    # Two layers have every kind, but for Qwen2's, and three are uneven on two stages.
+    layers = 5 if "layers_to_transform" in fields else 2 + (layout.pp > 1 or family == "qwen2")
+    base = tiny.reference(family, attention_dropout=0.0, num_hidden_layers=layers)
     base.save_pretrained(tmp_path / "source")
-    (reference := with_adapter(family, **fields)).save_pretrained(tmp_path / "adapter")
+    reference = with_adapter(family, base=copy.deepcopy(base), **fields)
+    reference.save_pretrained(tmp_path / "adapter")
     ranks = run_ranks(train_and_hand_over, 4, layout, tmp_path, options)
     expected = (
         oracle.log_probs(reference, 0),

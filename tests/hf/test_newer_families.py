@@ -115,7 +115,10 @@ ODD_HEADS = {"linear_num_key_heads": 3, "linear_num_value_heads": 9}  # CP 2 div
 )
 def test_hard_layouts(family, layout, options, overrides):
     # Other settings give other tensors, and these must move too.
-    check(family, layout, options, move=bool(overrides), **overrides)
+    move = bool(overrides)
+    if layout.pp == 1:  # two layers have each kind, and a move needs three to be uneven
+        overrides = {"num_hidden_layers": 2 + move} | overrides
+    check(family, layout, options, move=move, **overrides)
 
 
 def kept_by_a_delta_net(layout):
