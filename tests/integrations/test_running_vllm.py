@@ -1,5 +1,6 @@
 """A running vLLM takes a trainer's weights. Its kernels are those of examples/verl_on_cpu."""
 
+import gc
 import json
 from multiprocessing import forkserver
 
@@ -45,12 +46,15 @@ def in_vllm(function, *args):
     """Only the ranks import vLLM, which is slow."""
     from tests.integrations import in_vllm
 
+    gc.freeze()  # each engine collects garbage several times, and would walk all of vLLM's code
     return getattr(in_vllm, function)(*args)
 
 
 def save(folder, name, **fields):
     if name in WITH_IMAGES:
         config = tiny_vision.config_of(name)
+        # vLLM computes the rotary angles of every position that the model could have.
+        config.get("text_config", config)["max_position_embeddings"] = 256
         if name in WHOLE_HEADS:
             config["text_config"]["head_dim"] = WHOLE_HEADS[name]
         config["architectures"] = [type(tiny_vision.saved(config, folder)).__name__]
