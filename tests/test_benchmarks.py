@@ -1,10 +1,8 @@
 """The runner and its table. No figure is judged here."""
 
 import ast
-import contextlib
 import importlib
 import inspect
-import io
 import pkgutil
 import subprocess
 import sys
@@ -15,11 +13,10 @@ import pytest
 import benchmarks
 from benchmarks import sharing
 from benchmarks.table import Row
-from pgkit.testing import run_ranks
 
 
-def run(*names):
-    command, root = [sys.executable, "-m", "benchmarks", *names], Path(__file__).parents[1]
+def run(*names, module="benchmarks"):
+    command, root = [sys.executable, "-m", module, *names], Path(__file__).parents[1]
     return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
 
 
@@ -78,18 +75,11 @@ def test_the_trees_have_the_tokens_and_labels_that_their_names_say():
     ]
 
 
-def printed_by_the_small_gpu_benchmark():
-    sys.argv = ["gpu", "--small"]
-    with contextlib.redirect_stdout(io.StringIO()) as out:
-        importlib.import_module("benchmarks.gpu").main()
-    return out.getvalue()
-
-
 @pytest.mark.slow
-@pytest.mark.warm("transformers")
 def test_the_gpu_benchmark_runs_small():
-    (out,) = run_ranks(printed_by_the_small_gpu_benchmark, 1, backend=None, timeout=600)
-    assert out.count("tokens a second") == 4
-    assert "background save" in out
-    assert out.count("given a mask of the tree") == 4
-    assert "nothing to share" in out
+    done = run("--small", module="benchmarks.gpu")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("tokens a second") == 4
+    assert "background save" in done.stdout
+    assert done.stdout.count("given a mask of the tree") == 4
+    assert "nothing to share" in done.stdout

@@ -1,14 +1,13 @@
 """Megatron-Bridge, unedited, under `pgkit run`. `make test-bridge` installs it and runs this."""
 
 import importlib.metadata
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-
-from tests.programs.forks import run_on_forks
 
 pytestmark = pytest.mark.skipif(
     not any(importlib.metadata.distributions(name="megatron-bridge")),
@@ -42,18 +41,23 @@ def write_model_and_rows(folder):
     return model, rows
 
 
-def test_its_export_after_three_steps_at_tp_2_is_that_of_transformers(tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--use-decentralized-pg"]], ids=["mpu", "decentralized"])
+def test_its_export_after_three_steps_at_tp_2_is_that_of_transformers(flags, tmp_path):
     from transformers import Qwen3ForCausalLM
 
     model, rows = write_model_and_rows(tmp_path)
-    flags = {tmp_path / "mpu": [], tmp_path / "decentralized": ["--use-decentralized-pg"]}
-    runs = [[tmp_path, out, *own] for out, own in flags.items()]
-    _, errors = run_on_forks(2, PROGRAM, *runs, HF_HUB_OFFLINE="1", WANDB_MODE="disabled")
-    assert errors.count("Transformer Engine is pgkit's") == 1
-    expected = trained_by_transformers(model, rows)
-    for out in flags:
-        torch.testing.assert_close(Qwen3ForCausalLM.from_pretrained(out).state_dict(), expected)
-        assert (out / "checkpoints/iter_0000003/.metadata").exists()
+    run = [sys.executable, "-m", "pgkit", "run", "--nproc", "2"]
+    done = subprocess.run(
+        [*run, PROGRAM, tmp_path, tmp_path / "out", *flags],
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Transformer Engine is pgkit's") == 1
+    exported = Qwen3ForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    torch.testing.assert_close(exported, trained_by_transformers(model, rows))
+    assert (tmp_path / "out/checkpoints/iter_0000003/.metadata").exists()
 
 
 def test_pgkit_check_finds_its_loop_equal_and_saves_nothing(tmp_path):

@@ -23,7 +23,6 @@ from pgkit.testing import run_ranks
 from pgkit.training import get_model, get_optimizer, get_scheduler, gpt_layer_spec
 from pgkit.upstream.megatron.versions import MEGATRON
 from tests.ports import reserved_port
-from tests.programs.forks import run_on_forks
 from tests.warm import run_ranks_after
 
 PROGRAM = Path(__file__).with_name("mpu_program.py")
@@ -54,18 +53,10 @@ def line_of(words):
     return next(n for n, line in enumerate(PROGRAM.read_text().splitlines(), 1) if words in line)
 
 
-def printed_on_one_rank(*words):
-    sys.argv = [str(PROGRAM), *map(str, words)]
-    with replace_mpu(), contextlib.redirect_stdout(io.StringIO()) as out:
-        runpy.run_path(str(PROGRAM), run_name="__main__")
-    return out.getvalue()
-
-
 @pytest.mark.slow
-@pytest.mark.warm("engine")
 def test_an_unchanged_program_gives_one_ranks_loss_and_its_to_do_list(tmp_path):
     out, err = finish(start(*RUN, "--nproc", "4", "--audit", PROGRAM, "2", "2", "save", tmp_path))
-    (alone,) = run_ranks(printed_on_one_rank, 1, "1", "1", "load", tmp_path, backend=None)
+    alone, _ = finish(start(*RUN, PROGRAM, "1", "1", "load", tmp_path))
     assert loss_in(out) == pytest.approx(loss_in(alone), rel=1e-5)
     assert err.count("there is no GPU") == err.count("pgkit audit:") == 1
     listed = re.findall(r"^  \S*?(\w+\.py):(\d+): (\S+) -> (.*)$", err, re.MULTILINE)
@@ -262,10 +253,7 @@ def test_a_gpu_users_flags_train_at_tp_2_cp_2_and_a_resumed_run_equals_an_unbrok
         --tensor-model-parallel-size 2 --context-parallel-size 2
         --hidden-dropout 0.1 --attention-dropout 0.1
     """
-    words = [*PRETRAINING.split(), *flags.split()]
-    runs = [*words, "--save", tmp_path], [*words, "--load", tmp_path, "--ckpt-step", "2"]
-    outs, err = run_on_forks(4, LOOP, *runs)
-    assert "Exception ignored" not in err
-    whole, resumed = map(steps_in, outs)
+    whole = pretrained("4", *flags.split(), "--save", tmp_path)
     assert len(whole) == 4
+    resumed = pretrained_on_forks(4, *flags.split(), "--load", tmp_path, "--ckpt-step", "2")
     assert resumed == whole[2:]

@@ -8,14 +8,12 @@ import pytest
 from pgkit.upstream.megatron.versions import MEGATRON
 
 SCRIPT = """
-import os, sys, warnings, torch, torch.distributed as dist
+import sys, warnings, torch, torch.distributed as dist
 from pgkit import Layout, ProcessGroupCollection, checkpoint, training
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
-if rank := int(os.fork() == 0):  # rank 0 alone pays for the imports
-    os.dup2(os.open(f"{sys.argv[1]}/errors", os.O_WRONLY | os.O_CREAT), 2)
-dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=rank, world_size=2)
+dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=int(sys.argv[2]), world_size=2)
 with ProcessGroupCollection.create(Layout(tp=2, ep=2, expt_tp=1)) as groups:
     config = TransformerConfig(
         num_layers=1, hidden_size=16, num_attention_heads=2,
@@ -43,10 +41,13 @@ dist.destroy_process_group()
 @pytest.mark.patches
 def test_a_plain_training_script_prints_only_its_own_warning(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    # The fork shares the pipe of the output, so this waits for both ranks.
-    command = [sys.executable, "-c", SCRIPT, tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    printed = [done.stderr, (tmp_path / "errors").read_text()]
+    commands = ([sys.executable, "-c", SCRIPT, tmp_path, rank] for rank in "01")
+    ranks = [subprocess.Popen(each, stderr=subprocess.PIPE, text=True) for each in commands]
+    try:
+        printed = [rank.communicate(timeout=200)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
     for rank, text in enumerate(printed):
         deprecations = int(rank == 0 and MEGATRON >= (0, 19))  # Megatron logs it on one rank
         assert text.count("GPTModel IS DEPRECATED") == deprecations, text
