@@ -1,5 +1,6 @@
 """Which of a microbatch's tokens this rank feeds to the model, and where. It needs no processes."""
 
+import functools
 import itertools
 import math
 from typing import Self
@@ -62,9 +63,8 @@ class Sharing:
         outputs: The output layer's slots, of which a token has one for each of its labels.
         sources: For those of them that this rank feeds, the slot of its hidden states. It is
             `None` if no token needs a second, or if the output layer takes whole samples.
-        origins: [slots, rows]: for this rank's hidden states of the unshared rows, where each is
-            among all ranks' slots of the tree, or -1 for padding.
-        is_computed: For each of those, whether it is the copy that `computed` has.
+        places: The flat index of each token of the samples, and its place in the tree.
+        unshared: [slots, rows]: the flat indices of this rank's hidden states without sharing.
     """
 
     tree: Tree
@@ -72,8 +72,21 @@ class Sharing:
     sample_lengths: list[int]
     outputs: "Placement"
     sources: Tensor | None
-    origins: Tensor
-    is_computed: Tensor
+    places: tuple[Tensor, Tensor]
+    unshared: Tensor
+
+    @functools.cached_property
+    def origins(self) -> Tensor:
+        """For each of `unshared`, where it is among all ranks' slots, or -1 for padding."""
+        tokens, places = self.places
+        origin_of = torch.full((int(tokens.max()) + 2,), PADDING)  # the last is padding's
+        origin_of[tokens] = self.tree.held.flatten().argsort()[places]
+        return origin_of[self.unshared]
+
+    @functools.cached_property
+    def is_computed(self) -> Tensor:
+        """For each of `unshared`, whether it is the copy that `computed` has."""
+        return torch.isin(self.unshared, self.computed)
 
 
 @attrs.frozen(eq=False)

@@ -67,10 +67,7 @@ def shared_placement(
         outputs, sources = _outputs(microbatch, copies, index.size(1), split, depth)
     computed = torch.cat(pieces, dim=1)[0]
     tokens = unshared.index.T.chunk(split.sp_size)[split.sp_rank]
-    origin_of = torch.full((microbatch.input_ids.numel() + 1,), PADDING)  # the last is padding's
-    origin_of[kept] = tree.held.flatten().argsort()[places]
-    origins, is_computed = origin_of[tokens], torch.isin(tokens, computed)
-    sharing = Sharing(tree, computed, sample_lengths, outputs, sources, origins, is_computed)
+    sharing = Sharing(tree, computed, sample_lengths, outputs, sources, (kept, places), tokens)
     return Placement(index, padded, padded=True, copies=copies, sharing=sharing)
 
 
